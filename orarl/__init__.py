@@ -1,0 +1,49 @@
+"""Annotations as oracle rollouts (OraRL), as a plugin for verl.
+
+Only the names below are public. They load on first use, because every process that imports verl imports this package.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from orarl.algorithm.correction import PostSelectionReference as PostSelectionReference
+    from orarl.algorithm.plan import plan_step as plan_step
+    from orarl.config import CorrectionConfig as CorrectionConfig
+    from orarl.config import OraRLConfig as OraRLConfig
+    from orarl.errors import OraRLError as OraRLError
+    from orarl.integrations.dataproto import apply_post_selection_correction as apply_post_selection_correction
+    from orarl.integrations.dataproto import capture_pre_selection_references as capture_pre_selection_references
+    from orarl.integrations.dataproto import correct_post_selection_group as correct_post_selection_group
+    from orarl.losses.logprobs import response_token_logps as response_token_logps
+    from orarl.losses.opd import sampled_token_opd_loss as sampled_token_opd_loss
+    from orarl.tasks.registry import compute_score as compute_score
+    from orarl.tasks.registry import oracle_text as oracle_text
+    from orarl.tasks.registry import register_task as register_task
+
+_MODULE_OF = {
+    "CorrectionConfig": "config",
+    "OraRLConfig": "config",
+    "OraRLError": "errors",
+    "PostSelectionReference": "algorithm.correction",
+    "apply_post_selection_correction": "integrations.dataproto",
+    "capture_pre_selection_references": "integrations.dataproto",
+    "compute_score": "tasks.registry",
+    "correct_post_selection_group": "integrations.dataproto",
+    "oracle_text": "tasks.registry",
+    "plan_step": "algorithm.plan",
+    "register_task": "tasks.registry",
+    "response_token_logps": "losses.logprobs",
+    "sampled_token_opd_loss": "losses.opd",
+}
+__all__ = list(_MODULE_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'orarl' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"orarl.{_MODULE_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*globals(), *__all__])

@@ -1,0 +1,58 @@
+"""Advantages of a whole group, before any row is dropped."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from orarl.algorithm.groups import Floats, Groups
+from orarl.config import EPS, OraRLConfig
+
+MAX_GAIN = 4.0
+
+
+@dataclass(frozen=True)
+class Advantages:
+    values: Floats  # (rows,)
+    gap_weight: Floats  # (groups,) in [0, 1]: how far the policy is below its oracle
+    metrics: dict[str, float]
+
+
+def compute_advantages(groups: Groups, rewards: Floats, scores: Floats, config: OraRLConfig) -> Advantages:
+    """Centre policy rows on their own mean, so that the oracle cannot make a good one negative.
+
+    `rewards` and `scores` (the rewards before any KL penalty) are on the scale of [0, 1].
+    """
+    policy, sampled = groups.policy, ~groups.is_oracle
+
+    # Without an oracle the two spreads are the same, so the gain is 1.
+    spread_ratio = groups.sd(rewards) / (policy.sd(rewards[sampled]) + EPS)
+    gain = np.clip(spread_ratio**config.gain_gamma, 1.0, MAX_GAIN)
+    centred = policy.centre(rewards[sampled])
+    policy_advantages = policy.centre(np.where(centred > 0, gain[policy.of_row] * centred, centred))
+
+    oracle_score = groups.oracle_value(scores)
+    gap = policy.mean(oracle_score[policy.of_row] - scores[sampled])
+    # A score below the range must not flip the sign of the gap.
+    gap_weight = np.clip(gap / (np.maximum(oracle_score, 0.0) + EPS), 0.0, 1.0) ** config.oracle_gap_beta
+    raw = config.oracle_scale * gap_weight
+    best = np.maximum(policy.max(policy_advantages), 0.0)
+
+    oracle_stats = {"oracle_gap_weight_mean": gap_weight, "oracle_advantage_raw_mean": raw}
+    oracle_advantage = raw
+    if config.oracle_cap_ratio is not None:
+        cap = np.clip(config.oracle_cap_ratio * best, config.oracle_cap_min, config.oracle_cap_max)
+        oracle_advantage = np.minimum(raw, cap)
+        oracle_stats["oracle_cap_mean"] = cap
+    oracle_stats["oracle_advantage_mean"] = oracle_advantage
+    oracle_stats["oracle_cap_applied_fraction"] = (oracle_advantage < raw).astype(np.float64)
+
+    values = oracle_advantage[groups.of_row]
+    values[sampled] = policy_advantages
+    metrics = {
+        "groups": float(len(groups.ids)),
+        "directional_gain_mean": float(gain.mean()),
+        "directional_gain_max": float(gain.max()),
+        "best_positive_advantage_mean": float(best.mean()),
+        **groups.oracle_means(oracle_stats),
+    }
+    return Advantages(values, gap_weight, metrics)

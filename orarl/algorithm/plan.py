@@ -1,0 +1,69 @@
+"""One step of OraRL, from rewards to the rows to train on and their advantages."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from orarl.algorithm.advantages import compute_advantages
+from orarl.algorithm.correction import capture_references, correct_advantages
+from orarl.algorithm.groups import Floats, Groups, Ints
+from orarl.algorithm.selection import select_rows
+from orarl.config import EPS, CorrectionConfig, OraRLConfig, min_policy_rows
+
+
+@dataclass(frozen=True, eq=False)
+class StepPlan:
+    keep: Ints  # ascending row numbers
+    advantages: Floats  # aligned with `keep`
+    advantages_before_selection: Floats  # aligned with the input
+    metrics: dict[str, float]
+
+
+def plan_step(rewards: Any, group_ids: Any, is_oracle: Any, config: OraRLConfig, *, scores: Any = None) -> StepPlan:
+    """Compute advantages, select rows and correct the survivors (Li et al., arXiv 2608.20492).
+
+    Args:
+        rewards: one number per row, as a list, array or tensor like the other columns.
+        group_ids: rows with the same id answer the same prompt; they need not be adjacent.
+        is_oracle: true on at most one row of each group. Every oracle is kept.
+        config: the method's settings.
+        scores: the rewards before a KL penalty, where there is one.
+
+    Raises:
+        OraRLError: a group has a reward that is not finite, two oracles or too few sampled rows.
+    """
+    groups = Groups.from_rows(group_ids, is_oracle)
+    needed = min_policy_rows(config)
+    groups.refuse(groups.policy.sizes < needed, f"has fewer sampled rows than keep_positive + keep_negative = {needed}")
+    rewards = groups.finite_column("rewards", rewards)
+    scores = rewards if scores is None else groups.finite_column("scores", scores)
+    rewards, scores = to_unit_range(rewards, *config.reward_range), to_unit_range(scores, *config.reward_range)
+
+    outside = (scores < -EPS) | (scores > 1 + EPS)
+    if outside.any():
+        warnings.warn(  # no figures in the text, so that Python shows it once and not at every step
+            f"Some scores lie outside reward_range={list(config.reward_range)}, which misjudges the oracle's lead. "
+            "Set algorithm.orarl.reward_range to the reward function's lowest and highest score.",
+            stacklevel=2,
+        )
+
+    advantages = compute_advantages(groups, rewards, scores, config)
+    selection = select_rows(groups, advantages.values, config)
+    kept, values = groups.take(selection.keep), advantages.values[selection.keep]
+    metrics = {f"orarl/{name}": value for name, value in (advantages.metrics | selection.metrics).items()}
+    metrics["orarl/reward_out_of_range_fraction"] = float(outside.mean())
+
+    if config.correct:
+        references = capture_references(groups, advantages.values, scores)
+        options = CorrectionConfig(config.rms_match, config.rms_min_scale, config.sigma_floor)
+        correction = correct_advantages(kept, values, references, options)
+        values = correction.advantages
+        metrics |= correction.metrics
+
+    boost = config.oracle_boost * advantages.gap_weight[kept.of_row] * kept.is_oracle
+    return StepPlan(selection.keep, values + boost, advantages.values, metrics)
+
+
+def to_unit_range(rewards: Floats, lowest: float | Floats, highest: float | Floats) -> Floats:
+    """The formulas assume rewards in [0, 1]. Those outside the range stay outside: nothing is clipped."""
+    return (rewards - lowest) / (highest - lowest)

@@ -1,0 +1,66 @@
+"""Which rows of a group are worth a training pass."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from orarl.algorithm.groups import Flags, Floats, Groups, Ints
+from orarl.config import OraRLConfig, min_policy_rows
+
+# Advantages are ranked in steps of this size, so that the rounding error of float32 rewards picks no row.
+RESOLUTION = 1e-7
+
+
+@dataclass(frozen=True)
+class Selection:
+    keep: Ints  # ascending row numbers
+    metrics: dict[str, float]
+
+
+def select_rows(groups: Groups, advantages: Floats, config: OraRLConfig) -> Selection:
+    """Keep each oracle and its group's strongest positive and negative rows; the next by rank fill any vacancy.
+
+    With the default quota of one positive and two negatives:
+
+        advantage   0.5  -0.1   0.2  -0.4  -0.2  oracle
+        kept        yes    no    no   yes   yes     yes
+    """
+    steps = np.rint(advantages / RESOLUTION)
+    sampled = np.flatnonzero(~groups.is_oracle)
+    ranked = sampled[np.lexsort((-np.abs(steps[sampled]), groups.of_row[sampled]))]  # stable: ties go to earlier rows
+    by_rank, sign = groups.take(ranked), np.sign(steps[ranked])
+
+    if config.prune:
+        chosen = _first(by_rank, sign > 0, config.keep_positive) | _first(by_rank, sign < 0, config.keep_negative)
+        fills = _first(by_rank, ~chosen, min_policy_rows(config) - by_rank.sum(chosen))
+        chosen |= fills
+        chosen |= _first(by_rank, ~chosen, ~groups.has_oracle)  # stands in for a missing oracle
+    else:
+        chosen, fills = np.ones(len(ranked), bool), np.zeros(len(ranked), bool)
+
+    kept = groups.is_oracle.copy()
+    kept[ranked[chosen]] = True
+    metrics = {
+        "selection_groups": len(groups.ids),
+        "keep_per_group": kept.sum() / len(groups.ids),
+        "kept_rows": kept.sum(),
+        "dropped_rows": (~kept).sum(),
+        "effective_keep_ratio": kept.mean(),
+        "oracle_rows_forced": groups.is_oracle.sum(),
+        "positive_policy_rows_kept": (sign[chosen] > 0).sum(),
+        "negative_policy_rows_kept": (sign[chosen] < 0).sum(),
+        "zero_policy_rows_kept": (sign[chosen] == 0).sum(),
+        "cross_sign_fallback_rows": (sign[fills] != 0).sum(),
+        "zero_fallback_rows": (sign[fills] == 0).sum(),
+        "abs_advantage_kept_mean": np.abs(advantages[kept]).mean(),
+    }
+    if not kept.all():
+        metrics["abs_advantage_dropped_mean"] = np.abs(advantages[~kept]).mean()
+    return Selection(np.flatnonzero(kept), {name: float(value) for name, value in metrics.items()})
+
+
+def _first(groups: Groups, eligible: Flags, quota: int | Floats | Flags) -> Flags:
+    """Mark each group's first `quota` eligible rows. The rows must be sorted by group."""
+    counts = groups.sum(eligible)
+    in_earlier_groups = np.cumsum(counts) - counts
+    return eligible & (np.cumsum(eligible) <= (in_earlier_groups + quota)[groups.of_row])

@@ -1,0 +1,1 @@
+"""Losses and log-probabilities, in plain torch."""
