@@ -1,0 +1,42 @@
+# @package _global_
+# +orarl=cpu runs a verl command without a GPU. These are defaults that the command line can override;
+# docs/cpu.md lists the hardware settings that the preset replaces whatever the command line says.
+ray_kwargs:
+  ray_init:
+    runtime_env:
+      env_vars:
+        VERL_PLATFORM: orarl_cpu  # the switch itself, for the launcher and for every Ray worker
+        VERL_DISABLE_FLASH_ATTN_CE: "1"  # verl uses this CUDA kernel wherever it is installed
+
+trainer:
+  device: cpu
+  n_gpus_per_node: 1  # training ranks
+  logger: [console]
+
+# One of each helper process: every one imports torch and verl.
+data:
+  dataloader_num_workers: 0
+reward:
+  num_workers: 1
+transfer_queue:
+  backend:
+    SimpleStorage:
+      num_data_storage_units: 1
+
+# Micro-batches of one row divide every batch and need the least memory. Larger ones are faster.
+actor_rollout_ref:
+  model:
+    enable_gradient_checkpointing: false
+  actor:
+    ppo_micro_batch_size_per_gpu: 1
+  ref:
+    log_prob_micro_batch_size_per_gpu: 1
+  rollout:
+    log_prob_micro_batch_size_per_gpu: 1
+    agent:
+      num_workers: 1
+critic:
+  ppo_micro_batch_size_per_gpu: 1
+  model:
+    path: ${actor_rollout_ref.model.path}
+    enable_gradient_checkpointing: false

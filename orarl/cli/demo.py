@@ -1,0 +1,144 @@
+"""`orarl demo`: a whole training run that fits a laptop."""
+
+import importlib.util
+import itertools
+import json
+import re
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from orarl.cli.launch import read_json_lines, run_verl
+from orarl.errors import OraRLError
+
+SUMMARY_VERSION = 1
+_MODEL_KEY, _STEPS_KEY = "actor_rollout_ref.model.path", "trainer.total_training_steps"
+_OVERRIDE = re.compile(r"(?:\+{1,2}|~)?[A-Za-z_][\w.@]*=|~[A-Za-z_][\w.]*$")
+_OUTPUTS = ("summary.json", "verl.log", "metrics.jsonl", "train.parquet", "held_out.parquet", "answers", "checkpoints")
+
+_RECIPE = (
+    "+orarl=cpu",
+    "algorithm.adv_estimator=orarl",
+    f"{_MODEL_KEY}=HuggingFaceTB/SmolLM2-135M-Instruct",
+    "reward.custom_reward_function.path=pkg://orarl",
+    f"{_STEPS_KEY}=24",
+    "data.train_batch_size=4",
+    "data.max_prompt_length=128",
+    "data.max_response_length=16",
+    "data.seed=0",
+    "actor_rollout_ref.rollout.seed=${data.seed}",
+    "actor_rollout_ref.rollout.n=8",
+    "actor_rollout_ref.rollout.top_p=0.85",
+    "actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=8",
+    "actor_rollout_ref.actor.ppo_mini_batch_size=${data.train_batch_size}",
+    "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=8",
+    "actor_rollout_ref.actor.optim.lr=5e-5",
+    "actor_rollout_ref.actor.optim.weight_decay=0",
+    "trainer.test_freq=1000000",  # verl validates before the first step and after the last in any case
+    "trainer.resume_mode=disable",
+    "trainer.logger=[console,file]",
+    "hydra.output_subdir=null",
+)
+
+
+def run_demo(arguments: Sequence[str]) -> None:
+    """`arguments` are an optional output folder, then overrides of the recipe."""
+    if importlib.util.find_spec("verl") is None:
+        raise OraRLError("The demo needs verl. Install this package with its extra: pip install '.[verl]'")
+    from orarl.cli.demo_data import write_demo_data  # needs pyarrow, which comes with verl
+
+    has_folder = bool(arguments) and not _OVERRIDE.match(arguments[0])
+    out = Path(arguments[0] if has_folder else "outputs/demo").resolve()
+    paths = {
+        "data.train_files": out / "train.parquet",
+        "data.val_files": out / "held_out.parquet",
+        "trainer.validation_data_dir": out / "answers",
+        "trainer.default_local_dir": out / "checkpoints",
+        "hydra.run.dir": out,
+    }
+    overrides = [*_RECIPE, *(f"{key}={_quote(path)}" for key, path in paths.items()), *arguments[has_folder:]]
+    values = _parse(overrides)
+    overrides.append(f"{_MODEL_KEY}={_quote(_fetch_model(str(values[_MODEL_KEY])))}")
+
+    started = time.monotonic()
+    _make_room(out)
+    write_demo_data(out / "train.parquet", out / "held_out.parquet")
+    estimator = values["algorithm.adv_estimator"]
+    print(f"Training {values[_MODEL_KEY]} with {estimator}. verl's output goes to {out / 'verl.log'}.", flush=True)
+    run_verl(overrides, out / "verl.log", out / "metrics.jsonl", values[_STEPS_KEY])
+    _report(out, Path(values["trainer.validation_data_dir"]), estimator, time.monotonic() - started)
+
+
+def _parse(overrides: Sequence[str]) -> dict[str, Any]:
+    """The last value of each key, as Hydra reads it."""
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+    from hydra.errors import HydraException
+
+    values = {}
+    for text in overrides:
+        try:
+            override = OverridesParser.create().parse_override(text)
+        except HydraException as error:
+            raise OraRLError(f"{text!r} is not an override of the form KEY=VALUE: {error}") from None
+        values[override.key_or_group] = override.value()
+    return values
+
+
+def _quote(path: Path | str) -> str:
+    from hydra.core.override_parser.types import Quote, QuotedString
+
+    return QuotedString(str(path), Quote.double).with_quotes()
+
+
+def _fetch_model(name: str) -> str:
+    """The model's folder. Downloading it here keeps Ray's workers off the network."""
+    from huggingface_hub import snapshot_download
+
+    if (folder := Path(name).expanduser()).is_dir():
+        return str(folder.resolve())
+    try:
+        return snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"])
+    except (OSError, ValueError) as error:
+        raise OraRLError(f"{name} is no folder, and could not be downloaded from Hugging Face: {error}") from None
+
+
+def _make_room(out: Path) -> None:
+    """Create the folder, and move an earlier run's files aside rather than over them."""
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise OraRLError(f"Cannot use {out} as the output folder: {error.strerror}.") from None
+    if earlier := [out / name for name in _OUTPUTS if (out / name).exists()]:
+        aside = next(path for number in itertools.count(1) if not (path := out / f"previous-{number}").exists())
+        aside.mkdir()
+        for path in earlier:
+            path.rename(aside / path.name)
+        print(f"Moved the earlier results to {aside}.")
+
+
+def _report(out: Path, answers: Path, estimator: str, seconds: float) -> None:
+    dumps = sorted(answers.glob("*.jsonl"), key=lambda path: int(path.stem))  # verl names them by step
+    if len(dumps) < 2:
+        raise OraRLError("verl did not validate both before and after training. Leave the validation settings on.")
+    before, after = (sorted(read_json_lines(dump), key=lambda row: row["input"]) for dump in (dumps[0], dumps[-1]))
+    summary = {
+        "version": SUMMARY_VERSION,
+        "estimator": estimator,
+        "steps": int(dumps[-1].stem),
+        "before": fmean(row["score"] for row in before),
+        "after": fmean(row["score"] for row in after),
+        "seconds": round(seconds, 1),
+    }
+    (out / "summary.json").write_text(json.dumps(summary, indent=2) + "\n")
+
+    question = next((line for line in before[0]["input"].splitlines() if "When:" in line), before[0]["input"])
+    print(f"\nA held-out question: {question}  (annotated: {before[0]['gts']})")
+    for name, row in (("before", before[0]), ("after", after[0])):
+        print(f"  {name:<7}{row['output']!r}  IoU {row['score']:.2f}")
+    print(f"\nHeld-out reward: {summary['before']:.2f} before, {summary['after']:.2f} after, in {seconds:.0f} s.")
+    steps = [line["data"] for line in read_json_lines(out / "metrics.jsonl") if "critic/score/max" in line["data"]]
+    if steps and steps[0]["critic/score/max"] == 0:
+        print("No rollout earned a reward at first. GRPO has nothing to learn from then; OraRL has the annotation.")
+    print(f"Wrote {out / 'summary.json'}.")

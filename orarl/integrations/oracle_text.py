@@ -1,0 +1,96 @@
+"""Which text stands for a sample's annotation. docs/oracles.md gives the order of the sources."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from orarl.config import ANSWER_SLOT, DEFAULT_ORACLE_KEY, PREFIX, OracleSettings
+from orarl.errors import OraRLError, excerpt, suggest
+from orarl.tasks.formats import plain
+from orarl.tasks.registry import TASKS
+
+Sample = Mapping[str, Any]  # one row of the training data, in verl's layout
+Writer = Callable[[Sample], str]  # raises ValueError for an unusable annotation
+
+
+@dataclass(frozen=True)
+class OracleText:
+    text: str  # empty when there is none
+    origin: str  # where it came from, or why there is none
+
+
+def find_oracle_text(sample: Sample, settings: OracleSettings, writer: Writer | None) -> OracleText:
+    """Take the first source that applies. `writer` is the one for the sample's data source, if there is one."""
+    for key in filter(None, (settings.key, DEFAULT_ORACLE_KEY)):
+        if text := as_text(lookup(sample, key)):
+            return OracleText(text, f"the column {key}")
+    answer = as_text(ground_truth(sample))
+    if not answer:
+        return OracleText("", "reward_model.ground_truth is empty")
+    if settings.template is not None:
+        # Not str.format: LaTeX and JSON templates are full of braces.
+        return OracleText(settings.template.replace(ANSWER_SLOT, answer), "oracle.template")
+    if writer is None:
+        return OracleText(answer, "the ground truth")
+    try:
+        return OracleText(writer(sample), f"the writer for {sample['data_source']}")
+    except ValueError as error:
+        return OracleText("", f"the annotation is unusable: {error}")
+
+
+def task_writer(data_source: str) -> Writer | None:
+    """The writer of one of our tasks, or of one that the user registered."""
+    if (task := TASKS.get(data_source)) is None:
+        return None
+    return lambda sample: task.oracle(task.parse(ground_truth(sample), sample.get("extra_info") or {}))
+
+
+def check_oracle_key(sample: Sample, settings: OracleSettings) -> None:
+    """Refuse an `oracle.key` that names no column, which would otherwise pass every row on to the next source."""
+    columns = _column_names(sample)
+    if settings.key is not None and settings.key not in columns:
+        nested = [column for column in columns if column.endswith(f".{settings.key}")]
+        raise OraRLError(
+            f"{PREFIX}.oracle.key={settings.key} is not a column of the training data. "
+            f"{suggest(nested[0] if nested else settings.key, columns)}"
+        )
+
+
+def describe(sample: Sample) -> str:
+    """A name by which the user can find the sample in their file."""
+    content = sample["raw_prompt"][-1]["content"]
+    if not isinstance(content, str):
+        content = " ".join(part["text"] for part in content if part.get("text"))
+    index = lookup(sample, "extra_info.index")
+    where = f"{sample.get('data_source')}" + ("" if index is None else f", index {index}")
+    return f"{where}, prompt {excerpt(content, 120)}"
+
+
+def ground_truth(sample: Sample) -> Any:
+    return lookup(sample, "reward_model.ground_truth")
+
+
+def lookup(sample: Sample, key: str) -> Any:
+    """The value of a column such as `solution` or `extra_info.solution`, or None."""
+    if key in sample:
+        return sample[key]
+    column, _, rest = key.partition(".")
+    return lookup(sample[column], rest) if isinstance(sample.get(column), Mapping) else None
+
+
+def as_text(value: Any) -> str:
+    """Text as it is, any other value as JSON, and the empty string for a null or blank one."""
+    value = plain(value)
+    if isinstance(value, str):
+        return value if value.strip() else ""
+    is_null = value in (None, [], {}) or value != value  # pandas writes NaN into empty cells
+    return "" if is_null else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _column_names(sample: Sample) -> list[str]:
+    names = list(sample)
+    for column, value in sample.items():
+        if isinstance(value, Mapping):
+            names += [f"{column}.{name}" for name in _column_names(value)]
+    return names

@@ -1,0 +1,39 @@
+"""Which tokens end a model's turn."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from orarl.errors import OraRLError
+
+_MARKER = "0123456789"
+
+
+@dataclass(frozen=True)
+class TurnEnd:
+    token_id: int  # the one that the model is trained to end its turn with
+    stop_ids: frozenset[int]  # all that stop the sampler
+
+
+def find_stop_ids(tokenizer: Any, generation_config: Any) -> frozenset[int]:
+    """The tokenizer's end-of-sequence token and those of the generation config, as vLLM takes them."""
+    configured = getattr(generation_config, "eos_token_id", None)
+    ids = [tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
+    return frozenset(id_ for id_ in ids if id_ is not None)
+
+
+def find_turn_end(tokenizer: Any, generation_config: Any) -> TurnEnd:
+    """Find the stop token that the chat template closes an answer with.
+
+    It need not be `eos_token`: Gemma ends turns with <end_of_turn>. A template's own token that would not stop the
+    sampler does not count: a Qwen base model has a template with <|im_end|>, but stops at <|endoftext|>.
+    """
+    stop_ids = find_stop_ids(tokenizer, generation_config)
+    if not stop_ids:
+        raise OraRLError("The model has no end-of-sequence token to end an oracle with. Set its tokenizer's eos_token.")
+    closing = []
+    if len(stop_ids) > 1 and tokenizer.chat_template:
+        chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARKER}]
+        after_answer = tokenizer.apply_chat_template(chat, tokenize=False).partition(_MARKER)[2]
+        closing = tokenizer.encode(after_answer, add_special_tokens=False)
+    candidates = [*closing, tokenizer.eos_token_id, *sorted(stop_ids)]
+    return TurnEnd(next(id_ for id_ in candidates if id_ in stop_ids), stop_ids)

@@ -1,0 +1,4 @@
+"""The CPU back end for verl: a platform, verl's FSDP2 engine on gloo, and a transformers rollout."""
+
+PLATFORM = "orarl_cpu"  # configs/orarl/cpu.yaml gives this to Ray's workers as VERL_PLATFORM
+ROLLOUT = "transformers"

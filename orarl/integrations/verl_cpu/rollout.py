@@ -1,0 +1,44 @@
+"""Connects one rollout server to each training rank, through verl's two rollout interfaces."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import ray
+import torch
+from verl.workers.rollout.base import BaseRollout
+from verl.workers.rollout.replica import RolloutReplica
+
+from orarl.integrations.verl_cpu.server import RolloutServer
+
+
+def _server_name(rank: int) -> str:
+    return f"orarl_cpu_rollout_{rank}"
+
+
+class Replica(RolloutReplica):
+    """The trainer's side. `self.servers` stays empty, so verl's calls to sleep and wake, which free a GPU, do nothing."""
+
+    async def launch_servers(self) -> None:
+        self._server_address = _server_name(self.replica_rank)
+        server = ray.remote(RolloutServer).options(
+            name=self._server_address, num_cpus=0, max_concurrency=self.max_concurrency
+        )
+        self._server_handle = server.remote(self.config, self.model_config, self.replica_rank)
+
+
+class WeightSender(BaseRollout):
+    """The training worker's side. It sends one tensor at a time, so no third copy of the model is ever held."""
+
+    async def update_weights(
+        self, weights: Iterable[tuple[str, torch.Tensor]], global_steps: int | None = None, **_: Any
+    ) -> None:
+        server = ray.get_actor(_server_name(torch.distributed.get_rank()))
+        for name, tensor in weights:
+            await server.load_weight.remote(name, tensor.detach().float().numpy())
+        await server.finish_loading.remote(global_steps)
+
+    async def resume(self, tags: list[str]) -> None:
+        """The server holds no GPU memory to take back."""
+
+    async def release(self) -> None:
+        """The server holds no GPU memory to give up."""

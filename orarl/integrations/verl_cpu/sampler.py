@@ -1,0 +1,106 @@
+"""Batched sampling from a transformers model.
+
+`model.generate` is not used: it has one random stream for the batch, keeps computing finished rows, computes a
+prompt once for each of its rollouts, and mixes the model's own generation config into the settings.
+"""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import RepetitionPenaltyLogitsProcessor, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The settings that a batch shares, with vLLM's meanings."""
+
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = -1  # below 1 is off
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    stop_ids: frozenset[int] = frozenset()
+    raw_logprobs: bool = False  # report the model's own log-probs, not those sampled from
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt_ids: tuple[int, ...]
+    max_tokens: int
+    seed: int
+
+
+@dataclass
+class Response:
+    token_ids: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+
+
+@torch.inference_mode()
+def sample(model: Any, requests: Sequence[Request], settings: Sampling) -> list[Response]:
+    """Answer each request. Its tokens depend on its own seed, and not on the rest of the batch."""
+    prompts = list(dict.fromkeys(request.prompt_ids for request in requests))
+    width = max(map(len, prompts))
+    tokens = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts])
+    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+
+    responses = [Response() for _ in requests]
+    streams = [random.Random(request.seed) for request in requests]
+    running = list(range(len(requests)))
+    logits, cache = _forward(model, tokens, mask, None)
+    rows = [prompts.index(request.prompt_ids) for request in requests]  # where each running request is in the cache
+    logits = logits[rows]
+    while True:
+        seen = [(*requests[number].prompt_ids, *responses[number].token_ids) for number in running]
+        chosen, log_probs = _choose(logits, seen, [streams[number].random() for number in running], settings)
+        unfinished = []
+        for place, (number, token) in enumerate(zip(running, chosen.tolist(), strict=True)):
+            responses[number].token_ids.append(token)
+            responses[number].log_probs.append(log_probs[place].item())
+            if token not in settings.stop_ids and len(responses[number].token_ids) < requests[number].max_tokens:
+                unfinished.append(place)
+        if not unfinished:
+            return responses
+
+        running, rows = [running[place] for place in unfinished], [rows[place] for place in unfinished]
+        if rows != list(range(len(mask))):
+            cache.reorder_cache(torch.tensor(rows))
+        mask = torch.nn.functional.pad(mask[rows], (0, 1), value=1)
+        logits, cache = _forward(model, chosen[unfinished].unsqueeze(1), mask, cache)
+        rows = list(range(len(running)))
+
+
+def _forward(model: Any, tokens: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
+    positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+    output = model(
+        tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True, logits_to_keep=1
+    )
+    return output.logits[:, -1].float(), output.past_key_values
+
+
+def _choose(
+    logits: Tensor, seen: Sequence[Sequence[int]], draws: Sequence[float], settings: Sampling
+) -> tuple[Tensor, Tensor]:
+    """Each row's next token and its log-probability; `draws` are uniform in [0, 1)."""
+    if logits.isnan().any():
+        raise FloatingPointError("The model's logits hold NaN, so its weights have diverged. Lower the learning rate.")
+    scores = logits
+    if settings.repetition_penalty != 1:
+        penalize = RepetitionPenaltyLogitsProcessor(float(settings.repetition_penalty))
+        scores = torch.cat([penalize(torch.tensor([ids]), row[None]) for ids, row in zip(seen, scores, strict=True)])
+    if settings.temperature == 0:
+        chosen = scores.argmax(-1, keepdim=True)
+    else:
+        scores = TemperatureLogitsWarper(float(settings.temperature))(None, scores)
+        if settings.top_k > 0:
+            scores = TopKLogitsWarper(settings.top_k)(None, scores)
+        if settings.top_p < 1:
+            scores = TopPLogitsWarper(settings.top_p)(None, scores)
+        cumulative = scores.softmax(-1).cumsum(-1, dtype=torch.float64)
+        targets = torch.tensor(draws, dtype=torch.float64).unsqueeze(1) * cumulative[:, -1:]
+        chosen = torch.searchsorted(cumulative, targets, right=True)
+    log_probs = (logits if settings.raw_logprobs else scores).log_softmax(-1).gather(1, chosen)
+    return chosen.squeeze(1), log_probs.squeeze(1)

@@ -1,0 +1,115 @@
+"""The rollout server: a copy of the model that answers verl's single requests in batches."""
+
+import asyncio
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.model import get_hf_auto_model_class
+from verl.workers.rollout.replica import TokenOutput
+
+from orarl.errors import OraRLError
+from orarl.integrations.turns import find_stop_ids
+from orarl.integrations.verl_cpu.sampler import Request, Response, Sampling, sample
+
+_QUIET_SECONDS = 0.1  # a batch starts once no request has arrived for this long
+
+
+@dataclass(eq=False)
+class _Waiting:
+    request: Request
+    sampling: Sampling
+    response: "asyncio.Future[Response]"
+
+
+class RolloutServer:
+    def __init__(self, config: Any, model_config: Any, rank: int) -> None:
+        model_config = omega_conf_to_dataclass(model_config)
+        self._config, self._rank = config, rank
+        self._stop_ids = find_stop_ids(model_config.tokenizer, model_config.generation_config)
+        self._model = get_hf_auto_model_class(model_config.hf_config).from_pretrained(
+            model_config.local_path,
+            config=model_config.hf_config,
+            dtype=torch.float32,
+            trust_remote_code=model_config.trust_remote_code,
+        )
+        self._weights = self._model.eval().state_dict()
+        self._loaded: set[str] = set()
+        self._version = 0
+        self._times_asked: Counter[tuple[int, ...]] = Counter()
+        self._waiting: list[_Waiting] = []
+        self._serving: asyncio.Task[None] | None = None
+
+    async def load_weight(self, name: str, value: np.ndarray) -> None:
+        if name not in self._weights:
+            raise OraRLError(f"The CPU rollout cannot run this architecture: it has no weight named {name}.")
+        np.copyto(self._weights[name].numpy(), value)
+        self._loaded.add(name)
+
+    async def finish_loading(self, version: int | None) -> None:
+        if stale := sorted(self._weights.keys() - self._loaded):
+            raise OraRLError(f"The CPU rollout cannot run this architecture: the trainer did not send {stale[0]}.")
+        self._version = version or 0
+        self._loaded.clear()
+        self._times_asked.clear()
+
+    async def generate(
+        self, request_id: str, prompt_ids: list[int], sampling_params: dict[str, Any], **media: Any
+    ) -> TokenOutput:
+        if any(media.get(kind) for kind in ("image_data", "video_data", "audio_data")):
+            raise OraRLError("The CPU rollout reads only text. Train on images, video or audio without +orarl=cpu.")
+        options = dict(sampling_params)
+        wants_log_probs = options.pop("logprobs", False)
+        request = self._read_request(tuple(prompt_ids), options)
+        waiting = _Waiting(request, self._read_sampling(options), asyncio.get_running_loop().create_future())
+        self._waiting.append(waiting)
+        if self._serving is None or self._serving.done():
+            self._serving = asyncio.create_task(self._serve())
+        response = await waiting.response
+        return TokenOutput(
+            token_ids=response.token_ids,
+            log_probs=response.log_probs if wants_log_probs else None,
+            stop_reason="completed",
+            extra_fields={"global_steps": self._version},
+        )
+
+    def _read_request(self, prompt: tuple[int, ...], options: dict[str, Any]) -> Request:
+        """Take the length limit and the seed out of `options`."""
+        config = self._config
+        max_tokens = options.pop("max_tokens", None) or options.pop("max_new_tokens", None) or config.response_length
+        context = config.max_model_len or config.prompt_length + config.response_length
+        if len(prompt) >= context:
+            raise OraRLError(f"A prompt of {len(prompt)} tokens leaves no room to answer in a context of {context}.")
+        # The same prompt gets other samples on each request and at each step, whatever else arrives in between.
+        self._times_asked[prompt] += 1
+        seed = hash((config.seed or 0, self._rank, self._version, prompt, self._times_asked[prompt]))
+        return Request(prompt, min(max_tokens, context - len(prompt)), options.pop("seed", seed))
+
+    def _read_sampling(self, options: dict[str, Any]) -> Sampling:
+        stop_ids = frozenset(options.pop("stop_token_ids", None) or ())
+        if not options.pop("ignore_eos", self._config.ignore_eos):
+            stop_ids |= self._stop_ids
+        if unknown := options.keys() - {"temperature", "top_k", "top_p", "repetition_penalty"}:
+            raise OraRLError(f"The CPU rollout does not support the sampling settings {sorted(unknown)}.")
+        return Sampling(**options, stop_ids=stop_ids, raw_logprobs=self._config.logprobs_mode == "raw_logprobs")
+
+    async def _serve(self) -> None:
+        while self._waiting:
+            arrived = 0
+            while arrived < len(self._waiting) < self._config.max_num_seqs:
+                arrived = len(self._waiting)
+                await asyncio.sleep(_QUIET_SECONDS)
+            sampling = self._waiting[0].sampling
+            batch = [waiting for waiting in self._waiting if waiting.sampling == sampling][: self._config.max_num_seqs]
+            self._waiting = [waiting for waiting in self._waiting if waiting not in batch]
+            try:
+                responses = await asyncio.to_thread(sample, self._model, [w.request for w in batch], sampling)
+            except Exception as error:  # every caller must hear of it, or the trainer would wait for ever
+                for waiting in batch:
+                    waiting.response.set_exception(error)
+            else:
+                for waiting, response in zip(batch, responses, strict=True):
+                    waiting.response.set_result(response)

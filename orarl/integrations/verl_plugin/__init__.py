@@ -1,0 +1,1 @@
+"""OraRL in verl. `entry` loads it; `patches` lists all that it changes."""

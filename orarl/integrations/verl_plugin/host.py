@@ -1,0 +1,47 @@
+"""Whether this verl can run the plugin, and whether a run asks for it. Imports nothing heavy."""
+
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from orarl.errors import OraRLError
+
+ESTIMATOR = "orarl"
+ORACLE_LOOP = "orarl_oracle"
+SUPPORTED_VERSION = "0.9.1"
+_ENTRY = "orarl.integrations.verl_plugin.entry"
+
+
+def is_selected(config: Any) -> bool:
+    return bool(config.algorithm.adv_estimator == ESTIMATOR)
+
+
+def is_supported() -> bool:
+    return re.fullmatch(rf"{re.escape(SUPPORTED_VERSION)}(\.post\d+)?(\+.*)?", _installed_version()) is not None
+
+
+def require_supported() -> None:
+    if not is_supported():
+        raise OraRLError(
+            f"orarl needs verl {SUPPORTED_VERSION}, but verl {_installed_version()} is installed. "
+            f"Run: pip install 'verl[verl-core]=={SUPPORTED_VERSION}'"
+        )
+
+
+def require_loaded(arguments: Sequence[str]) -> None:
+    """Stop a verl command that asks for the plugin where verl did not load it.
+
+    Releases before 0.9 load no plugins, and would report an unknown estimator only after the first rollouts.
+    """
+    asks = re.compile(rf"\+*algorithm\.adv_estimator=['\"]?{ESTIMATOR}['\"]?|\+orarl=.*")
+    if "verl" in sys.modules and _ENTRY not in sys.modules and any(map(asks.fullmatch, arguments)):
+        require_supported()
+        raise OraRLError(
+            "verl did not load the orarl plugin. If VERL_USE_EXTERNAL_PLUGINS is set, unset it or add orarl to it. "
+            f"Otherwise install orarl with pip, and see any error with: python -c 'import verl, {_ENTRY}'"
+        )
+
+
+def _installed_version() -> str:
+    return str(getattr(sys.modules.get("verl"), "__version__", "of an unknown version"))

@@ -1,0 +1,52 @@
+"""Gives each of verl's training samples its oracle, written for the reward function of this run."""
+
+from typing import Any
+
+from omegaconf import DictConfig
+from verl.utils.import_utils import load_extern_object
+from verl.utils.reward_score import default_compute_score
+
+from orarl.config import OracleSettings
+from orarl.errors import OraRLError
+from orarl.integrations.oracle_row import build_oracle
+from orarl.integrations.oracle_text import Sample, check_oracle_key, describe, find_oracle_text, task_writer
+from orarl.integrations.planner import Prompt
+from orarl.integrations.turns import find_turn_end
+from orarl.integrations.verl_plugin.preflight import SINGLE_TURN_LOOP
+from orarl.integrations.verl_plugin.stock_data import find_stock_format
+from orarl.tasks.registry import compute_score
+
+
+class PromptBuilder:
+    def __init__(self, config: DictConfig, settings: OracleSettings, tokenizer: Any, generation_config: Any) -> None:
+        self._settings, self._tokenizer = settings, tokenizer
+        self._turn_end = find_turn_end(tokenizer, generation_config)
+        self._max_tokens = config.actor_rollout_ref.rollout.response_length
+        self._scorer = _load_scorer(config)
+
+    def check(self, sample: Sample) -> None:
+        """Refuse what one sample shows to be wrong with the data as a whole."""
+        check_oracle_key(sample, self._settings)
+        if sample.get("agent_name") not in (None, SINGLE_TURN_LOOP):
+            raise OraRLError(
+                f"[{describe(sample)}] has agent_name={sample['agent_name']}, but an oracle is a single turn. "
+                f"Remove that column, or set it to {SINGLE_TURN_LOOP}."
+            )
+
+    def build(self, sample: Sample) -> Prompt:
+        self.check(sample)
+        data_source = str(sample.get("data_source"))
+        stock, writer = find_stock_format(data_source), task_writer(data_source)
+        if stock is not None and (writer is None or self._scorer is not compute_score):
+            writer = stock.write  # one name can mean different formats to verl's scorer and to ours
+        text = find_oracle_text(sample, self._settings, writer)
+        oracle = build_oracle(describe(sample), text, self._tokenizer, self._turn_end, self._max_tokens)
+        if stock is not None and self._scorer is default_compute_score:
+            return Prompt(oracle, stock.reward_range)
+        return Prompt(oracle)
+
+
+def _load_scorer(config: DictConfig) -> Any:
+    """The run's reward function. Loading the user's file also runs its `register_task` calls in this process."""
+    custom = config.reward.custom_reward_function
+    return load_extern_object(custom.path, custom.name) if custom.path else default_compute_score

@@ -1,0 +1,47 @@
+#!/usr/bin/env bash
+# Makes .venv from requirements.lock. Does nothing, and needs no network, when it is up to date.
+# Set PYTHON to choose the interpreter (3.10 to 3.12).
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+if nvidia-smi -L 2>/dev/null | grep -q '^GPU'; then device=gpu; else device=cpu; fi
+wanted="$(cat requirements.lock pyproject.toml scripts/setup.sh | cksum) $device $(pwd -P)"
+stamp=.venv/orarl-setup
+if [ -x .venv/bin/python ] && [ "$(cat "$stamp" 2>/dev/null)" = "$wanted" ]; then exit 0; fi
+
+supported() { "$1" -c 'import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))' 2>/dev/null; }
+python=
+if [ -n "${PYTHON:-}" ]; then candidates=("$PYTHON"); else candidates=(python3 python3.12 python3.11 python3.10); fi
+for candidate in "${candidates[@]}"; do
+  if supported "$candidate"; then python=$candidate; break; fi
+done
+if [ -z "$python" ]; then
+  echo "verl needs Python 3.10, 3.11 or 3.12, but none of these is one: ${candidates[*]}. Set PYTHON." >&2
+  exit 1
+fi
+
+echo "Installing orarl and verl into $PWD/.venv for the $device; this takes a few minutes." >&2
+supported .venv/bin/python || "$python" -m venv .venv
+rm -f "$stamp"
+log=.venv/setup.log
+: >"$log"
+trap '[ $? -eq 0 ] || { tail -n 20 "$log"; echo "The installation failed; its log is $PWD/$log."; } >&2' EXIT
+# The lock is complete, so nothing is resolved. pip follows the user's index settings, and compiles bytecode.
+install() { .venv/bin/python -m pip install --no-deps --disable-pip-version-check "$@" >>"$log" 2>&1; }
+
+if [ "$device" = cpu ] && [ "$(uname -s)" = Linux ]; then
+  # The usual Linux build of torch brings gigabytes of CUDA. Take the CPU build from the user's own index if that
+  # has it, and else from PyTorch's, which uv knows.
+  torch="$(grep -o '^torch==[0-9.]*' requirements.lock)+cpu"
+  if ! install "$torch"; then
+    install uv
+    .venv/bin/uv pip install --python .venv/bin/python --no-deps --compile-bytecode --torch-backend cpu "$torch" \
+      >>"$log" 2>&1
+  fi
+  grep -Ev '^(torch==|triton==|nvidia-|cuda-)' requirements.lock >.venv/requirements.txt
+else
+  cp requirements.lock .venv/requirements.txt
+fi
+install --requirement .venv/requirements.txt
+install --no-build-isolation --editable .
+echo "$wanted" >"$stamp"
