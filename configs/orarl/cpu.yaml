@@ -7,6 +7,7 @@ ray_kwargs:
       env_vars:
         VERL_PLATFORM: orarl_cpu  # the switch itself, for the launcher and for every Ray worker
         VERL_DISABLE_FLASH_ATTN_CE: "1"  # verl uses this CUDA kernel wherever it is installed
+        TQ_NUM_THREADS: "1"  # TransferQueue's default of 8 logs a warning for every row on fewer cores
 
 trainer:
   device: cpu

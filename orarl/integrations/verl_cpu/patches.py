@@ -97,6 +97,7 @@ def _register_replica(module: ModuleType) -> None:
 def _poll_often(module: ModuleType) -> None:
     """Target: the default `poll_interval` of `ReplayBuffer`.
 
-    Reason: it looks for finished rollouts every 2 s, longer than a small model's step. Unnecessary once that is a setting.
+    Reason: it looks for finished rollouts every 2 s, longer than a small model's step.
+    Unnecessary once that is a setting.
     """
     module.ReplayBuffer.__init__ = functools.partialmethod(module.ReplayBuffer.__init__, poll_interval=_POLL_SECONDS)

@@ -16,7 +16,7 @@ def _server_name(rank: int) -> str:
 
 
 class Replica(RolloutReplica):
-    """The trainer's side. `self.servers` stays empty, so verl's calls to sleep and wake, which free a GPU, do nothing."""
+    """The trainer's side. `self.servers` stays empty, so verl's sleep and wake, which free a GPU, do nothing."""
 
     async def launch_servers(self) -> None:
         self._server_address = _server_name(self.replica_rank)

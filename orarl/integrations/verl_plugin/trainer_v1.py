@@ -131,7 +131,7 @@ class OraRLTrainer(PPOTrainerSync):
         return super()._compute_ref_log_prob(batch, metrics)
 
     def _compute_advantage(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
-        """Write the planned advantages. verl's method runs for its rollout correction, which oracles take no part in."""
+        """Write the planned advantages. verl's method runs for its rollout correction, on the sampled rows alone."""
         oracles = self._planned.oracles
         with _overridden(self.config, {"algorithm.adv_estimator": "grpo"}):  # its advantages are replaced below
             corrected = super()._compute_advantage(rows.without(batch, oracles.keys), metrics)

@@ -1,0 +1,68 @@
+import dataclasses
+import math
+import re
+import subprocess
+import sys
+
+import pytest
+from omegaconf import OmegaConf
+
+import orarl
+from orarl import CorrectionConfig, OraRLConfig, OraRLError, PostSelectionReference
+from orarl.config import OracleSettings, read_settings
+from tests.conftest import ROOT
+
+
+def test_settings_are_read_from_a_hydra_section():
+    section = OmegaConf.create({"reward_range": [-1, 1], "oracle_cap_ratio": None, "oracle": {"key": "solution"}})
+    settings = read_settings(section)
+    assert settings.method == OraRLConfig(reward_range=(-1, 1), oracle_cap_ratio=None)
+    assert (settings.oracle.key, settings.has_reward_range) == ("solution", True)
+    assert read_settings(None).method == OraRLConfig()
+
+
+@pytest.mark.parametrize(
+    ("section", "message"),
+    [
+        ({"keep_postive": 1}, "keep_postive is not a setting. Did you mean keep_positive?"),
+        ({"oracle": {"templat": "x"}}, "oracle.templat is not a setting. Did you mean oracle.template?"),
+        ({"template": "x"}, "template is not a setting. Did you mean oracle.template?"),
+        ({"oracle": "solution"}, "oracle is a section"),
+        ({"oracle": {"template": "#### answer"}}, "oracle.template must be text that contains {answer}"),
+        ({"oracle": {"key": 3}}, "oracle.key must name a column"),
+        ({"prune": "no"}, "prune must be true or false"),
+        ({"keep_positive": 1.5}, "keep_positive must be a whole number"),
+        ({"keep_positive": 0, "keep_negative": 0}, "keep_positive and keep_negative are both 0"),
+        ({"gain_gamma": math.nan}, "gain_gamma must be a finite number"),
+        ({"oracle_boost": -1}, "oracle_boost must be a finite number of at least 0"),
+        ({"rms_min_scale": 2}, "rms_min_scale must be a finite number of at least 0 and at most 1"),
+        ({"oracle_cap_min": 2}, "oracle_cap_min (2) exceeds oracle_cap_max"),
+        ({"reward_range": [1, 1]}, "reward_range must be [lowest, highest]"),
+        ({"reward_range": 1}, "reward_range must be [lowest, highest]"),
+    ],
+)
+def test_a_wrong_setting_is_named_in_full(section, message):
+    with pytest.raises(OraRLError, match=re.escape(f"algorithm.orarl.{message}")):
+        read_settings(OmegaConf.create(section))
+
+
+def test_the_correction_classes_validate_themselves_and_are_frozen():
+    with pytest.raises(ValueError, match="eps"):
+        CorrectionConfig(eps=0)
+    with pytest.raises(ValueError, match="policy_rms"):
+        PostSelectionReference(-1, 0, 1)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        CorrectionConfig().eps = 1
+
+
+def test_the_docs_list_every_setting_and_public_name():
+    keys = [field.name for field in dataclasses.fields(OraRLConfig)]
+    keys += [f"oracle.{field.name}" for field in dataclasses.fields(OracleSettings)]
+    assert [key for key in keys if f"`{key}`" not in (ROOT / "docs/settings.md").read_text()] == []
+    assert [name for name in orarl.__all__ if name not in (ROOT / "docs/api.md").read_text()] == []
+
+
+def test_public_names_load_on_first_use():
+    assert all(callable(getattr(orarl, name)) for name in orarl.__all__)
+    code = "import orarl, sys; print({'numpy', 'torch', 'verl'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
