@@ -1,0 +1,41 @@
+"""The CPU back end under verl's own estimators, where the plugin is installed but not selected."""
+
+from statistics import fmean, stdev
+
+import pytest
+
+from tests.e2e.launching import CUSTOM_REWARD, train_tiny_model
+from tests.e2e.reference import assert_scored_by, log_probs, model_after_update, trained_advantages
+from tests.tiny_model import make_model
+from tests.verl_data import row
+
+ROWS = [row("mine", f"Say {truth}.", truth, index=0, split="train", oracle=f"={truth}") for truth in ("a", "bb")]
+
+
+def test_grpo_is_stock(tmp_path):
+    run = train_tiny_model(
+        tmp_path, ROWS, "algorithm.adv_estimator=grpo", "actor_rollout_ref.rollout.n=8", CUSTOM_REWARD
+    )
+    scores = {key: rollout["score"] for key, rollout in run.rollouts(1).items()}
+    groups = {uid: [scores[uid, session] for session in range(8)] for uid, _ in scores}
+    expected = {key: (score - fmean(groups[key[0]])) / stdev(groups[key[0]]) for key, score in scores.items()}
+    [first], [second] = run.calls("train", 1), run.calls("train", 2)
+    assert trained_advantages(first) == pytest.approx(expected, abs=1e-4)
+    assert_scored_by(model_after_update(first), second, "rollout_log_probs")
+    assert len(run.read("scored.jsonl")) == 2 * 16
+    assert [name for name in run.metrics(1) if "orarl" in name] == []
+
+
+def test_ppo_trains_a_critic_and_a_lora_adapter(tmp_path):
+    run = train_tiny_model(
+        tmp_path,
+        ROWS,
+        "algorithm.adv_estimator=gae",
+        "critic.ppo_mini_batch_size=2",
+        "actor_rollout_ref.model.lora_rank=4",
+        CUSTOM_REWARD,
+    )
+    assert run.metrics(2)["critic/grad_norm"] > 0
+    for trained in run.calls("train", 2)[-1]:
+        assert trained["rollout_log_probs"] == pytest.approx(trained["old_log_probs"], abs=1e-4)
+        assert trained["rollout_log_probs"] != pytest.approx(log_probs(make_model(), trained).tolist(), abs=1e-3)

@@ -1,0 +1,151 @@
+"""The main job: one switch on a GRPO command written for GPUs, from the built wheel, outside the checkout."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+
+from orarl import OraRLConfig
+from tests.conftest import ROOT
+from tests.e2e.launching import CUSTOM_REWARD, train_tiny_model
+from tests.e2e.probes.reward import grade
+from tests.e2e.reference import assert_scored_by, log_probs, model_after_update, planned_advantages, trained_advantages
+from tests.tiny_model import END, make_model, make_tokenizer
+from tests.verl_data import row
+
+N = 8
+# By ground truth: what the row's extra_info.oracle holds, and the oracle that should train.
+CASES = {
+    "a": (None, "=a"),
+    "bb": ("", "=bb"),
+    "ccc": ("=ccc", "=ccc"),
+    "poor": ("so-so", "so-so"),
+    "long": ("x" * 40, None),
+    "bad": ("wrong answer", None),
+    "": (None, None),
+}
+ORACLES = {truth: text for truth, (_, text) in CASES.items() if text}
+
+
+def install_wheel(folder):
+    """A new environment with the built wheel. It borrows this one's other packages, but not its editable install."""
+    source = shutil.copytree(ROOT, folder / "source", ignore=shutil.ignore_patterns(".*", "build", "outputs", "*-info"))
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, source], check=True)
+    shutil.rmtree(source)
+    venv.create(folder / "env", symlinks=True)
+    python, [wheel] = folder / "env/bin/python", folder.glob("*.whl")
+    pip = [sys.executable, "-m", "pip", "--python", python]
+    subprocess.run([*pip, "install", "--no-deps", "--no-index", "--disable-pip-version-check", wheel], check=True)
+    [packages] = folder.glob("env/lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    return python
+
+
+@pytest.fixture(scope="module")
+def python(tmp_path_factory):
+    return install_wheel(tmp_path_factory.mktemp("wheel"))
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, python):
+    rows = [
+        row("mine", f"Say {truth}.", truth, index=index, split="train", oracle=oracle)
+        for index, (truth, (oracle, _)) in enumerate(CASES.items())
+    ]
+    return train_tiny_model(
+        tmp_path_factory.mktemp("switch"),
+        rows,
+        "algorithm.adv_estimator=orarl",
+        '++algorithm.orarl.oracle.template="={answer}"',
+        CUSTOM_REWARD,
+        f"actor_rollout_ref.rollout.n={N}",
+        "actor_rollout_ref.rollout.name=vllm",
+        "actor_rollout_ref.rollout.tensor_model_parallel_size=2",
+        "actor_rollout_ref.model.use_remove_padding=True",
+        "actor_rollout_ref.model.enable_gradient_checkpointing=True",
+        "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=8",  # divides 7 · 8 rows, but not 7 · 4
+        "actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=56",
+        "trainer.val_before_train=true",
+        "trainer.test_freq=1",
+        validation_rows=[row("mine", "Say v.", "v", index=0, split="val", oracle="=v")],
+        python=python,
+    )
+
+
+def test_the_wheel_is_typed_and_has_the_command(python):
+    code = "import orarl; print(orarl.__file__)"
+    package = Path(subprocess.check_output([python, "-c", code], cwd=python.parent, text=True).strip()).parent
+    assert python.parents[1] in package.parents
+    assert (package / "py.typed").exists()
+    assert subprocess.check_output([python.parent / "orarl", "--version"], text=True).startswith("orarl ")
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_only_the_planned_rows_reach_the_log_prob_pass_and_the_update(run, step):
+    scores = {truth: grade(text, truth) for truth, text in ORACLES.items()}
+    expected = planned_advantages(run.rollouts(step), scores, OraRLConfig())
+    assert len(expected) == 4 * len(CASES)
+    [scored], [trained] = run.calls("infer", step), run.calls("train", step)
+    assert sorted((row["uid"], row["session"]) for row in scored) == sorted(expected)
+    assert len(trained) == len(expected)
+    assert trained_advantages(trained) == pytest.approx(expected, abs=1e-5)
+
+
+def test_an_oracle_is_its_text_and_the_end_of_turn_after_its_own_prompt(run):
+    tokenizer = make_tokenizer()
+    [trained] = run.calls("train", 1)
+    found = {tokenizer.decode(row["prompts"]): row["responses"] for row in trained if row["session"] == N}
+    assert found == {f"<turn>Say {truth}.<end><turn>": [*tokenizer.encode(t), END] for truth, t in ORACLES.items()}
+
+
+def test_the_first_update_starts_at_a_ratio_of_one_for_oracles_too(run):
+    assert_scored_by(make_model(), run.calls("train", 1)[0], "old_log_probs")
+    assert run.metrics(1)["actor/ppo_kl"] == pytest.approx(0, abs=1e-6)
+    assert run.metrics(1)["actor/pg_clipfrac"] == 0
+
+
+def test_the_update_is_the_policy_gradient_and_the_sampler_gets_the_new_weights(run):
+    [first], [second] = run.calls("train", 1), run.calls("train", 2)
+    model = model_after_update(first)
+    assert (log_probs(model, second[0]) - log_probs(make_model(), second[0])).abs().max() > 0.01
+    assert_scored_by(model, second, "old_log_probs")
+    assert_scored_by(model, [row for row in second if row["session"] < N], "rollout_log_probs")
+
+
+def test_the_metrics_of_verl_describe_all_sampled_rows_and_no_oracle(run):
+    rollouts, metrics = run.rollouts(1), run.metrics(1)
+    assert sorted(session for _, session in rollouts) == sorted([*range(N)] * len(CASES))
+    assert metrics["critic/score/mean"] == pytest.approx(fmean(row["score"] for row in rollouts.values()))
+    assert metrics["critic/rewards/max"] == pytest.approx(max(row["score"] for row in rollouts.values()))
+    assert metrics["critic/rewards/max"] < 1
+    tokens = N * len(CASES) * (metrics["prompt_length/mean"] + metrics["response_length/mean"])
+    assert tokens == pytest.approx(metrics["perf/total_num_tokens"])
+    assert metrics["response_length/mean"] >= fmean(len(row["output"]) for row in rollouts.values())
+    assert metrics["training/rollout_probs_diff_max"] < 1e-4
+
+
+def test_validation_never_sees_an_oracle(run):
+    responses = [line["response"] for line in run.read("scored.jsonl") if line["split"] == "val"]
+    assert len(responses) == 3  # one sample, before training and after each step
+    assert "=v" not in responses
+
+
+def test_bad_oracles_are_counted_at_every_step_and_named_once(run):
+    for metrics in map(run.metrics, (1, 2)):
+        assert [metrics[f"orarl/oracles_{fault}"] for fault in ("missing", "too_long", "rejected")] == [1, 1, 1]
+        assert (metrics["orarl/oracle_rows_forced"], metrics["orarl/oracles_beaten"]) == (4, 1)
+    named = [line for line in run.log.splitlines() if "trains without an oracle" in line]
+    assert len(named) == 3
+    for line, (index, reason) in zip(named, [(4, "takes 41 tokens"), (5, "scored 0"), (6, "is empty")], strict=True):
+        assert f"index {index}" in line
+        assert reason in line
+
+
+def test_changed_settings_are_announced(run):
+    assert "rollout.name=transformers" in run.log
+    assert run.log.count("ppo_micro_batch_size_per_gpu=8 does not divide the kept rows; using 7") == 1

@@ -1,0 +1,50 @@
+"""A random two-layer Llama with one token per character, which needs no download."""
+
+import string
+
+import torch
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+SPECIAL = ["<pad>", "<end>", "<turn>", "<unk>"]
+END = SPECIAL.index("<end>")
+TEMPLATE = (
+    "{% for message in messages %}<turn>{{ message.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}<turn>{% endif %}"
+)
+
+
+def make_tokenizer():
+    vocabulary = {token: number for number, token in enumerate([*SPECIAL, *string.printable[:-3]])}
+    backend = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
+    backend.decoder = decoders.Fuse()
+    backend.add_special_tokens(SPECIAL)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="<pad>", eos_token="<end>", unk_token="<unk>", chat_template=TEMPLATE
+    )
+
+
+def make_model():
+    """The same weights on every call."""
+    config = LlamaConfig(
+        vocab_size=len(make_tokenizer()),
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        initializer_range=0.1,
+        tie_word_embeddings=True,
+        bos_token_id=None,
+        eos_token_id=END,
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return LlamaForCausalLM(config).eval()
+
+
+def response_log_probs(model, prompt, response, temperature=1.0):
+    """One row on its own, with no padding and no cache: the reference for every batched path."""
+    logits = model(torch.tensor([[*prompt, *response]])).logits[0, len(prompt) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)[range(len(response)), list(response)]
