@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+
+from orarl import OraRLConfig, OraRLError, plan_step
+from orarl.config import read_settings
+from orarl.integrations.oracle_row import Oracle
+from orarl.integrations.oracle_text import OracleText
+from orarl.integrations.planner import Planner, Prompt
+
+GOOD = ([0.1, 0.9, 0.4, 0.2], 1.0)
+
+
+def plan(*groups, ranges=None, **settings):
+    """Each group is its rollouts' scores and its oracle's, or None where that row never came back."""
+    ranges = ranges or [(0, 1)] * len(groups)
+    prompts = [Prompt(Oracle(f"sample {n}", OracleText("a", "a test"), [5]), r) for n, r in enumerate(ranges)]
+    rows = [(number, False, score) for number, (scores, _) in enumerate(groups) for score in scores]
+    rows += [(number, True, score) for number, (_, score) in enumerate(groups) if score is not None]
+    numbers, flags, scores = zip(*rows, strict=True)
+    return Planner(read_settings(settings)).plan(prompts, np.array(numbers), flags, np.array(scores, float))
+
+
+@pytest.mark.parametrize("bad_score", [0, None])
+def test_a_group_with_a_bad_oracle_trains_as_one_without(bad_score):
+    result = plan(GOOD, (GOOD[0], bad_score))
+    expected = plan_step([*GOOD[0], *GOOD[0], 1], [0] * 4 + [1] * 4 + [0], [False] * 8 + [True], OraRLConfig())
+    assert result.keep.tolist() == expected.keep.tolist()
+    assert result.advantages == pytest.approx(expected.advantages)
+    assert result.metrics["orarl/oracles_rejected"] == 1
+
+
+def test_a_beaten_oracle_stays_and_is_counted():
+    result = plan((GOOD[0], 0.5))
+    assert 4 in result.keep
+    assert result.metrics["orarl/oracles_beaten"] == 1
+
+
+def test_each_group_has_its_scorer_s_range_unless_the_user_sets_one():
+    signed = ([2 * score - 1 for score in GOOD[0]], 1.0)
+    expected = plan(GOOD, GOOD).advantages
+    assert plan(GOOD, signed, ranges=[(0, 1), (-1, 1)]).advantages == pytest.approx(expected)
+    assert plan(signed, signed, reward_range=[-1, 1]).advantages == pytest.approx(expected)
+
+
+def test_a_group_that_lost_too_many_rollouts_is_left_out_and_named(caplog):
+    result = plan(([0.3, 0.6], 1.0), GOOD)
+    assert set(result.keep) < {2, 3, 4, 5, 7}
+    assert result.metrics["orarl/groups_left_out"] == 1
+    assert "sample 0] is left out" in caplog.text
+    with pytest.raises(OraRLError, match="no group is left"):
+        plan(([0.3, 0.6], 1.0))
+
+
+def test_a_nan_reward_names_its_sample():
+    with pytest.raises(OraRLError, match="sample 1"):
+        plan(GOOD, ([0.1, float("nan"), 0.4], 1.0))
