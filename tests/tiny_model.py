@@ -44,6 +44,12 @@ def make_model():
         return LlamaForCausalLM(config).eval()
 
 
+def save_tiny_model(folder):
+    make_model().save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
 def response_log_probs(model, prompt, response, temperature=1.0):
     """One row on its own, with no padding and no cache: the reference for every batched path."""
     logits = model(torch.tensor([[*prompt, *response]])).logits[0, len(prompt) - 1 : -1]

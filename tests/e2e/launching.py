@@ -9,7 +9,7 @@ import pandas
 
 from orarl.cli.launch import read_json_lines
 from orarl.integrations.local_ray import local_ray_environment
-from tests.tiny_model import make_model, make_tokenizer
+from tests.tiny_model import save_tiny_model
 
 PROBES = Path(__file__).parent / "probes"
 CUSTOM_REWARD = f"reward.custom_reward_function.path='{PROBES / 'reward.py'}'"
@@ -60,12 +60,6 @@ class Run:
         ranks = [read_json_lines(path) for path in sorted(self.folder.glob(f"{kind}-*.jsonl"))]
         calls = [[row for share in shares for row in share] for shares in zip(*ranks, strict=True)]
         return [rows for rows in calls if rows[0]["step"] == step]
-
-
-def save_tiny_model(folder):
-    make_model().save_pretrained(folder)
-    make_tokenizer().save_pretrained(folder)
-    return folder
 
 
 def run_verl(folder, *arguments, python=sys.executable, **variables):

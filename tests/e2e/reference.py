@@ -29,7 +29,7 @@ def real(rows):
 
 
 def trained_advantages(rows):
-    assert all(len(set(row["advantages"])) == 1 for row in rows)
+    assert all(len(set(row["advantages"])) == 1 for row in real(rows))
     return {(row["uid"], row["session"]): row["advantages"][0] for row in real(rows)}
 
 

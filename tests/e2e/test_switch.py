@@ -24,7 +24,7 @@ CASES = {
     "a": (None, "=a"),
     "bb": ("", "=bb"),
     "ccc": ("=ccc", "=ccc"),
-    "poor": ("so-so", "so-so"),
+    "poor": ("weak", "weak"),
     "long": ("x" * 40, None),
     "bad": ("wrong answer", None),
     "": (None, None),

@@ -1,0 +1,81 @@
+"""The checks before launch, on verl's real config."""
+
+import pytest
+import verl
+from omegaconf import OmegaConf
+
+from orarl import OraRLError
+from orarl.integrations.verl_plugin import host
+from orarl.integrations.verl_plugin.preflight import _REQUIREMENTS, prepare_launch
+from tests.verl_config import verl_config
+
+SELECTED = ("algorithm.adv_estimator=orarl", "actor_rollout_ref.rollout.n=8")
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        (),
+        ("trainer.use_v1=false", "++algorithm.orarl.nonsense=1"),
+        SELECTED,
+        (*SELECTED, "actor_rollout_ref.rollout.n=3"),
+        (*SELECTED, "actor_rollout_ref.rollout.n=1", "++algorithm.orarl.prune=false"),
+    ],
+)
+def test_a_sound_config_is_left_as_it_is(overrides):
+    config = verl_config(*overrides)
+    prepare_launch(config)
+    assert config == verl_config(*overrides)
+
+
+def test_every_unsupported_option_is_a_key_of_verl_and_all_are_named_at_once():
+    config = verl_config(*SELECTED)
+    for requirement in _REQUIREMENTS:
+        value = not requirement.value if isinstance(requirement.value, bool) else "other"
+        unset_in_yaml = requirement.key.endswith("agent_loop_manager_class")
+        OmegaConf.update(config, requirement.key, value, force_add=unset_in_yaml)
+    with pytest.raises(OraRLError) as error:
+        prepare_launch(config)
+    assert [line[2:].partition("=")[0] for line in str(error.value).splitlines()[1:]] == [r.key for r in _REQUIREMENTS]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("actor_rollout_ref.rollout.n=2", r"rollout\.n=2 is too few.*at least 3.*prune=false"),
+        ("++algorithm.orarl.keep_positiv=1", r"keep_positiv is not a setting.*keep_positive"),
+        ("++algorithm.orarl.rms_min_scale=2", r"algorithm\.orarl\.rms_min_scale must be"),
+        ("algorithm.adv_estimator=OraRL", "lower case"),
+    ],
+)
+def test_a_wrong_setting_names_its_fix(override, message):
+    with pytest.raises(OraRLError, match=message):
+        prepare_launch(verl_config(*SELECTED, override))
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("reward.reward_model.enable=true", "reward_model.enable=True"),
+        ("trainer.nnodes=2", "trainer.nnodes=1"),
+        ("model_engine=megatron", "Remove model_engine"),
+    ],
+)
+def test_the_cpu_preset_refuses_what_it_cannot_run(monkeypatch, override, message):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    with pytest.raises(OraRLError, match=message):
+        prepare_launch(verl_config("+orarl=cpu", override))
+
+
+def test_settings_without_the_switch_are_pointed_out(caplog):
+    prepare_launch(verl_config("algorithm.adv_estimator=grpo", "++algorithm.orarl.prune=false"))
+    assert "algorithm.orarl has no effect" in caplog.text
+
+
+@pytest.mark.parametrize("version", ["0.9.0", "0.9.10", "0.10.0.dev"])
+def test_another_verl_stops_our_runs_and_no_others(monkeypatch, version):
+    monkeypatch.setattr(verl, "__version__", version)
+    prepare_launch(verl_config())
+    for overrides in (SELECTED, ["+orarl=cpu"]):
+        with pytest.raises(OraRLError, match=rf"verl {version} is installed.*pip install.*{host.SUPPORTED_VERSION}"):
+            prepare_launch(verl_config(*overrides))

@@ -1,0 +1,70 @@
+"""The CPU rollout server, on verl's real config and without Ray."""
+
+import asyncio
+
+import pytest
+from verl.utils.config import omega_conf_to_dataclass
+
+from orarl import OraRLError
+from orarl.integrations.verl_cpu.server import RolloutServer
+from tests.tiny_model import END, make_model, save_tiny_model
+from tests.verl_config import verl_config
+
+PROMPT = [5, 6, 7]
+
+
+@pytest.fixture(scope="module")
+def make_server(tmp_path_factory):
+    folder = save_tiny_model(tmp_path_factory.mktemp("model"))
+
+    def make(*overrides):
+        overrides = ("name=transformers", "prompt_length=8", "response_length=300", *overrides)
+        config = verl_config(
+            f"actor_rollout_ref.model.path='{folder}'",
+            "+actor_rollout_ref.model.override_config.attn_implementation=sdpa",
+            *(f"actor_rollout_ref.rollout.{override}" for override in overrides),
+        ).actor_rollout_ref
+        return RolloutServer(omega_conf_to_dataclass(config.rollout), config.model, rank=0)
+
+    return make
+
+
+def ask(server, *settings, prompt=PROMPT, **media):
+    async def together():
+        return await asyncio.gather(*(server.generate("id", prompt, options, **media) for options in settings))
+
+    return [output.token_ids for output in asyncio.run(together())]
+
+
+def test_requests_that_arrive_together_keep_their_own_settings(make_server):
+    greedy, sampled = {"temperature": 0, "max_tokens": 5}, {"temperature": 1.0, "max_tokens": 7, "ignore_eos": True}
+    first, second, third, fourth = ask(make_server("max_num_seqs=3"), greedy, sampled, greedy, sampled)
+    assert first == third
+    assert second != fourth
+    assert [len(first), len(second)] == [5, 7]
+
+
+def test_a_seed_repeats_its_samples_and_they_end_with_the_turn(make_server):
+    samples = ask(make_server("seed=1"), *[{}] * 4)
+    assert samples == ask(make_server("seed=1"), *[{}] * 4)
+    assert samples != ask(make_server("seed=2"), *[{}] * 4)
+    assert all(tokens[-1] == END or len(tokens) == 300 for tokens in samples)
+    assert min(map(len, samples)) < 300
+
+
+def test_what_it_cannot_honour_is_an_error(make_server):
+    server = make_server()
+    with pytest.raises(OraRLError, match="min_p"):
+        ask(server, {"min_p": 0.1})
+    with pytest.raises(OraRLError, match="only text"):
+        ask(server, {}, image_data=[object()])
+    with pytest.raises(OraRLError, match="no room"):
+        ask(server, {}, prompt=[5] * 308)
+
+
+def test_a_weight_that_was_not_sent_is_an_error(make_server):
+    server, (*sent, (unsent, _)) = make_server(), make_model().state_dict().items()
+    for name, value in sent:
+        asyncio.run(server.load_weight(name, value.numpy()))
+    with pytest.raises(OraRLError, match=f"did not send {unsent}"):
+        asyncio.run(server.finish_loading(1))

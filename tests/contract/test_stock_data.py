@@ -1,0 +1,64 @@
+"""The oracles that we write for verl's data sets, against verl's own scorers."""
+
+import json
+
+import pytest
+from verl.utils.reward_score import default_compute_score
+
+from orarl import OraRLError
+from orarl.config import OracleSettings
+from orarl.integrations.verl_plugin.prompts import PromptBuilder
+from tests.tiny_model import make_tokenizer
+from tests.verl_config import verl_config
+from tests.verl_data import STOCK_ROWS, gsm8k_row, row
+
+WORKED = [
+    (row("lighteval/MATH", "?", "4", solution=r"So \boxed{4}."), r"So \boxed{4}."),
+    (row("HuggingFaceH4/MATH-500", "?", "4") | {"solution": "2+2"}, "2+2\n\\boxed{4}"),
+    (row("math_dapo", "?", "-4", solution=r"So \boxed{-4}."), "So \\boxed{-4}.\nAnswer: -4"),
+    (row("aime2024", "?", "204"), "Answer: 204"),
+    (row("hiyouga/geometry3k", "?", "4", solution="2+2"), r"<think>2+2</think>\boxed{4}"),
+    (row("hiyouga/geometry3k", "?", "4", solution=r"<think>2+2</think> \boxed{4}"), r"<think>2+2</think> \boxed{4}"),
+    (row("openai/gsm8k", "?", "4"), "#### 4"),
+]
+
+
+def builder(*overrides):
+    prompts = PromptBuilder(verl_config(*overrides), OracleSettings(), make_tokenizer(), None)
+    return lambda sample: prompts.build(sample | {"raw_prompt": sample["prompt"]})
+
+
+def score(sample, response):
+    result = default_compute_score(sample["data_source"], response, sample["reward_model"]["ground_truth"])
+    return result["score"] if isinstance(result, dict) else result
+
+
+@pytest.fixture(scope="module")
+def build():
+    return builder()
+
+
+@pytest.mark.parametrize(("sample", "expected"), STOCK_ROWS + WORKED)
+def test_an_oracle_gets_the_top_of_its_scorer_s_range_and_nonsense_the_bottom(build, sample, expected):
+    prompt = build(sample)
+    assert prompt.oracle.source.text == expected
+    assert (score(sample, "no idea"), score(sample, expected)) == prompt.scorer_range
+
+
+def test_every_real_gsm8k_solution_is_an_accepted_oracle(build, shared_file):
+    records = [json.loads(line) for line in shared_file("data/gsm8k-train.jsonl").read_text().splitlines()]
+    assert records
+    for index, record in enumerate(records):
+        sample = gsm8k_row(record["question"], record["answer"], index)
+        assert build(sample).oracle.source.text == record["answer"]
+        assert score(sample, record["answer"]) == 1
+
+
+def test_the_range_of_a_user_s_scorer_is_not_guessed_from_the_data_source():
+    build = builder("reward.custom_reward_function.path=pkg://orarl")
+    assert build(row("math_dapo", "?", "4")).scorer_range == (0, 1)
+
+
+def test_a_row_for_another_agent_loop_is_refused(build):
+    with pytest.raises(OraRLError, match=r"index 3.*agent_name=tool_agent"):
+        build(row("openai/gsm8k", "?", "4", index=3) | {"agent_name": "tool_agent"})
