@@ -3,7 +3,7 @@
 GSM8K_INSTRUCTION = 'Let\'s think step by step and output the final answer after "####".'
 
 
-def row(data_source, question, truth, **extra_info):
+def row(data_source, question, truth, /, **extra_info):
     return {
         "data_source": data_source,
         "prompt": [{"role": "user", "content": question}],

@@ -94,12 +94,16 @@ def _quote(path: Path | str) -> str:
 
 def _fetch_model(name: str) -> str:
     """The model's folder. Downloading it here keeps Ray's workers off the network."""
-    from huggingface_hub import snapshot_download
-
     if (folder := Path(name).expanduser()).is_dir():
         return str(folder.resolve())
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers.utils import cached_file
+
     try:
-        return snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"])
+        # Loading fetches just the files that verl will load, also from mirrors that cannot list a repository.
+        AutoTokenizer.from_pretrained(name)
+        AutoModelForCausalLM.from_pretrained(name)
+        return str(Path(cached_file(name, "config.json")).parent)
     except (OSError, ValueError) as error:
         raise OraRLError(f"{name} is no folder, and could not be downloaded from Hugging Face: {error}") from None
 
