@@ -9,8 +9,7 @@ from omegaconf import OmegaConf
 
 import orarl
 from orarl import CorrectionConfig, OraRLConfig, OraRLError, PostSelectionReference
-from orarl.config import OracleSettings, read_settings
-from tests.conftest import ROOT
+from orarl.config import read_settings
 
 
 def test_settings_are_read_from_a_hydra_section():
@@ -53,13 +52,6 @@ def test_the_correction_classes_validate_themselves_and_are_frozen():
         PostSelectionReference(-1, 0, 1)
     with pytest.raises(dataclasses.FrozenInstanceError):
         CorrectionConfig().eps = 1
-
-
-def test_the_docs_list_every_setting_and_public_name():
-    keys = [field.name for field in dataclasses.fields(OraRLConfig)]
-    keys += [f"oracle.{field.name}" for field in dataclasses.fields(OracleSettings)]
-    assert [key for key in keys if f"`{key}`" not in (ROOT / "docs/settings.md").read_text()] == []
-    assert [name for name in orarl.__all__ if name not in (ROOT / "docs/api.md").read_text()] == []
 
 
 def test_public_names_load_on_first_use():

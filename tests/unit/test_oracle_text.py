@@ -33,7 +33,13 @@ def test_an_empty_cell_passes_on_to_the_next_source(empty):
 
 @pytest.mark.parametrize(
     ("truth", "expected"),
-    [(0, "0"), (np.int64(3), "3"), (np.array([1.5, 4.0]), "[1.5, 4.0]"), ({"名": "é"}, '{"名": "é"}'), (" 7\n", " 7\n")],
+    [
+        (0, "0"),
+        (np.int64(3), "3"),
+        (np.array([1.5, 4.0]), "[1.5, 4.0]"),
+        ({"名": "é"}, '{"名": "é"}'),
+        (" 7\n", " 7\n"),
+    ],
 )
 def test_a_ground_truth_of_any_type_becomes_text(truth, expected):
     assert text(row("mine", "?", truth)) == expected
