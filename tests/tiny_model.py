@@ -37,6 +37,7 @@ def make_model():
         initializer_range=0.1,
         tie_word_embeddings=True,
         bos_token_id=None,
+        pad_token_id=SPECIAL.index("<pad>"),  # verl sets it too, and its embedding then gets no gradient
         eos_token_id=END,
     )
     with torch.random.fork_rng(devices=[]):
