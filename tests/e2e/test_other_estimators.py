@@ -37,5 +37,6 @@ def test_ppo_trains_a_critic_and_a_lora_adapter(tmp_path):
     )
     assert run.metrics(2)["critic/grad_norm"] > 0
     for trained in run.calls("train", 2)[-1]:
-        assert trained["rollout_log_probs"] == pytest.approx(trained["old_log_probs"], abs=1e-4)
-        assert trained["rollout_log_probs"] != pytest.approx(log_probs(make_model(), trained).tolist(), abs=1e-3)
+        # verl rounds merged LoRA weights to bfloat16 on their way to the sampler.
+        assert trained["rollout_log_probs"] == pytest.approx(trained["old_log_probs"], abs=0.03)
+        assert trained["rollout_log_probs"] != pytest.approx(log_probs(make_model(), trained).tolist(), abs=0.1)
