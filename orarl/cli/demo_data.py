@@ -20,7 +20,7 @@ def write_demo_data(train_file: Path, held_out_file: Path, train_rows: int = 512
     while len(rows) < train_rows + held_out_rows:
         cuts = [0, *sorted(rng.sample(range(1, LAST_SECOND + 1), 3))]
         spans = {action: cuts[place : place + 2] for place, action in enumerate(rng.sample(ACTIONS, 3))}
-        timeline = ", ".join(f"{action} {start}-{end}" for action, (start, end) in spans.items())
+        timeline = ", ".join(f"{action} {start} to {end}" for action, (start, end) in spans.items())
         action = rng.choice(list(spans))
         rows.setdefault(timeline, _row(f"{timeline}. When: {action}?", spans[action], index=len(rows)))
     table = pyarrow.Table.from_pylist(list(rows.values()))
