@@ -8,6 +8,7 @@ import sys
 import pytest
 from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 
+from orarl.integrations.verl_plugin.batch_sizes import Split
 from orarl.integrations.verl_plugin.trainer_v1 import OraRLTrainer
 from tests.verl_config import verl_config
 
@@ -35,6 +36,20 @@ def test_the_methods_that_we_override_have_the_signatures_that_we_expect():
 def test_only_the_switch_chooses_our_trainer(estimator, expected):
     config = verl_config(f"algorithm.adv_estimator={estimator}", "actor_rollout_ref.rollout.n=8")
     assert type(PPOTrainerSync(config)) is expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "group"),
+    [
+        ([], 1),
+        (["virtual_pipeline_model_parallel_size=2"], 4),
+        (["virtual_pipeline_model_parallel_size=2", "override_transformer_config.microbatch_group_size_per_vp_stage=8"], 8),
+    ],
+)
+def test_megatron_s_groups_of_micro_batches_are_read_from_the_config(settings, group):
+    overrides = [f"++actor_rollout_ref.actor.megatron.{item}" for item in ["pipeline_model_parallel_size=4", *settings]]
+    roles = verl_config("model_engine=megatron", *overrides).actor_rollout_ref
+    assert Split.of_role(roles.actor, 2) == Split.of_role(roles.ref, 2) == Split(2, group)
 
 
 def test_importing_verl_loads_little_and_never_the_cpu_back_end():

@@ -57,5 +57,6 @@ def test_rollout_correction_weighs_sampled_rows_only(run):
 def test_two_ranks_take_the_gradient_of_one_and_the_reference_stays(run):
     [first], [second] = run.calls("train", 1), run.calls("train", 2)
     assert len(first) == len(real(first)) + 1
+    assert run.log.count("cannot share an update's 15 kept rows evenly, so it takes 16") == 1
     assert_scored_by(model_after_update(first), real(second), "old_log_probs")
     assert_scored_by(make_model(), real(second), "ref_log_prob")

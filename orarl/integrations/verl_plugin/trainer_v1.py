@@ -20,7 +20,7 @@ from verl.utils.debug.metrics import calculate_debug_metrics
 from orarl.config import kept_per_group
 from orarl.integrations.planner import Planner, Prompt
 from orarl.integrations.verl_plugin import host, rows
-from orarl.integrations.verl_plugin.batch_sizes import BatchSizes
+from orarl.integrations.verl_plugin.batch_sizes import Split, mini_batch
 from orarl.integrations.verl_plugin.oracle_loop import ORACLE_COLUMN
 from orarl.integrations.verl_plugin.preflight import check_config
 from orarl.integrations.verl_plugin.prompts import PromptBuilder
@@ -40,7 +40,9 @@ class _PlannedRows:
 
 class OraRLTrainer(PPOTrainerSync):
     _planned: _PlannedRows
-    _sizes: BatchSizes
+    _actor: Split
+    _reference: Split
+    _mini_batch: int  # rows in one update
 
     def __init__(self, config: DictConfig) -> None:
         self._settings = check_config(config)  # again, for launchers that do not call verl's validate_config
@@ -113,21 +115,29 @@ class OraRLTrainer(PPOTrainerSync):
 
     def _get_required_batch_multiple(self, dp_size: int) -> int:
         """verl pads the batch to a multiple of this, which would undo the dropping if it counted `rollout.n`."""
-        self._sizes = BatchSizes(
-            self._rows_per_prompt, self.config.actor_rollout_ref.actor.ppo_mini_batch_size, dp_size
-        )
-        return self._sizes.mini_batch
+        roles = self.config.actor_rollout_ref
+        self._actor = self._reference = Split.of_role(roles.actor, dp_size)
+        if self.use_reference_policy and not self.ref_in_actor:
+            self._reference = Split.of_role(roles.ref, max(self.ref_policy_wg._query_dispatch_info("ref")) + 1)
+        kept = roles.actor.ppo_mini_batch_size * self._rows_per_prompt
+        self._mini_batch = mini_batch(kept, [self._actor, self._reference])
+        if self._mini_batch != kept:
+            self._announce(
+                f"the ranks cannot share an update's {kept} kept rows evenly, so it takes {self._mini_batch}: "
+                "rows of the step's next update, or else padding. A step may then have fewer updates."
+            )
+        return self._mini_batch
 
     def _compute_old_log_prob(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
         """The actor scores the oracle like any row, so its PPO ratio starts at 1."""
-        self._fit_micro_batch(batch, "rollout.log_prob_micro_batch_size_per_gpu", len(batch))
+        self._fit_micro_batch(batch, "rollout.log_prob_micro_batch_size_per_gpu", self._actor, len(batch))
         batch = super()._compute_old_log_prob(batch, metrics)
         metrics.update(self._describe_sampler(rows.without(batch, self._planned.oracles.keys)))
         return batch
 
     def _compute_ref_log_prob(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
         role = "rollout" if self.ref_in_actor else "ref"
-        self._fit_micro_batch(batch, f"{role}.log_prob_micro_batch_size_per_gpu", len(batch))
+        self._fit_micro_batch(batch, f"{role}.log_prob_micro_batch_size_per_gpu", self._reference, len(batch))
         return super()._compute_ref_log_prob(batch, metrics)
 
     def _compute_advantage(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
@@ -140,21 +150,25 @@ class OraRLTrainer(PPOTrainerSync):
         return rows.write_per_token(batch, self._planned.advantages, "advantages", "returns")
 
     def _update_actor(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
-        self._fit_micro_batch(batch, "actor.ppo_micro_batch_size_per_gpu", self._sizes.mini_batch)
+        self._fit_micro_batch(batch, "actor.ppo_micro_batch_size_per_gpu", self._actor, self._mini_batch)
         # verl takes the product of these two as the rows in one update.
         with _overridden(
-            self.config.actor_rollout_ref, {"actor.ppo_mini_batch_size": self._sizes.mini_batch, "rollout.n": 1}
+            self.config.actor_rollout_ref, {"actor.ppo_mini_batch_size": self._mini_batch, "rollout.n": 1}
         ):
             return super()._update_actor(batch, metrics)
 
-    def _fit_micro_batch(self, batch: KVBatchMeta, key: str, total_rows: int) -> None:
+    def _fit_micro_batch(self, batch: KVBatchMeta, key: str, split: Split, total_rows: int) -> None:
         """Tell the workers a fixed micro-batch size that divides the kept rows. Dynamic batching does not read it."""
         if (limit := OmegaConf.select(self.config.actor_rollout_ref, key)) is None:
             return
-        size = batch.extra_info["micro_batch_size_per_gpu"] = self._sizes.micro_batch(limit, total_rows)
-        if size != limit and key not in self._announced:
-            self._announced.add(key)
-            logger.info("orarl: actor_rollout_ref.%s=%d does not divide the kept rows; using %d.", key, limit, size)
+        size = batch.extra_info["micro_batch_size_per_gpu"] = split.micro_batch(limit, total_rows)
+        if size != limit:
+            self._announce(f"actor_rollout_ref.{key}={limit} does not divide the kept rows; using {size}.")
+
+    def _announce(self, message: str) -> None:
+        if message not in self._announced:
+            self._announced.add(message)
+            logger.info("orarl: %s", message)
 
     def _describe_sampler(self, sampled: KVBatchMeta) -> Metrics:
         """verl's entropy and sampler-against-actor metrics, without the oracles, which no sampler produced."""
