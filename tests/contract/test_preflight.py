@@ -20,6 +20,7 @@ SELECTED = ("algorithm.adv_estimator=orarl", "actor_rollout_ref.rollout.n=8")
         SELECTED,
         (*SELECTED, "actor_rollout_ref.rollout.n=3"),
         (*SELECTED, "actor_rollout_ref.rollout.n=1", "++algorithm.orarl.prune=false"),
+        (*SELECTED, "actor_rollout_ref.rollout.n=1", "trainer.val_only=true"),
     ],
 )
 def test_a_sound_config_is_left_as_it_is(overrides):
@@ -32,7 +33,7 @@ def test_every_unsupported_option_is_a_key_of_verl_and_all_are_named_at_once():
     config = verl_config(*SELECTED)
     for requirement in _REQUIREMENTS:
         value = not requirement.value if isinstance(requirement.value, bool) else "other"
-        unset_in_yaml = requirement.key.endswith("agent_loop_manager_class")
+        unset_in_yaml = requirement.key.endswith(("agent_loop_manager_class", "parameter_sync_step"))
         OmegaConf.update(config, requirement.key, value, force_add=unset_in_yaml)
     with pytest.raises(OraRLError) as error:
         prepare_launch(config)

@@ -26,6 +26,7 @@ class Requirement:
 _REQUIREMENTS = (
     Requirement("trainer.use_v1", True, "only the V1 trainer adds oracle rows"),
     Requirement("trainer.v1.trainer_mode", "sync", "the asynchronous trainers add no oracle rows"),
+    Requirement("trainer.v1.sync.parameter_sync_step", 1, "all prompts of a step are planned together"),
     Requirement(
         "trainer.v1.sampler.custom_sampler.path", None, "a custom sampler may separate a group from its oracle"
     ),
@@ -64,13 +65,14 @@ def check_config(config: DictConfig) -> Settings:
     settings = read_settings(config.algorithm.get("orarl"))
     problems = []
     for requirement in _REQUIREMENTS:
-        value = OmegaConf.select(config, requirement.key)
+        value = OmegaConf.select(config, requirement.key, default=requirement.value)
         if (value or None) != (requirement.value or None):  # false and null both mean off
             fix = "null" if requirement.value is None else requirement.value
             problems.append(f"{requirement.key}={value} is not supported: {requirement.because}. Set it to {fix}.")
 
     rollouts, needed = config.actor_rollout_ref.rollout.n, min_policy_rows(settings.method)
-    if rollouts < needed:
+    only_validates = config.trainer.val_only and config.trainer.val_before_train
+    if rollouts < needed and not only_validates:
         problems.append(
             f"actor_rollout_ref.rollout.n={rollouts} is too few to keep keep_positive + keep_negative = {needed} rows. "
             f"Raise it to at least {needed} (the paper uses 8), lower those two, or keep all rows with "
