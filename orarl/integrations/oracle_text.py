@@ -1,7 +1,7 @@
 """Which text stands for a sample's annotation. docs/oracles.md gives the order of the sources."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,9 +46,12 @@ def task_writer(data_source: str) -> Writer | None:
     return lambda sample: task.oracle(task.parse(ground_truth(sample), sample.get("extra_info") or {}))
 
 
-def check_oracle_key(sample: Sample, settings: OracleSettings) -> None:
-    """Refuse an `oracle.key` that names no column, which would otherwise pass every row on to the next source."""
-    columns = _column_names(sample)
+def check_oracle_key(layouts: Iterable[Sample], settings: OracleSettings) -> None:
+    """Refuse an `oracle.key` that names no column, which would otherwise pass every row on to the next source.
+
+    `layouts` are samples or schemas of the training data; the column may be in any of them.
+    """
+    columns = list(dict.fromkeys(name for layout in layouts for name in _column_names(layout)))
     if settings.key is not None and settings.key not in columns:
         nested = [column for column in columns if column.endswith(f".{settings.key}")]
         raise OraRLError(

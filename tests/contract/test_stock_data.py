@@ -2,7 +2,9 @@
 
 import json
 
+import pandas
 import pytest
+from verl.utils.dataset.rl_dataset import RLHFDataset
 from verl.utils.reward_score import default_compute_score
 
 from orarl import OraRLError
@@ -62,3 +64,18 @@ def test_the_range_of_a_user_s_scorer_is_not_guessed_from_the_data_source():
 def test_a_row_for_another_agent_loop_is_refused(build):
     with pytest.raises(OraRLError, match=r"index 3.*agent_name=tool_agent"):
         build(row("openai/gsm8k", "?", "4", index=3) | {"agent_name": "tool_agent"})
+
+
+def test_the_oracle_s_column_may_be_missing_from_one_of_the_files(tmp_path):
+    bare = {name: value for name, value in row("mine", "?", "4").items() if name != "extra_info"}
+    files = [str(tmp_path / f"{name}.parquet") for name in ("bare", "worked")]
+    for file, sample in zip(files, [bare, row("mine", "?", "5", worked="2+3=5")], strict=True):
+        pandas.DataFrame([sample]).to_parquet(file)
+    config = verl_config("data.filter_overlong_prompts=false")
+    dataset = RLHFDataset(files, make_tokenizer(), config.data)
+
+    prompts = PromptBuilder(config, OracleSettings(key="extra_info.worked"), make_tokenizer(), None)
+    prompts.check(dataset)
+    assert [prompts.build(dataset[number]).oracle.source.text for number in (0, 1)] == ["4", "2+3=5"]
+    with pytest.raises(OraRLError, match=r"Did you mean extra_info\.worked"):
+        PromptBuilder(config, OracleSettings(key="worked"), make_tokenizer(), None).check(dataset)

@@ -62,9 +62,9 @@ def test_a_task_writes_its_oracle_or_says_why_not():
 @pytest.mark.parametrize("key", ["solution", "extra_info.soluton"])
 def test_a_key_that_names_no_column_suggests_one(key):
     sample = row("mine", "?", "7", solution=None)
-    check_oracle_key(sample, OracleSettings(key="extra_info.solution"))
+    check_oracle_key([sample], OracleSettings(key="extra_info.solution"))
     with pytest.raises(OraRLError, match=rf"oracle\.key={key} is not a column.*extra_info\.solution"):
-        check_oracle_key(sample, OracleSettings(key=key))
+        check_oracle_key([sample], OracleSettings(key=key))
 
 
 def test_a_sample_is_named_by_source_index_and_question():

@@ -24,17 +24,16 @@ class PromptBuilder:
         self._max_tokens = config.actor_rollout_ref.rollout.response_length
         self._scorer = _load_scorer(config)
 
-    def check(self, sample: Sample) -> None:
-        """Refuse what one sample shows to be wrong with the data as a whole."""
-        check_oracle_key(sample, self._settings)
-        if sample.get("agent_name") not in (None, SINGLE_TURN_LOOP):
-            raise OraRLError(
-                f"[{describe(sample)}] has agent_name={sample['agent_name']}, but an oracle is a single turn. "
-                f"Remove that column, or set it to {SINGLE_TURN_LOOP}."
-            )
+    def check(self, dataset: Any) -> None:
+        """Refuse what the schema and the first sample show to be wrong with the data as a whole."""
+        # A sample whose extra_info is null lacks that column's fields. A custom data set may have no schema.
+        schema = getattr(getattr(dataset, "dataframe", None), "features", {})
+        first = dataset[0]
+        check_oracle_key([first, schema], self._settings)
+        _check_agent(first)
 
     def build(self, sample: Sample) -> Prompt:
-        self.check(sample)
+        _check_agent(sample)
         data_source = str(sample.get("data_source"))
         stock, writer = find_stock_format(data_source), task_writer(data_source)
         if stock is not None and (writer is None or self._scorer is not compute_score):
@@ -44,6 +43,14 @@ class PromptBuilder:
         if stock is not None and self._scorer is default_compute_score:
             return Prompt(oracle, stock.reward_range)
         return Prompt(oracle)
+
+
+def _check_agent(sample: Sample) -> None:
+    if sample.get("agent_name") not in (None, SINGLE_TURN_LOOP):
+        raise OraRLError(
+            f"[{describe(sample)}] has agent_name={sample['agent_name']}, but an oracle is a single turn. "
+            f"Remove that column, or set it to {SINGLE_TURN_LOOP}."
+        )
 
 
 def _load_scorer(config: DictConfig) -> Any:

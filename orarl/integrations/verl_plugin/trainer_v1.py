@@ -61,7 +61,7 @@ class OraRLTrainer(PPOTrainerSync):
         super()._init_dataloader()
         generation_config = omega_conf_to_dataclass(self.config.actor_rollout_ref.model).generation_config
         self._builder = PromptBuilder(self.config, self._settings.oracle, self.tokenizer, generation_config)
-        self._builder.check(self.train_dataset[0])
+        self._builder.check(self.train_dataset)
 
     def _submit_batch_to_rollout(self, batch: TensorDict) -> int:
         """Add one session to each prompt that has an oracle. Validation does not come through here."""
