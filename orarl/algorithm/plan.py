@@ -42,7 +42,7 @@ def plan_step(rewards: Any, group_ids: Any, is_oracle: Any, config: OraRLConfig,
     outside = (scores < -EPS) | (scores > 1 + EPS)
     if outside.any():
         warnings.warn(  # no figures in the text, so that Python shows it once and not at every step
-            f"Some scores lie outside reward_range={list(config.reward_range)}, which misjudges the oracle's lead. "
+            "Some scores lie outside reward_range, which misjudges the oracle's lead. "
             "Set algorithm.orarl.reward_range to the reward function's lowest and highest score.",
             stacklevel=2,
         )

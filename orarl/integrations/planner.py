@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -24,8 +24,9 @@ class Prompt:
 
 
 class Planner:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, max_penalty: float = 0.0) -> None:
+        """`max_penalty` is the most that the host takes off a score after the reward function, as for its length."""
+        self._settings, self._max_penalty = settings, max_penalty
         self._ledger = OracleLedger()
 
     def plan(
@@ -61,9 +62,10 @@ class Planner:
         metrics["orarl/groups_left_out"] = float(short.sum())
 
         rows = np.flatnonzero(~short[prompt_of_row] & (usable[prompt_of_row] | ~groups.is_oracle))
-        if not has_range:  # a batch may mix scorers with different ranges; the config's range is then (0, 1)
-            scores = to_unit_range(scores, lowest[prompt_of_row], highest[prompt_of_row])
-        plan = plan_step(scores[rows], prompt_of_row[rows], groups.is_oracle[rows], config)
+        # A batch may mix scorers with different ranges, which one config cannot hold.
+        scores = to_unit_range(scores, lowest[prompt_of_row] - self._max_penalty, highest[prompt_of_row])
+        unit_config = replace(config, reward_range=(0, 1))
+        plan = plan_step(scores[rows], prompt_of_row[rows], groups.is_oracle[rows], unit_config)
         before_selection = np.zeros(len(scores))
         before_selection[rows] = plan.advantages_before_selection
         return StepPlan(rows[plan.keep], plan.advantages, before_selection, metrics | plan.metrics)

@@ -9,7 +9,7 @@ from verl.utils.reward_score import default_compute_score
 
 from orarl import OraRLError
 from orarl.config import OracleSettings
-from orarl.integrations.verl_plugin.prompts import PromptBuilder
+from orarl.integrations.verl_plugin.prompts import PromptBuilder, max_length_penalty
 from tests.tiny_model import make_tokenizer
 from tests.verl_config import verl_config
 from tests.verl_data import STOCK_ROWS, gsm8k_row, row
@@ -79,3 +79,9 @@ def test_the_oracle_s_column_may_be_missing_from_one_of_the_files(tmp_path):
     assert [prompts.build(dataset[number]).oracle.source.text for number in (0, 1)] == ["4", "2+3=5"]
     with pytest.raises(OraRLError, match=r"Did you mean extra_info\.worked"):
         PromptBuilder(config, OracleSettings(key="worked"), make_tokenizer(), None).check(dataset)
+
+
+@pytest.mark.parametrize(("manager", "enable", "penalty"), [("dapo", True, 0.5), ("dapo", False, 0), ("naive", True, 0)])
+def test_only_the_dapo_manager_s_overlong_buffer_widens_the_range(manager, enable, penalty):
+    buffer = f"+reward.reward_kwargs.overlong_buffer_cfg={{enable:{enable},len:8,penalty_factor:0.5}}"
+    assert max_length_penalty(verl_config(f"reward.reward_manager.name={manager}", buffer)) == penalty

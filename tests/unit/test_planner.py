@@ -10,14 +10,15 @@ from orarl.integrations.planner import Planner, Prompt
 GOOD = ([0.1, 0.9, 0.4, 0.2], 1.0)
 
 
-def plan(*groups, ranges=None, **settings):
+def plan(*groups, ranges=None, max_penalty=0, **settings):
     """Each group is its rollouts' scores and its oracle's, or None where that row never came back."""
     ranges = ranges or [(0, 1)] * len(groups)
     prompts = [Prompt(Oracle(f"sample {n}", OracleText("a", "a test"), [5]), r) for n, r in enumerate(ranges)]
     rows = [(number, False, score) for number, (scores, _) in enumerate(groups) for score in scores]
     rows += [(number, True, score) for number, (_, score) in enumerate(groups) if score is not None]
     numbers, flags, scores = zip(*rows, strict=True)
-    return Planner(read_settings(settings)).plan(prompts, np.array(numbers), flags, np.array(scores, float))
+    planner = Planner(read_settings(settings), max_penalty)
+    return planner.plan(prompts, np.array(numbers), flags, np.array(scores, float))
 
 
 @pytest.mark.parametrize("bad_score", [0, None])
@@ -40,6 +41,13 @@ def test_each_group_has_its_scorer_s_range_unless_the_user_sets_one():
     expected = plan(GOOD, GOOD).advantages
     assert plan(GOOD, signed, ranges=[(0, 1), (-1, 1)]).advantages == pytest.approx(expected)
     assert plan(signed, signed, reward_range=[-1, 1]).advantages == pytest.approx(expected)
+
+
+def test_a_length_penalty_widens_the_range_and_lets_no_wrong_oracle_in():
+    penalised = [3 * score - 2 for score in GOOD[0]]
+    result = plan((penalised, 1), (penalised, -1), ranges=[(-1, 1)] * 2, max_penalty=1)
+    assert result.advantages == pytest.approx(plan(GOOD, (GOOD[0], 0)).advantages)
+    assert (result.metrics["orarl/oracles_rejected"], result.metrics["orarl/reward_out_of_range_fraction"]) == (1, 0)
 
 
 def test_a_group_that_lost_too_many_rollouts_is_left_out_and_named(caplog):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from verl.utils.import_utils import load_extern_object
 from verl.utils.reward_score import default_compute_score
 
@@ -57,3 +57,10 @@ def _load_scorer(config: DictConfig) -> Any:
     """The run's reward function. Loading the user's file also runs its `register_task` calls in this process."""
     custom = config.reward.custom_reward_function
     return load_extern_object(custom.path, custom.name) if custom.path else default_compute_score
+
+
+def max_length_penalty(config: DictConfig) -> float:
+    """What the overlong buffer of verl's DAPO reward manager takes off a response of the full length."""
+    buffer = OmegaConf.select(config, "reward.reward_kwargs.overlong_buffer_cfg")
+    applies = config.reward.reward_manager.name == "dapo" and buffer is not None and buffer.enable
+    return float(buffer.penalty_factor) if applies else 0.0

@@ -23,7 +23,7 @@ from orarl.integrations.verl_plugin import host, rows
 from orarl.integrations.verl_plugin.batch_sizes import Split, mini_batch
 from orarl.integrations.verl_plugin.oracle_loop import ORACLE_COLUMN
 from orarl.integrations.verl_plugin.preflight import check_config
-from orarl.integrations.verl_plugin.prompts import PromptBuilder
+from orarl.integrations.verl_plugin.prompts import PromptBuilder, max_length_penalty
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class OraRLTrainer(PPOTrainerSync):
     def __init__(self, config: DictConfig) -> None:
         self._settings = check_config(config)  # again, for launchers that do not call verl's validate_config
         super().__init__(config)
-        self._planner = Planner(self._settings)
+        self._planner = Planner(self._settings, max_length_penalty(config))
         self._prompts: dict[str, Prompt] = {}  # by uid, in the order of the data
         self._oracle_sessions: dict[str, int] = {}
         self._announced: set[str] = set()
