@@ -1,10 +1,12 @@
-"""Which tokens end a model's turn."""
+"""How a model's turn starts, and which tokens end it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from orarl.errors import OraRLError
 
+THINK, END_THINK = "<think>", "</think>"
 _MARKER = "0123456789"
 
 
@@ -37,3 +39,14 @@ def find_turn_end(tokenizer: Any, generation_config: Any) -> TurnEnd:
         closing = tokenizer.encode(after_answer, add_special_tokens=False)
     candidates = [*closing, tokenizer.eos_token_id, *sorted(stop_ids)]
     return TurnEnd(next(id_ for id_ in candidates if id_ in stop_ids), stop_ids)
+
+
+def starts_in_think_block(tokenizer: Any, template_options: Mapping[str, Any]) -> bool:
+    """Whether the chat template ends each prompt with <think>, as those of many reasoning models do."""
+    if not tokenizer.chat_template:
+        return False
+    chat = [{"role": "user", "content": "?"}]
+    prompt = tokenizer.apply_chat_template(
+        chat, **{**template_options, "add_generation_prompt": True, "tokenize": False}
+    )
+    return bool(prompt.rstrip().endswith(THINK))

@@ -43,7 +43,13 @@ def test_only_the_switch_chooses_our_trainer(estimator, expected):
     [
         ([], 1),
         (["virtual_pipeline_model_parallel_size=2"], 4),
-        (["virtual_pipeline_model_parallel_size=2", "override_transformer_config.microbatch_group_size_per_vp_stage=8"], 8),
+        (
+            [
+                "virtual_pipeline_model_parallel_size=2",
+                "override_transformer_config.microbatch_group_size_per_vp_stage=8",
+            ],
+            8,
+        ),
     ],
 )
 def test_megatron_s_groups_of_micro_batches_are_read_from_the_config(settings, group):

@@ -22,11 +22,16 @@ WORKED = [
     (row("hiyouga/geometry3k", "?", "4", solution="2+2"), r"<think>2+2</think>\boxed{4}"),
     (row("hiyouga/geometry3k", "?", "4", solution=r"<think>2+2</think> \boxed{4}"), r"<think>2+2</think> \boxed{4}"),
     (row("openai/gsm8k", "?", "4"), "#### 4"),
+    (row("openai/gsm8k", "?", "4", solution="#### 1. Add\nIt is 4."), "#### 1. Add\nIt is 4.\n#### 4"),
+    (row("math_dapo", "?", "4", solution="Final Answer: It is $4$."), "Final Answer: It is $4$.\nAnswer: 4"),
+    (row("math_dapo", "?", "4", solution="2+2\nAnswer: 4\n"), "2+2\nAnswer: 4\n"),
 ]
 
 
-def builder(*overrides):
-    prompts = PromptBuilder(verl_config(*overrides), OracleSettings(), make_tokenizer(), None)
+def builder(*overrides, after_prompt=""):
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template += after_prompt
+    prompts = PromptBuilder(verl_config(*overrides), OracleSettings(), tokenizer, None)
     return lambda sample: prompts.build(sample | {"raw_prompt": sample["prompt"]})
 
 
@@ -56,6 +61,34 @@ def test_every_real_gsm8k_solution_is_an_accepted_oracle(build, shared_file):
         assert score(sample, record["answer"]) == 1
 
 
+@pytest.mark.parametrize(("data_source", "solution"), [("openai/gsm8k", "2+2\n#### 5"), ("math_dapo", "Answer: 5")])
+def test_a_wrong_solution_is_not_patched_with_the_right_answer(build, data_source, solution):
+    assert build(row(data_source, "?", "4", solution=solution)).oracle.source.text == solution
+
+
+@pytest.mark.parametrize(
+    ("sample", "expected"),
+    [
+        (row("lighteval/MATH", "?", "4", solution="2+2"), "2+2\n</think>\n\n\\boxed{4}"),
+        (row("math_dapo", "?", "4"), "</think>\n\nAnswer: 4"),
+        (row("hiyouga/geometry3k", "?", "4", solution=r"<think>2+2</think>\boxed{4}"), r"2+2</think>\boxed{4}"),
+    ],
+)
+def test_an_oracle_closes_the_think_block_that_the_chat_template_opens(sample, expected):
+    assert builder(after_prompt="<think>\n")(sample).oracle.source.text == expected
+    assert score(sample, expected) >= 0.9  # Geometry3K's format reward needs an opening tag in the response
+
+
+def test_a_user_s_oracle_that_leaves_the_think_block_open_is_pointed_out_once(caplog):
+    template = "{% if thinking %}<think>{% endif %}"
+    sample = row("mine", "?", "4", oracle="It is 4.")
+    builder(after_prompt=template)(sample)
+    assert caplog.text == ""
+    build = builder("+data.apply_chat_template_kwargs.thinking=true", after_prompt=template)
+    assert build(sample).oracle.source.text == build(sample).oracle.source.text == "It is 4."
+    assert caplog.text.count("has no </think>") == 1
+
+
 def test_the_range_of_a_user_s_scorer_is_not_guessed_from_the_data_source():
     build = builder("reward.custom_reward_function.path=pkg://orarl")
     assert build(row("math_dapo", "?", "4")).scorer_range == (0, 1)
@@ -81,7 +114,9 @@ def test_the_oracle_s_column_may_be_missing_from_one_of_the_files(tmp_path):
         PromptBuilder(config, OracleSettings(key="worked"), make_tokenizer(), None).check(dataset)
 
 
-@pytest.mark.parametrize(("manager", "enable", "penalty"), [("dapo", True, 0.5), ("dapo", False, 0), ("naive", True, 0)])
+@pytest.mark.parametrize(
+    ("manager", "enable", "penalty"), [("dapo", True, 0.5), ("dapo", False, 0), ("naive", True, 0)]
+)
 def test_only_the_dapo_manager_s_overlong_buffer_widens_the_range(manager, enable, penalty):
     buffer = f"+reward.reward_kwargs.overlong_buffer_cfg={{enable:{enable},len:8,penalty_factor:0.5}}"
     assert max_length_penalty(verl_config(f"reward.reward_manager.name={manager}", buffer)) == penalty

@@ -1,5 +1,7 @@
 """Gives each of verl's training samples its oracle, written for the reward function of this run."""
 
+import functools
+import logging
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -11,16 +13,20 @@ from orarl.errors import OraRLError
 from orarl.integrations.oracle_row import build_oracle
 from orarl.integrations.oracle_text import Sample, check_oracle_key, describe, find_oracle_text, task_writer
 from orarl.integrations.planner import Prompt
-from orarl.integrations.turns import find_turn_end
+from orarl.integrations.turns import END_THINK, THINK, find_turn_end, starts_in_think_block
 from orarl.integrations.verl_plugin.preflight import SINGLE_TURN_LOOP
 from orarl.integrations.verl_plugin.stock_data import find_stock_format
 from orarl.tasks.registry import compute_score
+
+logger = logging.getLogger(__name__)
 
 
 class PromptBuilder:
     def __init__(self, config: DictConfig, settings: OracleSettings, tokenizer: Any, generation_config: Any) -> None:
         self._settings, self._tokenizer = settings, tokenizer
         self._turn_end = find_turn_end(tokenizer, generation_config)
+        self._in_think_block = starts_in_think_block(tokenizer, config.data.apply_chat_template_kwargs)
+        self._warned_of_open_block = False
         self._max_tokens = config.actor_rollout_ref.rollout.response_length
         self._scorer = _load_scorer(config)
 
@@ -37,8 +43,17 @@ class PromptBuilder:
         data_source = str(sample.get("data_source"))
         stock, writer = find_stock_format(data_source), task_writer(data_source)
         if stock is not None and (writer is None or self._scorer is not compute_score):
-            writer = stock.write  # one name can mean different formats to verl's scorer and to ours
+            # One name can mean different formats to verl's scorer and to ours.
+            writer = functools.partial(stock.write, in_think_block=self._in_think_block)
         text = find_oracle_text(sample, self._settings, writer)
+        if self._in_think_block and text.text and END_THINK not in text.text and not self._warned_of_open_block:
+            self._warned_of_open_block = True
+            logger.warning(
+                f"orarl: the chat template ends each prompt with {THINK}, but the oracle of [%s], from %s, has no "
+                f"{END_THINK}. Such oracles teach the model to end its turn while it thinks; add the tag to them.",
+                describe(sample),
+                text.origin,
+            )
         oracle = build_oracle(describe(sample), text, self._tokenizer, self._turn_end, self._max_tokens)
         if stock is not None and self._scorer is default_compute_score:
             return Prompt(oracle, stock.reward_range)

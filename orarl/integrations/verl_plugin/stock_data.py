@@ -1,8 +1,11 @@
 """verl's own data sets: the answer format that each of its scorers accepts, and the range that it scores in."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 
+from orarl.config import ANSWER_SLOT
 from orarl.integrations.oracle_text import Sample, as_text, ground_truth, lookup
+from orarl.integrations.turns import END_THINK, THINK
 
 # verl's GSM8K script keeps the solution in extra_info.answer. Its other scripts keep none, but users add one.
 _SOLUTION_COLUMNS = ("extra_info.solution", "solution", "extra_info.answer")
@@ -10,35 +13,42 @@ _SOLUTION_COLUMNS = ("extra_info.solution", "solution", "extra_info.answer")
 
 @dataclass(frozen=True)
 class StockFormat:
-    marker: str  # what the scorer looks for, and the final answer follows
-    closing: str = ""
+    template: str  # the final answer, as the scorer wants it
+    final_answer: str  # a pattern that finds one in a solution
     reward_range: tuple[float, float] = (0, 1)
     needs_think_tags: bool = False
 
-    def write(self, sample: Sample) -> str:
-        """The sample's worked solution, with the final answer added if it has none; else the bare answer."""
+    def write(self, sample: Sample, in_think_block: bool = False) -> str:
+        """The sample's worked solution, with the final answer added if it has none; else the bare answer.
+
+        `in_think_block` says that the prompt ends with <think>, which the response must then close.
+        """
         answer = as_text(ground_truth(sample))
-        final = f"{self.marker}{answer}{self.closing}"
+        final = self.template.replace(ANSWER_SLOT, answer)
         candidates = (as_text(lookup(sample, column)) for column in _SOLUTION_COLUMNS)
         solution = next((text for text in candidates if text.strip() not in ("", answer.strip())), "")
-        if self.needs_think_tags and "</think>" not in solution:
-            return f"<think>{solution}</think>{final}"
-        if self.marker in solution.rpartition("</think>")[2]:
+        if in_think_block:
+            solution = solution.lstrip().removeprefix(THINK).lstrip()
+            if END_THINK not in solution:
+                return f"{solution}\n{END_THINK}\n\n{final}".lstrip()
+        elif self.needs_think_tags and END_THINK not in solution:
+            return f"{THINK}{solution}{END_THINK}{final}"
+        if re.search(self.final_answer, solution.rpartition(END_THINK)[2]):
             return solution
         return f"{solution}\n{final}" if solution else final
 
 
-_BOXED = StockFormat("\\boxed{", "}")
-_DAPO = StockFormat("Answer: ", reward_range=(-1, 1))
+_BOXED = StockFormat(r"\boxed{{answer}}", r"\\boxed\{")
+_DAPO = StockFormat("Answer: {answer}", r"(?m)^ *Answer: .*\s*\Z", reward_range=(-1, 1))
 _FORMATS = {
-    "openai/gsm8k": StockFormat("#### "),
+    "openai/gsm8k": StockFormat("#### {answer}", r"#### -?[0-9.,]+\s*\Z"),
     "lighteval/MATH": _BOXED,
     "DigitalLearningGmbH/MATH-lighteval": _BOXED,
     "HuggingFaceH4/MATH-500": _BOXED,
     "math": _DAPO,
     "math_dapo": _DAPO,
     "math_dapo_reasoning": _DAPO,
-    "hiyouga/geometry3k": StockFormat("\\boxed{", "}", needs_think_tags=True),
+    "hiyouga/geometry3k": replace(_BOXED, needs_think_tags=True),
 }
 
 
