@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from orarl.errors import OraRLError
+from orarl.tasks.formats import THINK
 
-THINK, END_THINK = "<think>", "</think>"
 _MARKER = "0123456789"
 
 

@@ -10,12 +10,13 @@ from typing import Any
 
 from orarl.errors import OraRLError, excerpt
 
-OPEN, CLOSE, END_OF_REASONING, FENCE = "<answer>", "</answer>", "</think>", "```"
+OPEN, CLOSE, FENCE = "<answer>", "</answer>", "```"
+THINK, END_THINK = "<think>", "</think>"
 
 
 def read_answer(response: str) -> str | None:
     """The text in the one pair of answer tags that follows optional reasoning; None for any other form."""
-    final = response.rpartition(END_OF_REASONING)[2].strip()
+    final = response.rpartition(END_THINK)[2].strip()
     answer = _between(final, OPEN, CLOSE)
     return None if answer is None or OPEN in answer or CLOSE in answer else answer
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import psutil
 from omegaconf import DictConfig, OmegaConf
+from verl.trainer.ppo.utils import need_reference_policy
 
 from orarl.errors import OraRLError
 from orarl.integrations.verl_cpu import PLATFORM, ROLLOUT, patches
@@ -78,7 +79,7 @@ def _hardware_settings(config: DictConfig) -> dict[str, Any]:
         "actor_rollout_ref.actor.fsdp_config": _ENGINE,
         "actor_rollout_ref.rollout": _ROLLOUT,
     }
-    if config.actor_rollout_ref.actor.use_kl_loss or config.algorithm.use_kl_in_reward:
+    if need_reference_policy(config):
         sections |= {"actor_rollout_ref.ref": _ROLE, "actor_rollout_ref.ref.fsdp_config": _ENGINE}
     if config.critic.enable or config.algorithm.adv_estimator == "gae":
         sections |= {"critic.model": _MODEL, "critic": _ROLE, "critic.fsdp": _ENGINE}

@@ -13,9 +13,10 @@ from orarl.errors import OraRLError
 from orarl.integrations.oracle_row import build_oracle
 from orarl.integrations.oracle_text import Sample, check_oracle_key, describe, find_oracle_text, task_writer
 from orarl.integrations.planner import Prompt
-from orarl.integrations.turns import END_THINK, THINK, find_turn_end, starts_in_think_block
+from orarl.integrations.turns import find_turn_end, starts_in_think_block
 from orarl.integrations.verl_plugin.preflight import SINGLE_TURN_LOOP
 from orarl.integrations.verl_plugin.stock_data import find_stock_format
+from orarl.tasks.formats import END_THINK, THINK
 from orarl.tasks.registry import compute_score
 
 logger = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from orarl.config import ANSWER_SLOT
 from orarl.integrations.oracle_text import Sample, as_text, ground_truth, lookup
-from orarl.integrations.turns import END_THINK, THINK
+from orarl.tasks.formats import END_THINK, THINK
 
 # verl's GSM8K script keeps the solution in extra_info.answer. Its other scripts keep none, but users add one.
 _SOLUTION_COLUMNS = ("extra_info.solution", "solution", "extra_info.answer")

@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,6 @@ class _PlannedRows:
 class OraRLTrainer(PPOTrainerSync):
     _planned: _PlannedRows
     _actor: Split
-    _reference: Split
     _mini_batch: int  # rows in one update
 
     def __init__(self, config: DictConfig) -> None:
@@ -116,9 +116,7 @@ class OraRLTrainer(PPOTrainerSync):
     def _get_required_batch_multiple(self, dp_size: int) -> int:
         """verl pads the batch to a multiple of this, which would undo the dropping if it counted `rollout.n`."""
         roles = self.config.actor_rollout_ref
-        self._actor = self._reference = Split.of_role(roles.actor, dp_size)
-        if self.use_reference_policy and not self.ref_in_actor:
-            self._reference = Split.of_role(roles.ref, max(self.ref_policy_wg._query_dispatch_info("ref")) + 1)
+        self._actor = Split.of_role(roles.actor, dp_size)
         kept = roles.actor.ppo_mini_batch_size * self._rows_per_prompt
         self._mini_batch = mini_batch(kept, [self._actor, self._reference])
         if self._mini_batch != kept:
@@ -156,6 +154,12 @@ class OraRLTrainer(PPOTrainerSync):
             self.config.actor_rollout_ref, {"actor.ppo_mini_batch_size": self._mini_batch, "rollout.n": 1}
         ):
             return super()._update_actor(batch, metrics)
+
+    @cached_property  # asking for the ranks is a call to every worker
+    def _reference(self) -> Split:
+        if not self.use_reference_policy or self.ref_in_actor:
+            return self._actor
+        return Split.of_role(self.config.actor_rollout_ref.ref, max(self.ref_policy_wg._query_dispatch_info("ref")) + 1)
 
     def _fit_micro_batch(self, batch: KVBatchMeta, key: str, split: Split, total_rows: int) -> None:
         """Tell the workers a fixed micro-batch size that divides the kept rows. Dynamic batching does not read it."""
