@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from orarl.integrations.dataproto import correct_post_selection_group as correct_post_selection_group
     from orarl.losses.logprobs import response_token_logps as response_token_logps
     from orarl.losses.opd import sampled_token_opd_loss as sampled_token_opd_loss
+    from orarl.losses.reductions import distributed_masked_mean as distributed_masked_mean
+    from orarl.losses.reductions import distributed_mean_max_min_std as distributed_mean_max_min_std
+    from orarl.losses.reductions import masked_mean as masked_mean
     from orarl.tasks.registry import compute_score as compute_score
     from orarl.tasks.registry import oracle_text as oracle_text
     from orarl.tasks.registry import register_task as register_task
@@ -30,6 +33,9 @@ _MODULE_OF = {
     "capture_pre_selection_references": "integrations.dataproto",
     "compute_score": "tasks.registry",
     "correct_post_selection_group": "integrations.dataproto",
+    "distributed_masked_mean": "losses.reductions",
+    "distributed_mean_max_min_std": "losses.reductions",
+    "masked_mean": "losses.reductions",
     "oracle_text": "tasks.registry",
     "plan_step": "algorithm.plan",
     "register_task": "tasks.registry",

@@ -12,6 +12,7 @@ EPS = 1e-6
 PREFIX = "algorithm.orarl"
 ANSWER_SLOT = "{answer}"
 DEFAULT_ORACLE_KEY = "extra_info.oracle"
+ADVANTAGES = ("orarl", "grpo", "sft")
 
 
 def _is_finite_number(value: Any) -> bool:
@@ -70,6 +71,7 @@ class OraRLConfig:
     oracle_boost: float = 0.0
     prune: bool = True
     correct: bool = True
+    advantages: str = "orarl"
 
     def __post_init__(self) -> None:
         for name in ("gain_gamma", "oracle_scale", "oracle_gap_beta", "oracle_boost", "sigma_floor"):
@@ -77,6 +79,11 @@ class OraRLConfig:
         for name in ("rms_match", "prune", "correct"):
             _check_switch(name, getattr(self, name))
         check_number("rms_min_scale", self.rms_min_scale, at_most=1)
+
+        if self.advantages not in ADVANTAGES:
+            raise OraRLError(f"advantages cannot be {self.advantages!r}. {suggest(str(self.advantages), ADVANTAGES)}")
+        if self.oracle_boost and self.advantages != "orarl":
+            raise OraRLError(f"oracle_boost has no meaning with advantages={self.advantages}. Set it to 0.")
 
         if self.oracle_cap_ratio is not None:
             check_number("oracle_cap_ratio", self.oracle_cap_ratio)
@@ -97,13 +104,19 @@ class OraRLConfig:
         object.__setattr__(self, "reward_range", tuple(bounds))
 
 
+def trains_rollouts(config: OraRLConfig) -> bool:
+    return config.advantages != "sft"
+
+
 def min_policy_rows(config: OraRLConfig) -> int:
     """How many sampled rows a group needs."""
-    return config.keep_positive + config.keep_negative if config.prune else 1
+    return config.keep_positive + config.keep_negative if config.prune and trains_rollouts(config) else 1
 
 
 def kept_per_group(config: OraRLConfig, policy_rows: int) -> int:
     """How many rows a group of `policy_rows` sampled rows and an oracle keeps."""
+    if not trains_rollouts(config):
+        return 1
     return 1 + (min_policy_rows(config) if config.prune else policy_rows)
 
 

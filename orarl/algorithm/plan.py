@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from orarl.algorithm.advantages import compute_advantages
+from orarl.algorithm.baselines import baseline_advantages
 from orarl.algorithm.correction import capture_references, correct_advantages
 from orarl.algorithm.groups import Floats, Groups, Ints
 from orarl.algorithm.selection import select_rows
-from orarl.config import EPS, CorrectionConfig, OraRLConfig, min_policy_rows
+from orarl.config import EPS, CorrectionConfig, OraRLConfig, min_policy_rows, trains_rollouts
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,13 +48,16 @@ def plan_step(rewards: Any, group_ids: Any, is_oracle: Any, config: OraRLConfig,
             stacklevel=2,
         )
 
-    advantages = compute_advantages(groups, rewards, scores, config)
+    if config.advantages == "orarl":
+        advantages = compute_advantages(groups, rewards, scores, config)
+    else:
+        advantages = baseline_advantages(groups, rewards, config.advantages)
     selection = select_rows(groups, advantages.values, config)
     kept, values = groups.take(selection.keep), advantages.values[selection.keep]
     metrics = {f"orarl/{name}": value for name, value in (advantages.metrics | selection.metrics).items()}
     metrics["orarl/reward_out_of_range_fraction"] = float(outside.mean())
 
-    if config.correct:
+    if config.correct and trains_rollouts(config):
         references = capture_references(groups, advantages.values, scores)
         options = CorrectionConfig(config.rms_match, config.rms_min_scale, config.sigma_floor)
         correction = correct_advantages(kept, values, references, options)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from orarl.algorithm.groups import Flags, Floats, Groups, Ints
-from orarl.config import OraRLConfig, min_policy_rows
+from orarl.config import OraRLConfig, min_policy_rows, trains_rollouts
 
 # Advantages are ranked in steps of this size, so that the rounding error of float32 rewards picks no row.
 RESOLUTION = 1e-7
@@ -30,13 +30,13 @@ def select_rows(groups: Groups, advantages: Floats, config: OraRLConfig) -> Sele
     ranked = sampled[np.lexsort((-np.abs(steps[sampled]), groups.of_row[sampled]))]  # stable: ties go to earlier rows
     by_rank, sign = groups.take(ranked), np.sign(steps[ranked])
 
-    if config.prune:
+    if config.prune and trains_rollouts(config):
         chosen = _first(by_rank, sign > 0, config.keep_positive) | _first(by_rank, sign < 0, config.keep_negative)
         fills = _first(by_rank, ~chosen, min_policy_rows(config) - by_rank.sum(chosen))
         chosen |= fills
         chosen |= _first(by_rank, ~chosen, ~groups.has_oracle)  # stands in for a missing oracle
     else:
-        chosen, fills = np.ones(len(ranked), bool), np.zeros(len(ranked), bool)
+        chosen, fills = np.full(len(ranked), trains_rollouts(config)), np.zeros(len(ranked), bool)
 
     kept = groups.is_oracle.copy()
     kept[ranked[chosen]] = True
@@ -52,10 +52,10 @@ def select_rows(groups: Groups, advantages: Floats, config: OraRLConfig) -> Sele
         "zero_policy_rows_kept": (sign[chosen] == 0).sum(),
         "cross_sign_fallback_rows": (sign[fills] != 0).sum(),
         "zero_fallback_rows": (sign[fills] == 0).sum(),
-        "abs_advantage_kept_mean": np.abs(advantages[kept]).mean(),
     }
-    if not kept.all():
-        metrics["abs_advantage_dropped_mean"] = np.abs(advantages[~kept]).mean()
+    for name, rows in (("kept", kept), ("dropped", ~kept)):
+        if rows.any():
+            metrics[f"abs_advantage_{name}_mean"] = np.abs(advantages[rows]).mean()
     return Selection(np.flatnonzero(kept), {name: float(value) for name, value in metrics.items()})
 
 

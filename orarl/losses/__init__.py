@@ -1,1 +1,1 @@
-"""Losses and log-probabilities, in plain torch."""
+"""Losses, log-probabilities and reductions, in plain torch."""

@@ -1,0 +1,6 @@
+# @package _global_
+# The kept rows train with the advantages that they had before the selection.
+algorithm:
+  adv_estimator: orarl
+  orarl:
+    correct: false

@@ -1,0 +1,6 @@
+# @package _global_
+# Every rollout trains.
+algorithm:
+  adv_estimator: orarl
+  orarl:
+    prune: false
