@@ -74,27 +74,32 @@ def build_oracle(sample: str, source: OracleText, tokenizer: Any, turn_end: Turn
     return Oracle(sample, source, token_ids)
 
 
+def refuse_mostly_bad(oracles: Sequence[Oracle], which: str = "the first step's") -> None:
+    """A few bad oracles are the data's fault, but more than half are a wrong setup."""
+    counts = Counter(oracle.fault for oracle in oracles if oracle.fault is not None)
+    if 2 * counts.total() > len(oracles):
+        commonest = counts.most_common(1)[0][0]
+        example = next(oracle for oracle in oracles if oracle.fault is commonest)
+        raise OraRLError(
+            f"{counts.total()} of {which} {len(oracles)} oracles are unusable. "
+            f"For example, {example}. {_FIXES[commonest]}"
+        )
+
+
 class OracleLedger:
     """Reports on each step's oracles, and remembers across steps which samples it has named."""
 
     def __init__(self) -> None:
         self._named: set[tuple[str, OracleText]] = set()
-        self._is_first_step = True
+        self._has_shown_one = False
 
     def record(self, oracles: Sequence[Oracle]) -> dict[str, float]:
-        """Return the step's metrics. Raises when most oracles of the first step are bad, which is a wrong setup."""
+        """Return the step's metrics."""
         bad = [oracle for oracle in oracles if oracle.fault is not None]
-        counts = Counter(oracle.fault for oracle in oracles if oracle.fault is not None)
-        if self._is_first_step:
-            if 2 * len(bad) > len(oracles):
-                commonest = counts.most_common(1)[0][0]
-                example = next(oracle for oracle in bad if oracle.fault is commonest)
-                raise OraRLError(
-                    f"{len(bad)} of the first step's {len(oracles)} oracles are unusable. "
-                    f"For example, {example}. {_FIXES[commonest]}"
-                )
+        counts = Counter(oracle.fault for oracle in bad)
+        if not self._has_shown_one and len(bad) < len(oracles):
             logger.info("orarl: for example, %s.", next(oracle for oracle in oracles if oracle.fault is None))
-            self._is_first_step = False
+            self._has_shown_one = True
 
         for oracle in bad:
             if (oracle.sample, oracle.source) not in self._named:

@@ -62,12 +62,15 @@ def check_oracle_key(layouts: Iterable[Sample], settings: OracleSettings) -> Non
 
 def describe(sample: Sample) -> str:
     """A name by which the user can find the sample in their file."""
-    content = sample["raw_prompt"][-1]["content"]
-    if not isinstance(content, str):
-        content = " ".join(part["text"] for part in content if part.get("text"))
     index = lookup(sample, "extra_info.index")
     where = f"{sample.get('data_source')}" + ("" if index is None else f", index {index}")
-    return f"{where}, prompt {excerpt(content, 120)}"
+    return f"{where}, prompt {excerpt(message_text(sample['raw_prompt'][-1]), 120)}"
+
+
+def message_text(message: Mapping[str, Any]) -> str:
+    """A chat message without its images and videos."""
+    content = message["content"] or ""
+    return content if isinstance(content, str) else " ".join(part["text"] for part in content if part.get("text"))
 
 
 def ground_truth(sample: Sample) -> Any:

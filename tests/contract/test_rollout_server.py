@@ -24,7 +24,7 @@ def make_server(tmp_path_factory):
             "+actor_rollout_ref.model.override_config.attn_implementation=sdpa",
             *(f"actor_rollout_ref.rollout.{override}" for override in overrides),
         ).actor_rollout_ref
-        return RolloutServer(omega_conf_to_dataclass(config.rollout), config.model, rank=0)
+        return RolloutServer(omega_conf_to_dataclass(config.rollout), config.model)
 
     return make
 

@@ -2,21 +2,23 @@
 
 import subprocess
 import sys
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
 import pandas
+import torch
 
 from orarl.cli.launch import read_json_lines
 from orarl.integrations.local_ray import local_ray_environment
-from tests.tiny_model import save_tiny_model
+from tests.tiny_model import make_tokenizer, save_tiny_model
 
 PROBES = Path(__file__).parent / "probes"
 CUSTOM_REWARD = f"reward.custom_reward_function.path='{PROBES / 'reward.py'}'"
 TEMPERATURE, RATE = 0.7, 0.5
+V1, LEGACY = "trainer.use_v1=true", "trainer.use_v1=false"
 
 TINY_RUN = (
-    "+orarl=cpu",
     "actor_rollout_ref.model.path=model",
     "actor_rollout_ref.model.external_lib=spy",
     "data.train_files=train.parquet",
@@ -51,15 +53,25 @@ class Run:
         return next(line["data"] for line in self.read("metrics.jsonl") if line["step"] == step)
 
     def rollouts(self, step):
-        """verl's own dump of the step, by (prompt uid, session)."""
-        rows = self.read(f"rollouts/{step}.jsonl")
-        return {(uid, int(session)): row for row in rows for uid, session, _ in [row["uid"].rsplit("_", 2)]}
+        """verl's own dump of the step, by (prompt, session). RayPPOTrainer's names no session, but is in order."""
+        rows, seen = {}, Counter()
+        for row in self.read(f"rollouts/{step}.jsonl"):
+            rows[row["input"], int(row["uid"].split("_")[1]) if "uid" in row else seen[row["input"]]] = row
+            seen[row["input"]] += 1
+        return rows
 
     def calls(self, kind, step):
         """The rows of each `infer` or `train` call to the engine, on all ranks together."""
         ranks = [read_json_lines(path) for path in sorted(self.folder.glob(f"{kind}-*.jsonl"))]
         calls = [[row for share in shares for row in share] for shares in zip(*ranks, strict=True)]
-        return [rows for rows in calls if rows[0]["step"] == step]
+        calls, tokenizer = [rows for rows in calls if rows[0]["step"] == step], make_tokenizer()
+        for row in (row for rows in calls for row in rows):
+            row["key"] = tokenizer.decode(row["prompts"], skip_special_tokens=True), row["session"]
+        return calls
+
+    def gradients(self, step):
+        """Each update's gradient, as one vector."""
+        return [torch.tensor(line["gradient"]) for line in self.read("gradients.jsonl") if line["step"] == step]
 
 
 def run_verl(folder, *arguments, python=sys.executable, **variables):
@@ -71,11 +83,16 @@ def run_verl(folder, *arguments, python=sys.executable, **variables):
     return Run(folder, process.returncode, (folder / "verl.log").read_text(errors="replace"))
 
 
-def train_tiny_model(folder, rows, *overrides, validation_rows=None, **options):
-    """Two steps, each on all of `rows`."""
+def write_inputs(folder, rows, validation_rows=None):
     save_tiny_model(folder / "model")
     pandas.DataFrame(rows).to_parquet(folder / "train.parquet")
     pandas.DataFrame(validation_rows or rows).to_parquet(folder / "val.parquet")
-    run = run_verl(folder, *TINY_RUN, f"data.train_batch_size={len(rows)}", *overrides, **options)
+
+
+def train_tiny_model(folder, rows, *overrides, presets=(), validation_rows=None, **options):
+    """Two steps, each on all of `rows`."""
+    write_inputs(folder, rows, validation_rows)
+    preset = f"+orarl=[{','.join(['cpu', *presets])}]"
+    run = run_verl(folder, preset, *TINY_RUN, f"data.train_batch_size={len(rows)}", *overrides, **options)
     assert run.status == 0, run.log[-8000:]
     return run

@@ -1,5 +1,7 @@
 """What a step should do, computed from verl's dump of the rollouts, without verl."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -8,29 +10,35 @@ from tests.e2e.launching import RATE, TEMPERATURE
 from tests.tiny_model import make_model, response_log_probs
 
 
-def planned_advantages(rollouts, oracle_score_of, config):
-    """The advantage of each row that should train, by (uid, session). An oracle's session follows its rollouts'.
+def planned_advantages(rollouts, oracle_score_of, config, penalties=None):
+    """The advantage of each row that should train, by (prompt, session). An oracle's session follows its rollouts'.
 
-    `oracle_score_of` maps a ground truth to its oracle's score, and lacks those whose oracle is bad.
+    `oracle_score_of` maps a ground truth to its oracle's score, and lacks those whose oracle is bad. `penalties`
+    holds each row's KL penalty.
     """
     scores = {key: row["score"] for key, row in rollouts.items()}
     oracle_session = 1 + max(session for _, session in rollouts)
-    for (uid, _), row in rollouts.items():
+    for (prompt, _), row in rollouts.items():
         if row["gts"] in oracle_score_of:
-            scores[uid, oracle_session] = oracle_score_of[row["gts"]]
+            scores[prompt, oracle_session] = oracle_score_of[row["gts"]]
     keys = sorted(scores)
-    plan = plan_step([scores[key] for key in keys], [key[0] for key in keys], [k not in rollouts for k in keys], config)
+    rewards = [scores[key] - (penalties[key] if penalties else 0) for key in keys]
+    groups, is_oracle = [prompt for prompt, _ in keys], [key not in rollouts for key in keys]
+    plan = plan_step(rewards, groups, is_oracle, config, scores=[scores[key] for key in keys])
     return {keys[row]: advantage for row, advantage in zip(plan.keep, plan.advantages, strict=True)}
 
 
 def real(rows):
-    """Without verl's padding rows."""
-    return [row for row in rows if any(row["response_mask"])]
+    """Without padding."""
+    return [row for row in rows if not row["is_padding"]]
 
 
 def trained_advantages(rows):
-    assert all(len(set(row["advantages"])) == 1 for row in real(rows))
-    return {(row["uid"], row["session"]): row["advantages"][0] for row in real(rows)}
+    """Each row has one advantage, on every token that rollout correction has not rejected."""
+    counted = {row["key"]: set(itertools.compress(row["advantages"], row["response_mask"])) for row in real(rows)}
+    assert len(counted) == len(real(rows))
+    assert all(len(values) == 1 for values in counted.values())
+    return {key: values.pop() for key, values in counted.items()}
 
 
 def log_probs(model, row):

@@ -3,20 +3,23 @@
 import pytest
 
 from orarl import OraRLConfig
-from tests.e2e.launching import CUSTOM_REWARD, train_tiny_model
+from tests.e2e.launching import CUSTOM_REWARD, LEGACY, V1, train_tiny_model
 from tests.e2e.reference import assert_scored_by, planned_advantages, trained_advantages
 from tests.tiny_model import make_model
 from tests.verl_data import row
 
 SOLUTIONS = {"a": "=a", "bb": "=bb", "ccc": "=ccc", "d": "raise"}
 
+pytestmark = pytest.mark.slow
 
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
+
+@pytest.fixture(scope="module", params=[V1, LEGACY])
+def run(tmp_path_factory, request):
     return train_tiny_model(
         tmp_path_factory.mktemp("mini_batches"),
         [row("mine", f"Say {truth}.", truth, index=0, split="train") | {"worked": t} for truth, t in SOLUTIONS.items()],
         "algorithm.adv_estimator=orarl",
+        request.param,
         "++algorithm.orarl.oracle.key=worked",
         "++algorithm.orarl.keep_negative=1",
         CUSTOM_REWARD,

@@ -3,7 +3,7 @@
 import pytest
 
 from orarl import OraRLConfig
-from tests.e2e.launching import train_tiny_model
+from tests.e2e.launching import LEGACY, V1, train_tiny_model
 from tests.e2e.reference import assert_scored_by, model_after_update, planned_advantages, real, trained_advantages
 from tests.tiny_model import make_model, make_tokenizer
 from tests.verl_data import STOCK_ROWS, row
@@ -12,14 +12,12 @@ N = 2
 ROWS = [*STOCK_ROWS, (row("math", "Minus one?", "-1", index=4), "Answer: -1")]
 
 
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
+@pytest.fixture(scope="module", params=[V1, pytest.param(LEGACY, marks=pytest.mark.slow)])
+def run(tmp_path_factory, request):
     return train_tiny_model(
         tmp_path_factory.mktemp("options"),
         [sample for sample, _ in ROWS],
-        "algorithm.adv_estimator=orarl",
-        "++algorithm.orarl.prune=false",
-        "++algorithm.orarl.oracle_boost=1",
+        request.param,
         f"actor_rollout_ref.rollout.n={N}",
         "trainer.n_gpus_per_node=2",  # 5 prompts of 3 rows need a padding row
         "actor_rollout_ref.actor.use_dynamic_bsz=true",
@@ -27,6 +25,7 @@ def run(tmp_path_factory):
         "actor_rollout_ref.actor.use_kl_loss=true",  # its gradient is 0 at the first step
         "algorithm.rollout_correction.rollout_is=token",
         "actor_rollout_ref.rollout.top_k=20",  # makes the sampler differ from the actor
+        presets=["no_pruning", "sparse"],
     )
 
 
@@ -57,6 +56,6 @@ def test_rollout_correction_weighs_sampled_rows_only(run):
 def test_two_ranks_take_the_gradient_of_one_and_the_reference_stays(run):
     [first], [second] = run.calls("train", 1), run.calls("train", 2)
     assert len(first) == len(real(first)) + 1
-    assert run.log.count("cannot share an update's 15 kept rows evenly, so it takes 16") == 1
+    assert run.log.count("1 update(s) of 15 rows on 2 rank(s), with 1 of padding") == 1
     assert_scored_by(model_after_update(first), real(second), "old_log_probs")
     assert_scored_by(make_model(), real(second), "ref_log_prob")

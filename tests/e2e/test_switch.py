@@ -12,7 +12,7 @@ import pytest
 
 from orarl import OraRLConfig
 from tests.conftest import ROOT
-from tests.e2e.launching import CUSTOM_REWARD, train_tiny_model
+from tests.e2e.launching import CUSTOM_REWARD, LEGACY, V1, train_tiny_model
 from tests.e2e.probes.reward import grade
 from tests.e2e.reference import assert_scored_by, log_probs, model_after_update, planned_advantages, trained_advantages
 from tests.tiny_model import END, make_model, make_tokenizer
@@ -51,8 +51,8 @@ def python(tmp_path_factory):
     return install_wheel(tmp_path_factory.mktemp("wheel"))
 
 
-@pytest.fixture(scope="module")
-def run(tmp_path_factory, python):
+@pytest.fixture(scope="module", params=[V1, LEGACY])
+def run(tmp_path_factory, python, request):
     rows = [
         row("mine", f"Say {truth}.", truth, index=index, split="train", oracle=oracle)
         for index, (truth, (oracle, _)) in enumerate(CASES.items())
@@ -61,6 +61,7 @@ def run(tmp_path_factory, python):
         tmp_path_factory.mktemp("switch"),
         rows,
         "algorithm.adv_estimator=orarl",
+        request.param,
         '++algorithm.orarl.oracle.template="={answer}"',
         CUSTOM_REWARD,
         f"actor_rollout_ref.rollout.n={N}",
@@ -91,7 +92,7 @@ def test_only_the_planned_rows_reach_the_log_prob_pass_and_the_update(run, step)
     expected = planned_advantages(run.rollouts(step), scores, OraRLConfig())
     assert len(expected) == 4 * len(CASES)
     [scored], [trained] = run.calls("infer", step), run.calls("train", step)
-    assert sorted((row["uid"], row["session"]) for row in scored) == sorted(expected)
+    assert sorted(row["key"] for row in scored) == sorted(expected)
     assert len(trained) == len(expected)
     assert trained_advantages(trained) == pytest.approx(expected, abs=1e-5)
 

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from orarl.integrations.patching import apply_on_import
-from orarl.integrations.verl_cpu import PLATFORM, ROLLOUT
+from orarl.integrations.verl_cpu import PLATFORM, ROLLOUT, SAMPLE_NUMBER
 
 _ROLLOUT_MODULE = "orarl.integrations.verl_cpu.rollout"
 _POLL_SECONDS = 0.05
@@ -25,6 +25,7 @@ def install() -> None:
             "verl.workers.engine.fsdp.transformer_impl": _register_engines,
             "verl.workers.rollout.base": _register_weight_sender,
             "verl.workers.rollout.replica": _register_replica,
+            "verl.experimental.agent_loop.agent_loop": _number_samples,
             "verl.trainer.ppo.v1.replay_buffer": _poll_often,
         }
     )
@@ -92,6 +93,25 @@ def _register_weight_sender(module: ModuleType) -> None:
 def _register_replica(module: ModuleType) -> None:
     """Target: the replica registry, through its own `register`. This is the intended seam."""
     module.RolloutReplicaRegistry.register(ROLLOUT, lambda: importlib.import_module(_ROLLOUT_MODULE).Replica)
+
+
+def _number_samples(module: ModuleType) -> None:
+    """Target: `AgentLoopWorker._run_agent_loop`.
+
+    Reason: a request does not say which of its prompt's rollouts it is, so a seed would fix the samples but not their
+    order. Unnecessary once verl gives each request a seed.
+    """
+    run = module.AgentLoopWorker._run_agent_loop
+
+    @functools.wraps(run)
+    async def run_numbered(self: Any, sampling_params: dict[str, Any], trajectory: Any, **row: Any) -> Any:
+        rollouts = (self.rollout_config.val_kwargs if trajectory["validate"] else self.rollout_config).n
+        # V1 numbers a prompt's rollouts, and RayPPOTrainer the whole batch's.
+        number = 1 + int(row["session_id"] if "session_id" in row else row.get("priority", 0) % rollouts)
+        numbered = {**sampling_params, SAMPLE_NUMBER: -1 - number if trajectory["validate"] else number}
+        return await run(self, numbered, trajectory, **row)
+
+    module.AgentLoopWorker._run_agent_loop = run_numbered
 
 
 def _poll_often(module: ModuleType) -> None:

@@ -37,6 +37,7 @@ _ROLLOUT = {
     "dtype": "float32",
     "tensor_model_parallel_size": 1,
     "data_parallel_size": 1,
+    "pipeline_model_parallel_size": 1,
     "expert_parallel_size": 1,
 }
 _NEEDS_A_GPU = {

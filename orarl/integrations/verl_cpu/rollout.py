@@ -23,7 +23,7 @@ class Replica(RolloutReplica):
         server = ray.remote(RolloutServer).options(
             name=self._server_address, num_cpus=0, max_concurrency=self.max_concurrency
         )
-        self._server_handle = server.remote(self.config, self.model_config, self.replica_rank)
+        self._server_handle = server.remote(self.config, self.model_config)
 
 
 class WeightSender(BaseRollout):

@@ -13,6 +13,7 @@ from verl.workers.rollout.replica import TokenOutput
 
 from orarl.errors import OraRLError
 from orarl.integrations.turns import find_stop_ids
+from orarl.integrations.verl_cpu import SAMPLE_NUMBER
 from orarl.integrations.verl_cpu.sampler import Request, Response, Sampling, sample
 
 _QUIET_SECONDS = 0.1  # a batch starts once no request has arrived for this long
@@ -26,9 +27,9 @@ class _Waiting:
 
 
 class RolloutServer:
-    def __init__(self, config: Any, model_config: Any, rank: int) -> None:
+    def __init__(self, config: Any, model_config: Any) -> None:
         model_config = omega_conf_to_dataclass(model_config)
-        self._config, self._rank = config, rank
+        self._config = config
         self._stop_ids = find_stop_ids(model_config.tokenizer, model_config.generation_config)
         self._model = get_hf_auto_model_class(model_config.hf_config).from_pretrained(
             model_config.local_path,
@@ -39,7 +40,7 @@ class RolloutServer:
         self._weights = self._model.eval().state_dict()
         self._loaded: set[str] = set()
         self._version = 0
-        self._times_asked: Counter[tuple[int, ...]] = Counter()
+        self._times_asked: Counter[tuple[tuple[int, ...], int]] = Counter()
         self._waiting: list[_Waiting] = []
         self._serving: asyncio.Task[None] | None = None
 
@@ -83,9 +84,10 @@ class RolloutServer:
         context = config.max_model_len or config.prompt_length + config.response_length
         if len(prompt) >= context:
             raise OraRLError(f"A prompt of {len(prompt)} tokens leaves no room to answer in a context of {context}.")
-        # The same prompt gets other samples on each request and at each step, whatever else arrives in between.
-        self._times_asked[prompt] += 1
-        seed = hash((config.seed or 0, self._rank, self._version, prompt, self._times_asked[prompt]))
+        # Each rollout of each step has its own seed, whichever rank serves it and whatever else arrives in between.
+        number = options.pop(SAMPLE_NUMBER, 0)
+        seed = hash((config.seed or 0, self._times_asked[prompt, number], self._version, prompt, number))
+        self._times_asked[prompt, number] += 1  # the data may hold a prompt twice
         return Request(prompt, min(max_tokens, context - len(prompt)), options.pop("seed", seed))
 
     def _read_sampling(self, options: dict[str, Any]) -> Sampling:

@@ -9,6 +9,7 @@ from orarl.errors import OraRLError
 
 ESTIMATOR = "orarl"
 ORACLE_LOOP = "orarl_oracle"
+SINGLE_TURN_LOOP = "single_turn_agent"
 SUPPORTED_VERSION = "0.9.1"
 _ENTRY = "orarl.integrations.verl_plugin.entry"
 

@@ -3,7 +3,10 @@
 Each function states its target, its reason, and what would make it unnecessary.
 """
 
+import contextlib
 import functools
+import importlib
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -18,7 +21,8 @@ def install() -> None:
             {
                 "verl.trainer.ppo.core_algos": _register_estimator,
                 "verl.experimental.agent_loop.agent_loop": _register_oracle_loop,
-                "verl.trainer.ppo.v1.trainer_sync": _choose_trainer,
+                "verl.trainer.ppo.v1.trainer_sync": _choose_v1_trainer,
+                "verl.trainer.ppo.ray_trainer": _choose_legacy_trainer,
             }
         )
 
@@ -33,12 +37,40 @@ def _check_before_launch(module: ModuleType) -> None:
 
     @functools.wraps(validate_config)
     def validate_with_plugin(config: Any, *args: Any, **kwargs: Any) -> Any:
-        from orarl.integrations.verl_plugin.preflight import prepare_launch
+        from orarl.integrations.verl_plugin import preflight
 
-        prepare_launch(config)
-        return validate_config(config, *args, **kwargs)
+        if not preflight.prepare_launch(config):
+            return validate_config(config, *args, **kwargs)
+        _check_nodes_on_connecting()
+        with preflight.any_batch_size(config):
+            return validate_config(config, *args, **kwargs)
 
     vars(module)["validate_config"] = validate_with_plugin
+
+
+@functools.cache  # once in a process
+def _check_nodes_on_connecting() -> None:
+    """Target: the launcher's next `ray.init`.
+
+    Reason: verl then at once starts its trainer on any node, and on one without the plugin none of our code would run
+    to say so. Unnecessary once verl calls a plugin between the two.
+    """
+    import ray
+
+    from orarl.integrations.ray_nodes import check_nodes
+
+    if ray.is_initialized():
+        return check_nodes()
+    init = ray.init
+
+    @functools.wraps(init)
+    def init_and_check(*args: Any, **kwargs: Any) -> Any:
+        ray.init = init
+        context = init(*args, **kwargs)
+        check_nodes()
+        return context
+
+    ray.init = init_and_check
 
 
 def _register_estimator(module: ModuleType) -> None:
@@ -59,19 +91,39 @@ def _register_oracle_loop(module: ModuleType) -> None:
     }
 
 
-def _choose_trainer(module: ModuleType) -> None:
-    """Target: `PPOTrainerSync.__new__`, which leaves the class and its registry entry in place for everyone else.
+def _choose_v1_trainer(module: ModuleType) -> None:
+    _choose_trainer(module.PPOTrainerSync, "trainer_v1", "V1Trainer")
+
+
+def _choose_legacy_trainer(module: ModuleType) -> None:
+    _choose_trainer(module.RayPPOTrainer, "trainer_legacy", "LegacyTrainer")
+
+
+def _choose_trainer(stock: Any, our_module: str, our_class: str) -> None:
+    """Target: `__new__` of verl's two synchronous trainers, which leaves the classes in place for everyone else.
 
     Reason: an estimator can neither add rows nor drop them, and verl treats any trainer not named `sync` as
     asynchronous. Unnecessary once an estimator can choose its trainer.
     """
-    stock = module.PPOTrainerSync
 
     def new(cls: type, config: Any = None, *args: Any, **kwargs: Any) -> Any:
         if cls is stock and config is not None and host.is_selected(config):
-            from orarl.integrations.verl_plugin.trainer_v1 import OraRLTrainer
-
-            return object.__new__(OraRLTrainer)
+            cls = getattr(importlib.import_module(f"{__package__}.{our_module}"), our_class)
         return object.__new__(cls)
 
     stock.__new__ = staticmethod(new)
+
+
+@contextlib.contextmanager
+def legacy_advantages_from(compute: Callable[[Any], Any]) -> Iterator[None]:
+    """Target: `compute_advantage`, while our subclass of RayPPOTrainer trains.
+
+    Reason: its `fit` calls a function, where other stages are methods. Unnecessary once that is a method too.
+    """
+    module = vars(importlib.import_module("verl.trainer.ppo.ray_trainer"))
+    stock = module["compute_advantage"]
+    module["compute_advantage"] = lambda batch, **_: compute(batch)
+    try:
+        yield
+    finally:
+        module["compute_advantage"] = stock

@@ -1,8 +1,8 @@
 """Checks of verl's config that run before Ray starts or any model loads."""
 
+import contextlib
 import logging
-from dataclasses import dataclass
-from typing import Any
+import math
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -10,65 +10,46 @@ from orarl.config import PREFIX, Settings, min_policy_rows, read_settings
 from orarl.errors import OraRLError
 from orarl.integrations.verl_cpu import preset
 from orarl.integrations.verl_plugin import host
+from orarl.integrations.verl_plugin.arithmetic import find_size_problems
+from orarl.integrations.verl_plugin.overrides import overridden
+from orarl.integrations.verl_plugin.requirements import find_unmet
 
 logger = logging.getLogger(__name__)
 
-SINGLE_TURN_LOOP = "single_turn_agent"
+_LOSSES_BY_MICRO_BATCH = ("clip_cov", "kl_cov")
 
 
-@dataclass(frozen=True)
-class Requirement:
-    key: str
-    value: Any
-    because: str
-
-
-_REQUIREMENTS = (
-    Requirement("trainer.use_v1", True, "only the V1 trainer adds oracle rows"),
-    Requirement("trainer.v1.trainer_mode", "sync", "the asynchronous trainers add no oracle rows"),
-    Requirement("trainer.v1.sync.parameter_sync_step", 1, "all prompts of a step are planned together"),
-    Requirement(
-        "trainer.v1.sampler.custom_sampler.path", None, "a custom sampler may separate a group from its oracle"
-    ),
-    Requirement("trainer.v1.sampler.sync_refill_failed_groups", False, "an oracle would hide that its group failed"),
-    Requirement("algorithm.use_kl_in_reward", False, "rows are dropped before the KL is known (use_kl_loss works)"),
-    Requirement("algorithm.rollout_correction.bypass_mode", False, "an oracle has no log-probs from the sampler"),
-    Requirement("algorithm.filter_groups.enable", False, "the filter would count the oracle as a rollout"),
-    Requirement("critic.enable", False, "the method uses no critic"),
-    Requirement("reward.reward_model.enable", False, "only a reward function can score the oracles"),
-    Requirement("distillation.enabled", False, "it would distil on the oracle rows, which the student did not sample"),
-    Requirement("skip.rollout_tq.enable", False, "cached rollouts come without their oracles"),
-    Requirement("actor_rollout_ref.rollout.multi_turn.enable", False, "an oracle is a single turn"),
-    Requirement("actor_rollout_ref.rollout.agent.default_agent_loop", SINGLE_TURN_LOOP, "an oracle is a single turn"),
-    Requirement("actor_rollout_ref.rollout.agent.agent_loop_manager_class", None, "it may not run the oracle's loop"),
-    Requirement("actor_rollout_ref.rollout.enable_rollout_routing_replay", False, "an oracle has no recorded routes"),
-)
-
-
-def prepare_launch(config: DictConfig) -> None:
-    """Check a run that uses the plugin and turn on the CPU back end if asked. Any other run is left as it is."""
+def prepare_launch(config: DictConfig) -> bool:
+    """Check a run that uses the plugin and turn on the CPU back end if asked. False for any other run, left as it is."""
     estimator = str(OmegaConf.select(config, "algorithm.adv_estimator"))
-    if estimator == host.ESTIMATOR:
-        check_config(config)
-    elif estimator.lower() == host.ESTIMATOR:
+    if estimator != host.ESTIMATOR and estimator.lower() == host.ESTIMATOR:
         raise OraRLError(f"Estimator names are in lower case: set algorithm.adv_estimator={host.ESTIMATOR}.")
-    elif OmegaConf.select(config, PREFIX) is not None:
+    if estimator != host.ESTIMATOR and OmegaConf.select(config, PREFIX) is not None:
         logger.warning("orarl: %s has no effect, because algorithm.adv_estimator is %s.", PREFIX, estimator)
     if preset.is_requested(config):
         host.require_supported()
         preset.activate(config)
+    if estimator == host.ESTIMATOR:
+        check_config(config)
+        if (loss := config.actor_rollout_ref.actor.policy_loss.loss_mode) in _LOSSES_BY_MICRO_BATCH:
+            logger.warning("orarl: the %s loss picks tokens within a micro-batch, so it depends on their size.", loss)
+    return estimator == host.ESTIMATOR or preset.is_requested(config)
+
+
+def any_batch_size(config: DictConfig) -> contextlib.AbstractContextManager[None]:
+    """Pass verl's check that the ranks divide a step's rollouts. Our trainers pad, so they need not."""
+    if not host.is_selected(config):
+        return contextlib.nullcontext()
+    roles, trainer = config.actor_rollout_ref, config.trainer
+    factors = roles.rollout.n, trainer.nnodes, trainer.n_gpus_per_node, roles.actor.ppo_micro_batch_size_per_gpu or 1
+    return overridden(roles, {"rollout.n": math.prod(factors)})
 
 
 def check_config(config: DictConfig) -> Settings:
     """Return the plugin's settings, or raise with every option that the method cannot run with."""
     host.require_supported()
     settings = read_settings(config.algorithm.get("orarl"))
-    problems = []
-    for requirement in _REQUIREMENTS:
-        value = OmegaConf.select(config, requirement.key, default=requirement.value)
-        if (value or None) != (requirement.value or None):  # false and null both mean off
-            fix = "null" if requirement.value is None else requirement.value
-            problems.append(f"{requirement.key}={value} is not supported: {requirement.because}. Set it to {fix}.")
+    problems = [*find_unmet(config, settings.method), *find_size_problems(config)]
 
     rollouts, needed = config.actor_rollout_ref.rollout.n, min_policy_rows(settings.method)
     only_validates = config.trainer.val_only and config.trainer.val_before_train

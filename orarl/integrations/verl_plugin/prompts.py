@@ -8,13 +8,13 @@ from omegaconf import DictConfig, OmegaConf
 from verl.utils.import_utils import load_extern_object
 from verl.utils.reward_score import default_compute_score
 
-from orarl.config import OracleSettings
+from orarl.config import Settings
 from orarl.errors import OraRLError
 from orarl.integrations.oracle_row import build_oracle
 from orarl.integrations.oracle_text import Sample, check_oracle_key, describe, find_oracle_text, task_writer
 from orarl.integrations.planner import Prompt
 from orarl.integrations.turns import find_turn_end, starts_in_think_block
-from orarl.integrations.verl_plugin.preflight import SINGLE_TURN_LOOP
+from orarl.integrations.verl_plugin.host import SINGLE_TURN_LOOP
 from orarl.integrations.verl_plugin.stock_data import find_stock_format
 from orarl.tasks.formats import END_THINK, THINK
 from orarl.tasks.registry import compute_score
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 
 class PromptBuilder:
-    def __init__(self, config: DictConfig, settings: OracleSettings, tokenizer: Any, generation_config: Any) -> None:
+    def __init__(self, config: DictConfig, settings: Settings, tokenizer: Any, generation_config: Any) -> None:
         self._settings, self._tokenizer = settings, tokenizer
         self._turn_end = find_turn_end(tokenizer, generation_config)
         self._in_think_block = starts_in_think_block(tokenizer, config.data.apply_chat_template_kwargs)
@@ -36,7 +36,7 @@ class PromptBuilder:
         # A sample whose extra_info is null lacks that column's fields. A custom data set may have no schema.
         schema = getattr(getattr(dataset, "dataframe", None), "features", {})
         first = dataset[0]
-        check_oracle_key([first, schema], self._settings)
+        check_oracle_key([first, schema], self._settings.oracle)
         _check_agent(first)
 
     def build(self, sample: Sample) -> Prompt:
@@ -46,7 +46,7 @@ class PromptBuilder:
         if stock is not None and (writer is None or self._scorer is not compute_score):
             # One name can mean different formats to verl's scorer and to ours.
             writer = functools.partial(stock.write, in_think_block=self._in_think_block)
-        text = find_oracle_text(sample, self._settings, writer)
+        text = find_oracle_text(sample, self._settings.oracle, writer)
         if self._in_think_block and text.text and END_THINK not in text.text and not self._warned_of_open_block:
             self._warned_of_open_block = True
             logger.warning(
@@ -56,9 +56,9 @@ class PromptBuilder:
                 text.origin,
             )
         oracle = build_oracle(describe(sample), text, self._tokenizer, self._turn_end, self._max_tokens)
-        if stock is not None and self._scorer is default_compute_score:
+        if stock is not None and self._scorer is default_compute_score and not self._settings.has_reward_range:
             return Prompt(oracle, stock.reward_range)
-        return Prompt(oracle)
+        return Prompt(oracle, self._settings.method.reward_range)
 
 
 def _check_agent(sample: Sample) -> None:

@@ -1,12 +1,14 @@
 """Reading and writing the V1 trainer's rows, which live in TransferQueue under keys `{uid}_{session}_{output}`."""
 
-from collections.abc import Collection, Mapping
+import uuid
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 import transfer_queue as tq
 from tensordict import NonTensorData, TensorDict
 from transfer_queue import KVBatchMeta
+from verl.utils.tensordict_utils import list_of_dict_to_tensordict
 
 
 def split_key(key: str) -> tuple[str, int]:
@@ -23,22 +25,42 @@ def unbind(prompts: TensorDict) -> list[dict[str, Any]]:
     ]
 
 
-def without(batch: KVBatchMeta, keys: Collection[str]) -> KVBatchMeta:
-    excluded = set(keys)
-    return batch.select_keys([key for key in batch.keys if key not in excluded])
+def take(batch: KVBatchMeta, numbers: Iterable[int]) -> KVBatchMeta:
+    return batch.select_keys([batch.keys[number] for number in numbers])
+
+
+def join(first: KVBatchMeta, second: KVBatchMeta) -> KVBatchMeta:
+    return KVBatchMeta(keys=first.keys + second.keys, tags=first.tags + second.tags, partition_id=first.partition_id)
 
 
 def read(batch: KVBatchMeta, *fields: str) -> TensorDict:
     return tq.kv_batch_get(keys=batch.keys, partition_id=batch.partition_id, select_fields=list(fields))
 
 
-def write_per_token(batch: KVBatchMeta, value_of: Mapping[str, float], *fields: str) -> KVBatchMeta:
-    """Give each row's response tokens its value in all of `fields`. A row without one is padding, and gets 0."""
+def write_per_token(batch: KVBatchMeta, values: Iterable[float], *fields: str) -> None:
+    """Give each row's response tokens its value in all of `fields`."""
     masks = read(batch, "response_mask")["response_mask"].unbind()
-    rows = [mask.float() * value_of.get(key, 0.0) for key, mask in zip(batch.keys, masks, strict=True)]
-    values = torch.nested.as_nested_tensor(rows, layout=torch.jagged)
-    columns = TensorDict(dict.fromkeys(fields, values), batch_size=len(rows))
-    return tq.kv_batch_put(keys=batch.keys, partition_id=batch.partition_id, fields=columns)
+    rows = [mask.float() * float(value) for value, mask in zip(values, masks, strict=True)]
+    column = torch.nested.as_nested_tensor(rows, layout=torch.jagged)
+    columns = TensorDict(dict.fromkeys(fields, column), batch_size=len(rows))
+    tq.kv_batch_put(keys=batch.keys, partition_id=batch.partition_id, fields=columns)
+
+
+def copy_as_padding(batch: KVBatchMeta, numbers: Sequence[int]) -> KVBatchMeta:
+    """Store a copy of each of these rows, with no token that counts."""
+    uid = f"pad{uuid.uuid4().hex}"
+    keys = [f"{uid}_{place}_0" for place in range(len(numbers))]
+    tags = [{**batch.tags[number], "is_padding": True} for number in numbers]
+    copies = {}
+    for number in set(numbers):
+        stored = tq.kv_batch_get(keys=[batch.keys[number]], partition_id=batch.partition_id)[0]
+        row = {name: stored[name] for name in stored.keys()}  # noqa: SIM118 (a TensorDict iterates over rows)
+        nothing = torch.zeros_like(row["response_mask"])
+        copies[number] = row | {"uid": uid, "response_mask": nothing, "loss_mask": nothing}
+    if keys:
+        fields = list_of_dict_to_tensordict([copies[number] for number in numbers])
+        tq.kv_batch_put(keys=keys, partition_id=batch.partition_id, fields=fields, tags=tags)
+    return KVBatchMeta(keys=keys, tags=tags, partition_id=batch.partition_id)
 
 
 def clear(batch: KVBatchMeta) -> None:

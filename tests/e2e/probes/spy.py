@@ -6,26 +6,48 @@ import os
 
 import torch
 from verl.workers.engine.base import BaseEngine
+from verl.workers.engine.fsdp.transformer_impl import FSDPEngine
 
-FIELDS = ("prompts", "responses", "response_mask", "advantages", "old_log_probs", "ref_log_prob")
+FIELDS = ("responses", "response_mask", "advantages", "old_log_probs", "ref_log_prob")
 FIELDS += ("rollout_log_probs", "rollout_is_weights")
 
 
-def record(kind):
+def append(name, value):
+    with open(f"{os.environ['PROBE_DIR']}/{name}.jsonl", "a") as file:
+        print(json.dumps(value), file=file)
+
+
+def read_row(data, number):
+    """Without the left and right padding that RayPPOTrainer's rows have."""
+    row = {name: data[name][number].tolist() for name in ("prompts", *FIELDS) if name in data}
+    if not data["prompts"].is_nested:
+        mask, width = data["attention_mask"][number], len(row["prompts"])
+        row = {name: values[: mask[width:].sum()] for name, values in row.items()}
+        row["prompts"] = data["prompts"][number][mask[:width] == 1].tolist()
+    row["is_padding"] = not data["loss_mask"][number].any()
+    return row | {"session": int(data["session_id"][number]), "step": int(data["global_steps"][number])}
+
+
+def record_rows(kind):
     original = getattr(BaseEngine, f"{kind}_batch")
 
     @functools.wraps(original)
     def recording(self, data, *args, **kwargs):
-        columns = {name: [row.tolist() for row in data[name].unbind()] for name in FIELDS if name in data}
-        columns |= {"session": list(map(int, data["session_id"])), "step": list(map(int, data["global_steps"]))}
-        columns["uid"] = list(data["uid"])
-        rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
-        with open(f"{os.environ['PROBE_DIR']}/{kind}-{torch.distributed.get_rank()}.jsonl", "a") as file:
-            print(json.dumps(rows), file=file)
+        rows = [read_row(data, number) for number in range(len(data))]
+        self.spied_step = rows[0]["step"]
+        append(f"{kind}-{torch.distributed.get_rank()}", rows)
         return original(self, data, *args, **kwargs)
 
     setattr(BaseEngine, f"{kind}_batch", recording)
 
 
-record("infer")
-record("train")
+def record_gradient(self, step=FSDPEngine.optimizer_step):
+    gradients = [weight.grad.full_tensor().flatten() for weight in self.module.parameters() if weight.grad is not None]
+    if torch.distributed.get_rank() == 0:
+        append("gradients", {"step": self.spied_step, "gradient": torch.cat(gradients).tolist()})
+    return step(self)
+
+
+record_rows("infer")
+record_rows("train")
+FSDPEngine.optimizer_step = record_gradient

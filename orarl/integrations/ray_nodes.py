@@ -1,0 +1,56 @@
+"""Checks that every node of a Ray cluster has the same orarl as the launcher."""
+
+from collections.abc import Callable
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from orarl.errors import OraRLError
+
+
+def check_nodes() -> None:
+    """Ask each node that can run verl's processes, in the job's own runtime environment."""
+    describe = _make_probe()
+    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    probe = ray.remote(num_cpus=0)(describe)
+    places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
+    answers = ray.get([probe.options(scheduling_strategy=place).remote() for place in places])
+    expected = describe()
+    problems = [
+        f"Node {node['NodeManagerHostname']} ({node['NodeManagerAddress']}, id {node['NodeID'][:8]}) has {answer}."
+        for node, answer in zip(nodes, answers, strict=True)
+        if answer != expected
+    ]
+    if problems:
+        summary = (
+            f"The launcher has {expected}, but not every node does. "
+            "Install the same on all of them, or ship the wheel with scripts/submit.sh --wheel."
+        )
+        raise OraRLError("\n- ".join([summary, *problems]))
+
+
+def _make_probe() -> Callable[[], str]:
+    """Ray sends a nested function as code, so that it runs where this module is missing. It must use no global."""
+
+    def describe_installation() -> str:
+        import hashlib
+        import importlib.metadata
+        import importlib.util
+        import os
+        import pathlib
+
+        plugins = importlib.metadata.entry_points(group="verl.plugins")
+        plugin = next((plugin for plugin in plugins if plugin.name == "orarl"), None)
+        spec = importlib.util.find_spec("orarl")
+        if plugin is None or plugin.dist is None or spec is None or spec.origin is None:
+            return "no orarl"
+        allowed = os.environ.get("VERL_USE_EXTERNAL_PLUGINS", "auto").strip().lower()
+        if allowed != "auto" and "orarl" not in map(str.strip, allowed.split(",")):
+            return f"VERL_USE_EXTERNAL_PLUGINS={allowed}, which keeps verl from loading orarl"
+        # Two checkouts can differ and still have one version number.
+        sources = sorted(pathlib.Path(spec.origin).parent.rglob("*.py"))
+        digest = hashlib.sha256("".join(path.read_text(encoding="utf-8") for path in sources).encode()).hexdigest()
+        verl = next((found.version for found in importlib.metadata.distributions(name="verl")), "missing")
+        return f"orarl {plugin.dist.version} (code {digest[:8]}) and verl {verl}"
+
+    return describe_installation

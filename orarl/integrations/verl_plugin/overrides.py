@@ -1,0 +1,41 @@
+"""Changes to verl's config: those that last for a run, and those around one stock method."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+
+def adjust_config(config: DictConfig) -> list[str]:
+    """Set what the method needs and the user left open, before any worker copies the config. Returns what changed."""
+    actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
+    changes = []
+
+    def change(key: str, value: Any, because: str) -> None:
+        OmegaConf.update(config.actor_rollout_ref, key, value)
+        changes.append(f"actor_rollout_ref.{key}={value}, because {because}.")
+
+    if actor.loss_agg_mode == "seq-mean-token-sum-norm" and actor.loss_scale_factor is None:
+        change("actor.loss_scale_factor", rollout.response_length, "the loss would depend on each micro-batch's width")
+    if actor.freeze_vision_tower and actor.strategy == "fsdp" and not actor.fsdp_config.use_orig_params:
+        change("actor.fsdp_config.use_orig_params", True, "FSDP cannot otherwise freeze a part of a model")
+    if not config.trainer.use_v1:
+        rollouts = (config.data.get("gen_batch_size") or config.data.train_batch_size) * rollout.n
+        if rollouts % rollout.agent.num_workers:
+            workers = max(count for count in range(1, rollout.agent.num_workers) if rollouts % count == 0)
+            change("rollout.agent.num_workers", workers, f"RayPPOTrainer's must divide a step's {rollouts} rollouts")
+    return changes
+
+
+@contextlib.contextmanager
+def overridden(config: DictConfig, values: Mapping[str, Any]) -> Iterator[None]:
+    """Change the config for a while. Workers hold copies, and see no change."""
+    before = {key: OmegaConf.select(config, key) for key in values}
+    try:
+        for key, value in values.items():
+            OmegaConf.update(config, key, value)
+        yield
+    finally:
+        for key, value in before.items():
+            OmegaConf.update(config, key, value)

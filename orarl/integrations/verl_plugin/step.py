@@ -1,0 +1,55 @@
+"""The rows of one training step, by number, and which of them each stage takes. Both trainers follow it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from omegaconf import DictConfig
+from torch import Tensor
+from verl.trainer.ppo.core_algos import kl_penalty
+
+from orarl.algorithm.groups import Floats, Ints
+from orarl.algorithm.plan import StepPlan
+from orarl.config import trains_rollouts
+from orarl.integrations.dataproto import token_sum
+from orarl.integrations.planner import ScoredRows
+
+KL_FIELDS = ("old_log_probs", "ref_log_prob", "response_mask")
+
+
+class Step:
+    plan: StepPlan  # under `use_kl_in_reward`, only after `plan_with_kl`
+
+    def __init__(self, rows: ScoredRows, lengths: Ints, config: DictConfig, metrics: dict[str, Any]) -> None:
+        """`lengths` count each row's prompt and response tokens; `metrics` are the step's, which verl will log."""
+        self._rows, self._config = rows, config
+        self.lengths, self.metrics = lengths, metrics
+        self.is_oracle = rows.groups.is_oracle
+        self.rollouts = np.flatnonzero(~self.is_oracle)  # kept or dropped
+        self.awaits_kl = bool(config.algorithm.use_kl_in_reward)
+        if not self.awaits_kl:
+            self._make_plan(0.0)
+
+        # The rows that get log-prob passes. verl's stages need some rollouts, even where none will train.
+        drops_early = not self.awaits_kl and trains_rollouts(rows.config)
+        self.passed = self.plan.keep if drops_early else np.flatnonzero(rows.usable | ~self.is_oracle)
+        self.passed_rollouts = self.passed[~self.is_oracle[self.passed]]
+        self.passed_oracles = self.passed[self.is_oracle[self.passed]]
+
+    def plan_with_kl(self, passed: Mapping[str, Tensor], coefficient: float) -> None:
+        """Take verl's KL penalty off each reward, the oracles' too. `passed` holds `KL_FIELDS` of the passed rows."""
+        old, reference, mask = (passed[name] for name in KL_FIELDS)
+        penalties = np.zeros(len(self.lengths))
+        kl = kl_penalty(old, reference, self._config.algorithm.kl_penalty)
+        penalties[self.passed] = coefficient * token_sum(kl, mask)
+        self._make_plan(penalties)
+
+    def updates(self) -> list[Ints]:
+        """The kept rows of each `ppo_mini_batch_size` prompts, in the order of the data."""
+        keep = self.plan.keep
+        update_of_row = self._rows.groups.of_row[keep] // self._config.actor_rollout_ref.actor.ppo_mini_batch_size
+        return [keep[update_of_row == number] for number in np.unique(update_of_row)]
+
+    def _make_plan(self, penalties: Floats | float) -> None:
+        self.plan = self._rows.plan(penalties)
+        self.metrics.update(self.plan.metrics)

@@ -1,0 +1,130 @@
+"""What our subclasses of verl's two trainers share. They themselves only move rows."""
+
+import contextlib
+import logging
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import ray
+from omegaconf import DictConfig, OmegaConf
+from verl.utils.config import omega_conf_to_dataclass
+
+from orarl.algorithm.groups import Floats, Ints
+from orarl.integrations.oracle_row import refuse_mostly_bad
+from orarl.integrations.planner import Planner, Prompt
+from orarl.integrations.verl_plugin.arithmetic import describe_step
+from orarl.integrations.verl_plugin.data_check import score_first_oracles
+from orarl.integrations.verl_plugin.layout import Layout, Split, lay_out
+from orarl.integrations.verl_plugin.overrides import adjust_config, overridden
+from orarl.integrations.verl_plugin.preflight import check_config
+from orarl.integrations.verl_plugin.prompts import PromptBuilder, max_length_penalty
+from orarl.integrations.verl_plugin.step import Step
+from orarl.integrations.verl_plugin.worker import OraRLWorker
+
+logger = logging.getLogger(__name__)
+
+Metrics = dict[str, Any]
+WorkerOptions = dict[str, Any]  # for one call to the workers
+
+_ORACLES_CHECKED_AT_START = 64
+
+
+class OraRLStages:
+    # verl's trainers have these.
+    config: DictConfig
+    tokenizer: Any
+    train_dataset: Any
+    role_worker_mapping: dict[Any, Any]
+    actor_rollout_wg: Any
+    ref_policy_wg: Any
+    ref_in_actor: bool
+    global_steps: int
+
+    _step: Step
+
+    def _configure(self, config: DictConfig) -> None:
+        self._settings = check_config(config)  # again, for launchers that do not call verl's validate_config
+        self._planner = Planner(self._settings.method, max_length_penalty(config))
+        self._announced: set[str] = set()
+        for change in adjust_config(config):
+            self._announce(f"using {change}")
+        self._announce(describe_step(config, self._settings.method))
+
+    def _check_data(self) -> None:
+        """Score the first step's oracles now, so that a wrong setup does not wait for the models to load."""
+        generation_config = omega_conf_to_dataclass(self.config.actor_rollout_ref.model).generation_config
+        self._builder = PromptBuilder(self.config, self._settings, self.tokenizer, generation_config)
+        self._builder.check(self.train_dataset)
+        if not self.config.trainer.val_only:
+            count = min(self.config.data.train_batch_size, _ORACLES_CHECKED_AT_START)
+            prompts = score_first_oracles(self.config, self._builder, self.train_dataset, self.tokenizer, count)
+            refuse_mostly_bad([prompt.oracle for prompt in prompts])
+
+    def _use_our_worker(self) -> None:
+        for role in self.role_worker_mapping:
+            if "actor" in str(role):
+                self.role_worker_mapping[role] = ray.remote(OraRLWorker)
+
+    def _begin_step(
+        self,
+        prompts: Sequence[Prompt],
+        prompt_of_row: Ints,
+        is_oracle: Sequence[bool],
+        scores: Floats,
+        lengths: Ints,
+        metrics: Metrics,
+    ) -> None:
+        rows = self._planner.screen(prompts, prompt_of_row, is_oracle, scores, self.global_steps)
+        self._step = Step(rows, lengths, self.config, metrics)
+
+    @property
+    def _bypasses_old_pass(self) -> bool:
+        return bool(OmegaConf.select(self.config, "algorithm.rollout_correction.bypass_mode"))
+
+    def _lay_out_old_pass(self, rows: Ints) -> tuple[Layout, WorkerOptions]:
+        return self._lay_out([rows], self._actor, "rollout.log_prob_micro_batch_size_per_gpu")
+
+    def _lay_out_reference_pass(self) -> tuple[Layout, WorkerOptions]:
+        role = "rollout" if self.ref_in_actor else "ref"
+        return self._lay_out([self._step.passed], self._reference, f"{role}.log_prob_micro_batch_size_per_gpu")
+
+    def _lay_out_updates(self) -> tuple[Layout, WorkerOptions] | None:
+        """None if no row is left to train on, which only `advantages=sft` allows."""
+        if not (updates := self._step.updates()):
+            logger.warning("orarl: step %d has no usable oracle, so it makes no update.", self.global_steps)
+            return None
+        layout, options = self._lay_out(updates, self._actor, "actor.ppo_micro_batch_size_per_gpu")
+        self._step.metrics.update(layout.metrics, **{"orarl/padding_rows": float(layout.is_padding.sum())})
+        return layout, options
+
+    def _updates_of(self, layout: Layout) -> contextlib.AbstractContextManager[None]:
+        """verl takes the product of these two settings as the rows in one update."""
+        sizes = {"actor.ppo_mini_batch_size": layout.update_size, "rollout.n": 1}
+        return overridden(self.config.actor_rollout_ref, sizes)
+
+    def _lay_out(self, updates: Sequence[Ints], split: Split, size_key: str) -> tuple[Layout, WorkerOptions]:
+        layout = lay_out(updates, self._step.lengths, split, self.config.trainer.balance_batch)
+        limit = OmegaConf.select(self.config.actor_rollout_ref, size_key)
+        if limit is None:
+            return layout, {}
+        size = split.micro_batch(limit, layout.update_size)  # dynamic batching does not read it
+        if size != limit:
+            self._announce(f"actor_rollout_ref.{size_key}={limit} does not divide the kept rows; using {size}.")
+        return layout, {"micro_batch_size_per_gpu": size}
+
+    @cached_property  # asking for the ranks is a call to every worker
+    def _actor(self) -> Split:
+        ranks = max(self.actor_rollout_wg._query_dispatch_info("actor")) + 1
+        return Split.of_role(self.config.actor_rollout_ref.actor, ranks)
+
+    @cached_property
+    def _reference(self) -> Split:
+        if self.ref_in_actor:
+            return self._actor
+        return Split.of_role(self.config.actor_rollout_ref.ref, max(self.ref_policy_wg._query_dispatch_info("ref")) + 1)
+
+    def _announce(self, message: str) -> None:
+        if message not in self._announced:
+            self._announced.add(message)
+            logger.info("orarl: %s", message)
