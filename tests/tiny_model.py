@@ -4,10 +4,16 @@ import string
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedTokenizerFast,
+    Qwen3VLConfig,
+    Qwen3VLForConditionalGeneration,
+)
 
 SPECIAL = ["<pad>", "<end>", "<turn>", "<unk>"]
-END = SPECIAL.index("<end>")
+END, IMAGE = SPECIAL.index("<end>"), SPECIAL.index("<unk>")
 TEMPLATE = (
     "{% for message in messages %}<turn>{{ message.content }}<end>{% endfor %}"
     "{% if add_generation_prompt %}<turn>{% endif %}"
@@ -45,8 +51,21 @@ def make_model():
         return LlamaForCausalLM(config).eval()
 
 
-def save_tiny_model(folder):
-    make_model().save_pretrained(folder)
+def make_vision_model():
+    """A Qwen3-VL of the same size, in which an image of 8 by 8 pixels is one IMAGE token."""
+    text = {name: getattr(make_model().config, name) for name in ("vocab_size", "hidden_size", "intermediate_size")}
+    text |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
+    text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+    vision = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    vision |= {"patch_size": 4, "num_position_embeddings": 4, "deepstack_visual_indexes": [0]}
+    config = Qwen3VLConfig(text_config=text, vision_config=vision, image_token_id=IMAGE, tie_word_embeddings=True)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return Qwen3VLForConditionalGeneration(config).eval()
+
+
+def save_tiny_model(folder, model=None):
+    (model or make_model()).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return folder
 

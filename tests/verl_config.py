@@ -1,8 +1,22 @@
 """verl's real config, composed as its command line would."""
 
+import re
+import shlex
+
 from hydra import compose, initialize_config_module
+
+from tests.conftest import ROOT
+
+PRESETS = ["cpu", "naive", "no_correction", "no_pruning", "paper", "sft", "sparse"]
 
 
 def verl_config(*overrides):
     with initialize_config_module("verl.trainer.config", version_base=None):
         return compose("ppo_trainer", list(overrides))
+
+
+def launch_arguments(recipe):
+    """The trainer's arguments in the launch line of a recipe's header, with the folder made absolute."""
+    header = (ROOT / f"recipes/{recipe}.yaml").read_text()
+    [line] = re.findall(r"(?:python -m verl\.trainer\.main_ppo|submit\.sh .* --) (.*) \[KEY=VALUE \.\.\.\]", header)
+    return [str(ROOT / "recipes") if word in ("recipes", ".") else word for word in shlex.split(line)]

@@ -41,7 +41,7 @@ def _make_probe() -> Callable[[], str]:
 
         plugins = importlib.metadata.entry_points(group="verl.plugins")
         plugin = next((plugin for plugin in plugins if plugin.name == "orarl"), None)
-        spec = importlib.util.find_spec("orarl")
+        spec = importlib.util.find_spec("orarl") and importlib.util.find_spec("orarl.errors")
         if plugin is None or plugin.dist is None or spec is None or spec.origin is None:
             return "no orarl"
         allowed = os.environ.get("VERL_USE_EXTERNAL_PLUGINS", "auto").strip().lower()

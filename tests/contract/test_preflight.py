@@ -6,10 +6,13 @@ from omegaconf import OmegaConf
 
 from orarl import OraRLError
 from orarl.integrations.verl_plugin import host
-from orarl.integrations.verl_plugin.preflight import _REQUIREMENTS, prepare_launch
+from orarl.integrations.verl_plugin.overrides import adjust_config
+from orarl.integrations.verl_plugin.preflight import prepare_launch
+from orarl.integrations.verl_plugin.requirements import ALWAYS
 from tests.verl_config import verl_config
 
 SELECTED = ("algorithm.adv_estimator=orarl", "actor_rollout_ref.rollout.n=8")
+ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 
 
 @pytest.mark.parametrize(
@@ -18,6 +21,8 @@ SELECTED = ("algorithm.adv_estimator=orarl", "actor_rollout_ref.rollout.n=8")
         (),
         ("trainer.use_v1=false", "++algorithm.orarl.nonsense=1"),
         SELECTED,
+        (*SELECTED, "trainer.use_v1=false", "algorithm.use_kl_in_reward=true"),
+        (*SELECTED, "trainer.use_v1=false", "model_engine=megatron"),
         (*SELECTED, "actor_rollout_ref.rollout.n=3"),
         (*SELECTED, "actor_rollout_ref.rollout.n=1", "++algorithm.orarl.prune=false"),
         (*SELECTED, "actor_rollout_ref.rollout.n=1", "trainer.val_only=true"),
@@ -31,13 +36,13 @@ def test_a_sound_config_is_left_as_it_is(overrides):
 
 def test_every_unsupported_option_is_a_key_of_verl_and_all_are_named_at_once():
     config = verl_config(*SELECTED)
-    for requirement in _REQUIREMENTS:
+    for requirement in ALWAYS:
         value = not requirement.value if isinstance(requirement.value, bool) else "other"
         unset_in_yaml = requirement.key.endswith(("agent_loop_manager_class", "parameter_sync_step"))
         OmegaConf.update(config, requirement.key, value, force_add=unset_in_yaml)
     with pytest.raises(OraRLError) as error:
         prepare_launch(config)
-    assert [line[2:].partition("=")[0] for line in str(error.value).splitlines()[1:]] == [r.key for r in _REQUIREMENTS]
+    assert [line[2:].partition("=")[0] for line in str(error.value).splitlines()[1:]] == [r.key for r in ALWAYS]
 
 
 @pytest.mark.parametrize(
@@ -47,11 +52,46 @@ def test_every_unsupported_option_is_a_key_of_verl_and_all_are_named_at_once():
         ("++algorithm.orarl.keep_positiv=1", r"keep_positiv is not a setting.*keep_positive"),
         ("++algorithm.orarl.rms_min_scale=2", r"algorithm\.orarl\.rms_min_scale must be"),
         ("algorithm.adv_estimator=OraRL", "lower case"),
+        ("++algorithm.orarl.advantages=gpro", "Did you mean grpo"),
+        ("+orarl=[sft,sparse]", "oracle_boost has no meaning with advantages=sft"),
+        ("+orarl=naive algorithm.norm_adv_by_std_in_grpo=false", r"in_grpo=False is not supported.*Set it to True"),
+        ("trainer.use_v1=false skip.rollout.enable=true", r"skip\.rollout\.enable=True"),
+        (f"trainer.use_v1=false model_engine=megatron {ACTOR}.megatron.router_replay.mode=R2", "Set it to disabled"),
+        (f"algorithm.rollout_correction.bypass_mode=true {ROLLOUT}.calculate_log_probs=false", "log_probs=False"),
+        (
+            f"{ACTOR}.policy_loss.loss_mode=bypass_mode "
+            f"+{ACTOR}.policy_loss.rollout_correction.rollout_is_batch_normalize=true",
+            "each micro-batch on its own",
+        ),
+        ("model_engine=megatron +orarl=paper", "freeze_vision_tower=True is not supported"),
+        ("trainer.n_gpus_per_node=3", r"sampler spans 2 GPUs.*= 3\. Lower .*tensor_model_parallel_size"),
+        (f"{ACTOR}.ulysses_sequence_parallel_size=3", "actor spans 3 GPUs"),
     ],
 )
 def test_a_wrong_setting_names_its_fix(override, message):
     with pytest.raises(OraRLError, match=message):
-        prepare_launch(verl_config(*SELECTED, override))
+        prepare_launch(verl_config(*SELECTED, *override.split()))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "key", "value"),
+    [
+        (f"{ACTOR}.loss_agg_mode=seq-mean-token-sum-norm data.max_response_length=77", "actor.loss_scale_factor", 77),
+        ("+orarl=paper", "actor.fsdp_config.use_orig_params", True),
+        (f"trainer.use_v1=false data.train_batch_size=3 {ROLLOUT}.n=4", "rollout.agent.num_workers", 6),
+    ],
+)
+def test_what_the_user_left_open_is_set_and_said_once(overrides, key, value):
+    config = verl_config(*SELECTED, *overrides.split())
+    [change] = adjust_config(config)
+    assert change.startswith(f"actor_rollout_ref.{key}={value}, because")
+    assert OmegaConf.select(config.actor_rollout_ref, key) == value
+    assert adjust_config(config) == []
+
+
+def test_a_loss_that_depends_on_the_micro_batches_is_pointed_out(caplog):
+    prepare_launch(verl_config(*SELECTED, f"{ACTOR}.policy_loss.loss_mode=kl_cov"))
+    assert "the kl_cov loss picks tokens within a micro-batch" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -6,36 +6,60 @@ import subprocess
 import sys
 
 import pytest
+from verl.trainer.ppo.ray_trainer import RayPPOTrainer
 from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 
-from orarl.integrations.verl_plugin.batch_sizes import Split
-from orarl.integrations.verl_plugin.trainer_v1 import OraRLTrainer
+from orarl.integrations.verl_plugin.layout import Split
+from orarl.integrations.verl_plugin.trainer_base import OraRLStages
+from orarl.integrations.verl_plugin.trainer_legacy import LegacyTrainer
+from orarl.integrations.verl_plugin.trainer_v1 import V1Trainer
+from orarl.integrations.verl_plugin.worker import Actor
 from tests.verl_config import verl_config
 
 OVERRIDDEN = {
-    "__init__": ["config"],
-    "_init_dataloader": [],
-    "_submit_batch_to_rollout": ["batch"],
-    "_step_once": ["metrics", "timing_raw", "sample_batch_size"],
-    "_balance_batch": ["batch", "metrics", "logging_prefix", "keep_minibatch"],
-    "_get_required_batch_multiple": ["dp_size"],
-    "_compute_old_log_prob": ["batch", "metrics"],
-    "_compute_ref_log_prob": ["batch", "metrics"],
-    "_compute_advantage": ["batch", "metrics"],
-    "_update_actor": ["batch", "metrics"],
+    V1Trainer: {
+        "_init_dataloader": [],
+        "_init_resource_pool_mgr": [],
+        "fit": ["agent_loop_manager"],
+        "_submit_batch_to_rollout": ["batch"],
+        "_step_once": ["metrics", "timing_raw", "sample_batch_size"],
+        "_balance_batch": ["batch", "metrics", "logging_prefix", "keep_minibatch"],
+        "_compute_old_log_prob": ["batch", "metrics"],
+        "_compute_ref_log_prob": ["batch", "metrics"],
+        "_compute_advantage": ["batch", "metrics"],
+        "_update_actor": ["batch", "metrics"],
+    },
+    LegacyTrainer: {
+        "fit": [],
+        "_load_checkpoint": [],
+        "_validate": ["merged"],
+        "_get_gen_batch": ["batch"],
+        "_balance_batch": ["batch", "metrics", "logging_prefix", "keep_minibatch"],
+        "_compute_old_log_prob": ["batch"],
+        "_compute_ref_log_prob": ["batch"],
+        "_update_actor": ["batch"],
+        "_log_rollout_data": ["batch", "reward_extra_infos_dict", "timing_raw", "rollout_data_dir"],
+    },
+    Actor: {
+        "set_loss_fn": ["loss_fn"],
+        "train_batch": ["data"],
+        "_postprocess_output": ["output", "global_token_num", "delta_time", "forward_only", "images_seqlens"],
+    },
 }
 
 
-def test_the_methods_that_we_override_have_the_signatures_that_we_expect():
-    ours = [name for name, value in vars(OraRLTrainer).items() if inspect.isfunction(value)]
-    stock = {name: getattr(PPOTrainerSync, name) for name in ours if hasattr(PPOTrainerSync, name)}
-    assert {name: list(inspect.signature(method).parameters)[1:] for name, method in stock.items()} == OVERRIDDEN
+@pytest.mark.parametrize("ours", OVERRIDDEN)
+def test_the_methods_that_we_override_have_the_signatures_that_we_expect(ours):
+    base = ours.__bases__[-1]
+    names = [name for name in vars(ours) | vars(OraRLStages) if not name.startswith("__") and name != "_abc_impl"]
+    stock = {name: getattr(base, name) for name in names if hasattr(base, name)}
+    assert {name: list(inspect.signature(method).parameters)[1:] for name, method in stock.items()} == OVERRIDDEN[ours]
 
 
-@pytest.mark.parametrize(("estimator", "expected"), [("grpo", PPOTrainerSync), ("orarl", OraRLTrainer)])
-def test_only_the_switch_chooses_our_trainer(estimator, expected):
-    config = verl_config(f"algorithm.adv_estimator={estimator}", "actor_rollout_ref.rollout.n=8")
-    assert type(PPOTrainerSync(config)) is expected
+@pytest.mark.parametrize(("stock", "ours"), [(PPOTrainerSync, V1Trainer), (RayPPOTrainer, LegacyTrainer)])
+def test_only_the_switch_chooses_our_trainer(stock, ours):
+    configs = [verl_config(f"algorithm.adv_estimator={estimator}") for estimator in ("grpo", "orarl")]
+    assert [type(stock.__new__(stock, config=config)) for config in configs] == [stock, ours]
 
 
 @pytest.mark.parametrize(
@@ -69,5 +93,5 @@ print(json.dumps([loaded, type(get_platform()).__module__, list(_ROLLOUT_REGISTR
     output = subprocess.check_output([sys.executable, "-c", code], text=True)
     loaded, platform, rollouts = json.loads(output.splitlines()[-1])
     assert "orarl.integrations.verl_plugin.entry" in loaded
-    assert [name for name in loaded if "verl_cpu." in name or "trainer_v1" in name or "algorithm" in name] == []
+    assert [name for name in loaded if "verl_cpu." in name or "trainer_" in name or "algorithm" in name] == []
     assert {name.partition(".")[0] for name in [platform, *rollouts]} == {"verl"}

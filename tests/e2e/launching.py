@@ -74,10 +74,19 @@ class Run:
         return [torch.tensor(line["gradient"]) for line in self.read("gradients.jsonl") if line["step"] == step]
 
 
+def probe_variables(folder):
+    return {
+        "PYTHONPATH": str(PROBES),
+        "PROBE_DIR": str(folder),
+        "RAY_DEDUP_LOGS": "0",
+        "VERL_FILE_LOGGER_PATH": str(folder / "metrics.jsonl"),
+        "HF_DATASETS_CACHE": str(folder),
+    }
+
+
 def run_verl(folder, *arguments, python=sys.executable, **variables):
     with local_ray_environment() as environment, (folder / "verl.log").open("w") as log:
-        environment |= {"PYTHONPATH": str(PROBES), "PROBE_DIR": str(folder), "RAY_DEDUP_LOGS": "0", **variables}
-        environment |= {"VERL_FILE_LOGGER_PATH": str(folder / "metrics.jsonl"), "HF_DATASETS_CACHE": str(folder)}
+        environment |= probe_variables(folder) | variables
         command = [python, "-m", "verl.trainer.main_ppo", *arguments]
         process = subprocess.run(command, cwd=folder, env=environment, stdout=log, stderr=log, timeout=1500)
     return Run(folder, process.returncode, (folder / "verl.log").read_text(errors="replace"))

@@ -57,7 +57,7 @@ def model_after_update(rows):
     return model
 
 
-def assert_scored_by(model, rows, field):
+def assert_scored_by(model, rows, field, tolerance=1e-4):
     assert rows
     for row in rows:
-        assert row[field] == pytest.approx(log_probs(model, row).tolist(), abs=1e-4)
+        assert row[field] == pytest.approx(log_probs(model, row).tolist(), abs=tolerance)

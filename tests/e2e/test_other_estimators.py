@@ -4,7 +4,7 @@ from statistics import fmean, stdev
 
 import pytest
 
-from tests.e2e.launching import CUSTOM_REWARD, train_tiny_model
+from tests.e2e.launching import CUSTOM_REWARD, LEGACY, V1, train_tiny_model
 from tests.e2e.reference import assert_scored_by, log_probs, model_after_update, trained_advantages
 from tests.tiny_model import make_model
 from tests.verl_data import row
@@ -12,12 +12,13 @@ from tests.verl_data import row
 ROWS = [row("mine", f"Say {truth}.", truth, index=0, split="train", oracle=f"={truth}") for truth in ("a", "bb")]
 
 
-def test_grpo_is_stock(tmp_path):
+@pytest.mark.parametrize("trainer", [V1, pytest.param(LEGACY, marks=pytest.mark.slow)])
+def test_grpo_is_stock(tmp_path, trainer):
     run = train_tiny_model(
-        tmp_path, ROWS, "algorithm.adv_estimator=grpo", "actor_rollout_ref.rollout.n=8", CUSTOM_REWARD
+        tmp_path, ROWS, trainer, "algorithm.adv_estimator=grpo", "actor_rollout_ref.rollout.n=8", CUSTOM_REWARD
     )
     scores = {key: rollout["score"] for key, rollout in run.rollouts(1).items()}
-    groups = {uid: [scores[uid, session] for session in range(8)] for uid, _ in scores}
+    groups = {prompt: [scores[prompt, session] for session in range(8)] for prompt, _ in scores}
     expected = {key: (score - fmean(groups[key[0]])) / stdev(groups[key[0]]) for key, score in scores.items()}
     [first], [second] = run.calls("train", 1), run.calls("train", 2)
     assert trained_advantages(first) == pytest.approx(expected, abs=1e-4)
@@ -26,6 +27,7 @@ def test_grpo_is_stock(tmp_path):
     assert [name for name in run.metrics(1) if "orarl" in name] == []
 
 
+@pytest.mark.slow
 def test_ppo_trains_a_critic_and_a_lora_adapter(tmp_path):
     run = train_tiny_model(
         tmp_path,

@@ -1,32 +1,13 @@
-"""Each recipe, through the launch line in its header."""
+"""The recipe that runs without a GPU, through the launch line in its header."""
 
 import json
-import re
-import shlex
-import subprocess
-import sys
 
 import pandas
 import pytest
-from omegaconf import OmegaConf
-from verl.utils.config import validate_config
 
-from tests.conftest import ROOT
 from tests.e2e.launching import run_verl
+from tests.verl_config import launch_arguments
 from tests.verl_data import gsm8k_row
-
-
-def launch_arguments(name):
-    header = (ROOT / f"recipes/{name}.yaml").read_text()
-    [line] = re.findall(r"python -m verl\.trainer\.main_ppo (.*)", header)
-    return [str(ROOT / word) if word == "recipes" else word for word in shlex.split(line)]
-
-
-def test_the_gpu_recipe_passes_the_checks_of_verl_and_ours():
-    command = [sys.executable, "-m", "verl.trainer.main_ppo", *launch_arguments("gsm8k"), "--cfg", "job"]
-    config = OmegaConf.create(subprocess.check_output(command, text=True))
-    assert config.algorithm.adv_estimator == "orarl"
-    validate_config(config, use_reference_policy=False, use_critic=False)
 
 
 @pytest.mark.slow

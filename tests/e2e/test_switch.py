@@ -1,21 +1,18 @@
 """The main job: one switch on a GRPO command written for GPUs, from the built wheel, outside the checkout."""
 
-import shutil
 import subprocess
-import sys
-import sysconfig
-import venv
 from pathlib import Path
 from statistics import fmean
 
 import pytest
 
 from orarl import OraRLConfig
-from tests.conftest import ROOT
+from tests.e2e.installing import make_environment
 from tests.e2e.launching import CUSTOM_REWARD, LEGACY, V1, train_tiny_model
 from tests.e2e.probes.reward import grade
 from tests.e2e.reference import assert_scored_by, log_probs, model_after_update, planned_advantages, trained_advantages
 from tests.tiny_model import END, make_model, make_tokenizer
+from tests.verl_config import PRESETS
 from tests.verl_data import row
 
 N = 8
@@ -32,23 +29,9 @@ CASES = {
 ORACLES = {truth: text for truth, (_, text) in CASES.items() if text}
 
 
-def install_wheel(folder):
-    """A new environment with the built wheel. It borrows this one's other packages, but not its editable install."""
-    source = shutil.copytree(ROOT, folder / "source", ignore=shutil.ignore_patterns(".*", "build", "outputs", "*-info"))
-    subprocess.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, source], check=True)
-    shutil.rmtree(source)
-    venv.create(folder / "env", symlinks=True)
-    python, [wheel] = folder / "env/bin/python", folder.glob("*.whl")
-    pip = [sys.executable, "-m", "pip", "--python", python]
-    subprocess.run([*pip, "install", "--no-deps", "--no-index", "--disable-pip-version-check", wheel], check=True)
-    [packages] = folder.glob("env/lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    return python
-
-
 @pytest.fixture(scope="module")
-def python(tmp_path_factory):
-    return install_wheel(tmp_path_factory.mktemp("wheel"))
+def python(tmp_path_factory, wheel):
+    return make_environment(tmp_path_factory.mktemp("environment"), wheel)
 
 
 @pytest.fixture(scope="module", params=[V1, LEGACY])
@@ -78,11 +61,12 @@ def run(tmp_path_factory, python, request):
     )
 
 
-def test_the_wheel_is_typed_and_has_the_command(python):
+def test_the_wheel_is_typed_and_has_the_command_and_the_presets(python):
     code = "import orarl; print(orarl.__file__)"
     package = Path(subprocess.check_output([python, "-c", code], cwd=python.parent, text=True).strip()).parent
     assert python.parents[1] in package.parents
     assert (package / "py.typed").exists()
+    assert sorted(path.stem for path in package.glob("configs/orarl/*.yaml")) == PRESETS
     assert subprocess.check_output([python.parent / "orarl", "--version"], text=True).startswith("orarl ")
 
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from orarl import OraRLError
-from orarl.integrations.oracle_row import Fault, OracleLedger, build_oracle
+from orarl.integrations.oracle_row import Fault, OracleLedger, build_oracle, refuse_mostly_bad
 from orarl.integrations.oracle_text import OracleText
 from orarl.integrations.turns import TurnEnd, find_turn_end
 from tests.tiny_model import END, SPECIAL, make_tokenizer
@@ -37,12 +37,13 @@ def test_the_bottom_of_the_range_rejects_an_oracle(score, fault):
 def test_mostly_bad_oracles_stop_the_first_step_with_an_example_and_the_fix():
     oracles = [oracle("a").scored(1, 0), oracle("b", "second").scored(0, 0), oracle("c").scored(0, 0)]
     with pytest.raises(OraRLError, match=r"2 of the first step's 3.*\[second\] the oracle 'b'.*scored 0.*template"):
-        OracleLedger().record(oracles)
+        refuse_mostly_bad(oracles)
+    refuse_mostly_bad(oracles[:2])  # half is not most
 
 
-def test_later_bad_oracles_are_counted_each_time_and_named_once(caplog):
+def test_bad_oracles_are_counted_each_time_and_named_once(caplog):
     ledger, long = OracleLedger(), oracle("abcd", "long one")
-    first = ledger.record([oracle("a").scored(0.5, 0), long])  # half is not most
+    first = ledger.record([oracle("a").scored(0.5, 0), long])
     assert (first["orarl/oracles_too_long"], first["orarl/oracle_score_mean"]) == (1, 0.5)
     assert ledger.record([long, long])["orarl/oracles_too_long"] == 2
     assert caplog.text.count("[long one]") == 1

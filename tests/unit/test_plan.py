@@ -140,3 +140,17 @@ def test_columns_may_be_arrays_or_tensors(convert):
 def test_bad_batches_are_refused_by_name(rewards, ids, is_oracle, message):
     with pytest.raises(OraRLError, match=message):
         plan_step(rewards, list(ids), is_oracle, OraRLConfig())
+
+
+def test_the_naive_baseline_standardises_the_oracle_with_its_group():
+    config = OraRLConfig(advantages="grpo", prune=False, correct=False)
+    plan = plan_step([0, 0.5, 1, 0.3, 0.3], list("aaabb"), [False, False, True, False, False], config)
+    assert plan.keep.tolist() == [0, 1, 2, 3, 4]
+    assert plan.advantages == pytest.approx([-1, 0, 1, 0, 0], abs=1e-5)
+
+
+def test_sft_keeps_the_oracles_alone():
+    config = OraRLConfig(advantages="sft")
+    plan = plan_step([0.9, 0.4, 0.2], list("aab"), [False, True, False], config)
+    assert (plan.keep.tolist(), plan.advantages.tolist()) == ([1], [1])
+    assert plan_step([0.9], ["a"], [False], config).metrics["orarl/kept_rows"] == 0

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from orarl import OraRLConfig, OraRLError, plan_step
-from orarl.config import read_settings
 from orarl.integrations.oracle_row import Oracle
 from orarl.integrations.oracle_text import OracleText
 from orarl.integrations.planner import Planner, Prompt
@@ -10,15 +9,17 @@ from orarl.integrations.planner import Planner, Prompt
 GOOD = ([0.1, 0.9, 0.4, 0.2], 1.0)
 
 
-def plan(*groups, ranges=None, max_penalty=0, **settings):
+def plan(*groups, ranges=None, max_penalty=0, step=1, penalties=0):
     """Each group is its rollouts' scores and its oracle's, or None where that row never came back."""
     ranges = ranges or [(0, 1)] * len(groups)
     prompts = [Prompt(Oracle(f"sample {n}", OracleText("a", "a test"), [5]), r) for n, r in enumerate(ranges)]
     rows = [(number, False, score) for number, (scores, _) in enumerate(groups) for score in scores]
     rows += [(number, True, score) for number, (_, score) in enumerate(groups) if score is not None]
     numbers, flags, scores = zip(*rows, strict=True)
-    planner = Planner(read_settings(settings), max_penalty)
-    return planner.plan(prompts, np.array(numbers), flags, np.array(scores, float))
+    screened = Planner(OraRLConfig(), max_penalty).screen(
+        prompts, np.array(numbers), flags, np.array(scores, float), step
+    )
+    return screened.plan(np.array(penalties))
 
 
 @pytest.mark.parametrize("bad_score", [0, None])
@@ -36,11 +37,25 @@ def test_a_beaten_oracle_stays_and_is_counted():
     assert result.metrics["orarl/oracles_beaten"] == 1
 
 
-def test_each_group_has_its_scorer_s_range_unless_the_user_sets_one():
+def test_each_group_has_its_own_range():
     signed = ([2 * score - 1 for score in GOOD[0]], 1.0)
     expected = plan(GOOD, GOOD).advantages
     assert plan(GOOD, signed, ranges=[(0, 1), (-1, 1)]).advantages == pytest.approx(expected)
-    assert plan(signed, signed, reward_range=[-1, 1]).advantages == pytest.approx(expected)
+
+
+def test_a_kl_penalty_moves_the_rewards_within_their_range_and_rejects_no_oracle():
+    penalties = np.array([0.4, 0.2, -0.6, 0, 2.5])
+    result = plan(([2 * score - 1 for score in GOOD[0]], 1.0), ranges=[(-1, 1)], penalties=penalties)
+    scores = np.array([*GOOD[0], 1])
+    expected = plan_step(scores - penalties / 2, [0] * 5, [False] * 4 + [True], OraRLConfig(), scores=scores)
+    assert result.advantages == pytest.approx(expected.advantages)
+    assert result.metrics["orarl/oracles_rejected"] == 0
+
+
+def test_mostly_bad_oracles_stop_only_a_run_s_first_step_and_not_a_resumed_one():
+    with pytest.raises(OraRLError, match="1 of the first step's 1 oracles"):
+        plan((GOOD[0], 0))
+    assert plan((GOOD[0], 0), step=3).metrics["orarl/oracles_rejected"] == 1
 
 
 def test_a_length_penalty_widens_the_range_and_lets_no_wrong_oracle_in():

@@ -28,11 +28,17 @@ class PromptBuilder:
         self._turn_end = find_turn_end(tokenizer, generation_config)
         self._in_think_block = starts_in_think_block(tokenizer, config.data.apply_chat_template_kwargs)
         self._warned_of_open_block = False
+        self._needed_samples = 1 if config.trainer.val_only else config.data.train_batch_size
         self._max_tokens = config.actor_rollout_ref.rollout.response_length
         self._scorer = _load_scorer(config)
 
     def check(self, dataset: Any) -> None:
-        """Refuse what the schema and the first sample show to be wrong with the data as a whole."""
+        """Refuse what its size, its schema and its first sample show to be wrong with the data as a whole."""
+        if len(dataset) < self._needed_samples:
+            raise OraRLError(
+                f"data.train_batch_size={self._needed_samples} exceeds the {len(dataset)} training samples, "
+                "so no step would run. Lower it."
+            )
         # A sample whose extra_info is null lacks that column's fields. A custom data set may have no schema.
         schema = getattr(getattr(dataset, "dataframe", None), "features", {})
         first = dataset[0]

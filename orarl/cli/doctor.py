@@ -1,0 +1,54 @@
+"""`orarl doctor`: prints a line for each check of a training command, up to the first that fails."""
+
+import contextlib
+import importlib.util
+import io
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import TextIO
+
+from orarl.errors import OraRLError
+
+
+def run_doctor(config_dir: str | None, config_name: str | None, overrides: Sequence[str], samples: int | None) -> int:
+    """Returns the exit status."""
+    report = sys.stdout
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # a reward function that calls Ray must not start one
+    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    try:
+        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():  # verl's own chatter
+            warnings.filterwarnings("ignore", module="verl|ray|torch|hydra")
+            for verdict, text in _findings(config_dir, config_name, overrides, samples):
+                _show(report, verdict, text)
+    except Exception as error:  # verl, Hydra and the user's own files refuse bad input with every kind of error
+        _show(report, "FAIL", _explain(error))
+        return 1
+    return 0
+
+
+def _findings(
+    config_dir: str | None, config_name: str | None, overrides: Sequence[str], samples: int | None
+) -> Iterator[tuple[str, str]]:
+    if importlib.util.find_spec("verl") is None:
+        raise OraRLError("verl is not installed. Install this package with its extra: pip install '.[verl]'")
+    from orarl.integrations.verl_plugin import doctor
+
+    yield from doctor.check_installation()
+    if config_dir or config_name or overrides:
+        config = doctor.compose_config(config_dir, config_name or "ppo_trainer", overrides)
+        yield from doctor.check_run(config, samples)
+    else:
+        yield "warn", "No run was checked. To check one, add the overrides of its training command."
+
+
+def _explain(error: BaseException) -> str:
+    """Hydra wraps the error that says what is wrong in one that says where."""
+    text = str(error) if isinstance(error, OraRLError) else f"{type(error).__name__}: {error}"
+    cause = error.__cause__
+    return text if cause is None or str(cause) in text else f"{text}\n{_explain(cause)}"
+
+
+def _show(report: TextIO, verdict: str, text: str) -> None:
+    print(f"{verdict:<6}" + text.replace("\n", "\n" + " " * 6), file=report, flush=True)

@@ -1,0 +1,107 @@
+"""The checks behind `orarl doctor`: those that the trainer makes at its start, on more of the data."""
+
+import importlib
+import logging
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from hydra import compose, initialize_config_dir, initialize_config_module
+from omegaconf import DictConfig, OmegaConf
+
+from orarl.errors import OraRLError
+from orarl.integrations.oracle_row import refuse_mostly_bad
+from orarl.integrations.planner import Prompt
+from orarl.integrations.verl_plugin import host
+
+_VERL_CONFIGS = "verl.trainer.config"
+_BAD_ORACLES_SHOWN = 10
+
+Finding = tuple[str, str]  # a verdict, `ok` or `warn`, and a sentence. A check that fails raises.
+
+
+def check_installation() -> Iterator[Finding]:
+    importlib.import_module("verl")
+    host.require_supported()
+    packages = ", ".join(f"{name} {version(name)}" for name in ("orarl", "verl", "torch", "transformers", "ray"))
+    yield "ok", f"Versions: {packages}, Python {sys.version.split()[0]}."
+    host.require_loaded([f"algorithm.adv_estimator={host.ESTIMATOR}"])
+    for trainer in ("trainer_v1", "trainer_legacy"):
+        importlib.import_module(f"{__package__}.{trainer}")
+    yield "ok", "Plugin: verl loads it."
+
+
+def compose_config(folder: str | None, name: str, overrides: Sequence[str]) -> DictConfig:
+    """The config that the trainer would make of the same arguments."""
+    if folder is None:
+        with initialize_config_module(_VERL_CONFIGS, version_base=None):
+            return compose(name, list(overrides))
+    with initialize_config_dir(str(Path(folder).resolve()), version_base=None):
+        return compose(name, [f"hydra.searchpath=[pkg://{_VERL_CONFIGS}]", *overrides])
+
+
+def check_run(config: DictConfig, samples: int | None) -> Iterator[Finding]:
+    """`samples` bounds how many oracles are scored."""
+    from verl.trainer.ppo.utils import create_rl_dataset, need_reference_policy
+    from verl.utils.config import omega_conf_to_dataclass, validate_config
+
+    from orarl.integrations.verl_plugin.arithmetic import describe_step
+    from orarl.integrations.verl_plugin.data_check import score_first_oracles
+    from orarl.integrations.verl_plugin.overrides import adjust_config
+    from orarl.integrations.verl_plugin.preflight import check_config
+    from orarl.integrations.verl_plugin.prompts import PromptBuilder
+
+    if not host.is_selected(config):
+        raise OraRLError(f"These overrides do not select the method. Add algorithm.adv_estimator={host.ESTIMATOR}.")
+    validate_config(config, use_reference_policy=need_reference_policy(config), use_critic=False)
+    OmegaConf.resolve(config)
+    omega_conf_to_dataclass(config.actor_rollout_ref.rollout)  # checks itself
+    settings = check_config(config)
+    yield "ok", "Settings: verl and the method accept them."
+    for change in adjust_config(config):
+        yield "ok", f"The trainer will use {change}"
+    yield "ok", f"Batches: {describe_step(config, settings.method)}"
+
+    model = omega_conf_to_dataclass(config.actor_rollout_ref.model)  # reads the tokenizer and configs, and no weights
+    filters, config.data.filter_overlong_prompts = config.data.filter_overlong_prompts, False  # it would read every row
+
+    def load(files: Any, limit: int) -> Any:
+        return create_rl_dataset(files, config.data, model.tokenizer, model.processor, max_samples=limit)
+
+    dataset = load(config.data.train_files, config.data.train_max_samples)
+    validation = load(config.data.val_files, config.data.val_max_samples)
+    builder = PromptBuilder(config, settings, model.tokenizer, model.generation_config)
+    builder.check(dataset)
+    note = ", before overlong prompts are filtered" * filters
+    yield "ok", f"Data: {len(dataset)} training and {len(validation)} validation samples{note}."
+
+    logging.getLogger("orarl.integrations").setLevel(logging.WARNING)
+    prompts = score_first_oracles(config, builder, dataset, model.tokenizer, samples or len(dataset))
+    refuse_mostly_bad([prompt.oracle for prompt in prompts[: config.data.train_batch_size]])
+    refuse_mostly_bad([prompt.oracle for prompt in prompts], "the first")
+    yield from _describe_oracles(prompts, len(dataset))
+
+
+def _describe_oracles(prompts: Sequence[Prompt], total: int) -> Iterator[Finding]:
+    good = [prompt for prompt in prompts if prompt.oracle.fault is None]
+    bad = [prompt.oracle for prompt in prompts if prompt.oracle.fault is not None]
+    scores = [prompt.oracle.score or 0.0 for prompt in good]
+    checked = f"all {total}" if len(prompts) == total else f"the first {len(prompts)} (--samples all checks {total})"
+    yield "ok", f"Oracles: {len(good)} of {checked} are usable, with a mean score of {fmean(scores):.3g}."
+    yield "ok", f"For example, {good[0].oracle}."
+
+    if bad:
+        counts = Counter(oracle.fault.value.replace("_", " ") for oracle in bad if oracle.fault)
+        faults = ", ".join(f"{count} {fault}" for fault, count in counts.items())
+        lines = [f"{oracle}." for oracle in bad[:_BAD_ORACLES_SHOWN]]
+        lines += [f"... and {len(bad) - len(lines)} more."] * (len(bad) > len(lines))
+        yield "warn", "\n- ".join([f"{len(bad)} of the groups will train without an oracle ({faults}):", *lines])
+    if low := [p for p, score in zip(good, scores, strict=True) if score < p.reward_range[1] - 1e-6]:
+        worst = min(low, key=lambda prompt: prompt.oracle.score or 0.0)
+        yield "warn", f"{len(low)} usable oracle(s) score below the top of reward_range. The lowest: {worst.oracle}."
+    if high := [p for p, score in zip(good, scores, strict=True) if score > p.reward_range[1] + 1e-6]:
+        yield "warn", f"{len(high)} oracle(s) score above algorithm.orarl.reward_range; widen it. {high[0].oracle}."

@@ -1,0 +1,45 @@
+# NOT RUN: this example has never been applied to a Kubernetes cluster.
+#
+# paper_multinode.yaml as a KubeRay job. It assumes an image with verl, vLLM, orarl and this repository's recipes in
+# /opt/recipes, and a ReadWriteMany claim named `shared`.
+#
+#   kubectl apply -f recipes/kuberay/rayjob.yaml
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: orarl-paper
+spec:
+  entrypoint: python -m verl.trainer.main_ppo --config-dir /opt/recipes --config-name paper_multinode
+  backoffLimit: 2  # a retry resumes from the last checkpoint
+  shutdownAfterJobFinishes: true
+  rayClusterSpec:
+    headGroupSpec:
+      rayStartParams:
+        num-cpus: "0"  # keeps verl's workers off the head
+      template:
+        spec:
+          containers:
+            - name: head
+              image: YOUR_IMAGE
+              resources:
+                limits: {cpu: 8, memory: 32Gi}
+              volumeMounts: &mounts
+                - {name: shared, mountPath: /shared}
+          volumes: &volumes
+            - name: shared
+              persistentVolumeClaim: {claimName: shared}
+    workerGroupSpecs:
+      - groupName: gpu
+        replicas: 4
+        minReplicas: 4
+        maxReplicas: 4
+        rayStartParams: {}
+        template:
+          spec:
+            containers:
+              - name: worker
+                image: YOUR_IMAGE
+                resources:
+                  limits: {cpu: 64, memory: 512Gi, nvidia.com/gpu: 8}
+                volumeMounts: *mounts
+            volumes: *volumes

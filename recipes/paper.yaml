@@ -1,0 +1,37 @@
+# The paper's recipe for a video model of 4B, with its vision tower frozen, for one node of 8 GPUs. It has never run on
+# a GPU or on video. The model and the lengths are our choice. The data is Parquet in verl's layout, with a `videos`
+# column and one of orarl's tasks as `data_source`.
+#
+#   python -m verl.trainer.main_ppo --config-dir recipes --config-name paper [KEY=VALUE ...]
+defaults:
+  - ppo_trainer
+  - orarl/paper
+  - _self_
+
+data:
+  train_files: ${oc.env:HOME}/data/video/train.parquet
+  val_files: ${oc.env:HOME}/data/video/val.parquet
+  max_prompt_length: 16384
+  max_response_length: 512
+
+reward:
+  custom_reward_function:
+    path: pkg://orarl
+
+actor_rollout_ref:
+  model:
+    path: Qwen/Qwen3-VL-4B-Instruct
+  rollout:
+    name: vllm
+    tensor_model_parallel_size: 1
+    max_model_len: 16896
+  actor:
+    strategy: fsdp2
+    use_dynamic_bsz: true
+    ppo_max_token_len_per_gpu: 33792  # two rows of the full length
+
+trainer:
+  experiment_name: paper_orarl
+  logger: [console]
+  test_freq: 50
+  save_freq: 50

@@ -1,0 +1,121 @@
+"""`orarl doctor`, on a model folder that has no weights."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import ray
+
+from orarl.cli.main import main
+from tests.e2e.launching import CUSTOM_REWARD, write_inputs
+from tests.verl_config import launch_arguments
+from tests.verl_data import STOCK_ROWS, row
+
+FILES = "actor_rollout_ref.model.path=model", "data.train_files=train.parquet", "data.val_files=val.parquet"
+RUN = (*launch_arguments("gsm8k"), *FILES, "data.train_batch_size=2", "data.shuffle=false")
+
+
+def samples(*oracles):
+    return [row("mine", "?", "a", index=index, split="train", oracle=oracle) for index, oracle in enumerate(oracles)]
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path)
+    monkeypatch.setattr(os, "environ", {**os.environ, "PROBE_DIR": str(tmp_path), "HF_DATASETS_CACHE": str(tmp_path)})
+
+    def write_without_weights(rows):
+        write_inputs(tmp_path, rows)
+        (tmp_path / "model/model.safetensors").unlink()
+
+    return write_without_weights
+
+
+@pytest.fixture
+def doctor(write, capsys):
+    def run(rows, *arguments):
+        write(rows)
+        status = main(["doctor", *arguments])
+        assert not ray.is_initialized()
+        return status, capsys.readouterr().out
+
+    return run
+
+
+def test_the_command_checks_a_cpu_run_and_leaves_nothing_behind(write, tmp_path):
+    write([sample for sample, _ in STOCK_ROWS])
+    overrides = (
+        "+orarl=cpu",
+        "trainer.n_gpus_per_node=2",
+        "data.train_batch_size=3",
+        "++algorithm.orarl.keep_negative=1",
+    )
+    command = [Path(sys.executable).with_name("orarl"), "doctor", "actor_rollout_ref.rollout.n=3", *RUN, *overrides]
+    result = subprocess.run(command, env=os.environ, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert [line.split()[0] for line in result.stdout.splitlines()] == ["ok"] * 7
+    assert "1 update(s) of 9 rows on 2 rank(s), with 1 of padding" in result.stdout
+    assert "4 of all 4 are usable, with a mean score of 1." in result.stdout
+    assert not (tmp_path / "outputs").exists()
+
+
+def test_without_a_run_it_checks_the_installation(capsys):
+    assert main(["doctor"]) == 0
+    assert [line.split()[:2] for line in capsys.readouterr().out.splitlines()] == [
+        ["ok", "Versions:"],
+        ["ok", "Plugin:"],
+        ["warn", "No"],
+    ]
+
+
+@pytest.mark.parametrize("manager", ["naive", "dapo", "remote"])
+def test_a_few_bad_oracles_are_named_and_pass(doctor, manager):
+    rows = samples("=a", "=a", "wrong", "x" * 1024, "raise", "weak", "=a")
+    status, report = doctor(rows, *RUN, CUSTOM_REWARD, f"reward.reward_manager.name={manager}")
+    assert status == 0, report
+    assert "3 of the groups will train without an oracle (2 rejected, 1 too long)" in report
+    for text in ("index 2", "takes 1025 tokens", "could not be scored", "The lowest: [mine, index 5"):
+        assert text in report
+
+
+def test_it_says_when_it_has_not_read_everything(doctor):
+    rows = samples("=a", "=a", "wrong", "wrong", "wrong")
+    status, report = doctor(rows, *RUN, CUSTOM_REWARD, "--samples", "2")
+    assert (status, "2 of the first 2 (--samples all checks 5)" in report) == (0, True)
+    status, report = doctor(rows, "--samples=all", *RUN, CUSTOM_REWARD)
+    assert (status, "3 of the first 5 oracles are unusable" in report) == (1, True)
+
+
+def test_the_user_s_reward_range_replaces_that_of_verl_s_scorer(doctor):
+    rows = [row("math_dapo", "?", "34", oracle=text) for text in ("Answer: 34", "Answer: 0")]
+    assert "1 of all 2 are usable" in doctor(rows, *RUN)[1]
+    report = doctor(rows, *RUN, "++algorithm.orarl.reward_range=[-2,0]")[1]
+    assert "2 of all 2 are usable" in report
+    assert "1 oracle(s) score above" in report
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("algorithm.adv_estimator=grpo", "Add algorithm.adv_estimator=orarl"),
+        ("++algorithm.orarl.prun=false", "Did you mean prune?"),
+        ("trainer.nnode=2", "trainer.nnode"),
+        ("+orarl=papr", "Could not find 'orarl/papr'"),
+        ("algorithm.filter_groups.enable=true", "filter_groups.enable=True is not supported"),
+        ("actor_rollout_ref.actor.ppo_mini_batch_size=4", "train_batch_size (2) must be >= actor.ppo_mini_batch_size"),
+        ("actor_rollout_ref.actor.loss_agg_mode=mean", "Invalid loss_agg_mode"),
+        ("data.train_batch_size=4", "data.train_batch_size=4 exceeds the 3 training samples"),
+        ("data.val_files=missing.parquet", "missing.parquet"),
+        ("actor_rollout_ref.model.path=./missing", "./missing"),
+        ("reward.custom_reward_function.name=missing", "missing"),
+        ("++algorithm.orarl.oracle.key=extra_info.oracel", "Did you mean extra_info.oracle?"),
+        ("data.max_response_length=2", "2 of the first step's 2 oracles are unusable"),
+    ],
+)
+def test_a_wrong_command_fails_with_its_cause(doctor, override, message):
+    status, report = doctor(samples("=a", "=a", "=a"), *RUN, CUSTOM_REWARD, override)
+    assert status == 1
+    assert message in report.partition("FAIL")[2]

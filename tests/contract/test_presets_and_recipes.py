@@ -1,0 +1,95 @@
+"""Every preset and recipe, composed by Hydra and checked by verl and by us."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+from omegaconf import OmegaConf
+from verl.trainer.ppo.utils import need_critic, need_reference_policy
+from verl.utils.config import omega_conf_to_dataclass
+
+from orarl import OraRLConfig
+from orarl.integrations.verl_plugin.doctor import compose_config
+from orarl.integrations.verl_plugin.preflight import check_config
+from tests.conftest import ROOT
+from tests.verl_config import PRESETS, launch_arguments, verl_config
+
+RECIPES = sorted(path.stem for path in ROOT.glob("recipes/*.yaml"))
+GRPO_COMMAND = (
+    "actor_rollout_ref.rollout.name=vllm",
+    "actor_rollout_ref.rollout.n=8",
+    "actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=4",
+    "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=4",
+)
+
+
+def validate(config):
+    """Returns the method's settings. This skips our hook, which would turn this process into a CPU launcher."""
+    from verl.utils.config import validate_config
+
+    validate_config.__wrapped__(config, need_reference_policy(config), need_critic(config))
+    omega_conf_to_dataclass(config.actor_rollout_ref.rollout)
+    assert config.algorithm.adv_estimator == "orarl"
+    return check_config(config).method
+
+
+def test_the_list_of_presets_is_complete():
+    assert sorted(path.stem for path in ROOT.glob("configs/orarl/*.yaml")) == PRESETS
+
+
+@pytest.mark.parametrize(
+    ("presets", "changes"),
+    [
+        ("paper", {}),
+        ("no_pruning", {"prune": False}),
+        ("no_correction", {"correct": False}),
+        ("naive", {"advantages": "grpo", "prune": False, "correct": False}),
+        ("sft", {"advantages": "sft"}),
+        ("sparse", {"oracle_boost": 1}),
+        ("[paper,no_pruning,no_correction,sparse]", {"prune": False, "correct": False, "oracle_boost": 1}),
+    ],
+)
+def test_a_preset_selects_the_method_and_changes_only_its_own_settings(presets, changes):
+    assert validate(verl_config(f"+orarl={presets}", *GRPO_COMMAND)) == replace(OraRLConfig(), **changes)
+
+
+@pytest.mark.parametrize("preset", [name for name in PRESETS if name != "cpu"])
+def test_every_preset_composes_with_the_cpu_and_yields_to_the_command_line(preset):
+    tensor_parallel = "actor_rollout_ref.rollout.tensor_model_parallel_size=1"  # the launch sets it
+    config = verl_config(f"+orarl=[{preset},cpu]", *GRPO_COMMAND, tensor_parallel, "++algorithm.orarl.prune=true")
+    assert validate(config).prune
+    assert (config.trainer.device, config.actor_rollout_ref.rollout.n) == ("cpu", 8)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("use_v1", [True, False])
+def test_a_recipe_s_launch_line_passes_overrides_through_and_has_the_paper_s_settings(recipe, use_v1):
+    _, folder, _, name, *overrides = launch_arguments(recipe)
+    config = compose_config(folder, name, [*overrides, f"trainer.use_v1={use_v1}"])
+    assert (name, config.trainer.use_v1, validate(config)) == (recipe, use_v1, OraRLConfig())
+    actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
+    assert (rollout.n, rollout.top_p, actor.optim.weight_decay) == (8, 0.85, 0)
+    assert actor.ppo_mini_batch_size == config.data.train_batch_size
+    assert actor.freeze_vision_tower == recipe.startswith("paper")
+    assert actor.optim.lr == (1e-6 if config.trainer.nnodes > 1 else 2e-6)
+
+
+def test_the_trainer_composes_what_the_doctor_does_even_beside_a_folder_named_orarl(tmp_path):
+    (tmp_path / "orarl").mkdir()
+    arguments = [*launch_arguments("paper_multinode"), "+orarl=sparse"]
+    command = [sys.executable, "-m", "verl.trainer.main_ppo", *arguments, "--cfg", "job"]
+    printed = OmegaConf.create(subprocess.check_output(command, cwd=tmp_path, text=True))
+    assert OmegaConf.to_container(printed) == OmegaConf.to_container(
+        compose_config(arguments[1], arguments[3], arguments[4:])
+    )
+
+
+def test_the_kuberay_example_is_marked_and_fits_its_recipe():
+    path = ROOT / "recipes/kuberay/rayjob.yaml"
+    assert path.read_text().startswith("# NOT RUN")
+    job = OmegaConf.load(path).spec
+    trainer = compose_config(ROOT / "recipes", job.entrypoint.split()[-1], []).trainer
+    [workers] = job.rayClusterSpec.workerGroupSpecs
+    gpus = workers.template.spec.containers[0].resources.limits["nvidia.com/gpu"]
+    assert (workers.replicas, gpus) == (trainer.nnodes, trainer.n_gpus_per_node)

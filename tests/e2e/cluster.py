@@ -1,0 +1,69 @@
+"""A real Ray cluster on 127.0.0.1, whose nodes each have their own Python environment."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from orarl.integrations.local_ray import local_ray_environment
+from tests.conftest import ROOT
+from tests.e2e.launching import Run, probe_variables
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+class Cluster:
+    def __init__(self, folder, environment, stack):
+        self.folder, self._environment, self._stack = folder, environment, stack
+        self._port, self._dashboard, self._nodes = free_port(), free_port(), 0
+
+    def add_node(self, python):
+        """The first is the head. Each has the slots for one rank of `+orarl=cpu`."""
+        options = [f"--address=127.0.0.1:{self._port}"]
+        if not self._nodes:
+            temporary = self._stack.enter_context(tempfile.TemporaryDirectory())  # socket paths must be short
+            options = ["--head", f"--port={self._port}", f"--temp-dir={temporary}", "--dashboard-host=127.0.0.1"]
+            options += [f"--dashboard-port={self._dashboard}", f"--ray-client-server-port={free_port()}"]
+        options += ["--num-cpus=6", "--num-gpus=1", "--object-store-memory=200000000", "--node-ip-address=127.0.0.1"]
+        options += [f"--dashboard-agent-listen-port={free_port()}", "--min-worker-port=0", "--max-worker-port=0"]
+        self._nodes += 1
+        log = self.folder / f"node-{self._nodes}.log"
+        output = self._stack.enter_context(log.open("w"))
+        command = [python, "-m", "ray.scripts.scripts", "start", "--block", *options]
+        node = subprocess.Popen(command, cwd=self.folder, env=self._with(python), stdout=output, stderr=output)
+        self._stack.callback(node.wait, timeout=120)
+        self._stack.callback(node.terminate)
+        deadline = time.monotonic() + 180
+        while "Ray runtime started" not in log.read_text():
+            assert node.poll() is None, log.read_text()
+            assert time.monotonic() < deadline, log.read_text()
+            time.sleep(0.2)
+
+    def submit(self, *arguments):
+        command = [ROOT / "scripts/submit.sh", "--address", f"http://127.0.0.1:{self._dashboard}", *arguments]
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "timeout": 1500}
+        job = subprocess.run(command, cwd=self.folder, env=self._with(sys.executable), **options)
+        return Run(self.folder, job.returncode, job.stdout)
+
+    def _with(self, python):
+        return self._environment | {"PATH": f"{Path(python).parent}{os.pathsep}{os.environ['PATH']}"}
+
+
+@contextlib.contextmanager
+def start_cluster(folder, *pythons):
+    with local_ray_environment() as environment, contextlib.ExitStack() as stack:
+        del environment["RAY_ADDRESS"]
+        environment |= probe_variables(folder) | {"PYTHONUNBUFFERED": "1"}
+        token = [sys.executable, "-m", "ray.scripts.scripts", "get-auth-token", "--generate"]
+        subprocess.run(token, env=environment, check=True, stdout=subprocess.DEVNULL)  # into the private home
+        cluster = Cluster(folder, environment, stack)
+        for python in pythons:
+            cluster.add_node(python)
+        yield cluster
