@@ -5,6 +5,7 @@ import importlib.util
 import io
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import TextIO
@@ -24,6 +25,8 @@ def run_doctor(config_dir: str | None, config_name: str | None, overrides: Seque
                 _show(report, verdict, text)
     except Exception as error:  # verl, Hydra and the user's own files refuse bad input with every kind of error
         _show(report, "FAIL", _explain(error))
+        if os.environ.get("HYDRA_FULL_ERROR") == "1":
+            traceback.print_exc()
         return 1
     return 0
 

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import ray
@@ -21,11 +22,18 @@ def samples(*oracles):
     return [row("mine", "?", "a", index=index, split="train", oracle=oracle) for index, oracle in enumerate(oracles)]
 
 
+@pytest.fixture(autouse=True)
+def _keep_the_environment():
+    with mock.patch.dict(os.environ):
+        yield
+
+
 @pytest.fixture
 def write(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path)
-    monkeypatch.setattr(os, "environ", {**os.environ, "PROBE_DIR": str(tmp_path), "HF_DATASETS_CACHE": str(tmp_path)})
+    for name in ("PROBE_DIR", "HF_DATASETS_CACHE"):
+        monkeypatch.setenv(name, str(tmp_path))
 
     def write_without_weights(rows):
         write_inputs(tmp_path, rows)
@@ -54,7 +62,7 @@ def test_the_command_checks_a_cpu_run_and_leaves_nothing_behind(write, tmp_path)
         "++algorithm.orarl.keep_negative=1",
     )
     command = [Path(sys.executable).with_name("orarl"), "doctor", "actor_rollout_ref.rollout.n=3", *RUN, *overrides]
-    result = subprocess.run(command, env=os.environ, capture_output=True, text=True)
+    result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert [line.split()[0] for line in result.stdout.splitlines()] == ["ok"] * 7
     assert "1 update(s) of 9 rows on 2 rank(s), with 1 of padding" in result.stdout

@@ -8,7 +8,7 @@ from verl.utils.dataset.rl_dataset import RLHFDataset
 from verl.utils.reward_score import default_compute_score
 
 from orarl import OraRLError
-from orarl.config import OracleSettings
+from orarl.config import read_settings
 from orarl.integrations.verl_plugin.prompts import PromptBuilder, max_length_penalty
 from tests.tiny_model import make_tokenizer
 from tests.verl_config import verl_config
@@ -31,7 +31,7 @@ WORKED = [
 def builder(*overrides, after_prompt=""):
     tokenizer = make_tokenizer()
     tokenizer.chat_template += after_prompt
-    prompts = PromptBuilder(verl_config(*overrides), OracleSettings(), tokenizer, None)
+    prompts = PromptBuilder(verl_config(*overrides), read_settings(None), tokenizer, None)
     return lambda sample: prompts.build(sample | {"raw_prompt": sample["prompt"]})
 
 
@@ -49,7 +49,7 @@ def build():
 def test_an_oracle_gets_the_top_of_its_scorer_s_range_and_nonsense_the_bottom(build, sample, expected):
     prompt = build(sample)
     assert prompt.oracle.source.text == expected
-    assert (score(sample, "no idea"), score(sample, expected)) == prompt.scorer_range
+    assert (score(sample, "no idea"), score(sample, expected)) == prompt.reward_range
 
 
 def test_every_real_gsm8k_solution_is_an_accepted_oracle(build, shared_file):
@@ -91,7 +91,7 @@ def test_a_user_s_oracle_that_leaves_the_think_block_open_is_pointed_out_once(ca
 
 def test_the_range_of_a_user_s_scorer_is_not_guessed_from_the_data_source():
     build = builder("reward.custom_reward_function.path=pkg://orarl")
-    assert build(row("math_dapo", "?", "4")).scorer_range == (0, 1)
+    assert build(row("math_dapo", "?", "4")).reward_range == (0, 1)
 
 
 def test_a_row_for_another_agent_loop_is_refused(build):
@@ -104,14 +104,14 @@ def test_the_oracle_s_column_may_be_missing_from_one_of_the_files(tmp_path):
     files = [str(tmp_path / f"{name}.parquet") for name in ("bare", "worked")]
     for file, sample in zip(files, [bare, row("mine", "?", "5", worked="2+3=5")], strict=True):
         pandas.DataFrame([sample]).to_parquet(file)
-    config = verl_config("data.filter_overlong_prompts=false")
+    config = verl_config("data.filter_overlong_prompts=false", "data.train_batch_size=2")
     dataset = RLHFDataset(files, make_tokenizer(), config.data)
 
-    prompts = PromptBuilder(config, OracleSettings(key="extra_info.worked"), make_tokenizer(), None)
+    prompts = PromptBuilder(config, read_settings({"oracle": {"key": "extra_info.worked"}}), make_tokenizer(), None)
     prompts.check(dataset)
     assert [prompts.build(dataset[number]).oracle.source.text for number in (0, 1)] == ["4", "2+3=5"]
     with pytest.raises(OraRLError, match=r"Did you mean extra_info\.worked"):
-        PromptBuilder(config, OracleSettings(key="worked"), make_tokenizer(), None).check(dataset)
+        PromptBuilder(config, read_settings({"oracle": {"key": "worked"}}), make_tokenizer(), None).check(dataset)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,8 @@ def find_size_problems(config: DictConfig) -> list[str]:
     rollout = roles.rollout
     sampler = rollout.tensor_model_parallel_size * rollout.data_parallel_size * rollout.pipeline_model_parallel_size
     return [
-        f"{name} spans {size} GPUs, which does not divide trainer.nnodes * trainer.n_gpus_per_node = {gpus}. Lower {keys}."
+        f"{name} spans {size} GPUs, which does not divide trainer.nnodes * trainer.n_gpus_per_node = {gpus}. "
+        f"Lower {keys}."
         for name, size, keys in (
             ("One sampler", sampler, "actor_rollout_ref.rollout.tensor_model_parallel_size"),
             ("One copy of the actor", _gpus_per_rank(roles.actor), "the parallel sizes under actor_rollout_ref.actor"),

@@ -20,7 +20,7 @@ _LOSSES_BY_MICRO_BATCH = ("clip_cov", "kl_cov")
 
 
 def prepare_launch(config: DictConfig) -> bool:
-    """Check a run that uses the plugin and turn on the CPU back end if asked. False for any other run, left as it is."""
+    """Check a run that uses the plugin and turn on the CPU back end if asked. Any other gives False, untouched."""
     estimator = str(OmegaConf.select(config, "algorithm.adv_estimator"))
     if estimator != host.ESTIMATOR and estimator.lower() == host.ESTIMATOR:
         raise OraRLError(f"Estimator names are in lower case: set algorithm.adv_estimator={host.ESTIMATOR}.")

@@ -1,4 +1,4 @@
-"""Ends a V1 run whose worker has died. verl polls for finished rollouts, and would wait for a dead worker's for ever."""
+"""Ends a V1 run whose worker has died. verl polls for finished rollouts, and would wait for ever."""
 
 import time
 from collections.abc import Mapping, Sequence
