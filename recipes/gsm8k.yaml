@@ -19,6 +19,7 @@ actor_rollout_ref:
   rollout:
     name: vllm
     tensor_model_parallel_size: 1
+    max_model_len: 8192  # or vLLM wants cache for the model's whole context; raise it with the lengths above
     log_prob_micro_batch_size_per_gpu: 8
   actor:
     ppo_micro_batch_size_per_gpu: 8

@@ -24,7 +24,7 @@ actor_rollout_ref:
   rollout:
     name: vllm
     tensor_model_parallel_size: 1
-    max_model_len: 16896
+    max_model_len: 32768  # or vLLM wants cache for the model's whole context; raise it with the lengths above
   actor:
     strategy: fsdp2
     use_dynamic_bsz: true

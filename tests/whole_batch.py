@@ -37,6 +37,5 @@ def whole_batch_gradient(model, rows, actor, temperature):
 
 
 def assert_same_gradient(found, expected):
-    assert expected.norm() > 0
-    error = (found - expected).norm() / expected.norm()
-    assert error < 1e-5, f"The gradients differ by {error:.1e}, relative."
+    error, size = (found - expected).norm(), expected.norm()
+    assert error <= 1e-5 * size, f"The gradients differ by {error / size:.1e}, relative."

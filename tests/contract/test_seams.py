@@ -13,7 +13,7 @@ from orarl.integrations.verl_plugin.layout import Split
 from orarl.integrations.verl_plugin.trainer_base import OraRLStages
 from orarl.integrations.verl_plugin.trainer_legacy import LegacyTrainer
 from orarl.integrations.verl_plugin.trainer_v1 import V1Trainer
-from orarl.integrations.verl_plugin.worker import Actor
+from orarl.integrations.verl_plugin.worker import Actor, Model
 from tests.verl_config import verl_config
 
 OVERRIDDEN = {
@@ -40,6 +40,7 @@ OVERRIDDEN = {
         "_update_actor": ["batch"],
         "_log_rollout_data": ["batch", "reward_extra_infos_dict", "timing_raw", "rollout_data_dir"],
     },
+    Model: {"infer_batch": ["data"], "train_mini_batch": ["data"]},
     Actor: {
         "set_loss_fn": ["loss_fn"],
         "train_batch": ["data"],

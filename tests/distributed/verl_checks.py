@@ -124,7 +124,7 @@ def check_every_loss_has_the_whole_batch_s_gradient_and_metrics(rank):
 
 
 def check_a_frozen_vision_tower_does_not_move(rank):
-    rows = [row | {"prompts": [5, IMAGE, 6]} for row in make_rows(3)]
+    rows = [make_rows(1)[0] | {"prompts": [n, IMAGE, 6]} for n in (7, 8, 9)]  # of one length, which trips stock verl
     image = {"pixel_values": random_values(4, 3 * 2 * 4 * 4), "image_grid_thw": torch.tensor([[1, 2, 2]])}
     before = make_vision_model().state_dict()
     for freezes in (True, False):

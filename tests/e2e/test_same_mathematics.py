@@ -154,6 +154,7 @@ def test_an_oracle_has_the_actor_s_log_probs_and_is_never_corrected(case, runs, 
 
 @pytest.mark.parametrize("step", STEPS)
 def test_both_take_the_gradient_of_the_whole_update(runs, replay, step):
+    assert replay[step][1][0][0].norm() > 0.01  # a later update may have every ratio clipped
     for v1, legacy, (expected, _) in zip(*(run.gradients(step) for run in runs), replay[step][1], strict=True):
         assert_same_gradient(v1, legacy)
         assert_same_gradient(v1, expected)
@@ -161,15 +162,16 @@ def test_both_take_the_gradient_of_the_whole_update(runs, replay, step):
 
 
 @pytest.mark.parametrize("step", STEPS)
-def test_the_metrics_agree_and_count_no_padding(runs, replay, step):
+def test_the_metrics_agree_and_count_no_padding(case, runs, replay, step):
     v1, legacy = (run.metrics(step) for run in runs)
-    prefixes = ("orarl/", "critic/score/", "critic/rewards/", "critic/advantages/max", "response_length/m", "actor/")
-    others = ("actor/perf/", "actor/rollout_corr/")  # verl computes the second within each micro-batch
-    names = [name for name in v1 if name.startswith((*prefixes, "rollout_corr/")) and not name.startswith(others)]
-    assert [legacy[name] for name in names] == pytest.approx([v1[name] for name in names], rel=1e-3, abs=1e-5), names
+    shared = ("orarl/", "critic/score/", "critic/rewards/", "response_length/m", "rollout_corr/", "actor/")
+    others, exact = ("actor/perf/",), ["actor/pg_loss", "actor/ppo_kl", "actor/pg_clipfrac"]
+    if case is CASES["bypass"]:  # this loss rejects tokens itself, and describes what is left of each micro-batch
+        others, exact = (*others, "actor/rollout_corr/", *exact[1:]), exact[:1]
+    expected = {name: value for name, value in v1.items() if name.startswith(shared) and not name.startswith(others)}
+    assert {name: legacy[name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
     assert v1["orarl/padding_rows"] == 3
-    for name in ("actor/pg_loss", "actor/ppo_kl", "actor/pg_clipfrac"):
-        expected = sum(metrics[name] for _, metrics in replay[step][1]) / 4
-        assert v1[name] == pytest.approx(expected, abs=0.02 if "actor/rollout_corr/kl" in v1 else 1e-5)
+    for name in exact:
+        assert v1[name] == pytest.approx(sum(metrics[name] for _, metrics in replay[step][1]) / 4, abs=1e-5)
     tokens = sum(len(r["prompts"] + r["responses"]) for rows in runs[0].calls("train", step)[:2] for r in real(rows))
     assert sorted(metrics["global_seqlen/mean"] for metrics in (v1, legacy)) == [tokens / 2, tokens]

@@ -48,19 +48,19 @@ def write_per_token(batch: KVBatchMeta, values: Iterable[float], *fields: str) -
 
 def copy_as_padding(batch: KVBatchMeta, numbers: Sequence[int]) -> KVBatchMeta:
     """Store a copy of each of these rows, with no token that counts."""
-    uid = f"pad{uuid.uuid4().hex}"
+    uid, partition = f"pad{uuid.uuid4().hex}", batch.partition_id
     keys = [f"{uid}_{place}_0" for place in range(len(numbers))]
     tags = [{**batch.tags[number], "is_padding": True} for number in numbers]
-    copies = {}
-    for number in set(numbers):
-        stored = tq.kv_batch_get(keys=[batch.keys[number]], partition_id=batch.partition_id)[0]
+    padding = KVBatchMeta(keys=keys, tags=tags, partition_id=partition)
+    for number in set(numbers):  # one at a time, because oracles and rollouts have different fields
+        stored = tq.kv_batch_get(keys=[batch.keys[number]], partition_id=partition)[0]
         row = {name: stored[name] for name in stored.keys()}  # noqa: SIM118 (a TensorDict iterates over rows)
         nothing = torch.zeros_like(row["response_mask"])
-        copies[number] = row | {"uid": uid, "response_mask": nothing, "loss_mask": nothing}
-    if keys:
-        fields = list_of_dict_to_tensordict([copies[number] for number in numbers])
-        tq.kv_batch_put(keys=keys, partition_id=batch.partition_id, fields=fields, tags=tags)
-    return KVBatchMeta(keys=keys, tags=tags, partition_id=batch.partition_id)
+        row |= {"uid": uid, "response_mask": nothing, "loss_mask": nothing}
+        copies = take(padding, [place for place, source in enumerate(numbers) if source == number])
+        fields = list_of_dict_to_tensordict([row] * len(copies))
+        tq.kv_batch_put(keys=copies.keys, partition_id=partition, fields=fields, tags=copies.tags)
+    return padding
 
 
 def clear(batch: KVBatchMeta) -> None:

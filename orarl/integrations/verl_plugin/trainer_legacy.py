@@ -169,7 +169,9 @@ class LegacyTrainer(OraRLStages, RayPPOTrainer):
         batch = self._rows.select_idxs(layout.rows)
         for name in {"response_mask", COUNTED_TOKENS} & set(batch.batch.keys()):
             batch.batch[name][torch.as_tensor(layout.is_padding)] = 0
+        media = batch.non_tensor_batch["multi_modal_inputs"][~layout.is_padding]
         batch.meta_info = {
+            "images_seqlens": [int(length) for inputs in media for length in inputs.get("images_seqlens", ())],
             "temperature": self.config.actor_rollout_ref.rollout.temperature,
             "global_token_num": self._step.lengths[layout.rows[~layout.is_padding]].tolist(),
             **options,

@@ -24,8 +24,8 @@ class _MicroBatch:
 
 
 class UpdateLoss:
-    def __init__(self, stock: Callable[..., Any], loss_mode: str) -> None:
-        self._stock, self._loss_mode = stock, loss_mode
+    def __init__(self, stock: Callable[..., Any], loss_mode: str, reduces_metrics: bool) -> None:
+        self._stock, self._loss_mode, self._reduces_metrics = stock, loss_mode, reduces_metrics
         self._micro_batches: list[_MicroBatch] = []
 
     def begin_update(self) -> None:
@@ -33,11 +33,13 @@ class UpdateLoss:
 
     def __call__(self, model_output: dict[str, Tensor], data: TensorDict, dp_group: Any = None) -> tuple[Tensor, dict]:
         if not data["loss_mask"].sum():  # all padding, which some of verl's losses refuse
-            return 0 * model_output["log_probs"].values().sum(), {}
+            return (0 * model_output["log_probs"].values()).sum(), {}  # in this order, for a contiguous gradient
         if self._loss_mode == "geo_mean":  # it takes the mean of the micro-batch's rows, not of the update's
             share = len(data) * data["dp_size"] / data["global_batch_size"]
             data = data.clone(recurse=False).set("advantages", data["advantages"] * share)
         loss, metrics = self._stock(model_output=model_output, data=data, dp_group=dp_group)
+        if not self._reduces_metrics:
+            return loss, metrics
         self._micro_batches.append(_MicroBatch(int(data["response_mask"].sum()), metrics))
         return loss, {}
 

@@ -1,7 +1,10 @@
-"""`actor.freeze_vision_tower`, a setting that none of verl's engines reads."""
+"""What the workers add for models that read images or video."""
 
 import logging
 from typing import Any
+
+from tensordict import TensorDict
+from verl.utils.tensordict_utils import nested_tensor_from_tensor_list
 
 from orarl.errors import OraRLError
 
@@ -9,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 
 def freeze_vision_tower(model: Any) -> Any:
-    """Stop the gradients of the image encoder, with any adapter in it, and return the model."""
+    """Stop the gradients of the image encoder and any adapter in it. No engine of verl reads the setting for this."""
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     if getattr(base.config, "vision_config", None) is None:
         logger.info("orarl: freeze_vision_tower has nothing to freeze, because the model reads only text.")
@@ -23,3 +26,16 @@ def freeze_vision_tower(model: Any) -> Any:
     tower.requires_grad_(False)
     logger.info("orarl: froze the vision tower, %d parameters.", sum(weight.numel() for weight in tower.parameters()))
     return model
+
+
+def repair_position_ids(data: TensorDict) -> TensorDict:
+    """Make position ids of shape (rows, axes, tokens) ragged in their tokens.
+
+    Where all rows are equally long, torch makes them ragged in the axes, and verl then fails or cuts them short. That is
+    rare with whole groups, but a rank's share of the kept rows may be a single row, or one and its padding.
+    """
+    ids = data["position_ids"]
+    if ids.is_nested and ids.dim() == 3 and ids.offsets()[-1] != data["input_ids"].offsets()[-1]:
+        rows = ids.values().split(ids.offsets().diff().tolist())
+        data["position_ids"] = nested_tensor_from_tensor_list(list(rows), ragged_idx=2)
+    return data

@@ -11,14 +11,24 @@ from verl.utils import tensordict_utils
 from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 
 from orarl.integrations.verl_plugin.update_loss import UpdateLoss
-from orarl.integrations.verl_plugin.vision import freeze_vision_tower
+from orarl.integrations.verl_plugin.vision import freeze_vision_tower, repair_position_ids
 
 # The tokens that `token-mean` divides by. V1 counts those that rollout correction rejects; this column makes
 # RayPPOTrainer do the same.
 COUNTED_TOKENS = "orarl_counted_tokens"
 
 
-class Actor(TrainingWorker):
+class Model(TrainingWorker):
+    """The actor or the reference."""
+
+    def infer_batch(self, data: TensorDict) -> Any:
+        return super().infer_batch(repair_position_ids(data))
+
+    def train_mini_batch(self, data: TensorDict) -> Any:
+        return super().train_mini_batch(repair_position_ids(data))
+
+
+class Actor(Model):
     loss_fn: UpdateLoss
 
     def __init__(self, config: Any, actor_config: DictConfig) -> None:
@@ -29,7 +39,9 @@ class Actor(TrainingWorker):
             self.engine._build_fsdp_module = lambda model: shard(freeze_vision_tower(model))
 
     def set_loss_fn(self, loss_fn: Callable[..., Any]) -> None:
-        super().set_loss_fn(UpdateLoss(loss_fn, self._loss_mode))
+        # In this mode of Megatron the engine, and not a group of ranks, gathers the micro-batches' metrics.
+        engine_gathers = getattr(self.engine_config, "dynamic_context_parallel", False)
+        super().set_loss_fn(UpdateLoss(loss_fn, self._loss_mode, reduces_metrics=not engine_gathers))
 
     def train_batch(self, data: TensorDict) -> Any:
         """One update. verl would count its padding among the rows that the `seq-mean` modes divide by."""
@@ -54,6 +66,8 @@ class Actor(TrainingWorker):
 
 
 class OraRLWorker(ActorRolloutRefWorker):
+    ref_worker_cls = Model
+
     def __init__(self, config: DictConfig, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
         self.actor_worker_cls = functools.partial(Actor, actor_config=config.actor)
