@@ -1,7 +1,9 @@
 """`ray job submit`, through scripts/submit.sh, on a cluster of a head and a second node."""
 
+import json
 import re
 import shutil
+import sys
 
 import pytest
 
@@ -15,7 +17,7 @@ from tests.e2e.reference import assert_scored_by, model_after_update, planned_ad
 from tests.tiny_model import make_tokenizer
 from tests.verl_data import row
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="needs several loopback addresses")]
 
 TRUTHS = ("a", "bb", "ccc")
 # No shell on the way may touch this.
@@ -71,7 +73,10 @@ def test_with_the_plugin_on_the_nodes_and_then_with_nodes_that_differ(tmp_path, 
         run = cluster.submit("--", *arguments)
     assert run.status != 0
     assert "OraRLError: The launcher has orarl" in run.log
-    assert sorted(re.findall(r"(?m)^- Node .* has (no orarl|orarl \S+)", run.log)) == ["no orarl", "orarl 0.0.1"]
+    assert set(re.findall(r"(?m)^- Node .*\((\S+), id \w+\) has (no orarl|orarl \S+)", run.log)) == {
+        ("127.0.0.4", "orarl 0.0.1"),
+        ("127.0.0.5", "no orarl"),
+    }
     assert "TaskRunner" not in run.log.partition("ray init kwargs")[2].partition("Traceback")[0]
 
 
@@ -83,6 +88,8 @@ def test_with_the_wheel_and_a_recipe_shipped_in_the_runtime_environment(tmp_path
         run = cluster.submit("--", *arguments)
         assert run.status != 0
         assert re.search(r"Node [^{ ]+, which runs the launcher, has no orarl", run.log)
+        as_a_file = "--runtime-env-json", json.dumps({"py_modules": [str(wheel)]})
+        assert "oracle_boost: 1.0" in cluster.submit(*as_a_file, "--", "+orarl=sparse", "--cfg", "job").log
         options = "--wheel", wheel, "--working-dir", "recipes"
         overrides = LEGACY, "trainer.total_epochs=2", "trainer.test_freq=-1", "trainer.save_freq=-1"
         assert_trained_on_both_nodes(cluster.submit(*options, "--", *recipe, *arguments, *overrides))

@@ -31,8 +31,8 @@ def freeze_vision_tower(model: Any) -> Any:
 def repair_position_ids(data: TensorDict) -> TensorDict:
     """Make position ids of shape (rows, axes, tokens) ragged in their tokens.
 
-    Where all rows are equally long, torch makes them ragged in the axes, and verl then fails or cuts them short. That is
-    rare with whole groups, but a rank's share of the kept rows may be a single row, or one and its padding.
+    Where all rows are equally long, torch makes them ragged in the axes, and verl then fails or cuts them short. That
+    is rare with whole groups, but a rank's share of the kept rows may be a single row, or one and its padding.
     """
     ids = data["position_ids"]
     if ids.is_nested and ids.dim() == 3 and ids.offsets()[-1] != data["input_ids"].offsets()[-1]:
