@@ -97,6 +97,13 @@ def test_it_says_when_it_has_not_read_everything(doctor):
     assert (status, "3 of the first 5 oracles are unusable" in report) == (1, True)
 
 
+def test_a_row_that_verl_cannot_read_is_named(doctor):
+    rows = samples("=a", "=a", "=a")
+    rows[2]["prompt"] = None
+    status, report = doctor(rows, *RUN, CUSTOM_REWARD)
+    assert (status, "cannot read row 3 of the training data" in report) == (1, True)
+
+
 def test_the_user_s_reward_range_replaces_that_of_verl_s_scorer(doctor):
     rows = [row("math_dapo", "?", "34", oracle=text) for text in ("Answer: 34", "Answer: 0")]
     assert "1 of all 2 are usable" in doctor(rows, *RUN)[1]
@@ -116,7 +123,7 @@ def test_the_user_s_reward_range_replaces_that_of_verl_s_scorer(doctor):
         ("actor_rollout_ref.actor.ppo_mini_batch_size=4", "train_batch_size (2) must be >= actor.ppo_mini_batch_size"),
         ("actor_rollout_ref.actor.loss_agg_mode=mean", "Invalid loss_agg_mode"),
         ("data.train_batch_size=4", "data.train_batch_size=4 exceeds the 3 training samples"),
-        ("data.val_files=missing.parquet", "missing.parquet"),
+        ("data.val_files=missing.parquet", "cannot read data.val_files=missing.parquet"),
         ("actor_rollout_ref.model.path=./missing", "./missing"),
         ("reward.custom_reward_function.name=missing", "missing"),
         ("++algorithm.orarl.oracle.key=extra_info.oracel", "Did you mean extra_info.oracle?"),

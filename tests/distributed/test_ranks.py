@@ -16,7 +16,9 @@ from tests.distributed.ranks import find_checks
 # A GPU machine without verl can still run our own checks.
 MODULES = ["own_checks", "verl_checks"] if importlib.util.find_spec("verl") else ["own_checks"]
 WORLDS = [
-    *(("gloo", count) for count in (1, 2, 4)),
+    pytest.param(("gloo", 1), marks=pytest.mark.slow),
+    ("gloo", 2),
+    ("gloo", 4),
     *(pytest.param(("nccl", count), marks=pytest.mark.gpu) for count in (1, 2, 4)),
 ]
 

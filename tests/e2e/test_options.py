@@ -8,11 +8,13 @@ from tests.e2e.reference import assert_scored_by, model_after_update, planned_ad
 from tests.tiny_model import make_model, make_tokenizer
 from tests.verl_data import STOCK_ROWS, row
 
+pytestmark = pytest.mark.slow
+
 N = 2
 ROWS = [*STOCK_ROWS, (row("math", "Minus one?", "-1", index=4), "Answer: -1")]
 
 
-@pytest.fixture(scope="module", params=[V1, pytest.param(LEGACY, marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=[V1, LEGACY])
 def run(tmp_path_factory, request):
     return train_tiny_model(
         tmp_path_factory.mktemp("options"),

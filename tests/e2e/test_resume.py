@@ -33,8 +33,8 @@ RECIPE = (
 )
 # The checkpoint falls within V1's first epoch, and at the end of RayPPOTrainer's.
 SETUPS = {
-    V1: ("abcdef", ["trainer.n_gpus_per_node=2"], ["agent loop", "training"]),
-    LEGACY: ("abcd", [], ["training"]),
+    V1: ("abcdef", ["trainer.n_gpus_per_node=2"], ["agent loop worker", "TransferQueue controller", "training worker"]),
+    LEGACY: ("abcd", [], ["training worker"]),
 }
 
 
@@ -69,7 +69,7 @@ def merge(run, step):
 def test_a_worker_s_death_ends_the_run_with_an_error(runs):
     for victim, run in runs[1].items():
         assert run.status != 0
-        assert ("agent loop workers has died" if victim == "agent loop" else "ActorDiedError") in run.log
+        assert ("ActorDiedError" if victim == "training worker" else f"verl's {victim} has died") in run.log
 
 
 def test_the_resumed_run_takes_the_same_last_steps(runs):

@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 import psutil
+import ray
 from omegaconf import DictConfig, OmegaConf
 from verl.trainer.ppo.utils import need_reference_policy
 
@@ -66,9 +67,12 @@ def activate(config: DictConfig) -> None:
             replaced.append(f"{key.removeprefix('actor_rollout_ref.')}={value}")
     config.trainer.device = "cpu"  # verl has already replaced it by the accelerator that it assumed
     ranks = config.trainer.n_gpus_per_node
-    logger.info("orarl: running %d rank(s) on the CPU, with %s.", ranks, " ".join(replaced) or "no setting replaced")
-
-    _size_ray(config, ranks)
+    is_launcher = not ray.is_initialized()  # RayPPOTrainer's runner validates the config once more
+    if is_launcher or replaced:
+        changes = " ".join(replaced) or "no setting replaced"
+        logger.info("orarl: running %d rank(s) on the CPU, with %s.", ranks * config.trainer.nnodes, changes)
+    if is_launcher:
+        _size_ray(config, ranks)
     patches.install_in_launcher()
 
 
@@ -100,7 +104,10 @@ def _size_ray(config: DictConfig, ranks: int) -> None:
     address = OmegaConf.select(config, f"{_RAY_INIT}.address") or os.environ.get("RAY_ADDRESS")
     if address in (None, "local"):
         if config.trainer.nnodes != 1:
-            raise OraRLError(f"+orarl=cpu runs on one machine, not {config.trainer.nnodes}. Set trainer.nnodes=1.")
+            raise OraRLError(
+                f"+orarl=cpu starts Ray on one machine, not {config.trainer.nnodes}. "
+                "Set trainer.nnodes=1, or RAY_ADDRESS to a running cluster."
+            )
         storage_units = config.transfer_queue.backend.SimpleStorage.num_data_storage_units
         helpers = config.reward.num_workers + config.actor_rollout_ref.rollout.agent.num_workers + storage_units
         # Slots, not hardware: verl reserves a GPU and 3 CPUs for each rank, and a CPU for each of its other actors.

@@ -20,7 +20,7 @@ from orarl.errors import OraRLError
 from orarl.integrations.oracle_text import Sample, message_text
 from orarl.integrations.planner import Prompt
 from orarl.integrations.verl_plugin.overrides import overridden
-from orarl.integrations.verl_plugin.prompts import PromptBuilder
+from orarl.integrations.verl_plugin.prompts import PromptBuilder, read_sample
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,8 @@ async def _score_all(
         manager = load_reward_manager(config, tokenizer, reward_router_address=None, reward_model_tokenizer=None)
     errors: set[type] = set()
 
-    async def score(sample: Sample) -> Prompt:
+    async def score(number: int) -> Prompt:
+        sample = read_sample(dataset, number)
         prompt = builder.build(sample)
         if prompt.oracle.fault is not None:
             return prompt
@@ -61,7 +62,7 @@ async def _score_all(
 
     prompts: list[Prompt] = []
     for start in range(0, len(numbers), _AT_ONCE):
-        prompts += await asyncio.gather(*(score(dataset[number]) for number in numbers[start : start + _AT_ONCE]))
+        prompts += await asyncio.gather(*map(score, numbers[start : start + _AT_ONCE]))
     return prompts
 
 

@@ -69,11 +69,14 @@ def check_run(config: DictConfig, samples: int | None) -> Iterator[Finding]:
     model = omega_conf_to_dataclass(config.actor_rollout_ref.model)  # reads the tokenizer and configs, and no weights
     filters, config.data.filter_overlong_prompts = config.data.filter_overlong_prompts, False  # it would read every row
 
-    def load(files: Any, limit: int) -> Any:
-        return create_rl_dataset(files, config.data, model.tokenizer, model.processor, max_samples=limit)
+    def load(part: str) -> Any:
+        files, limit = config.data[f"{part}_files"], config.data[f"{part}_max_samples"]
+        try:
+            return create_rl_dataset(files, config.data, model.tokenizer, model.processor, max_samples=limit)
+        except Exception as error:  # the readers' own errors often name no file
+            raise OraRLError(f"verl cannot read data.{part}_files={files}. It needs Parquet or JSON rows.") from error
 
-    dataset = load(config.data.train_files, config.data.train_max_samples)
-    validation = load(config.data.val_files, config.data.val_max_samples)
+    dataset, validation = load("train"), load("val")
     builder = PromptBuilder(config, settings, model.tokenizer, model.generation_config)
     builder.check(dataset)
     note = ", before overlong prompts are filtered" * filters

@@ -41,7 +41,7 @@ class PromptBuilder:
             )
         # A sample whose extra_info is null lacks that column's fields. A custom data set may have no schema.
         schema = getattr(getattr(dataset, "dataframe", None), "features", {})
-        first = dataset[0]
+        first = read_sample(dataset, 0)
         check_oracle_key([first, schema], self._settings.oracle)
         _check_agent(first)
 
@@ -65,6 +65,16 @@ class PromptBuilder:
         if stock is not None and self._scorer is default_compute_score and not self._settings.has_reward_range:
             return Prompt(oracle, stock.reward_range)
         return Prompt(oracle, self._settings.method.reward_range)
+
+
+def read_sample(dataset: Any, number: int) -> Sample:
+    try:
+        return dataset[number]
+    except (KeyError, TypeError, AssertionError) as error:
+        raise OraRLError(
+            f"verl cannot read row {number + 1} of the training data, as it stands after any filtering: {error!r}. "
+            "A row needs a `prompt` that lists messages, each with a `role` and a `content`."
+        ) from error
 
 
 def _check_agent(sample: Sample) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import ray
 from omegaconf import DictConfig
 from tensordict import TensorDict
 from transfer_queue import KVBatchMeta
@@ -24,7 +25,7 @@ from orarl.integrations.verl_plugin.oracle_loop import ORACLE_COLUMN
 from orarl.integrations.verl_plugin.overrides import overridden
 from orarl.integrations.verl_plugin.step import KL_FIELDS
 from orarl.integrations.verl_plugin.trainer_base import Metrics, OraRLStages, WorkerOptions
-from orarl.integrations.verl_plugin.watchdog import watch_while_sampling
+from orarl.integrations.verl_plugin.watchdog import watching
 
 
 class V1Trainer(OraRLStages, PPOTrainerSync):
@@ -45,9 +46,13 @@ class V1Trainer(OraRLStages, PPOTrainerSync):
         self._use_our_worker()
 
     def fit(self, agent_loop_manager: Any) -> None:
-        workers = {"agent loop": agent_loop_manager.agent_loop_workers, "reward": self.get_reward_handles()}
-        watch_while_sampling(self.replay_buffer, workers)
-        super().fit(agent_loop_manager)
+        helpers = {
+            "agent loop worker": agent_loop_manager.agent_loop_workers,
+            "reward worker": self.get_reward_handles(),
+            "TransferQueue controller": [ray.get_actor("TransferQueueController", namespace="transfer_queue")],
+        }
+        with watching(helpers):  # the death of any other actor fails a call
+            super().fit(agent_loop_manager)
 
     def _submit_batch_to_rollout(self, batch: TensorDict) -> int:
         """Add one session to each prompt that has an oracle. Validation does not come through here."""

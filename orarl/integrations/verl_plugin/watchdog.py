@@ -1,33 +1,46 @@
-"""Ends a V1 run whose worker has died. verl polls for finished rollouts, and would wait for ever."""
+"""Ends a V1 run whose helper has died. verl's trainer would wait for it for ever, in calls that have no timeout."""
 
-import time
-from collections.abc import Mapping, Sequence
+import contextlib
+import logging
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import ray
 
+logger = logging.getLogger(__name__)
+
 _SECONDS_BETWEEN_CHECKS = 2.0
+_SECONDS_TO_DELIVER_THE_LOG = 3.0
 
 
-def watch_while_sampling(replay_buffer: Any, workers: Mapping[str, Sequence[Any]]) -> None:
-    """Make the buffer's wait raise once one of the Ray actors in `workers`, listed by their kind, is dead."""
-    wait = replay_buffer._wait_for_next_poll
-    pings: dict[Any, str] = {}  # not yet answered; a busy worker may take as long as it likes
-    next_round = 0.0
+@contextlib.contextmanager
+def watching(helpers: Mapping[str, Sequence[Any]]) -> Iterator[None]:
+    """Exit this process, and with it the run, if one of the Ray actors in `helpers`, listed by their kind, dies."""
+    done = threading.Event()
+    actors = [(kind, actor) for kind, of_kind in helpers.items() for actor in of_kind]
+    threading.Thread(target=_watch, args=(actors, done), name="orarl-watchdog", daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
 
-    def check_and_wait(*args: Any, **kwargs: Any) -> Any:
-        nonlocal next_round
-        for ping in ray.wait(list(pings), num_returns=len(pings), timeout=0)[0] if pings else ():
-            kind = pings.pop(ping)
+
+def _watch(actors: Sequence[tuple[str, Any]], done: threading.Event) -> None:
+    pings = {actor.__ray_ready__.remote(): (kind, actor) for kind, actor in actors}
+    while not done.wait(_SECONDS_BETWEEN_CHECKS):
+        answered, _ = ray.wait(list(pings), num_returns=len(pings), timeout=0)  # a busy actor may take its time
+        for ping in answered:
+            kind, actor = pings.pop(ping)
             try:
                 ray.get(ping)
-            except ray.exceptions.ActorDiedError as error:
-                raise RuntimeError(f"One of verl's {kind} workers has died, so the step cannot end.") from error
             except ray.exceptions.ActorUnavailableError:
-                continue  # Ray cannot tell yet; the next round asks again
-        if time.monotonic() >= next_round:
-            next_round = time.monotonic() + _SECONDS_BETWEEN_CHECKS
-            pings.update({actor.__ray_ready__.remote(): kind for kind, actors in workers.items() for actor in actors})
-        return wait(*args, **kwargs)
-
-    replay_buffer._wait_for_next_poll = check_and_wait
+                pass  # Ray cannot tell yet
+            except ray.exceptions.ActorDiedError as error:
+                if not done.is_set():
+                    logger.error("orarl: verl's %s has died, so the run ends. %s", kind, error)
+                if not done.wait(_SECONDS_TO_DELIVER_THE_LOG):
+                    os._exit(1)  # the main thread may be where no exception can reach it
+                return
+            pings[actor.__ray_ready__.remote()] = kind, actor
