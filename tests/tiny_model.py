@@ -5,6 +5,8 @@ import string
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
     LlamaConfig,
     LlamaForCausalLM,
     PreTrainedTokenizerFast,
@@ -20,14 +22,14 @@ TEMPLATE = (
 )
 
 
-def make_tokenizer():
-    vocabulary = {token: number for number, token in enumerate([*SPECIAL, *string.printable[:-3]])}
+def make_tokenizer(characters=string.printable[:-3], end="<end>"):
+    vocabulary = {token: number for number, token in enumerate([*SPECIAL, *characters])}
     backend = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
     backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
     backend.decoder = decoders.Fuse()
     backend.add_special_tokens(SPECIAL)
     return PreTrainedTokenizerFast(
-        tokenizer_object=backend, pad_token="<pad>", eos_token="<end>", unk_token="<unk>", chat_template=TEMPLATE
+        tokenizer_object=backend, pad_token="<pad>", eos_token=end, unk_token="<unk>", chat_template=TEMPLATE
     )
 
 
@@ -64,13 +66,31 @@ def make_vision_model():
         return Qwen3VLForConditionalGeneration(config).eval()
 
 
-def save_tiny_model(folder, model=None):
+def make_teacher(kind="llama", **changes):
+    """Wider and deeper than the student, with a last layer of its own."""
+    sizes = {"vocab_size": len(make_tokenizer()), "hidden_size": 48, "num_hidden_layers": 3, "num_attention_heads": 4}
+    if kind != "gpt2":
+        sizes |= {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 12}
+    ids = {"bos_token_id": None, "pad_token_id": 0, "eos_token_id": END}
+    config = AutoConfig.for_model(
+        kind, **sizes | ids | {"initializer_range": 0.3, "tie_word_embeddings": False} | changes
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(1)
+        return AutoModelForCausalLM.from_config(config).eval()
+
+
+def save_tiny_model(folder, model=None, tokenizer=None):
     (model or make_model()).save_pretrained(folder)
-    make_tokenizer().save_pretrained(folder)
+    (tokenizer or make_tokenizer()).save_pretrained(folder)
     return folder
 
 
-def response_log_probs(model, prompt, response, temperature=1.0):
+def response_logits(model, prompt, response):
     """One row on its own, with no padding and no cache: the reference for every batched path."""
-    logits = model(torch.tensor([[*prompt, *response]])).logits[0, len(prompt) - 1 : -1]
+    return model(torch.tensor([[*prompt, *response]])).logits[0, len(prompt) - 1 : -1]
+
+
+def response_log_probs(model, prompt, response, temperature=1.0):
+    logits = response_logits(model, prompt, response)
     return (logits / temperature).log_softmax(-1)[range(len(response)), list(response)]

@@ -7,7 +7,7 @@ from hydra import compose, initialize_config_module
 
 from tests.conftest import ROOT
 
-PRESETS = ["cpu", "naive", "no_correction", "no_pruning", "paper", "sft", "sparse"]
+PRESETS = ["anchored", "cpu", "naive", "no_correction", "no_pruning", "opd", "paper", "sft", "sparse"]
 
 
 def verl_config(*overrides):

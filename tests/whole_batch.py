@@ -1,10 +1,11 @@
 """The gradient that an update should have: verl's loss of all its rows at once, in float64, with no rank or padding."""
 
 import torch
+from torch.distributions import Categorical
 from torch.nn.utils.rnn import pad_sequence
 from verl.trainer.ppo.core_algos import agg_loss, get_policy_loss_fn, kl_penalty
 
-from tests.tiny_model import response_log_probs
+from tests.tiny_model import response_log_probs, response_logits
 
 
 def whole_batch_gradient(model, rows, actor, temperature):
@@ -31,6 +32,10 @@ def whole_batch_gradient(model, rows, actor, temperature):
     if actor.use_kl_loss:
         kl = kl_penalty(log_probs, column("ref_log_prob"), actor.kl_loss_type)
         loss = loss + actor.kl_loss_coef * agg_loss(kl, mask, actor.loss_agg_mode, **actor.global_batch_info)
+    if actor.entropy_coeff:
+        logits = [response_logits(model, row["prompts"], row["responses"]) / temperature for row in rows]
+        entropy = pad_sequence([Categorical(logits=row).entropy() for row in logits], batch_first=True)
+        loss = loss - actor.entropy_coeff * agg_loss(entropy, mask, actor.loss_agg_mode, **actor.global_batch_info)
     model.zero_grad()
     loss.backward()
     return torch.cat([weight.grad.flatten() for weight in model.parameters()]), metrics

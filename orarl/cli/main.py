@@ -1,9 +1,13 @@
 """Parses the command line and hands over to a command."""
 
 import argparse
+import contextlib
+import json
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from pathlib import Path
+from typing import Any
 
 from orarl.errors import OraRLError
 
@@ -12,10 +16,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _make_parser()
     # Overrides may stand on both sides of an option, which argparse's subcommands cannot parse.
     options, rest = parser.parse_known_args(argv)
-    if unknown := [word for word in rest if word.startswith("-")]:
+    if unknown := [word for word in rest if word.startswith("-") or options.command == "teacher"]:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-    arguments = [*options.arguments, *rest]
+    arguments = [*getattr(options, "arguments", ()), *rest]
     try:
+        if options.command == "teacher":
+            from orarl.cli.teacher import run_generate
+
+            run_generate(options)
+            return 0
         if options.command == "doctor":
             from orarl.cli.doctor import run_doctor
 
@@ -60,7 +69,43 @@ def _make_parser() -> argparse.ArgumentParser:
     doctor.add_argument(
         "--samples", type=_count_or_all, default=1000, metavar="N|all", help="oracles to score (default: %(default)s)"
     )
+    _add_teacher(commands.add_parser("teacher", help="write a teacher's answers as demonstrations"))
     return parser
+
+
+def _add_teacher(parser: argparse.ArgumentParser) -> None:
+    add = (
+        parser.add_subparsers(required=True)
+        .add_parser(
+            "generate",
+            help="write a teacher's greedy answers",
+            description="Write a teacher's greedy answers for algorithm.orarl.offline.path. After an interruption, the "
+            "same command goes on where it stopped.",
+        )
+        .add_argument
+    )
+    add("--teacher", required=True, metavar="MODEL", help="a Hugging Face name or folder")
+    add("--data", required=True, nargs="+", type=Path, metavar="FILE", help="prompts: Parquet, JSON Lines, JSON or CSV")
+    add("--out", required=True, type=Path, metavar="FILE.jsonl", help="never overwritten")
+    add("--prompt-key", default="prompt", metavar="COLUMN", help="holds text or messages (default: %(default)s)")
+    add("--max-tokens", type=_count, default=512, metavar="N", help="of each answer (default: %(default)s)")
+    add("--batch-size", type=_count, default=16, metavar="N", help="prompts at a time (default: %(default)s)")
+    add("--origin", default="teacher", metavar="NAME", help="each row's origin (default: %(default)s)")
+    add("--chat-template-kwargs", type=_json_object, default={}, metavar="JSON", help='as {"enable_thinking": false}')
+    add("--trust-remote-code", action="store_true", help="run the model's own code")
+
+
+def _count(text: str) -> int:
+    if not (text.isdecimal() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError(f"must be a JSON object, not {text!r}")
 
 
 def _count_or_all(text: str) -> int | None:

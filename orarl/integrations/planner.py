@@ -21,6 +21,14 @@ class Prompt:
 
     oracle: Oracle
     reward_range: tuple[float, float] = (0, 1)
+    task: str = ""  # its `data_source`
+    teacher_prompt: list[int] | None = None  # where it is not the student's
+
+
+def name_groups(prompts: Sequence[Prompt], prompt_of_row: Ints, is_oracle: Sequence[bool]) -> Groups:
+    """With ids by which errors name the samples."""
+    names = (f"prompt {number} of the step: {prompt.oracle.sample}" for number, prompt in enumerate(prompts, 1))
+    return Groups(list(names), prompt_of_row, np.asarray(is_oracle, bool))
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,8 +68,7 @@ class Planner:
         self, prompts: Sequence[Prompt], prompt_of_row: Ints, is_oracle: Sequence[bool], scores: Floats, step: int
     ) -> ScoredRows:
         """Find, count and name bad oracles and groups that lost too many rollouts. A run's first `step` is 1."""
-        names = [f"prompt {number} of the step: {prompt.oracle.sample}" for number, prompt in enumerate(prompts, 1)]
-        groups = Groups(list(names), prompt_of_row, np.asarray(is_oracle, bool))
+        groups = name_groups(prompts, prompt_of_row, is_oracle)
         scores = groups.finite_column("rewards", scores)
         lowest, highest = np.array([prompt.reward_range for prompt in prompts]).T
 
@@ -83,7 +90,7 @@ class Planner:
                 "So many rollouts failed that no group is left to train on. Their errors are logged above."
             )
         for number in np.flatnonzero(short):
-            logger.warning("orarl: [%s] is left out, because too many of its rollouts failed.", names[number])
+            logger.warning("orarl: [%s] is left out, because too many of its rollouts failed.", groups.ids[number])
         metrics["orarl/groups_left_out"] = float(short.sum())
 
         usable_rows = ~short[prompt_of_row] & (usable[prompt_of_row] | ~groups.is_oracle)

@@ -50,3 +50,13 @@ def starts_in_think_block(tokenizer: Any, template_options: Mapping[str, Any]) -
         chat, **{**template_options, "add_generation_prompt": True, "tokenize": False}
     )
     return bool(prompt.rstrip().endswith(THINK))
+
+
+def encode_prompt(tokenizer: Any, messages: Any, template_options: Mapping[str, Any], where: str) -> list[int]:
+    """The tokens after which the model answers `messages`. `where` names them in an error."""
+    options = {**template_options, "add_generation_prompt": True, "tokenize": False}
+    try:
+        text = tokenizer.apply_chat_template(list(messages), **options)
+    except Exception as error:  # a template may raise anything
+        raise OraRLError(f"{where}: the model's chat template cannot render this prompt. {error}") from error
+    return list(tokenizer.encode(text, add_special_tokens=False))

@@ -1,11 +1,29 @@
 """On-policy distillation (OPD) from a teacher's log-probabilities of the student's own tokens."""
 
+from dataclasses import dataclass
 from numbers import Real
 
 import torch
 from torch import Tensor
 
 from orarl.errors import OraRLError
+
+
+@dataclass(frozen=True, eq=False)
+class ClippedRatio:
+    """PPO's importance ratio against `old_logp`, with verl's three bounds."""
+
+    old_logp: Tensor
+    lowest: float
+    highest: float
+    highest_when_negative: float  # the dual clip of Ye et al., arXiv 1912.09729
+
+    def losses(self, logp: Tensor, advantage: Tensor) -> Tensor:
+        ratio = (logp - self.old_logp).clamp(-20, 20).exp()
+        bounded = torch.where(
+            advantage < 0, ratio.clamp(self.lowest, self.highest_when_negative), ratio.clamp(max=self.highest)
+        )
+        return -advantage * bounded
 
 
 def sampled_token_opd_loss(
@@ -35,16 +53,29 @@ def sampled_token_opd_loss(
     student, teacher = student_logp[valid].float(), teacher_logp.detach()[valid].float()
     if student.numel() == 0:
         raise OraRLError("There is no valid token to distil on: the batch is empty or valid_mask is all 0.")
-    gap = teacher - student.detach()
-    advantage = gap.clamp(-advantage_clip, advantage_clip)
+    losses, stats = opd_token_losses(student, teacher, advantage_clip)
+    return losses.mean(), stats
 
+
+def opd_token_losses(
+    student: Tensor, teacher: Tensor, advantage_clip: float, ratio: ClippedRatio | None = None
+) -> tuple[Tensor, dict[str, float]]:
+    """Each token's loss, and statistics over them, from (tokens,) log-probabilities of at least one token.
+
+    With `ratio`, the student has moved since it sampled. The advantage is then that of the student that sampled, and
+    the loss PPO's, which has the same gradient where the ratio is 1.
+    """
+    sampler = student.detach() if ratio is None else ratio.old_logp
+    gap = teacher - sampler
+    advantage = gap.clamp(-advantage_clip, advantage_clip)
     stats = {
         "advantage_mean": advantage.mean(),
         "advantage_std": advantage.std(correction=0),
         "advantage_positive_fraction": (advantage > 0).float().mean(),
         "advantage_clip_fraction": (gap.abs() > advantage_clip).float().mean(),
-        "student_logp_mean": student.detach().mean(),
+        "student_logp_mean": sampler.mean(),
         "teacher_logp_mean": teacher.mean(),
     }
     values = torch.stack(list(stats.values())).tolist()  # one transfer from the device
-    return -(advantage * student).mean(), dict(zip(stats, values, strict=True))
+    losses = -advantage * student if ratio is None else ratio.losses(student, advantage)
+    return losses, dict(zip(stats, values, strict=True))

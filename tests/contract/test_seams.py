@@ -20,6 +20,7 @@ OVERRIDDEN = {
     V1Trainer: {
         "_init_dataloader": [],
         "_init_resource_pool_mgr": [],
+        "_load_checkpoint": [],
         "fit": ["agent_loop_manager"],
         "_submit_batch_to_rollout": ["batch"],
         "_step_once": ["metrics", "timing_raw", "sample_batch_size"],
@@ -40,9 +41,10 @@ OVERRIDDEN = {
         "_update_actor": ["batch"],
         "_log_rollout_data": ["batch", "reward_extra_infos_dict", "timing_raw", "rollout_data_dir"],
     },
-    Model: {"infer_batch": ["data"], "train_mini_batch": ["data"]},
+    Model: {"infer_batch": ["data"]},
     Actor: {
         "set_loss_fn": ["loss_fn"],
+        "train_mini_batch": ["data"],
         "train_batch": ["data"],
         "_postprocess_output": ["output", "global_token_num", "delta_time", "forward_only", "images_seqlens"],
     },
@@ -61,6 +63,15 @@ def test_the_methods_that_we_override_have_the_signatures_that_we_expect(ours):
 def test_only_the_switch_chooses_our_trainer(stock, ours):
     configs = [verl_config(f"algorithm.adv_estimator={estimator}") for estimator in ("grpo", "orarl")]
     assert [type(stock.__new__(stock, config=config)) for config in configs] == [stock, ours]
+
+
+@pytest.mark.parametrize(
+    "override",
+    ["+orarl=opd", "actor_rollout_ref.actor.policy_loss.loss_mode=opd", "++algorithm.orarl.guards.kl_every=1"],
+)
+def test_the_objective_chooses_it_under_grpo_too(override):
+    config = verl_config("algorithm.adv_estimator=grpo", override)
+    assert type(PPOTrainerSync.__new__(PPOTrainerSync, config=config)) is V1Trainer
 
 
 @pytest.mark.parametrize(

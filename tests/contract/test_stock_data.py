@@ -1,6 +1,7 @@
 """The oracles that we write for verl's data sets, against verl's own scorers."""
 
 import json
+from types import SimpleNamespace
 
 import pandas
 import pytest
@@ -27,11 +28,17 @@ WORKED = [
     (row("math_dapo", "?", "4", solution="2+2\nAnswer: 4\n"), "2+2\nAnswer: 4\n"),
 ]
 
+SELECTED = "algorithm.adv_estimator=orarl"
+
+
+def student(tokenizer):
+    return SimpleNamespace(tokenizer=tokenizer, generation_config=None)
+
 
 def builder(*overrides, after_prompt=""):
     tokenizer = make_tokenizer()
     tokenizer.chat_template += after_prompt
-    prompts = PromptBuilder(verl_config(*overrides), read_settings(None), tokenizer, None)
+    prompts = PromptBuilder(verl_config(SELECTED, *overrides), read_settings(None), student(tokenizer))
     return lambda sample: prompts.build(sample | {"raw_prompt": sample["prompt"]})
 
 
@@ -107,11 +114,11 @@ def test_the_oracle_s_column_may_be_missing_from_one_of_the_files(tmp_path):
     config = verl_config("data.filter_overlong_prompts=false", "data.train_batch_size=2")
     dataset = RLHFDataset(files, make_tokenizer(), config.data)
 
-    prompts = PromptBuilder(config, read_settings({"oracle": {"key": "extra_info.worked"}}), make_tokenizer(), None)
+    prompts = PromptBuilder(config, read_settings({"oracle": {"key": "extra_info.worked"}}), student(make_tokenizer()))
     prompts.check(dataset)
     assert [prompts.build(dataset[number]).oracle.source.text for number in (0, 1)] == ["4", "2+3=5"]
     with pytest.raises(OraRLError, match=r"Did you mean extra_info\.worked"):
-        PromptBuilder(config, read_settings({"oracle": {"key": "worked"}}), make_tokenizer(), None).check(dataset)
+        PromptBuilder(config, read_settings({"oracle": {"key": "worked"}}), student(make_tokenizer())).check(dataset)
 
 
 @pytest.mark.parametrize(

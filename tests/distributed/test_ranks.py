@@ -14,7 +14,11 @@ from tests.conftest import ROOT
 from tests.distributed.ranks import find_checks
 
 # A GPU machine without verl can still run our own checks.
-MODULES = ["own_checks", "verl_checks"] if importlib.util.find_spec("verl") else ["own_checks"]
+MODULES = (
+    ["own_checks", "verl_checks", "objective_checks", "guard_checks"]
+    if importlib.util.find_spec("verl")
+    else ["own_checks"]
+)
 WORLDS = [
     pytest.param(("gloo", 1), marks=pytest.mark.slow),
     ("gloo", 2),

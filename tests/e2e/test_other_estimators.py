@@ -8,15 +8,25 @@ from tests.e2e.launching import CUSTOM_REWARD, LEGACY, V1, train_tiny_model
 from tests.e2e.reference import assert_scored_by, log_probs, model_after_update, trained_advantages
 from tests.tiny_model import make_model
 from tests.verl_data import row
+from tests.whole_batch import assert_same_gradient
 
 ROWS = [row("mine", f"Say {truth}.", truth, index=0, split="train", oracle=f"={truth}") for truth in ("a", "bb")]
 
 
-@pytest.mark.parametrize("trainer", [V1, pytest.param(LEGACY, marks=pytest.mark.slow)])
-def test_grpo_is_stock(tmp_path, trainer):
-    run = train_tiny_model(
-        tmp_path, ROWS, trainer, "algorithm.adv_estimator=grpo", "actor_rollout_ref.rollout.n=8", CUSTOM_REWARD
-    )
+GRPO = "algorithm.adv_estimator=grpo", "actor_rollout_ref.rollout.n=8", CUSTOM_REWARD
+
+
+@pytest.fixture(scope="module", params=[V1, pytest.param(LEGACY, marks=pytest.mark.slow)])
+def trainer(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, trainer):
+    return train_tiny_model(tmp_path_factory.mktemp("grpo"), ROWS, trainer, *GRPO)
+
+
+def test_grpo_is_stock(run):
     scores = {key: rollout["score"] for key, rollout in run.rollouts(1).items()}
     groups = {prompt: [scores[prompt, session] for session in range(8)] for prompt, _ in scores}
     expected = {key: (score - fmean(groups[key[0]])) / stdev(groups[key[0]]) for key, score in scores.items()}
@@ -25,6 +35,16 @@ def test_grpo_is_stock(tmp_path, trainer):
     assert_scored_by(model_after_update(first), second, "rollout_log_probs")
     assert len(run.read("scored.jsonl")) == 2 * 16
     assert [name for name in run.metrics(1) if "orarl" in name] == []
+
+
+@pytest.mark.slow
+def test_the_objective_with_all_weights_0_takes_stock_s_gradients(tmp_path, trainer, run):
+    weights = [f"++algorithm.orarl.{term}.weight=0" for term in ("opd", "anchor", "offline")]
+    ours = train_tiny_model(tmp_path, ROWS, trainer, *GRPO, *weights)
+    for step in (1, 2):
+        assert_same_gradient(*ours.gradients(step), *run.gradients(step))
+        assert ours.metrics(step)["guards/approx_kl"] == pytest.approx(0, abs=1e-6)
+        assert run.metrics(step).keys() <= ours.metrics(step).keys()
 
 
 @pytest.mark.slow

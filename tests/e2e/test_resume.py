@@ -27,6 +27,8 @@ RECIPE = (
     "actor_rollout_ref.actor.optim.optimizer=AdamW",
     "actor_rollout_ref.actor.optim.lr=0.01",
     "actor_rollout_ref.actor.optim.lr_scheduler_type=cosine",
+    # A place in the demonstrations to find again, and a warm-up not to repeat.
+    "++algorithm.orarl.offline={path:demonstrations.csv,weight:0.5,batch_size:3,warmup_steps:1}",
     "trainer.total_training_steps=4",
     "trainer.save_freq=2",
     "trainer.default_local_dir=checkpoints",
@@ -46,6 +48,7 @@ def runs(tmp_path_factory, request):
     whole, broken = tmp_path_factory.mktemp("whole"), tmp_path_factory.mktemp("broken")
     for folder in (whole, broken):
         write_inputs(folder, [row("mine", f"Say {t}.", t, index=0, split="train", oracle=f"={t}") for t in truths])
+        (folder / "demonstrations.csv").write_text("prompt,response\n" + "".join(f"Say {t}.,={t}\n" for t in "tuvwxyz"))
     unbroken = run_verl(whole, *command)
     assert unbroken.status == 0, unbroken.log[-8000:]
     crash = "actor_rollout_ref.model.external_lib=crash"
@@ -80,6 +83,8 @@ def test_the_resumed_run_takes_the_same_last_steps(runs):
         assert outputs[0] == outputs[1]
         torch.testing.assert_close(resumed.gradients(step), unbroken.gradients(step), rtol=1e-5, atol=1e-7)
         assert resumed.metrics(step)["actor/lr"] == unbroken.metrics(step)["actor/lr"]
+        assert resumed.metrics(step)["offline/position"] == 3 * (1 + step)
+    assert resumed.gradients(0) == []
 
 
 def test_both_end_with_the_same_weights(runs):

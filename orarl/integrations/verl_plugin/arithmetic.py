@@ -5,6 +5,7 @@ import math
 from omegaconf import DictConfig
 
 from orarl.config import OraRLConfig, kept_per_group
+from orarl.integrations.verl_plugin import host
 from orarl.integrations.verl_plugin.layout import Split
 
 
@@ -26,11 +27,13 @@ def find_size_problems(config: DictConfig) -> list[str]:
 
 def describe_step(config: DictConfig, method: OraRLConfig) -> str:
     actor, rollouts = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout.n
-    prompts, kept = config.data.train_batch_size, kept_per_group(method, rollouts)
+    prompts, has_oracles = config.data.train_batch_size, host.uses_oracles(config)
+    kept = kept_per_group(method, rollouts) if has_oracles else rollouts
     split = Split.of_role(actor, max(_gpus(config) // _gpus_per_rank(actor), 1))
     rows = min(actor.ppo_mini_batch_size, prompts) * kept
     text = (
-        f"each of a step's {prompts} prompts gets {rollouts} rollout(s) and an oracle, and {kept} of them train: "
+        f"each of a step's {prompts} prompts gets {rollouts} rollout(s){' and an oracle' * has_oracles}, "
+        f"and {kept} of them train: "
         f"{math.ceil(prompts / actor.ppo_mini_batch_size)} update(s) of {rows} rows on {split.ranks} rank(s)"
     )
     if padding := split.padded(rows) - rows:

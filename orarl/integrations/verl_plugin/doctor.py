@@ -51,22 +51,27 @@ def check_run(config: DictConfig, samples: int | None) -> Iterator[Finding]:
 
     from orarl.integrations.verl_plugin.arithmetic import describe_step
     from orarl.integrations.verl_plugin.data_check import score_first_oracles
-    from orarl.integrations.verl_plugin.overrides import adjust_config
+    from orarl.integrations.verl_plugin.orders import OrderWriter
+    from orarl.integrations.verl_plugin.overrides import adjust_config, adjust_for_objective
     from orarl.integrations.verl_plugin.preflight import check_config
     from orarl.integrations.verl_plugin.prompts import PromptBuilder
 
     if not host.is_selected(config):
-        raise OraRLError(f"These overrides do not select the method. Add algorithm.adv_estimator={host.ESTIMATOR}.")
+        raise OraRLError(
+            f"These overrides do not select the method. Add algorithm.adv_estimator={host.ESTIMATOR}, or +orarl=opd."
+        )
     validate_config(config, use_reference_policy=need_reference_policy(config), use_critic=False)
     OmegaConf.resolve(config)
     omega_conf_to_dataclass(config.actor_rollout_ref.rollout)  # checks itself
     settings = check_config(config)
     yield "ok", "Settings: verl and the method accept them."
-    for change in adjust_config(config):
+    for change in (*adjust_config(config), *adjust_for_objective(config, settings.objective)):
         yield "ok", f"The trainer will use {change}"
     yield "ok", f"Batches: {describe_step(config, settings.method)}"
 
     model = omega_conf_to_dataclass(config.actor_rollout_ref.model)  # reads the tokenizer and configs, and no weights
+    orders = OrderWriter(config, settings.objective, model)
+    yield from orders.findings
     filters, config.data.filter_overlong_prompts = config.data.filter_overlong_prompts, False  # it would read every row
 
     def load(part: str) -> Any:
@@ -77,10 +82,12 @@ def check_run(config: DictConfig, samples: int | None) -> Iterator[Finding]:
             raise OraRLError(f"verl cannot read data.{part}_files={files}. It needs Parquet or JSON rows.") from error
 
     dataset, validation = load("train"), load("val")
-    builder = PromptBuilder(config, settings, model.tokenizer, model.generation_config)
+    builder = PromptBuilder(config, settings, model, orders.teacher_prompts)
     builder.check(dataset)
     note = ", before overlong prompts are filtered" * filters
     yield "ok", f"Data: {len(dataset)} training and {len(validation)} validation samples{note}."
+    if not host.uses_oracles(config):
+        return
 
     logging.getLogger("orarl.integrations").setLevel(logging.WARNING)
     prompts = score_first_oracles(config, builder, dataset, model.tokenizer, samples or len(dataset))

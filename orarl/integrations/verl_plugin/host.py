@@ -2,20 +2,37 @@
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from orarl.errors import OraRLError
 
 ESTIMATOR = "orarl"
+OPD_LOSS = "opd"
 ORACLE_LOOP = "orarl_oracle"
 SINGLE_TURN_LOOP = "single_turn_agent"
 SUPPORTED_VERSION = "0.9.1"
+# Workers get only `actor_rollout_ref` of the config, so the trainer copies the teacher's settings to this key in it.
+TEACHER_KEY = "orarl_teacher"
 _ENTRY = "orarl.integrations.verl_plugin.entry"
 
 
 def is_selected(config: Any) -> bool:
+    """Whether the run needs our trainers: for the estimator, the loss or any section of the objective."""
+    from orarl.config.objective import SECTIONS
+
+    section = config.algorithm.get("orarl")
+    has_objective = isinstance(section, Mapping) and any(name in section for name in SECTIONS)
+    return uses_oracles(config) or uses_opd_loss(config) or has_objective
+
+
+def uses_oracles(config: Any) -> bool:
     return bool(config.algorithm.adv_estimator == ESTIMATOR)
+
+
+def uses_opd_loss(config: Any) -> bool:
+    policy_loss = config.actor_rollout_ref.actor.get("policy_loss") or {}
+    return bool(policy_loss.get("loss_mode") == OPD_LOSS)
 
 
 def is_supported() -> bool:

@@ -6,6 +6,9 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from orarl.config import Objective
+from orarl.integrations.verl_plugin import host
+
 
 def adjust_config(config: DictConfig) -> list[str]:
     """Set what the method needs and the user left open, before any worker copies the config. Returns what changed."""
@@ -26,6 +29,29 @@ def adjust_config(config: DictConfig) -> list[str]:
             workers = max(count for count in range(1, rollout.agent.num_workers) if rollouts % count == 0)
             change("rollout.agent.num_workers", workers, f"RayPPOTrainer's must divide a step's {rollouts} rollouts")
     return changes
+
+
+def adjust_for_objective(config: DictConfig, objective: Objective) -> list[str]:
+    """Tell the workers of the teacher, and let a run that no reward trains do without one. Returns what changed."""
+    roles, teacher = config.actor_rollout_ref, objective.teacher
+    if objective.teacher_weights:
+        temperature = teacher.temperature or max(roles.rollout.temperature, 1e-8)  # verl's floor for the student
+        values = {"path": teacher.path, "temperature": temperature, "offload": teacher.offload}
+        OmegaConf.update(roles, host.TEACHER_KEY, values, force_add=True)
+
+    manager = config.reward.reward_manager
+    has_own_reward = config.reward.custom_reward_function.path or (manager.source, manager.name) != (
+        "register",
+        "naive",
+    )
+    if objective.opd.task_weight or host.uses_oracles(config) or has_own_reward:
+        return []
+    manager.source, manager.name, manager.module.path = (
+        "importlib",
+        "OptionalReward",
+        f"pkg://{__package__}.optional_reward",
+    )
+    return ["rewards for the metrics only, because opd.task_weight is 0. A sample that verl has no scorer for gets 0."]
 
 
 @contextlib.contextmanager

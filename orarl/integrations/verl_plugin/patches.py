@@ -1,4 +1,4 @@
-"""Every change that the plugin makes to verl. None alters a run that selects neither `orarl` nor one of its presets.
+"""Every change that the plugin makes to verl. None alters a run that selects nothing of ours.
 
 Each function states its target, its reason, and what would make it unnecessary.
 """
@@ -19,7 +19,7 @@ def install() -> None:
     if host.is_supported():  # on another version these could break stock runs; the check above refuses ours
         apply_on_import(
             {
-                "verl.trainer.ppo.core_algos": _register_estimator,
+                "verl.trainer.ppo.core_algos": _register_estimator_and_loss,
                 "verl.experimental.agent_loop.agent_loop": _register_oracle_loop,
                 "verl.trainer.ppo.v1.trainer_sync": _choose_v1_trainer,
                 "verl.trainer.ppo.ray_trainer": _choose_legacy_trainer,
@@ -42,6 +42,8 @@ def _check_before_launch(module: ModuleType) -> None:
         if not preflight.prepare_launch(config):
             return validate_config(config, *args, **kwargs)
         _check_nodes_on_connecting()
+        if host.is_selected(config) and "use_critic" in kwargs:  # verl decided before `gae` was replaced
+            kwargs["use_critic"] = False
         with preflight.any_batch_size(config):
             return validate_config(config, *args, **kwargs)
 
@@ -73,11 +75,13 @@ def _check_nodes_on_connecting() -> None:
     ray.init = init_and_check
 
 
-def _register_estimator(module: ModuleType) -> None:
-    """Target: the estimator registry, through its own `register_adv_est`. This is the intended seam."""
+def _register_estimator_and_loss(module: ModuleType) -> None:
+    """Target: the two registries, through their own functions. This is the intended seam."""
     from orarl.integrations.verl_plugin.estimator import compute_orarl_advantage
+    from orarl.integrations.verl_plugin.policy_loss import compute_opd_loss
 
     module.register_adv_est(host.ESTIMATOR)(compute_orarl_advantage)
+    module.register_policy_loss(host.OPD_LOSS)(compute_opd_loss)
 
 
 def _register_oracle_loop(module: ModuleType) -> None:

@@ -7,6 +7,7 @@ import math
 from omegaconf import DictConfig, OmegaConf
 
 from orarl.config import PREFIX, Settings, min_policy_rows, read_settings
+from orarl.config.objective import SECTIONS
 from orarl.errors import OraRLError
 from orarl.integrations.verl_cpu import preset
 from orarl.integrations.verl_plugin import host
@@ -24,16 +25,29 @@ def prepare_launch(config: DictConfig) -> bool:
     estimator = str(OmegaConf.select(config, "algorithm.adv_estimator"))
     if estimator != host.ESTIMATOR and estimator.lower() == host.ESTIMATOR:
         raise OraRLError(f"Estimator names are in lower case: set algorithm.adv_estimator={host.ESTIMATOR}.")
-    if estimator != host.ESTIMATOR and OmegaConf.select(config, PREFIX) is not None:
-        logger.warning("orarl: %s has no effect, because algorithm.adv_estimator is %s.", PREFIX, estimator)
+    is_selected = host.is_selected(config)
+    if is_selected and estimator == "gae" and not config.critic.enable:
+        config.algorithm.adv_estimator = estimator = "grpo"
+        logger.info("orarl: using algorithm.adv_estimator=grpo, because verl's default needs a critic.")
+    if estimator != host.ESTIMATOR and (idle := _idle_settings(config)):
+        logger.warning("orarl: %s has no effect, because algorithm.adv_estimator is %s.", idle, estimator)
     if preset.is_requested(config):
         host.require_supported()
         preset.activate(config)
-    if estimator == host.ESTIMATOR:
+    if is_selected:
         check_config(config)
         if (loss := config.actor_rollout_ref.actor.policy_loss.loss_mode) in _LOSSES_BY_MICRO_BATCH:
             logger.warning("orarl: the %s loss picks tokens within a micro-batch, so it depends on their size.", loss)
-    return estimator == host.ESTIMATOR or preset.is_requested(config)
+    return is_selected or preset.is_requested(config)
+
+
+def _idle_settings(config: DictConfig) -> str:
+    """Those of the method, in a run without it. The oracle's text also serves the teacher's template."""
+    section = OmegaConf.select(config, PREFIX)
+    if section is None or not host.is_selected(config) or not isinstance(section, DictConfig):
+        return "" if section is None else PREFIX
+    used = {*SECTIONS, "oracle"} if OmegaConf.select(section, "teacher.template") else set(SECTIONS)
+    return ", ".join(f"{PREFIX}.{key!s}" for key in section if key not in used)
 
 
 def any_batch_size(config: DictConfig) -> contextlib.AbstractContextManager[None]:
@@ -48,17 +62,21 @@ def any_batch_size(config: DictConfig) -> contextlib.AbstractContextManager[None
 def check_config(config: DictConfig) -> Settings:
     """Return the plugin's settings, or raise with every option that the method cannot run with."""
     host.require_supported()
-    settings = read_settings(config.algorithm.get("orarl"))
-    problems = [*find_unmet(config, settings.method), *find_size_problems(config)]
+    opd_defaults = (
+        {"weight": 1.0, "task_weight": float(host.uses_oracles(config))} if host.uses_opd_loss(config) else {}
+    )
+    settings = read_settings(config.algorithm.get("orarl"), opd_defaults)
+    problems = [*find_unmet(config, settings), *find_size_problems(config)]
 
     rollouts, needed = config.actor_rollout_ref.rollout.n, min_policy_rows(settings.method)
     only_validates = config.trainer.val_only and config.trainer.val_before_train
-    if rollouts < needed and not only_validates:
+    if host.uses_oracles(config) and rollouts < needed and not only_validates:
         problems.append(
             f"actor_rollout_ref.rollout.n={rollouts} is too few to keep keep_positive + keep_negative = {needed} rows. "
             f"Raise it to at least {needed} (the paper uses 8), lower those two, or keep all rows with "
             f"++{PREFIX}.prune=false."
         )
     if problems:
-        raise OraRLError("\n- ".join([f"algorithm.adv_estimator={host.ESTIMATOR} cannot start:", *problems]))
+        subject = f"algorithm.adv_estimator={host.ESTIMATOR}" if host.uses_oracles(config) else "orarl's objective"
+        raise OraRLError("\n- ".join([f"{subject} cannot start:", *problems]))
     return settings

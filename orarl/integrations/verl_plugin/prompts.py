@@ -8,24 +8,32 @@ from omegaconf import DictConfig, OmegaConf
 from verl.utils.import_utils import load_extern_object
 from verl.utils.reward_score import default_compute_score
 
-from orarl.config import Settings
+from orarl.config import PREFIX, Settings
 from orarl.errors import OraRLError
-from orarl.integrations.oracle_row import build_oracle
-from orarl.integrations.oracle_text import Sample, check_oracle_key, describe, find_oracle_text, task_writer
+from orarl.integrations.oracle_row import Fault, Oracle, build_oracle
+from orarl.integrations.oracle_text import OracleText, Sample, check_oracle_key, describe, find_oracle_text, task_writer
 from orarl.integrations.planner import Prompt
+from orarl.integrations.teacher_prompt import TeacherPrompts
 from orarl.integrations.turns import find_turn_end, starts_in_think_block
-from orarl.integrations.verl_plugin.host import SINGLE_TURN_LOOP
-from orarl.integrations.verl_plugin.stock_data import find_stock_format
+from orarl.integrations.verl_plugin.host import SINGLE_TURN_LOOP, uses_oracles
+from orarl.integrations.verl_plugin.stock_data import StockFormat, find_stock_format
 from orarl.tasks.formats import END_THINK, THINK
 from orarl.tasks.registry import compute_score
 
 logger = logging.getLogger(__name__)
 
+_SAMPLES_CHECKED = 64
+
 
 class PromptBuilder:
-    def __init__(self, config: DictConfig, settings: Settings, tokenizer: Any, generation_config: Any) -> None:
-        self._settings, self._tokenizer = settings, tokenizer
-        self._turn_end = find_turn_end(tokenizer, generation_config)
+    def __init__(
+        self, config: DictConfig, settings: Settings, model: Any, teacher: TeacherPrompts | None = None
+    ) -> None:
+        """`model` is verl's config of the student, with its tokenizer."""
+        self._settings, self._teacher, self._uses_oracles = settings, teacher, uses_oracles(config)
+        self._needs_text = self._uses_oracles or (teacher is not None and teacher.template is not None)
+        self._tokenizer = tokenizer = model.tokenizer
+        self._turn_end = find_turn_end(tokenizer, model.generation_config)
         self._in_think_block = starts_in_think_block(tokenizer, config.data.apply_chat_template_kwargs)
         self._warned_of_open_block = False
         self._needed_samples = 1 if config.trainer.val_only else config.data.train_batch_size
@@ -44,15 +52,37 @@ class PromptBuilder:
         first = read_sample(dataset, 0)
         check_oracle_key([first, schema], self._settings.oracle)
         _check_agent(first)
+        if self._teacher is not None:
+            prompts = [self.build(read_sample(dataset, n)) for n in range(min(len(dataset), _SAMPLES_CHECKED))]
+            lacking = [prompt.oracle for prompt in prompts if prompt.teacher_prompt is None]
+            if self._teacher.template is not None and 2 * len(lacking) > len(prompts):
+                raise OraRLError(
+                    f"{len(lacking)} of the first {len(prompts)} samples have no annotation for teacher.template. "
+                    f"For example, {lacking[0]}. Put it in extra_info.oracle, or set {PREFIX}.oracle.key."
+                )
 
     def build(self, sample: Sample) -> Prompt:
         _check_agent(sample)
         data_source = str(sample.get("data_source"))
-        stock, writer = find_stock_format(data_source), task_writer(data_source)
+        stock = find_stock_format(data_source)
+        text = self._find_text(sample, data_source, stock) if self._needs_text else OracleText("", "none is needed")
+        oracle = Oracle(describe(sample), text, [], fault=Fault.MISSING)
+        if self._uses_oracles:
+            oracle = self._build_oracle(sample, text)
+        reward_range = self._settings.method.reward_range
+        if stock is not None and self._scorer is default_compute_score and not self._settings.has_reward_range:
+            reward_range = stock.reward_range
+        teacher_prompt = None if self._teacher is None else self._teacher.build(sample, text)
+        return Prompt(oracle, reward_range, data_source, teacher_prompt)
+
+    def _find_text(self, sample: Sample, data_source: str, stock: StockFormat | None) -> OracleText:
+        writer = task_writer(data_source)
         if stock is not None and (writer is None or self._scorer is not compute_score):
             # One name can mean different formats to verl's scorer and to ours.
             writer = functools.partial(stock.write, in_think_block=self._in_think_block)
-        text = find_oracle_text(sample, self._settings.oracle, writer)
+        return find_oracle_text(sample, self._settings.oracle, writer)
+
+    def _build_oracle(self, sample: Sample, text: OracleText) -> Oracle:
         if self._in_think_block and text.text and END_THINK not in text.text and not self._warned_of_open_block:
             self._warned_of_open_block = True
             logger.warning(
@@ -61,10 +91,7 @@ class PromptBuilder:
                 describe(sample),
                 text.origin,
             )
-        oracle = build_oracle(describe(sample), text, self._tokenizer, self._turn_end, self._max_tokens)
-        if stock is not None and self._scorer is default_compute_score and not self._settings.has_reward_range:
-            return Prompt(oracle, stock.reward_range)
-        return Prompt(oracle, self._settings.method.reward_range)
+        return build_oracle(describe(sample), text, self._tokenizer, self._turn_end, self._max_tokens)
 
 
 def read_sample(dataset: Any, number: int) -> Sample:

@@ -1,12 +1,13 @@
 """The options of verl that the method cannot run with. docs/verl.md lists them for users."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from orarl.config import OraRLConfig
+from orarl.config import PREFIX, OraRLConfig, Settings
+from orarl.integrations.verl_plugin import host
 from orarl.integrations.verl_plugin.host import SINGLE_TURN_LOOP
 
 _ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
@@ -38,13 +39,42 @@ ALWAYS = (
 )
 
 
-def find_unmet(config: DictConfig, method: OraRLConfig) -> Iterator[str]:
+def find_unmet(config: DictConfig, settings: Settings) -> Iterator[str]:
     """A sentence for each setting that must change, with its reason."""
-    for requirement in (*ALWAYS, *_conditional(config, method)):
+    general = [*ALWAYS, *_conditional(config, settings.method)]
+    if not host.uses_oracles(config):
+        general = [replace(r, because="the trainer that adds the objective's terms lacks it") for r in general]
+        if config.algorithm.adv_estimator != "grpo":
+            yield (
+                f"algorithm.adv_estimator={config.algorithm.adv_estimator} is not supported beside the objective's "
+                f"terms. Set it to grpo or {host.ESTIMATOR}."
+            )
+    for requirement in (*general, *_of_objective(config, settings)):
         value = OmegaConf.select(config, requirement.key, default=requirement.value)
         if (value or None) != (requirement.value or None):  # false and null both mean off
             fix = "null" if requirement.value is None else requirement.value
             yield f"{requirement.key}={value} is not supported: {requirement.because}. Set it to {fix}."
+    if host.uses_opd_loss(config) and settings.objective.teacher.path is None:
+        yield f"The policy loss {host.OPD_LOSS} needs a teacher. Set {PREFIX}.teacher.path to a Hugging Face model."
+
+
+def _of_objective(config: DictConfig, settings: Settings) -> Iterator[Requirement]:
+    objective, actor = settings.objective, config.actor_rollout_ref.actor
+    if objective.opd.task_weight != 1:
+        because = f"{PREFIX}.opd.task_weight weighs the PPO half of that loss alone"
+        yield Requirement(f"{_ACTOR}.policy_loss.loss_mode", host.OPD_LOSS, because)
+    if objective.scaling.per_task and settings.method.advantages == "sft":
+        yield Requirement(f"{PREFIX}.scaling.per_task", False, "centring would erase the advantages of `sft`")
+
+    reads_logits = objective.teacher_weights or objective.guards.kl_every
+    if (reads_logits or objective.offline.path) and actor.strategy not in ("fsdp", "fsdp2"):
+        yield Requirement(f"{_ACTOR}.strategy", "fsdp2", "a teacher, demonstrations and guards.kl_every need FSDP")
+    elif reads_logits:
+        because = "the teacher and guards.kl_every need whole rows of plain logits"
+        yield Requirement("actor_rollout_ref.model.use_fused_kernels", False, because)
+        yield Requirement(f"{_ACTOR}.fsdp_config.pad_to_length", False, because)
+        for section in (_ACTOR, f"{_ACTOR}.fsdp_config"):
+            yield Requirement(f"{section}.ulysses_sequence_parallel_size", 1, because)
 
 
 def _conditional(config: DictConfig, method: OraRLConfig) -> Iterator[Requirement]:

@@ -12,11 +12,15 @@ from verl.utils.config import omega_conf_to_dataclass
 
 from orarl.algorithm.groups import Floats, Ints
 from orarl.integrations.oracle_row import refuse_mostly_bad
-from orarl.integrations.planner import Planner, Prompt
+from orarl.integrations.planner import Planner, Prompt, ScoredRows, name_groups
+from orarl.integrations.verl_plugin import host
 from orarl.integrations.verl_plugin.arithmetic import describe_step
 from orarl.integrations.verl_plugin.data_check import score_first_oracles
+from orarl.integrations.verl_plugin.grpo import GrpoRows
 from orarl.integrations.verl_plugin.layout import Layout, Split, lay_out
-from orarl.integrations.verl_plugin.overrides import adjust_config, overridden
+from orarl.integrations.verl_plugin.order import ORDER, OWN_METRICS
+from orarl.integrations.verl_plugin.orders import OrderWriter
+from orarl.integrations.verl_plugin.overrides import adjust_config, adjust_for_objective, overridden
 from orarl.integrations.verl_plugin.preflight import check_config
 from orarl.integrations.verl_plugin.prompts import PromptBuilder, max_length_penalty
 from orarl.integrations.verl_plugin.step import Step
@@ -47,16 +51,19 @@ class OraRLStages:
         self._settings = check_config(config)  # again, for launchers that do not call verl's validate_config
         self._planner = Planner(self._settings.method, max_length_penalty(config))
         self._announced: set[str] = set()
-        for change in adjust_config(config):
+        for change in (*adjust_config(config), *adjust_for_objective(config, self._settings.objective)):
             self._announce(f"using {change}")
         self._announce(describe_step(config, self._settings.method))
 
     def _check_data(self) -> None:
-        """Score the first step's oracles now, so that a wrong setup does not wait for the models to load."""
-        generation_config = omega_conf_to_dataclass(self.config.actor_rollout_ref.model).generation_config
-        self._builder = PromptBuilder(self.config, self._settings, self.tokenizer, generation_config)
+        """Check the teacher, the demonstrations and the first oracles, before any weights load."""
+        model = omega_conf_to_dataclass(self.config.actor_rollout_ref.model)
+        self._orders = OrderWriter(self.config, self._settings.objective, model)
+        for verdict, text in self._orders.findings:
+            logger.log(logging.INFO if verdict == "ok" else logging.WARNING, "orarl: %s", text)
+        self._builder = PromptBuilder(self.config, self._settings, model, self._orders.teacher_prompts)
         self._builder.check(self.train_dataset)
-        if not self.config.trainer.val_only:
+        if host.uses_oracles(self.config) and not self.config.trainer.val_only:
             count = min(self.config.data.train_batch_size, _ORACLES_CHECKED_AT_START)
             prompts = score_first_oracles(self.config, self._builder, self.train_dataset, self.tokenizer, count)
             refuse_mostly_bad([prompt.oracle for prompt in prompts])
@@ -65,6 +72,20 @@ class OraRLStages:
         for role in self.role_worker_mapping:
             if "actor" in str(role):
                 self.role_worker_mapping[role] = ray.remote(OraRLWorker)
+
+    def _warm_up(self) -> None:
+        """Train a new run on the demonstrations alone. Call this while the sampler sleeps, before it gets weights."""
+        self._warm_up_metrics: Metrics = {}
+        steps = (
+            0 if self.global_steps or self.config.trainer.val_only else self._settings.objective.offline.warmup_steps
+        )
+        for number in range(steps):
+            metrics = self.actor_rollout_wg.warm_up(self._orders.for_warm_up(number), number)[0]
+            figures = " ".join(f"{name}={value:.4g}" for name, value in metrics.items())
+            logger.info("orarl: warm-up step %d of %d: %s", number + 1, steps, figures or "skipped")
+            if "offline/nll" in metrics:
+                self._warm_up_metrics.setdefault("offline/warmup_nll_first", metrics["offline/nll"])
+                self._warm_up_metrics["offline/warmup_nll_last"] = metrics["offline/nll"]
 
     def _begin_step(
         self,
@@ -75,8 +96,18 @@ class OraRLStages:
         lengths: Ints,
         metrics: Metrics,
     ) -> None:
-        rows = self._planner.screen(prompts, prompt_of_row, is_oracle, scores, self.global_steps)
-        self._step = Step(rows, lengths, self.config, metrics)
+        objective = self._settings.objective
+        rows: ScoredRows | GrpoRows
+        if host.uses_oracles(self.config):
+            rows = self._planner.screen(prompts, prompt_of_row, is_oracle, scores, self.global_steps)
+        else:
+            groups = name_groups(prompts, prompt_of_row, is_oracle)
+            rows = GrpoRows(groups, scores, self.config.algorithm.norm_adv_by_std_in_grpo)
+        self._step = Step(rows, prompts, lengths, self.config, objective.scaling, metrics)
+        if self.global_steps == 1:
+            metrics.update(self._warm_up_metrics)
+        if objective.teacher_weights and objective.teacher.template is not None:
+            metrics["teacher/annotations_missing"] = float(sum(prompt.teacher_prompt is None for prompt in prompts))
 
     @property
     def _bypasses_old_pass(self) -> bool:
@@ -96,7 +127,18 @@ class OraRLStages:
             return None
         layout, options = self._lay_out(updates, self._actor, "actor.ppo_micro_batch_size_per_gpu")
         self._step.metrics.update(layout.metrics, **{"orarl/padding_rows": float(layout.is_padding.sum())})
-        return layout, options
+        of_row = self._step.notes()
+        notes = [
+            None if is_padding else of_row[row] for row, is_padding in zip(layout.rows, layout.is_padding, strict=True)
+        ]
+        order, metrics = self._orders.for_step(self.global_steps, notes, len(updates))
+        self._step.metrics.update(metrics)
+        return layout, {**options, ORDER: order}
+
+    @staticmethod
+    def _name_own_metrics(metrics: Metrics) -> None:
+        for name in [name for name in metrics if name.removeprefix("actor/").startswith(OWN_METRICS)]:
+            metrics[name.removeprefix("actor/")] = metrics.pop(name)
 
     def _updates_of(self, layout: Layout) -> contextlib.AbstractContextManager[None]:
         """verl takes the product of these two settings as the rows in one update."""

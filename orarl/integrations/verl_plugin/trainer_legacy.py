@@ -48,6 +48,7 @@ class LegacyTrainer(OraRLStages, RayPPOTrainer):
     def _load_checkpoint(self) -> None:
         """At the end of an epoch verl does not restore the data's order, and would repeat that of the first."""
         super()._load_checkpoint()
+        self._warm_up()
         trainer = self.config.trainer
         if self.global_steps and self.global_steps % len(self.train_dataloader) == 0:
             is_given = trainer.resume_mode == "resume_path"
@@ -143,7 +144,9 @@ class LegacyTrainer(OraRLStages, RayPPOTrainer):
         if not (laid_out := self._lay_out_updates()):
             return DataProto(meta_info={"metrics": {}})
         with self._updates_of(laid_out[0]):
-            return super()._update_actor(self._laid_out(*laid_out))
+            output = super()._update_actor(self._laid_out(*laid_out))
+        self._name_own_metrics(output.meta_info["metrics"])
+        return output
 
     def _log_rollout_data(self, batch: DataProto, reward_extra_infos_dict: Any, *args: Any) -> None:
         """verl read the reward function's extra values from the passed rows alone."""

@@ -45,6 +45,10 @@ class V1Trainer(OraRLStages, PPOTrainerSync):
         super()._init_resource_pool_mgr()
         self._use_our_worker()
 
+    def _load_checkpoint(self) -> None:
+        super()._load_checkpoint()
+        self._warm_up()
+
     def fit(self, agent_loop_manager: Any) -> None:
         helpers = {
             "agent loop worker": agent_loop_manager.agent_loop_workers,
@@ -132,6 +136,7 @@ class V1Trainer(OraRLStages, PPOTrainerSync):
         if laid_out := self._lay_out_updates():
             with self._laid_out(*laid_out) as kept, self._updates_of(laid_out[0]):
                 super()._update_actor(kept, metrics)
+            self._name_own_metrics(metrics)
         return batch
 
     @contextlib.contextmanager

@@ -1,17 +1,28 @@
-"""verl's training worker, with a loss and metrics that depend on neither padding, ranks nor micro-batches."""
+"""verl's training worker with our objective, whose gradient depends on neither padding, ranks nor micro-batches."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from omegaconf import DictConfig
 from tensordict import NonTensorData, TensorDict
+from verl.single_controller.base.decorator import Dispatch, register
 from verl.utils import tensordict_utils
+from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.memory_utils import aggressive_empty_cache
 from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 
+from orarl.integrations.verl_plugin import host
+from orarl.integrations.verl_plugin.guards import NonFiniteGuard
+from orarl.integrations.verl_plugin.order import ORDER, Order
+from orarl.integrations.verl_plugin.teacher import Teacher, read_teacher_config
+from orarl.integrations.verl_plugin.terms import Terms
+from orarl.integrations.verl_plugin.token_rows import ROW, read_rows
 from orarl.integrations.verl_plugin.update_loss import UpdateLoss
 from orarl.integrations.verl_plugin.vision import freeze_vision_tower, repair_position_ids
+from orarl.integrations.verl_plugin.worker_step import WorkerStep
 
 # The tokens that `token-mean` divides by. V1 counts those that rollout correction rejects; this column makes
 # RayPPOTrainer do the same.
@@ -24,16 +35,18 @@ class Model(TrainingWorker):
     def infer_batch(self, data: TensorDict) -> Any:
         return super().infer_batch(repair_position_ids(data))
 
-    def train_mini_batch(self, data: TensorDict) -> Any:
-        return super().train_mini_batch(repair_position_ids(data))
-
 
 class Actor(Model):
-    loss_fn: UpdateLoss
+    teacher: Teacher | None = None
+    loss_fn: Terms | None
+    _step: WorkerStep
+    _update: int  # its number in the step
+    _passes: list[Terms]  # of that update
 
     def __init__(self, config: Any, actor_config: DictConfig) -> None:
         super().__init__(config)
-        self._loss_mode = actor_config.policy_loss.loss_mode
+        self._actor_config, self._guard = omega_conf_to_dataclass(actor_config), NonFiniteGuard(self.engine)
+        self.optimizer_step, self.engine.optimizer_step = self.engine.optimizer_step, self._finish_update
         if actor_config.freeze_vision_tower:
             shard = self.engine._build_fsdp_module  # runs after LoRA has added its adapters
             self.engine._build_fsdp_module = lambda model: shard(freeze_vision_tower(model))
@@ -41,7 +54,24 @@ class Actor(Model):
     def set_loss_fn(self, loss_fn: Callable[..., Any]) -> None:
         # In this mode of Megatron the engine, and not a group of ranks, gathers the micro-batches' metrics.
         engine_gathers = getattr(self.engine_config, "dynamic_context_parallel", False)
-        super().set_loss_fn(UpdateLoss(loss_fn, self._loss_mode, reduces_metrics=not engine_gathers))
+        self._policy = UpdateLoss(loss_fn, self._actor_config.policy_loss.loss_mode, reduces_metrics=not engine_gathers)
+
+    def train_mini_batch(self, data: TensorDict) -> Any:
+        """All updates of a step."""
+        order = tensordict_utils.pop(repair_position_ids(data), ORDER)
+        data[ROW] = torch.arange(len(data))
+        self._uses_ratio = len(order.examples) * tensordict_utils.get(data, "epochs", 1) > 1
+        self._step, self._update = WorkerStep(order, read_rows(data), self.engine, self.teacher), 0
+        drift = self._step.begin_drift(data["temperature"])
+        output = super().train_mini_batch(data)
+        if drift is not None:
+            self._step.end_drift(drift)
+        if output is not None:
+            metrics = self._step.metrics | {"guards/skipped_updates": self._guard.skipped}
+            tensordict_utils.get(output, "metrics").update({name: [value] for name, value in metrics.items()})
+        del self._step, self._passes
+        self.loss_fn = None  # with it goes the teacher's last layer, before the sampler wakes
+        return output
 
     def train_batch(self, data: TensorDict) -> Any:
         """One update. verl would count its padding among the rows that the `seq-mean` modes divide by."""
@@ -55,14 +85,46 @@ class Actor(Model):
         tensordict_utils.assign_non_tensor(
             data, global_batch_size=len(lengths), global_token_num=NonTensorData(lengths)
         )
-        self.loss_fn.begin_update()
-        return super().train_batch(data)
+        self._policy.begin_update()
+        self.loss_fn = terms = self._step.rollout_terms(data, self._policy, self._actor_config, self._uses_ratio)
+        self._passes = [terms]
+        output = super().train_batch(data)
+        self._update += 1
+        return output
+
+    def warm_up(self, order: Order, number: int) -> dict[str, float]:
+        """One update on demonstrations alone, at the full learning rate: the schedule is for RL, and may start at 0."""
+        teacher = self.teacher if order.objective.offline.preferred_weight else None
+        self._step, self._update, self._passes = WorkerStep(order, [], self.engine, teacher), number, []
+        groups = self.engine.optimizer.param_groups
+        scheduled = [group["lr"] for group in groups]
+        for group in groups:
+            group["lr"] = group["initial_lr"]
+        with self.engine.train_mode():
+            self.engine.optimizer_zero_grad()
+            self._finish_update()
+        for group, rate in zip(groups, scheduled, strict=True):
+            group["lr"] = rate
+        return self._reduce_metrics()
+
+    def _finish_update(self) -> float:
+        """Stands in for the engine's `optimizer_step`: adds the demonstrations' gradient, and guards the step."""
+        if (offline := self._step.offline_terms(self._update)) is not None:
+            self.engine.forward_backward_batch(offline.data, offline)
+            self._passes.append(offline)
+        skipped = self._guard.skipped
+        norm = self._guard.step(self.optimizer_step, self._passes, self._step.order, self._update)
+        if self._guard.skipped > skipped:
+            self._passes = []  # its metrics would turn the step's into NaN
+        return norm
 
     def _postprocess_output(self, output: dict[str, Any], *, forward_only: bool, **kwargs: Any) -> TensorDict:
         if not forward_only:
-            metrics = self.loss_fn.reduce_metrics(self.engine.get_data_parallel_group(), self.device_name)
-            output["metrics"].update({name: [value] for name, value in metrics.items()})
+            output["metrics"].update({name: [value] for name, value in self._reduce_metrics().items()})
         return super()._postprocess_output(output, forward_only=forward_only, **kwargs)
+
+    def _reduce_metrics(self) -> dict[str, float]:
+        return {name: value for terms in self._passes for name, value in terms.reduce_metrics().items()}
 
 
 class OraRLWorker(ActorRolloutRefWorker):
@@ -70,4 +132,18 @@ class OraRLWorker(ActorRolloutRefWorker):
 
     def __init__(self, config: DictConfig, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
+        if config.actor.policy_loss.loss_mode == host.OPD_LOSS:
+            config.actor.policy_loss.loss_mode = "vanilla"  # its PPO half; `RolloutTerms` calls it for the other
         self.actor_worker_cls = functools.partial(Actor, actor_config=config.actor)
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def init_model(self) -> None:
+        super().init_model()
+        if (settings := self.config.get(host.TEACHER_KEY)) and self.actor is not None:
+            config = read_teacher_config(settings.path, self.config.model)
+            self.actor.teacher = Teacher(config, self.actor.engine, settings.temperature, settings.offload)
+            aggressive_empty_cache(force_sync=True)  # the sampler starts next, and measures the free memory
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def warm_up(self, order: Order, number: int) -> dict[str, float]:
+        return self.actor.warm_up(order, number)

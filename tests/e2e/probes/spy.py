@@ -42,9 +42,10 @@ def record_rows(kind):
 
 
 def record_gradient(self, step=FSDPEngine.optimizer_step):
+    """A warm-up's are those of step 0."""
     gradients = [weight.grad.full_tensor().flatten() for weight in self.module.parameters() if weight.grad is not None]
     if torch.distributed.get_rank() == 0:
-        append("gradients", {"step": self.spied_step, "gradient": torch.cat(gradients).tolist()})
+        append("gradients", {"step": getattr(self, "spied_step", 0), "gradient": torch.cat(gradients).tolist()})
     return step(self)
 
 

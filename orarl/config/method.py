@@ -1,39 +1,15 @@
-"""Typed settings. Each class validates itself; docs/settings.md describes the keys."""
+"""Settings of the OraRL method and of its oracles."""
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from numbers import Integral, Real
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from orarl.errors import OraRLError, suggest
+from orarl.config.checks import PREFIX, check_choice, check_count, check_number, check_switch, is_finite_number
+from orarl.errors import OraRLError
 
 EPS = 1e-6
-PREFIX = "algorithm.orarl"
 ANSWER_SLOT = "{answer}"
 DEFAULT_ORACLE_KEY = "extra_info.oracle"
 ADVANTAGES = ("orarl", "grpo", "sft")
-
-
-def _is_finite_number(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
-
-
-def check_number(name: str, value: Any, *, at_most: float = math.inf, positive: bool = False) -> None:
-    """Refuse anything but a finite number in [0, at_most]; `positive` refuses 0 too."""
-    if not _is_finite_number(value) or not 0 <= value <= at_most or (positive and value == 0):
-        bounds = ("above 0" if positive else "of at least 0") + (f" and at most {at_most}" * math.isfinite(at_most))
-        raise OraRLError(f"{name} must be a finite number {bounds}, not {value!r}.")
-
-
-def check_count(name: str, value: Any, *, at_least: int = 0) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < at_least:
-        raise OraRLError(f"{name} must be a whole number of at least {at_least}, not {value!r}.")
-
-
-def _check_switch(name: str, value: Any) -> None:
-    if not isinstance(value, bool):
-        raise OraRLError(f"{name} must be true or false, not {value!r}.")
 
 
 @dataclass(frozen=True)
@@ -46,7 +22,7 @@ class CorrectionConfig:
     eps: float = EPS
 
     def __post_init__(self) -> None:
-        _check_switch("rms_match", self.rms_match)
+        check_switch("rms_match", self.rms_match)
         check_number("rms_min_scale", self.rms_min_scale, at_most=1)
         check_number("sigma_policy_floor", self.sigma_policy_floor)
         check_number("eps", self.eps, positive=True)
@@ -77,11 +53,10 @@ class OraRLConfig:
         for name in ("gain_gamma", "oracle_scale", "oracle_gap_beta", "oracle_boost", "sigma_floor"):
             check_number(name, getattr(self, name))
         for name in ("rms_match", "prune", "correct"):
-            _check_switch(name, getattr(self, name))
+            check_switch(name, getattr(self, name))
         check_number("rms_min_scale", self.rms_min_scale, at_most=1)
 
-        if self.advantages not in ADVANTAGES:
-            raise OraRLError(f"advantages cannot be {self.advantages!r}. {suggest(str(self.advantages), ADVANTAGES)}")
+        check_choice("advantages", self.advantages, ADVANTAGES)
         if self.oracle_boost and self.advantages != "orarl":
             raise OraRLError(f"oracle_boost has no meaning with advantages={self.advantages}. Set it to 0.")
 
@@ -98,7 +73,7 @@ class OraRLConfig:
             raise OraRLError("keep_positive and keep_negative are both 0: keep at least one sampled row.")
 
         bounds = self.reward_range
-        is_pair = isinstance(bounds, Sequence) and len(bounds) == 2 and all(map(_is_finite_number, bounds))
+        is_pair = isinstance(bounds, Sequence) and len(bounds) == 2 and all(map(is_finite_number, bounds))
         if not is_pair or bounds[0] >= bounds[1]:
             raise OraRLError(f"reward_range must be [lowest, highest], two finite numbers, not {bounds!r}.")
         object.__setattr__(self, "reward_range", tuple(bounds))
@@ -135,32 +110,3 @@ class OracleSettings:
                 f"oracle.template must be text that contains {ANSWER_SLOT}, not {self.template!r}. "
                 f"On a command line, quote it twice: '++{PREFIX}.oracle.template=\"#### {ANSWER_SLOT}\"'."
             )
-
-
-@dataclass(frozen=True)
-class Settings:
-    """Everything under `algorithm.orarl`."""
-
-    method: OraRLConfig = field(default_factory=OraRLConfig)
-    oracle: OracleSettings = field(default_factory=OracleSettings)
-    has_reward_range: bool = False  # a range that the user set overrides the known ranges of the host's scorers
-
-
-def read_settings(section: Any) -> Settings:
-    """Parse the `algorithm.orarl` section of a host's config; None gives the defaults."""
-    method = _as_dict(section, PREFIX)
-    oracle = _as_dict(method.pop("oracle", None), f"{PREFIX}.oracle")
-    known = [f.name for f in fields(OraRLConfig)] + [f"oracle.{f.name}" for f in fields(OracleSettings)]
-    for key in [*method, *(f"oracle.{key}" for key in oracle)]:
-        if key not in known:
-            raise OraRLError(f"{PREFIX}.{key} is not a setting. {suggest(str(key), known)}")
-    try:
-        return Settings(OraRLConfig(**method), OracleSettings(**oracle), "reward_range" in method)
-    except OraRLError as error:
-        raise OraRLError(f"{PREFIX}.{error}") from None  # each message starts with its key
-
-
-def _as_dict(section: Any, name: str) -> dict[str, Any]:
-    if section is not None and not isinstance(section, Mapping):
-        raise OraRLError(f"{name} is a section, so it cannot be {section!r}. Set its keys: ++{name}.KEY=VALUE.")
-    return dict(section or {})

@@ -1,0 +1,33 @@
+"""A step's rows under `adv_estimator=grpo`: no oracle, none dropped, and verl's own advantages."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from verl.trainer.ppo.core_algos import compute_grpo_outcome_advantage
+
+from orarl.algorithm.groups import Flags, Floats, Groups
+from orarl.algorithm.plan import StepPlan
+from orarl.config import OraRLConfig
+
+
+@dataclass(frozen=True, eq=False)
+class GrpoRows:
+    """Stands in for `ScoredRows`."""
+
+    groups: Groups
+    scores: Floats
+    divides_by_spread: bool
+    config = OraRLConfig(prune=False)
+
+    @property
+    def usable(self) -> Flags:
+        return np.ones(len(self.scores), bool)
+
+    def plan(self, penalties: Floats | float = 0.0) -> StepPlan:
+        rewards = torch.tensor(self.groups.finite_column("rewards", self.scores - penalties)).float()[:, None]
+        advantages, _ = compute_grpo_outcome_advantage(
+            rewards, torch.ones_like(rewards), self.groups.of_row, norm_adv_by_std_in_grpo=self.divides_by_spread
+        )
+        values = advantages[:, 0].double().numpy()
+        return StepPlan(np.arange(len(values)), values, values, {})

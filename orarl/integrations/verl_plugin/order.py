@@ -1,0 +1,27 @@
+"""What the trainer tells the workers beside a step's rows. It rides along with them, under `ORDER`."""
+
+from dataclasses import dataclass
+
+from orarl.config import Objective
+from orarl.integrations.offline import Example
+
+ORDER = "orarl_order"
+# verl files every metric of an update under `actor/`. The trainers take these back out.
+OWN_METRICS = ("opd/", "anchor/", "offline/", "teacher/", "guards/")
+
+
+@dataclass(frozen=True)
+class RowNote:
+    name: str  # for errors
+    is_oracle: bool = False
+    teacher_prompt: list[int] | None = None  # where it is not the student's
+
+
+@dataclass(frozen=True, eq=False)
+class Order:
+    step: int  # 0 during the warm-up
+    objective: Objective
+    notes: list[RowNote | None]  # for the rows of all ranks, in their order; None on padding
+    examples: list[list[Example]]  # the demonstrations of each update
+    example_weight: float  # of those without their own
+    folder: str  # for a batch that is not finite

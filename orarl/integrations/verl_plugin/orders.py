@@ -1,0 +1,94 @@
+"""The trainer's side of the objective: it checks the teacher, reads the demonstrations and writes each `Order`."""
+
+import os
+from typing import Any
+
+from omegaconf import DictConfig
+
+from orarl.config import PREFIX, Objective
+from orarl.errors import OraRLError
+from orarl.integrations.offline import Encoder, Example, load_examples, take
+from orarl.integrations.teacher_prompt import TeacherPrompts
+from orarl.integrations.turns import find_turn_end
+from orarl.integrations.verl_plugin.order import Order, RowNote
+from orarl.integrations.verl_plugin.teacher import read_teacher_config
+from orarl.integrations.vocabulary import compare_vocabularies
+
+
+class OrderWriter:
+    def __init__(self, config: DictConfig, objective: Objective, student: Any) -> None:
+        """Raises for a wrong teacher or file, without reading any weights. `student` is verl's model config."""
+        self._config, self._objective = config, objective
+        self.findings: list[tuple[str, str]] = []  # each `ok` or `warn`, and a sentence
+        self.teacher_prompts: TeacherPrompts | None = None
+        self._examples: list[Example] = []
+        self._batch_size = objective.offline.batch_size or config.data.train_batch_size
+        self._seed = (config.data.seed or 0) % 2**32 if config.data.shuffle else None
+        self._mixes = False
+        rollout = config.actor_rollout_ref.rollout
+        self._max_tokens = rollout.prompt_length + rollout.response_length
+        if objective.teacher_weights:
+            self._check_teacher(student)
+        elif objective.teacher.path is not None:
+            self.findings.append(
+                ("warn", f"Teacher: not loaded, as no term needs it. Set {PREFIX}.opd.weight or another.")
+            )
+        if objective.offline.path is not None:
+            self._read_demonstrations(student)
+
+    def for_step(self, step: int, notes: list[RowNote | None], updates: int) -> tuple[Order, dict[str, float]]:
+        """The order, and metrics."""
+        offline = self._objective.offline
+        position = (offline.warmup_steps + step - 1) * self._batch_size
+        examples = take(self._examples, position, self._batch_size, self._seed) if self._mixes else []
+        metrics = {"offline/position": float(position + len(examples))} if examples else {}
+        return self._order(step, notes, [examples[n::updates] for n in range(updates)], offline.weight), metrics
+
+    def for_warm_up(self, number: int) -> Order:
+        offline = self._objective.offline
+        examples = take(self._examples, number * self._batch_size, self._batch_size, self._seed)
+        return self._order(0, [], [examples], offline.weight if offline.weight or offline.preferred_weight else 1.0)
+
+    def _order(self, step: int, notes: list[RowNote | None], examples: list[list[Example]], weight: float) -> Order:
+        folder = os.path.abspath(os.path.join(self._config.trainer.default_local_dir, "nonfinite"))
+        return Order(step, self._objective, notes, examples, weight, folder)
+
+    def _check_teacher(self, student: Any) -> None:
+        settings, roles = self._objective.teacher, self._config.actor_rollout_ref
+        teacher = read_teacher_config(str(settings.path), roles.model)
+        tokens = compare_vocabularies(student, teacher)
+        context = getattr(teacher.hf_config.get_text_config(), "max_position_embeddings", None) or float("inf")
+        if context < self._max_tokens:
+            raise OraRLError(
+                f"The teacher reads {context} tokens, but data.max_prompt_length + data.max_response_length = "
+                f"{self._max_tokens}. Lower one of them."
+            )
+        self.teacher_prompts = TeacherPrompts(
+            settings.template,
+            student.tokenizer,
+            self._config.data.apply_chat_template_kwargs,
+            context - roles.rollout.response_length,
+            reads_media=any(hasattr(teacher.hf_config, f"{kind}_config") for kind in ("vision", "audio")),
+        )
+        terms = ", ".join(f"{key}={weight:g}" for key, weight in self._objective.teacher_weights.items())
+        self.findings.append(("ok", f"Teacher: {settings.path} has the student's tokens, and serves {terms}."))
+        self.findings += [("warn", f"Teacher: {note}") for note in tokens.notes]
+
+    def _read_demonstrations(self, student: Any) -> None:
+        offline, turn_end = self._objective.offline, find_turn_end(student.tokenizer, student.generation_config)
+        encoder = Encoder(student.tokenizer, self._config.data.apply_chat_template_kwargs, turn_end, self._max_tokens)
+        self._examples, silenced = load_examples(offline, encoder)
+        if offline.warmup_steps and not self._examples:
+            raise OraRLError(f"{PREFIX}.offline.warmup_steps has nothing to train on: every row's weight is 0.")
+        weights = offline.weight, offline.preferred_weight, *(example.weight for example in self._examples)
+        self._mixes = bool(self._examples) and any(weights)
+        uses = [f"{offline.warmup_steps} warm-up step(s)"] * bool(offline.warmup_steps) + ["each step"] * self._mixes
+        count = f"Demonstrations: {len(self._examples)} in {offline.path}" + f", beside {silenced} silenced" * bool(
+            silenced
+        )
+        if uses:
+            self.findings.append(("ok", f"{count}; {self._batch_size} at a time train in {' and in '.join(uses)}."))
+        else:
+            self.findings.append(
+                ("warn", f"{count}; none trains, as no weight is above 0. See {PREFIX}.offline.weight.")
+            )

@@ -1,0 +1,75 @@
+"""The policy loss `opd` in verl's registry."""
+
+from typing import Any
+
+from torch import Tensor
+
+from orarl.config import PREFIX
+from orarl.config.objective import OpdSettings
+from orarl.errors import OraRLError
+from orarl.losses.opd import ClippedRatio, opd_token_losses
+
+_ALONE = OpdSettings(weight=1, task_weight=0)
+
+
+def compute_opd_loss(
+    old_log_prob: Tensor,
+    log_prob: Tensor,
+    advantages: Tensor,
+    response_mask: Tensor,
+    loss_agg_mode: str = "token-mean",
+    config: Any = None,
+    rollout_is_weights: Tensor | None = None,
+    teacher_log_prob: Tensor | None = None,
+    *,
+    is_oracle: Tensor | None = None,
+    sampled_tokens: int | None = None,
+    uses_ratio: bool = False,
+    settings: OpdSettings = _ALONE,
+) -> tuple[Tensor, dict[str, float]]:
+    """`weight` · OPD + `task_weight` · clipped PPO of one micro-batch, and the micro-batch's statistics.
+
+    After verl's usual arguments, of which `loss_agg_mode` concerns only PPO:
+        teacher_log_prob: (rows, tokens), like `log_prob`.
+        is_oracle: (rows,), true on rows that the student did not sample.
+        sampled_tokens: the valid tokens outside those rows, over all ranks and micro-batches of the update.
+        uses_ratio: whether the student may have moved since `old_log_prob`.
+    """
+    from verl.trainer.ppo.core_algos import get_policy_loss_fn  # verl registers this function while it loads that
+
+    if teacher_log_prob is None:
+        raise OraRLError(
+            "The policy loss `opd` was given no teacher's log-probs. Launch verl.trainer.main_ppo with +orarl=opd "
+            f"{PREFIX}.teacher.path=MODEL, or pass teacher_log_prob."
+        )
+    sizes = getattr(config, "global_batch_info", {})
+    valid = response_mask.bool() if is_oracle is None else response_mask.bool() & ~is_oracle.bool()[:, None]
+    if sampled_tokens is None:
+        if sizes.get("batch_num_tokens") is not None and is_oracle is not None:
+            raise OraRLError("The policy loss `opd` needs sampled_tokens beside is_oracle: verl's count has oracles.")
+        sampled_tokens = sizes.get("batch_num_tokens") or int(valid.sum())
+
+    student, metrics = log_prob[valid].float(), {}
+    losses = student  # where it is empty, a sum of 0 that still has a gradient
+    if len(student):
+        ratio = _clipped_ratio(old_log_prob[valid].float(), config) if uses_ratio else None
+        teacher = teacher_log_prob.detach()[valid].float()
+        losses, stats = opd_token_losses(student, teacher, settings.advantage_clip, ratio)
+        if rollout_is_weights is not None:
+            losses = losses * rollout_is_weights[valid]
+        metrics = {f"opd/{name}": value for name, value in stats.items()} | {"opd/loss": losses.mean().item()}
+    loss = settings.weight * losses.sum() * (sizes.get("dp_size", 1) / max(sampled_tokens, 1))  # FSDP averages ranks
+
+    if settings.task_weight:
+        task_loss, task_metrics = get_policy_loss_fn("vanilla")(
+            old_log_prob, log_prob, advantages, response_mask, loss_agg_mode, config, rollout_is_weights
+        )
+        loss, metrics = loss + settings.task_weight * task_loss, metrics | task_metrics
+    return loss, metrics
+
+
+def _clipped_ratio(old_logp: Tensor, config: Any) -> ClippedRatio:
+    low, high = (
+        config.clip_ratio if bound is None else bound for bound in (config.clip_ratio_low, config.clip_ratio_high)
+    )
+    return ClippedRatio(old_logp, 1 - low, 1 + high, config.clip_ratio_c)

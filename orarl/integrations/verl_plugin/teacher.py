@@ -1,0 +1,168 @@
+"""The frozen teacher: verl's FSDP2 engine on the actor's ranks, stopped short of its logits.
+
+A pass keeps the hidden states before the last layer. `Head` makes of them what each term needs, a chunk at a time.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from omegaconf import DictConfig
+from tensordict import TensorDict
+from torch import Tensor
+from verl.utils.device import get_device_id
+from verl.utils.model import get_hf_auto_model_class
+from verl.workers.config import FSDPEngineConfig, HFModelConfig
+from verl.workers.engine import EngineRegistry
+
+from orarl.config import PREFIX
+from orarl.errors import OraRLError
+from orarl.integrations.verl_plugin.token_rows import FILLER, ROW, TokenRow, make_batch, response_places
+from orarl.integrations.vocabulary import compare_vocabularies
+from orarl.losses.head import Head
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """The teacher on one row's response, kept on the CPU."""
+
+    log_probs: Tensor
+    likeliest: Tensor
+    hidden: Tensor | None  # (tokens, hidden size)
+
+
+def read_teacher_config(path: str, student: DictConfig) -> HFModelConfig:
+    """The teacher's tokenizer and configs, without weights. It gets the attention and trust of the `student`."""
+    attention = {key: value for key, value in student.override_config.items() if key == "attn_implementation"}
+    try:
+        config = HFModelConfig(
+            path=path,
+            use_shm=student.use_shm,
+            trust_remote_code=student.trust_remote_code,
+            override_config=attention,
+            use_remove_padding=student.use_remove_padding,
+            enable_gradient_checkpointing=False,
+        )
+    except Exception as error:  # verl, transformers and the hub each have their own
+        raise OraRLError(f"Cannot read a model and its tokenizer from {PREFIX}.teacher.path={path}: {error}") from error
+    architecture = config.architectures[0]
+    if architecture.endswith("LMHeadModel") and not hasattr(config.hf_config, "auto_map"):
+        # verl knows transformers' causal models by their usual suffix, which GPT-2 predates.
+        config.hf_config.architectures = [f"{architecture}ForCausalLM"]
+    if not get_hf_auto_model_class(config.hf_config).__name__.endswith(("CausalLM", "ImageTextToText", "Vision2Seq")):
+        raise OraRLError(f"{PREFIX}.teacher.path={path} is a {architecture}, which is not a causal language model.")
+    for name in ("num_attention_heads", "num_key_value_heads"):  # verl reads them of every architecture
+        if not hasattr(config.hf_config.get_text_config(), name):
+            setattr(config.hf_config.get_text_config(), name, 1)
+    return config
+
+
+class Teacher:
+    def __init__(self, config: HFModelConfig, actor: Any, temperature: float, offload: bool) -> None:
+        """`actor` is the student's engine, whose precision, sharding and log-prob micro-batches the teacher takes."""
+        self._tokens, self._temperature = compare_vocabularies(actor.model_config, config), temperature
+        like = actor.engine_config
+        same = "use_dynamic_bsz", "infer_max_token_len_per_gpu", "infer_micro_batch_size_per_gpu", "use_remove_padding"
+        settings = FSDPEngineConfig(
+            strategy="fsdp2",
+            forward_only=True,
+            model_dtype=(like.mixed_precision or {}).get("param_dtype", "bf16"),
+            use_torch_compile=False,
+            **{name: getattr(like, name) for name in (*same, "mixed_precision", "fsdp_size")},
+        )
+        self.engine = EngineRegistry.new(
+            model_type="language_model",
+            backend="fsdp2",
+            model_config=config,
+            engine_config=settings,
+            optimizer_config=None,
+            checkpoint_config=None,
+        )
+        shard = self.engine._build_fsdp_module
+
+        def shard_frozen(model: Any) -> Any:
+            settings.forward_only = offload  # here it means only: keep the shards on the CPU, and fetch layer by layer
+            sharded = shard(model.requires_grad_(False))
+            settings.forward_only = True
+            return sharded
+
+        self.engine._build_fsdp_module = shard_frozen
+        self.engine._build_model_optimizer()
+        self.engine.prepare_model_outputs = self._score_micro_batch
+        self._last_layer().register_forward_pre_hook(self._take_hidden_states)
+
+    def gather_head(self) -> Head:
+        """The last layer, whole on this rank and in the student's ids. All ranks must call this."""
+        columns = torch.tensor(self._tokens.columns(), device=get_device_id())
+        layer, config = self._last_layer(), self.engine.model_config.hf_config.get_text_config()
+
+        def whole(shard: Any) -> Tensor:
+            return shard.to(get_device_id()).full_tensor()[columns]
+
+        def setting(*names: str) -> Any:
+            return next(filter(None, (getattr(config, name, None) for name in names)), None)
+
+        bias = None if layer.bias is None else whole(layer.bias)
+        scale = (setting("logit_scale", "lm_head_multiplier") or 1) / (setting("logits_scaling") or 1)
+        soft_cap = setting("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+        return Head(whole(layer.weight), bias, scale, soft_cap, self._temperature)
+
+    def score(self, rows: Sequence[TokenRow], head: Head, keep_hidden: bool) -> list[Scores]:
+        """All ranks must call this, with or without rows."""
+        self._rows, self._head, self._keeps_hidden, self._is_checked = rows, head, keep_hidden, False
+        self._scores: dict[int, Scores] = {}
+        batch = make_batch([self._readable(row) for row in rows], self.engine, trains=False)
+        with self.engine.eval_mode():
+            self.engine.forward_backward_batch(batch, None, forward_only=True)
+        self.engine.module.reshard()
+        del self._rows, self._head
+        return [self._scores.pop(number) for number in range(len(rows))]
+
+    def _last_layer(self) -> Any:
+        return self.engine.module.get_output_embeddings()
+
+    def _readable(self, row: TokenRow) -> TokenRow:
+        """In the teacher's ids. The student can sample the padding of its vocabulary, which the teacher may lack."""
+        tokens = self._tokens
+        prompt, response = (
+            ids.masked_fill(ids >= tokens.width, tokens.teacher_end) for ids in (row.prompt, row.response)
+        )
+        if tokens.maps_prompts:
+            prompt = prompt.masked_fill(prompt == tokens.student_end, tokens.teacher_end)
+        return replace(row, prompt=prompt, response=response)
+
+    def _take_hidden_states(self, _: Any, inputs: tuple[Tensor]) -> Tensor:
+        """Leave the model only its first position to make logits of."""
+        self._hidden = inputs[0]
+        return inputs[0][:, :1]
+
+    def _score_micro_batch(self, output: Any, micro_batch: TensorDict, **_: Any) -> dict[str, Tensor]:
+        hidden = vars(self).pop("_hidden", None)
+        if not self._is_checked:
+            self._check_head(hidden, output.logits)
+        if not micro_batch["use_remove_padding"]:
+            lengths = micro_batch["input_ids"].offsets().diff()
+            hidden = hidden[torch.arange(hidden.shape[1], device=lengths.device) < lengths[:, None]]
+        hidden = hidden.flatten(end_dim=-2)
+        for number, places in zip(micro_batch[ROW].tolist(), response_places(micro_batch), strict=True):
+            if number != FILLER:
+                states = hidden[places]
+                log_probs, likeliest = self._head.score(states, self._rows[number].response.to(states.device))
+                kept = states.cpu() if self._keeps_hidden else None
+                self._scores[number] = Scores(log_probs.cpu(), likeliest.cpu(), kept)
+        return {}
+
+    def _check_head(self, hidden: Tensor | None, logits: Tensor) -> None:
+        """Some architectures change their logits after the last layer. Refuse one whose way `Head` does not know."""
+        self._is_checked = True
+        if hidden is not None:
+            ours = replace(self._head, temperature=1).logits(hidden[:, 0])
+            theirs = logits[:, 0, self._tokens.columns()].to(ours)
+            tolerance = (4 * torch.finfo(ours.dtype).eps + 1e-4) * theirs.nan_to_num(0, 0, 0).abs().max().item()
+            if torch.allclose(ours, theirs, rtol=0, atol=tolerance, equal_nan=True):
+                return
+        raise OraRLError(
+            f"{self.engine.model_config.architectures[0]} cannot be a teacher: its logits are not its last layer's, "
+            f"scaled or soft-capped. Write its answers with `orarl teacher generate`, and set {PREFIX}.offline.path."
+        )

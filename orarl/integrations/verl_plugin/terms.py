@@ -1,0 +1,203 @@
+"""The objective as named terms. Each class is the loss function of one of an update's passes."""
+
+import abc
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from tensordict import TensorDict
+from torch import Tensor
+from torch.nn.functional import pad
+from verl.utils.device import get_device_id
+from verl.utils.torch_functional import logprobs_from_logits
+from verl.workers.utils.padding import no_padding_2_padding
+
+from orarl.config import Objective
+from orarl.integrations.verl_plugin.order import RowNote
+from orarl.integrations.verl_plugin.policy_loss import compute_opd_loss
+from orarl.integrations.verl_plugin.teacher import Scores
+from orarl.integrations.verl_plugin.token_rows import FILLER, ROW, hand_over_logits, response_places
+from orarl.integrations.verl_plugin.update_loss import UpdateLoss
+from orarl.losses.anchor import token_kl
+from orarl.losses.head import Head
+from orarl.losses.reductions import distributed_masked_mean
+
+Outputs = dict[str, Tensor]
+
+
+class Terms(abc.ABC):
+    names: list[str]  # of the terms, the same on every rank
+
+    def __init__(
+        self, data: TensorDict, notes: Sequence[RowNote | None], scores: Sequence[Scores | None], group: Any
+    ) -> None:
+        """`notes` and the teacher's `scores` are this rank's, by `ROW`."""
+        self.data, self.notes, self.scores, self._group = data, notes, scores, group
+        self.total: Tensor | float = 0.0
+        self.engine_metrics: dict[str, Any] = {}
+        self._means: dict[str, list[tuple[Tensor | float, Tensor | int]]] = defaultdict(list)
+
+    def __call__(
+        self, *, data: TensorDict, model_output: Any = None, dp_group: Any = None, student_logits: Tensor | None = None
+    ) -> Any:
+        """The engine calls this with the logits where `hand_over_logits` asks it to, and then for the loss."""
+        if student_logits is not None:
+            return self.read_logits(student_logits, data)
+        loss = sum(self.compute(model_output, data).values(), torch.zeros(()))
+        self.total = self.total + loss.detach()
+        return loss, self.engine_metrics
+
+    def read_logits(self, logits: Tensor, data: TensorDict) -> Outputs:
+        """From (1, positions, vocabulary) to the outputs that `compute` needs, each (1, positions)."""
+        logits, labels = logits.squeeze(0), data["input_ids"].values().roll(-1)
+        outputs = {"log_probs": logprobs_from_logits(logits, labels, inplace_backward=False)}
+        return {name: values[None] for name, values in (outputs | self._from_logits(logits, data)).items()}
+
+    @abc.abstractmethod
+    def _from_logits(self, logits: Tensor, data: TensorDict) -> Outputs: ...
+
+    @abc.abstractmethod
+    def compute(self, model_output: Outputs, data: TensorDict) -> Outputs:
+        """One micro-batch's share of each weighted term."""
+
+    def reduce_metrics(self) -> dict[str, float]:
+        """Means over the tokens of all ranks, each of which must call this."""
+        everyone: list[Any] = [None] * dist.get_world_size(self._group)
+        dist.all_gather_object(everyone, list(self._means), self._group)
+        return {name: self._pool(self._means[name]) for name in sorted(set().union(*everyone))}
+
+    def _record(self, name: str, values: Tensor) -> None:
+        if len(values):
+            self._means[name].append((values.detach().mean(), len(values)))
+
+    def _pool(self, means: Sequence[tuple[Any, Any]]) -> float:
+        pairs = torch.tensor([[float(mean), int(count)] for mean, count in means], dtype=torch.float64).reshape(-1, 2)
+        return distributed_masked_mean(*pairs.to(get_device_id()).unbind(1), group=self._group).item()
+
+    def _of_teacher(self, field: str, data: TensorDict) -> list[Tensor | None]:
+        rows = [None if number == FILLER else self.scores[number] for number in data[ROW].tolist()]
+        return [None if scores is None else getattr(scores, field) for scores in rows]
+
+
+class RolloutTerms(Terms):
+    """On the step's kept rows: verl's own loss (`policy`), `opd` and `anchor`."""
+
+    def __init__(
+        self, *args: Any, objective: Objective, policy: UpdateLoss, actor: Any, head: Head | None, uses_ratio: bool
+    ) -> None:
+        super().__init__(*args)
+        self._objective, self._policy, self._actor = objective, policy, actor
+        self._head, self._uses_ratio = head, uses_ratio
+        weights = {"policy": 1, "opd": objective.opd.weight, "anchor": objective.anchor.weight}
+        self.names = [name for name, weight in weights.items() if weight]
+        if "anchor" in self.names:
+            hand_over_logits(self.data)
+        tokens = torch.stack([mask.sum() for mask in self.data["response_mask"].unbind()]).long()
+        counts = torch.stack([tokens.sum(), tokens[~self._is_oracle(self.data)].sum()]).to(get_device_id())
+        dist.all_reduce(counts, group=self._group)
+        self._tokens, self._sampled_tokens = counts.tolist()
+
+    def _from_logits(self, logits: Tensor, data: TensorDict) -> Outputs:
+        rows = zip(response_places(data), self._of_teacher("hidden", data), strict=True)
+        scored = [(places, hidden) for places, hidden in rows if hidden is not None]
+        if not scored or (head := self._head) is None:
+            return {"anchor": 0 * logits[:, 0].float()}
+        places, hidden = (torch.cat(column).to(logits.device) for column in zip(*scored, strict=True))
+        kl = token_kl(logits, places, lambda part: head.logits(hidden[part]), self._objective.anchor.reverse)
+        return {"anchor": kl.new_zeros(len(logits)).index_copy(0, places, kl)}
+
+    def compute(self, model_output: Outputs, data: TensorDict) -> Outputs:
+        # PPO's loss is proportional to the advantages, and verl adds its entropy and KL terms in the same function.
+        weight = self._objective.opd.task_weight
+        weighted = data if weight == 1 else data.clone(recurse=False).set("advantages", data["advantages"] * weight)
+        policy, self.engine_metrics = self._policy(model_output, weighted, self._group)
+        terms = {"policy": policy}
+
+        log_prob = no_padding_2_padding(model_output["log_probs"], data)
+        columns = data.select("response_mask", "old_log_probs", "rollout_is_weights", strict=False).to_padded_tensor()
+        mask, is_oracle = columns["response_mask"].bool(), self._is_oracle(data)
+        sampled = mask & ~is_oracle[:, None]
+        log_ratio = (log_prob.detach() - columns["old_log_probs"])[sampled].float()
+        self._record("guards/approx_kl", log_ratio.expm1() - log_ratio)
+
+        if "opd" in self.names:
+            rows = [torch.zeros(0) if row is None else row for row in self._of_teacher("log_probs", data)]
+            teacher = torch.stack([pad(row, (0, mask.shape[1] - len(row))) for row in rows]).to(mask.device)
+            self._actor.global_batch_info["dp_size"] = data["dp_size"]
+            terms["opd"], stats = compute_opd_loss(
+                columns["old_log_probs"],
+                log_prob,
+                data["advantages"],
+                mask,
+                config=self._actor,
+                rollout_is_weights=columns.get("rollout_is_weights", None),
+                teacher_log_prob=teacher,
+                is_oracle=is_oracle,
+                sampled_tokens=self._sampled_tokens,
+                uses_ratio=self._uses_ratio,
+                settings=replace(self._objective.opd, task_weight=0),
+            )
+            for name, value in stats.items():
+                self._means[name].append((value, sampled.sum()))
+        if "anchor" in self.names:
+            kl = no_padding_2_padding(model_output["anchor"], data)[mask]
+            terms["anchor"] = kl.sum() * (self._objective.anchor.weight * data["dp_size"] / max(self._tokens, 1))
+            self._record("anchor/kl", kl)
+        return terms
+
+    def reduce_metrics(self) -> dict[str, float]:
+        metrics = super().reduce_metrics()
+        if "opd/advantage_std" in metrics:  # the spread within the micro-batches, and that between them
+            parts = zip(self._means["opd/advantage_std"], self._means["opd/advantage_mean"], strict=True)
+            mean = metrics["opd/advantage_mean"]
+            variances = [(std**2 + (own - mean) ** 2, count) for (std, count), (own, _) in parts]
+            metrics["opd/advantage_std"] = self._pool(variances) ** 0.5
+            metrics["opd/tokens"] = float(self._sampled_tokens)
+        return metrics | self._policy.reduce_metrics(self._group, get_device_id())
+
+    def _is_oracle(self, data: TensorDict) -> Tensor:
+        notes = [self.notes[number] for number in data[ROW].tolist()]
+        return torch.tensor([note is not None and note.is_oracle for note in notes], device=data[ROW].device)
+
+
+class OfflineTerms(Terms):
+    """On demonstrations: their likelihood (`offline`), and that of the teacher's choices in them (`preferred`)."""
+
+    def __init__(self, *args: Any, weights: Sequence[float], preferred_weight: float, tokens: int) -> None:
+        """`weights` are this rank's rows', and `tokens` counts the response tokens of all ranks."""
+        super().__init__(*args)
+        self.weights, self._preferred_weight, self._tokens = weights, preferred_weight, tokens
+        self.names = ["offline", "preferred"] if preferred_weight else ["offline"]
+        if preferred_weight:
+            hand_over_logits(self.data)
+
+    def _from_logits(self, logits: Tensor, data: TensorDict) -> Outputs:
+        labels = torch.zeros(len(logits), dtype=torch.long, device=logits.device)
+        for places, likeliest in zip(response_places(data), self._of_teacher("likeliest", data), strict=True):
+            if likeliest is not None:
+                labels[places] = likeliest.to(labels.device)
+                self._record(
+                    "offline/teacher_agreement", (labels[places] == data["input_ids"].values()[places + 1]) * 1.0
+                )
+        return {"preferred": logprobs_from_logits(logits, labels, inplace_backward=False)}
+
+    def compute(self, model_output: Outputs, data: TensorDict) -> Outputs:
+        numbers, each = data[ROW].tolist(), response_places(data)
+        row_of_token = data[ROW].repeat_interleave(data["responses"].offsets().diff())
+        is_real = row_of_token != FILLER
+        places, share = torch.cat(each)[is_real], data["dp_size"] / self._tokens
+        weights = torch.tensor([0 if number == FILLER else self.weights[number] for number in numbers])
+        weights = weights.to(places.device).repeat_interleave(data["responses"].offsets().diff())[is_real]
+
+        nll = -model_output["log_probs"].values()[places].float()
+        terms = {"offline": (weights * nll).sum() * share}
+        self._record("offline/nll", nll)
+        self._record("offline/loss", weights * nll)
+        if self._preferred_weight:
+            nll = -model_output["preferred"].values()[places].float()
+            terms["preferred"] = nll.sum() * (self._preferred_weight * share)
+            self._record("offline/preferred_nll", nll)
+        return terms

@@ -1,0 +1,106 @@
+"""Rows of tokens inside a worker: out of verl's batches, and into batches for passes of our own."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from tensordict import TensorDict
+from torch import Tensor
+from verl.utils import tensordict_utils
+from verl.utils.device import get_device_id
+
+# A column that follows rows into their micro-batches: each one's number on its rank.
+ROW, FILLER = "orarl_row", -1
+
+
+@dataclass(frozen=True, eq=False)
+class TokenRow:
+    prompt: Tensor
+    response: Tensor
+    positions: Tensor | None = None  # needed only with `media`
+    media: dict[str, Any] | None = None
+
+    @property
+    def tokens(self) -> Tensor:
+        return torch.cat([self.prompt, self.response])
+
+
+def response_lengths(data: TensorDict) -> Tensor:
+    """RayPPOTrainer pads prompts and responses, and V1 does not."""
+    if data["responses"].is_nested:
+        return data["responses"].offsets().diff()
+    return data["attention_mask"][:, data["prompts"].shape[1] :].sum(1)
+
+
+def read_rows(data: TensorDict) -> list[TokenRow]:
+    media = tensordict_utils.get(data, "multi_modal_inputs") or [None] * len(data)
+    columns = data["input_ids"].unbind(), response_lengths(data).tolist(), data["position_ids"].unbind(), media
+    return [
+        TokenRow(tokens[: len(tokens) - length], tokens[len(tokens) - length :], positions, inputs or None)
+        for tokens, length, positions, inputs in zip(*columns, strict=True)
+    ]
+
+
+def response_places(data: TensorDict) -> list[Tensor]:
+    """For each row, the positions that predict its response, in the rows' tokens laid end to end."""
+    ends = data["input_ids"].offsets()[1:]
+    spans = zip(ends.tolist(), response_lengths(data).tolist(), strict=True)
+    return [torch.arange(end - length - 1, end - 1, device=ends.device) for end, length in spans]
+
+
+def make_batch(rows: Sequence[TokenRow], engine: Any, *, trains: bool, temperature: float = 1.0) -> TensorDict:
+    """A batch for `engine`, in the micro-batches of its updates or of its log-prob passes. All ranks must call this.
+
+    Sharded weights make every rank run as many micro-batches, so `FILLER` rows even out their numbers.
+    """
+    settings = engine.engine_config
+    size = settings.micro_batch_size_per_gpu if trains else settings.infer_micro_batch_size_per_gpu
+    budget = settings.max_token_len_per_gpu if trains else settings.infer_max_token_len_per_gpu
+    longest = max((len(row.prompt) + len(row.response) for row in rows), default=2)
+    most = torch.tensor([max(len(rows), 1), longest], device=get_device_id())
+    dist.all_reduce(most, dist.ReduceOp.MAX, engine.get_data_parallel_group())
+    count, longest = most.tolist()
+    size = 1 if settings.use_dynamic_bsz else min(size, count)
+    fillers = size * math.ceil(count / size) - len(rows)
+    numbers = [*range(len(rows)), *[FILLER] * fillers]
+    rows = [*rows, *[TokenRow(torch.tensor([0]), torch.tensor([0]))] * fillers]
+
+    text_config = engine.model_config.hf_config.get_text_config()
+    rope = getattr(text_config, "rope_parameters", None) or getattr(text_config, "rope_scaling", None) or {}
+    columns = {
+        "prompts": [row.prompt for row in rows],
+        "responses": [row.response for row in rows],
+        "loss_mask": [torch.ones_like(row.response) for row in rows],
+        "input_ids": [row.tokens for row in rows],
+        "position_ids": [_positions(row, has_axes="mrope_section" in rope) for row in rows],
+    }
+    nested = {name: tensordict_utils.nested_tensor_from_tensor_list(values) for name, values in columns.items()}
+    return tensordict_utils.get_tensordict(
+        {**nested, ROW: torch.tensor(numbers), "multi_modal_inputs": [row.media or {} for row in rows]},
+        {
+            "temperature": temperature,
+            "use_remove_padding": settings.use_remove_padding,
+            "use_fused_kernels": settings.use_fused_kernels,
+            "use_dynamic_bsz": settings.use_dynamic_bsz,
+            "max_token_len_per_gpu": max(budget or 0, longest),
+            "micro_batch_size_per_gpu": size,
+        },
+    )
+
+
+def hand_over_logits(data: TensorDict) -> None:
+    """Have the engine call the loss function with the logits, and leave the log-probs to it.
+
+    The engine's own log-probs may overwrite the logits with their gradient, while another term still needs them.
+    """
+    tensordict_utils.assign_non_tensor(data, distillation_use_topk=True, distillation_only=True)
+
+
+def _positions(row: TokenRow, has_axes: bool) -> Tensor:
+    if row.media and row.positions is not None:
+        return row.positions
+    plain = torch.arange(len(row.prompt) + len(row.response))
+    return plain.repeat(4, 1) if has_axes else plain  # verl's axes: text, time, height and width

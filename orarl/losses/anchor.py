@@ -1,0 +1,76 @@
+"""The exact KL between two models over the whole vocabulary, a few positions at a time."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Stands in for the log of a probability of 0, so that a token which only one model rules out costs much, not infinity.
+LOG_FLOOR = math.log(torch.finfo(torch.float32).tiny)
+
+_CHUNK_ELEMENTS = 2**24  # 64 MB in float32
+
+TeacherLogits = Callable[[slice], Tensor]
+
+
+def chunks(positions: int, vocabulary: int) -> Iterator[slice]:
+    size = max(_CHUNK_ELEMENTS // vocabulary, 1)
+    return (slice(start, start + size) for start in range(0, positions, size))
+
+
+def token_kl(student_logits: Tensor, places: Tensor, teacher_logits: TeacherLogits, reverse: bool = False) -> Tensor:
+    """KL(teacher ‖ student) at each of `places`, or KL(student ‖ teacher) with `reverse`.
+
+    Args:
+        student_logits: (positions, vocabulary). Only these get a gradient.
+        places: (tokens,) distinct positions.
+        teacher_logits: gives the teacher's logits at a slice of `places`, once on the way forward and once on the way
+            back, so neither distribution is ever kept. They may span only the first ids of the student's
+            vocabulary; both distributions are then those over these ids.
+
+    Returns:
+        (tokens,) in float32, or in float64 for float64 logits.
+    """
+    return _TokenKL.apply(student_logits, places, teacher_logits, reverse)
+
+
+class _TokenKL(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, places: Tensor, teacher_logits: TeacherLogits, reverse: bool) -> Tensor:
+        kl = logits.new_empty(len(places), dtype=torch.promote_types(logits.dtype, torch.float32))
+        for part in chunks(len(places), logits.shape[1]):
+            student, teacher = _log_probs(logits, places[part], teacher_logits(part), kl.dtype)
+            first, second = (student, teacher) if reverse else (teacher, student)
+            kl[part] = (first.exp() * _log_ratio(first, second)).sum(-1)
+        ctx.save_for_backward(logits, places, kl)
+        ctx.teacher_logits, ctx.reverse = teacher_logits, reverse
+        return kl
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
+        logits, places, kl = ctx.saved_tensors
+        gradient = torch.zeros_like(logits)
+        for part in chunks(len(places), logits.shape[1]):
+            student, teacher = _log_probs(logits, places[part], ctx.teacher_logits(part), kl.dtype)
+            if ctx.reverse:
+                slope = student.exp() * (_log_ratio(student, teacher) - kl[part, None])
+            else:
+                slope = student.exp() - teacher.exp()
+            gradient[places[part], : slope.shape[1]] = (upstream[part, None] * slope).to(logits.dtype)
+        return gradient, None, None, None
+
+
+def _log_probs(logits: Tensor, places: Tensor, teacher: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    return logits[places, : teacher.shape[1]].log_softmax(-1, dtype=dtype), teacher.log_softmax(-1, dtype=dtype)
+
+
+def _log_ratio(first: Tensor, second: Tensor) -> Tensor:
+    return floored(first) - floored(second)
+
+
+def floored(log_probs: Tensor) -> Tensor:
+    """With `LOG_FLOOR` for -inf. NaN stays, for the guards to find."""
+    return log_probs.masked_fill(log_probs.isneginf(), LOG_FLOOR)

@@ -1,0 +1,115 @@
+"""Starts our worker on verl's real FSDP2 engine, without Ray, and hands it rows as the trainers do."""
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from verl import DataProto
+from verl.utils import tensordict_utils
+from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.metric import reduce_metrics
+from verl.workers.utils.padding import left_right_2_no_padding
+
+from orarl.config import Objective
+from orarl.integrations.verl_plugin.layout import Split, lay_out
+from orarl.integrations.verl_plugin.order import ORDER, Order, RowNote
+from orarl.integrations.verl_plugin.overrides import adjust_config, adjust_for_objective
+from orarl.integrations.verl_plugin.worker import OraRLWorker
+from tests.tiny_model import make_model, response_log_probs, save_tiny_model
+from tests.verl_config import verl_config
+
+ACTOR = "actor_rollout_ref.actor"
+WIDTH = 12  # of the prompts and of the responses
+NO_TERMS = Objective()
+MICRO_BATCHES = [
+    {"micro_batch_size_per_gpu": 1},
+    {"micro_batch_size_per_gpu": None},  # the rank's whole share
+    {"use_dynamic_bsz": True, "max_token_len_per_gpu": 2 * WIDTH},
+]
+
+
+def save(rank, name, model, tokenizer=None):
+    dist.barrier()
+    if rank.number == 0:
+        save_tiny_model(rank.folder / name, model, tokenizer)
+    dist.barrier()
+    return str(rank.folder / name)
+
+
+def start_worker(rank, model, *overrides, objective=NO_TERMS, kind=OraRLWorker):
+    config = verl_config(
+        f"{ACTOR}.strategy=fsdp2",
+        f"{ACTOR}.ppo_micro_batch_size_per_gpu=1",
+        f"{ACTOR}.fsdp_config.use_torch_compile=false",
+        f"+{ACTOR}.fsdp_config.mixed_precision.param_dtype=fp32",
+        "+actor_rollout_ref.model.override_config.attn_implementation=sdpa",
+        f"actor_rollout_ref.model.path='{save(rank, type(model).__name__, model)}'",
+        "actor_rollout_ref.model.use_remove_padding=false",
+        "actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=2",
+        f"data.max_response_length={WIDTH}",
+        *overrides,
+    )
+    adjust_config(config)
+    adjust_for_objective(config, objective)
+    worker = kind(config.actor_rollout_ref, role="actor")
+    worker.init_model()
+    return worker, omega_conf_to_dataclass(config.actor_rollout_ref.actor)
+
+
+def whole(worker, attribute="data"):
+    """The actor's weights, or with `grad` their gradient, as one vector."""
+    return torch.cat(
+        [getattr(w, attribute).full_tensor().flatten() for w in worker.actor.engine.module.parameters()]
+    ).cpu()
+
+
+def record_gradients(worker):
+    """In place of the optimiser's steps, so that the weights stay."""
+    gradients = []
+
+    def record():
+        gradients.append(whole(worker, "grad"))
+        return 0.0
+
+    (worker.actor if isinstance(worker, OraRLWorker) else worker.actor.engine).optimizer_step = record
+    return gradients
+
+
+def make_rows(count, temperature=1.0):
+    """Ragged rows whose old log-probs are far enough from the model's for some ratios to be clipped."""
+    random, model, rows = np.random.default_rng(0), make_model(), []
+    for _ in range(count):
+        prompt, response = (random.integers(4, 90, random.integers(1, WIDTH)).tolist() for _ in range(2))
+        now = response_log_probs(model, prompt, response, temperature).detach().numpy()
+        old, reference = (np.float32(now + random.normal(0, 0.3, len(now))).tolist() for _ in range(2))
+        advantages, mask = [float(np.float32(random.normal()))] * len(now), [1] * len(now)
+        row = {"prompts": prompt, "responses": response, "response_mask": mask, "advantages": advantages}
+        rows.append(row | {"old_log_probs": old, "ref_log_prob": reference})
+    return rows
+
+
+def update(worker, rank, rows, media=None, objective=NO_TERMS, examples=(), temperature=1.0, **options):
+    """One update on `rows`, which may also hold `is_oracle` and `teacher_prompt`. Returns its metrics."""
+    lengths = np.array([len(row["prompts"] + row["responses"]) for row in rows])
+    layout = lay_out([np.arange(len(rows))], lengths, Split(rank.count), balance=True)
+    numbers, is_padding = (np.split(column, rank.count)[rank.number] for column in (layout.rows, layout.is_padding))
+    columns = {
+        name: torch.tensor([rows[n][name] + [0] * (WIDTH - len(rows[n][name])) for n in numbers])
+        for name in rows[0]
+        if name not in ("is_oracle", "teacher_prompt")
+    }
+    columns["prompts"] = torch.tensor([[0] * (WIDTH - len(rows[n]["prompts"])) + rows[n]["prompts"] for n in numbers])
+    columns["response_mask"][is_padding] = 0
+    tokens = torch.cat([columns["prompts"], columns["responses"]], dim=1)
+    mask = (tokens != 0).long()
+    positions, others = (mask.cumsum(1) - 1).clamp(min=0), {}
+    if media:
+        positions, others = positions[:, None].repeat(1, 4, 1), {"multi_modal_inputs": np.array([media] * len(mask))}
+    columns |= {"input_ids": tokens, "attention_mask": mask, "position_ids": positions}
+    data = left_right_2_no_padding(DataProto.from_dict(columns, others).to_tensordict())
+    options = {name: value or len(numbers) for name, value in options.items()}
+    notes = [RowNote(f"row {n}", row.get("is_oracle", False), row.get("teacher_prompt")) for n, row in enumerate(rows)]
+    notes = [None if pads else notes[n] for n, pads in zip(layout.rows, layout.is_padding, strict=True)]
+    options[ORDER] = Order(1, objective, notes, [list(examples)], objective.offline.weight, str(rank.folder))
+    options["global_batch_size"] = len(rows)
+    tensordict_utils.assign_non_tensor(data, mini_batch_size=layout.update_size, temperature=temperature, **options)
+    return reduce_metrics(tensordict_utils.get(worker.update_actor(data), "metrics"))
