@@ -11,6 +11,7 @@ import ray
 
 from orarl.cli.main import main
 from tests.e2e.launching import CUSTOM_REWARD, write_inputs
+from tests.tiny_model import make_teacher, make_tokenizer, save_tiny_model
 from tests.verl_config import launch_arguments
 from tests.verl_data import STOCK_ROWS, row
 
@@ -134,3 +135,30 @@ def test_a_wrong_command_fails_with_its_cause(doctor, override, message):
     status, report = doctor(samples("=a", "=a", "=a"), *RUN, CUSTOM_REWARD, override)
     assert status == 1
     assert message in report.partition("FAIL")[2]
+
+
+@pytest.mark.parametrize(
+    ("teacher", "overrides", "status", "message"),
+    [
+        ({}, [], 0, "Teacher: teacher has the student's tokens, and serves opd.weight=1"),
+        ({}, ["++algorithm.orarl.opd.weight=0"], 0, "Teacher: not loaded"),
+        ({}, ["++algorithm.orarl.offline={path:a.csv,warmup_steps:2}"], 0, "2 at a time train in 2 warm-up step(s)."),
+        ({}, ["++algorithm.orarl.offline.path=a.csv"], 0, "none trains, as no weight is above 0"),
+        (
+            {},
+            ["++algorithm.orarl.teacher.template='{prompt} {annotation}'"],
+            1,
+            "2 of the first 2 samples have no annot",
+        ),
+        ({}, ["data.max_prompt_length=2048"], 1, "The teacher reads 2048 tokens"),
+        ({}, ["algorithm.orarl.teacher.path=./absent"], 1, "Cannot read a model and its tokenizer from"),
+        ({"characters": "10"}, [], 1, "id 4 is '0' to the student and '1' to the teacher"),
+    ],
+)
+def test_the_teacher_and_the_demonstrations_are_checked_without_weights(doctor, teacher, overrides, status, message):
+    save_tiny_model("teacher", make_teacher(), make_tokenizer(**teacher))
+    Path("teacher/model.safetensors").unlink()
+    Path("a.csv").write_text("prompt,response\n?,a\n")
+    command = *launch_arguments("opd"), *RUN[4:], "algorithm.orarl.teacher.path=teacher", *overrides
+    found, report = doctor([{"prompt": [{"role": "user", "content": "?"}]}] * 2, *command)
+    assert (found, message in report) == (status, True), report

@@ -15,7 +15,12 @@ from orarl.integrations.verl_plugin.preflight import check_config
 from tests.conftest import ROOT
 from tests.verl_config import PRESETS, launch_arguments, verl_config
 
-RECIPES = sorted(path.stem for path in ROOT.glob("recipes/*.yaml"))
+OPD_ALONE = ["opd", "opd_cpu", "self_teaching"]
+RECIPES = sorted(path.stem for path in ROOT.glob("recipes/*.yaml") if path.stem not in OPD_ALONE)
+NEEDS = {
+    "opd": ["algorithm.adv_estimator=orarl", "algorithm.orarl.teacher.path=big"],
+    "anchored": ["algorithm.adv_estimator=orarl", "algorithm.orarl.teacher.path=big", "algorithm.orarl.offline.path=a"],
+}
 GRPO_COMMAND = (
     "actor_rollout_ref.rollout.name=vllm",
     "actor_rollout_ref.rollout.n=8",
@@ -24,13 +29,13 @@ GRPO_COMMAND = (
 )
 
 
-def validate(config):
+def validate(config, estimator="orarl"):
     """Returns the method's settings. This skips our hook, which would turn this process into a CPU launcher."""
     from verl.utils.config import validate_config
 
     validate_config.__wrapped__(config, need_reference_policy(config), need_critic(config))
     omega_conf_to_dataclass(config.actor_rollout_ref.rollout)
-    assert config.algorithm.adv_estimator == "orarl"
+    assert config.algorithm.adv_estimator == estimator
     return check_config(config).method
 
 
@@ -57,7 +62,8 @@ def test_a_preset_selects_the_method_and_changes_only_its_own_settings(presets, 
 @pytest.mark.parametrize("preset", [name for name in PRESETS if name != "cpu"])
 def test_every_preset_composes_with_the_cpu_and_yields_to_the_command_line(preset):
     tensor_parallel = "actor_rollout_ref.rollout.tensor_model_parallel_size=1"  # the launch sets it
-    config = verl_config(f"+orarl=[{preset},cpu]", *GRPO_COMMAND, tensor_parallel, "++algorithm.orarl.prune=true")
+    overrides = *GRPO_COMMAND, *NEEDS.get(preset, []), tensor_parallel, "++algorithm.orarl.prune=true"
+    config = verl_config(f"+orarl=[{preset},cpu]", *overrides)
     assert validate(config).prune
     assert (config.trainer.device, config.actor_rollout_ref.rollout.n) == ("cpu", 8)
 
@@ -73,6 +79,18 @@ def test_a_recipe_s_launch_line_passes_overrides_through_and_has_the_paper_s_set
     assert actor.ppo_mini_batch_size == config.data.train_batch_size
     assert actor.freeze_vision_tower == recipe.startswith("paper")
     assert actor.optim.lr == (1e-6 if config.trainer.nnodes > 1 else 2e-6)
+
+
+@pytest.mark.parametrize("recipe", OPD_ALONE)
+@pytest.mark.parametrize("use_v1", [True, False])
+def test_a_recipe_of_opd_alone_samples_from_the_whole_distribution_in_one_update(recipe, use_v1):
+    _, folder, _, name, *overrides = launch_arguments(recipe)
+    config = compose_config(folder, name, [*overrides, f"trainer.use_v1={use_v1}"])
+    validate(config, "grpo")
+    objective, roles = check_config(config).objective, config.actor_rollout_ref
+    assert (objective.opd.weight, objective.opd.task_weight, roles.rollout.top_p) == (1, 0, 1)
+    assert roles.actor.ppo_mini_batch_size == config.data.train_batch_size
+    assert (objective.teacher.path == roles.model.path) == bool(objective.teacher.template) == (name == "self_teaching")
 
 
 def test_the_trainer_composes_what_the_doctor_does_even_beside_a_folder_named_orarl(tmp_path):

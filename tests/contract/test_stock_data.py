@@ -111,7 +111,7 @@ def test_the_oracle_s_column_may_be_missing_from_one_of_the_files(tmp_path):
     files = [str(tmp_path / f"{name}.parquet") for name in ("bare", "worked")]
     for file, sample in zip(files, [bare, row("mine", "?", "5", worked="2+3=5")], strict=True):
         pandas.DataFrame([sample]).to_parquet(file)
-    config = verl_config("data.filter_overlong_prompts=false", "data.train_batch_size=2")
+    config = verl_config(SELECTED, "data.filter_overlong_prompts=false", "data.train_batch_size=2")
     dataset = RLHFDataset(files, make_tokenizer(), config.data)
 
     prompts = PromptBuilder(config, read_settings({"oracle": {"key": "extra_info.worked"}}), student(make_tokenizer()))

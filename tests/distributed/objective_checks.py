@@ -30,6 +30,7 @@ from tests.whole_batch import assert_same_gradient, whole_batch_gradient
 TEMPERATURE = 0.7
 WARM = f"actor_rollout_ref.rollout.temperature={TEMPERATURE}"
 DYNAMIC = f"{ACTOR}.use_dynamic_bsz=true", f"{ACTOR}.ppo_max_token_len_per_gpu=24"
+PACKED = "actor_rollout_ref.model.use_remove_padding=true"  # as on a GPU
 TERMS = [
     {"opd": {"weight": 1, "task_weight": 0, "advantage_clip": 3}},
     {"anchor": {"weight": 0.5}},
@@ -102,7 +103,7 @@ def check_other_architectures_vocabularies_and_ends_of_turn(rank):
     size, turn = len(make_tokenizer()), SPECIAL.index("<turn>")
     for model, end, overrides, settings in (
         (make_teacher("gemma2", final_logit_softcapping=2.0, attn_logit_softcapping=None), END, DYNAMIC, {}),
-        (make_teacher("granite", logits_scaling=3.0, vocab_size=size + 27), END, (), {"offload": True}),
+        (make_teacher("granite", logits_scaling=3.0, vocab_size=size + 27), END, [PACKED], {"offload": True}),
         (make_teacher("gpt2", eos_token_id=turn), turn, (), {"temperature": 1.3}),
     ):
         path = save(rank, model.config.model_type, model, make_tokenizer(end=SPECIAL[end]))
@@ -141,6 +142,16 @@ def check_a_teacher_equal_to_the_student_teaches_nothing(rank):
         metrics = update(worker, rank, rows, media, objective, temperature=TEMPERATURE)
         names = "opd/advantage_mean", "opd/advantage_std", "anchor/kl", "grad_norm"
         assert [metrics[name] for name in names] == pytest.approx([0] * 4, abs=1e-5)
+
+
+def check_in_bfloat16_too_up_to_rounding(rank):
+    objective = objective_of(EVERY_TERM, save(rank, "same", make_model()))
+    half = f"++{ACTOR}.fsdp_config.mixed_precision.param_dtype=bf16"
+    worker, _ = start_worker(rank, make_model(), WARM, PACKED, half, objective=objective)
+    metrics = update(worker, rank, make_rows(5), None, objective, EXAMPLES, TEMPERATURE)
+    assert {weight.dtype for weight in worker.actor.teacher.engine.module.parameters()} == {torch.bfloat16}
+    assert [metrics[name] for name in ("opd/advantage_mean", "opd/advantage_std")] == pytest.approx([0, 0], abs=0.03)
+    assert metrics["anchor/kl"] == pytest.approx(0, abs=1e-3)
 
 
 def check_with_all_weights_0_the_gradient_is_stock_s_to_the_bit(rank):

@@ -92,15 +92,15 @@ def run_verl(folder, *arguments, python=sys.executable, **variables):
     return Run(folder, process.returncode, (folder / "verl.log").read_text(errors="replace"))
 
 
-def write_inputs(folder, rows, validation_rows=None, model=None):
-    save_tiny_model(folder / "model", model)
+def write_inputs(folder, rows, validation_rows=None):
+    save_tiny_model(folder / "model")
     pandas.DataFrame(rows).to_parquet(folder / "train.parquet")
     pandas.DataFrame(validation_rows or rows).to_parquet(folder / "val.parquet")
 
 
-def train_tiny_model(folder, rows, *overrides, presets=(), validation_rows=None, model=None, **options):
+def train_tiny_model(folder, rows, *overrides, presets=(), validation_rows=None, **options):
     """Two steps, each on all of `rows`."""
-    write_inputs(folder, rows, validation_rows, model)
+    write_inputs(folder, rows, validation_rows)
     preset = f"+orarl=[{','.join(['cpu', *presets])}]"
     run = run_verl(folder, preset, *TINY_RUN, f"data.train_batch_size={len(rows)}", *overrides, **options)
     assert run.status == 0, run.log[-8000:]

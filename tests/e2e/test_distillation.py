@@ -37,8 +37,8 @@ def opd_loss(model, rows):
 @pytest.mark.parametrize(
     "setup",
     [
-        pytest.param([V1, "trainer.n_gpus_per_node=2"], id="v1"),
-        pytest.param([LEGACY], id="legacy", marks=pytest.mark.slow),
+        pytest.param([V1], id="v1"),
+        pytest.param([LEGACY, "trainer.n_gpus_per_node=2"], id="legacy", marks=pytest.mark.slow),
     ],
 )
 def test_alone_it_needs_no_reward_and_takes_the_published_loss_of_the_whole_batch(tmp_path, setup):
@@ -67,11 +67,11 @@ def test_a_teacher_equal_to_the_student_gives_advantages_of_0_at_temperature_0_7
 
 
 @pytest.mark.slow
-def test_beside_grpo_until_the_teacher_gives_nan_and_the_guard_stops_the_run(tmp_path):
+def test_beside_grpo_until_the_teacher_gives_nan_and_the_guard_skips_once_and_then_stops(tmp_path):
     teacher = make_teacher()
     teacher.get_input_embeddings().weight.data[make_tokenizer().unk_token_id] = math.nan
     save_tiny_model(tmp_path / "teacher", teacher)
-    prompts = ("Say a.", "Say b.", "Say c.", "Say é.")  # the last one has the unknown token
+    prompts = ("Say a.", "Say b.", "Say ü.", "Say c.", "Say d.", "Say é.")  # two have the unknown token
     write_inputs(tmp_path, [row("mine", text, "a", index=n, split="train") for n, text in enumerate(prompts)])
     recipe = (
         "+orarl=cpu",
@@ -84,6 +84,8 @@ def test_beside_grpo_until_the_teacher_gives_nan_and_the_guard_stops_the_run(tmp
         "actor_rollout_ref.rollout.top_k=3",  # so that no response has the unknown token
         "data.train_batch_size=2",
         "trainer.n_gpus_per_node=2",
+        "++algorithm.orarl.guards={on_nonfinite:skip,max_skips:1}",
+        "trainer.total_training_steps=3",
         "trainer.save_freq=1",
         "trainer.default_local_dir=checkpoints",
     )
@@ -95,12 +97,13 @@ def test_beside_grpo_until_the_teacher_gives_nan_and_the_guard_stops_the_run(tmp
     assert grpo.norm() > 0.01
     assert_same_gradient(*run.gradients(1), grpo + gradient_of(0.5 * opd_loss(model, rows)[0], model))
 
+    assert [run.metrics(step)["guards/skipped_updates"] for step in (1, 2)] == [0, 1]
     assert run.status != 0
-    sample = "[prompt 2 of the step: mine, index 3, prompt 'Say é.', rollout {}]".format
-    assert f"not finite in step 2, update 1: the term `opd` on {sample(1)}, {sample(2)}, {sample(3)}." in run.log
-    assert run.gradients(2) == []
+    sample = "[prompt 2 of the step: mine, index 5, prompt 'Say é.', rollout {}]".format
+    assert f"not finite in step 3, update 1: the term `opd` on {sample(1)}, {sample(2)}, {sample(3)}." in run.log
+    assert run.gradients(2) == run.gradients(3) == []
     checkpoints = tmp_path / "checkpoints"
-    assert sorted(path.name for path in checkpoints.glob("global_step_*")) == ["global_step_1"]
-    assert (checkpoints / "latest_checkpointed_iteration.txt").read_text() == "1"
-    saved = [row for path in checkpoints.glob("nonfinite/step_2_update_1/*") for row in torch.load(path)["rows"]]
+    assert sorted(path.name for path in checkpoints.glob("global_step_*")) == ["global_step_1", "global_step_2"]
+    assert (checkpoints / "latest_checkpointed_iteration.txt").read_text() == "2"
+    saved = [row for path in checkpoints.glob("nonfinite/step_3_update_1/*") for row in torch.load(path)["rows"]]
     assert sorted(row["teacher_log_probs"].isnan().any().item() for row in saved) == [False] * 3 + [True] * 3

@@ -20,6 +20,8 @@ from tests.verl_config import verl_config
 from tests.verl_data import row
 from tests.whole_batch import assert_same_gradient, whole_batch_gradient
 
+pytestmark = pytest.mark.slow
+
 ACTOR, OURS = "actor_rollout_ref.actor", "++algorithm.orarl"
 N, RATE, STEPS = 4, 0.05, (1, 2)
 TASK_OF = {"a": "letters", "bb": "letters", "7": "digits"}
@@ -75,13 +77,7 @@ def with_notes(rows):
     ]
 
 
-@pytest.fixture(
-    scope="module",
-    params=[
-        pytest.param([V1], id="v1"),
-        pytest.param([LEGACY, "trainer.n_gpus_per_node=2"], id="legacy", marks=pytest.mark.slow),
-    ],
-)
+@pytest.fixture(scope="module", params=[[V1], [LEGACY, "trainer.n_gpus_per_node=2"]], ids=["v1", "legacy"])
 def run(tmp_path_factory, request):
     folder = tmp_path_factory.mktemp("objective")
     save_tiny_model(folder / "teacher", make_teacher())

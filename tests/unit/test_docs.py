@@ -1,13 +1,12 @@
 """The manual against the code."""
 
-import dataclasses
 import re
 
 import pytest
 
 import orarl
 from orarl import OraRLConfig, plan_step
-from orarl.config import OracleSettings
+from orarl.config import KEYS
 from orarl.tasks.registry import TASKS
 from tests.conftest import ROOT
 
@@ -17,9 +16,7 @@ def page(name):
 
 
 def test_every_setting_public_name_and_metric_of_the_plan_is_listed():
-    keys = [field.name for field in dataclasses.fields(OraRLConfig)]
-    keys += [f"oracle.{field.name}" for field in dataclasses.fields(OracleSettings)]
-    assert [key for key in keys if f"`{key}`" not in page("settings.md")] == []
+    assert [key for key in KEYS if f"`{key}`" not in page("settings.md")] == []
     assert [name for name in orarl.__all__ if name not in page("api.md")] == []
     metrics = plan_step([0, 0.2, 0.4, 0.8, 1], [0] * 5, [False] * 4 + [True], OraRLConfig()).metrics
     names = [name.removeprefix("orarl/").removeprefix("post_selection_") for name in metrics]

@@ -19,10 +19,8 @@ _ENTRY = "orarl.integrations.verl_plugin.entry"
 
 def is_selected(config: Any) -> bool:
     """Whether the run needs our trainers: for the estimator, the loss or any section of the objective."""
-    from orarl.config.objective import SECTIONS
-
     section = config.algorithm.get("orarl")
-    has_objective = isinstance(section, Mapping) and any(name in section for name in SECTIONS)
+    has_objective = isinstance(section, Mapping) and any(name in section for name in _objective_sections())
     return uses_oracles(config) or uses_opd_loss(config) or has_objective
 
 
@@ -52,13 +50,24 @@ def require_loaded(arguments: Sequence[str]) -> None:
 
     Releases before 0.9 load no plugins, and would report an unknown estimator only after the first rollouts.
     """
-    asks = re.compile(rf"\+*algorithm\.adv_estimator=['\"]?{ESTIMATOR}['\"]?|\+orarl=.*")
-    if "verl" in sys.modules and _ENTRY not in sys.modules and any(map(asks.fullmatch, arguments)):
+    if "verl" not in sys.modules or _ENTRY in sys.modules:
+        return
+    asks = re.compile(
+        rf"\+*algorithm\.adv_estimator=['\"]?{ESTIMATOR}['\"]?|\+orarl=.*|.*\.loss_mode=['\"]?{OPD_LOSS}['\"]?"
+        rf"|\+*algorithm\.orarl\.({'|'.join(_objective_sections())})[.=].*"
+    )
+    if any(map(asks.fullmatch, arguments)):
         require_supported()
         raise OraRLError(
             "verl did not load the orarl plugin. If VERL_USE_EXTERNAL_PLUGINS is set, unset it or add orarl to it. "
             f"Otherwise install orarl with pip, and see any error with: python -c 'import verl, {_ENTRY}'"
         )
+
+
+def _objective_sections() -> list[str]:
+    from orarl.config.objective import SECTIONS  # not with every `import verl`
+
+    return list(SECTIONS)
 
 
 def _installed_version() -> str:

@@ -26,7 +26,7 @@ def prepare_launch(config: DictConfig) -> bool:
     if estimator != host.ESTIMATOR and estimator.lower() == host.ESTIMATOR:
         raise OraRLError(f"Estimator names are in lower case: set algorithm.adv_estimator={host.ESTIMATOR}.")
     is_selected = host.is_selected(config)
-    if is_selected and estimator == "gae" and not config.critic.enable:
+    if is_selected and estimator == "gae" and (config.critic.enable is False or host.uses_opd_loss(config)):
         config.algorithm.adv_estimator = estimator = "grpo"
         logger.info("orarl: using algorithm.adv_estimator=grpo, because verl's default needs a critic.")
     if estimator != host.ESTIMATOR and (idle := _idle_settings(config)):

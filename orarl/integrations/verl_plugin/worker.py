@@ -58,7 +58,8 @@ class Actor(Model):
 
     def train_mini_batch(self, data: TensorDict) -> Any:
         """All updates of a step."""
-        order = tensordict_utils.pop(repair_position_ids(data), ORDER)
+        tensordict_utils.maybe_fix_3d_position_ids(repair_position_ids(data))  # verl does this too, but later
+        order = tensordict_utils.pop(data, ORDER)
         data[ROW] = torch.arange(len(data))
         self._uses_ratio = len(order.examples) * tensordict_utils.get(data, "epochs", 1) > 1
         self._step, self._update = WorkerStep(order, read_rows(data), self.engine, self.teacher), 0

@@ -1,0 +1,35 @@
+# Distils SmolLM2-360M-Instruct into SmolLM2-135M-Instruct without a GPU. docs/distillation.md has the result, and
+# how to measure it. The data is that of opd.yaml, or any other prompts.
+#
+#   python -m verl.trainer.main_ppo --config-dir recipes --config-name opd_cpu +orarl=cpu [KEY=VALUE ...]
+defaults:
+  - opd
+  - _self_
+
+algorithm:
+  orarl:
+    teacher:
+      path: HuggingFaceTB/SmolLM2-360M-Instruct
+
+data:
+  train_batch_size: 8
+  max_response_length: 64
+  seed: 0
+
+actor_rollout_ref:
+  model:
+    path: HuggingFaceTB/SmolLM2-135M-Instruct
+  rollout:
+    n: 2
+  actor:
+    optim:
+      lr: 3e-5
+      lr_scheduler_type: cosine
+    checkpoint:
+      save_contents: [model, optimizer, extra, hf_model]
+
+trainer:
+  experiment_name: gsm8k_opd_cpu
+  total_training_steps: 16
+  val_before_train: false
+  test_freq: -1

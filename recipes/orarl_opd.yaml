@@ -1,0 +1,19 @@
+# gsm8k.yaml with a teacher: OraRL on the kept rows, and OPD on those of them that the student sampled.
+# It has never run on a GPU, and the weight is a starting point.
+#
+#   python -m verl.trainer.main_ppo --config-dir recipes --config-name orarl_opd [KEY=VALUE ...]
+defaults:
+  - gsm8k
+  - orarl/opd
+  - _self_
+
+algorithm:
+  orarl:
+    teacher:
+      path: Qwen/Qwen3-30B-A3B-Instruct-2507
+      offload: true
+    opd:
+      weight: 0.1  # OraRL's advantages are below 1, and OPD's reach 10
+
+trainer:
+  experiment_name: gsm8k_orarl_opd

@@ -1,0 +1,98 @@
+"""`orarl teacher generate`, with a tiny model."""
+
+import json
+
+import pandas
+import pytest
+import torch
+from filelock import FileLock
+
+from orarl.cli.main import main
+from orarl.data.demonstrations import read_demonstrations
+from orarl.integrations.greedy import GreedyModel
+from tests.tiny_model import make_teacher, make_tokenizer, save_tiny_model
+from tests.verl_data import row
+
+QUESTIONS = ["Why?", "Count to three.", "=1+1", "a", "What is the capital of France?"]
+COMMAND = ["teacher", "generate", "--teacher", "teacher", "--data", "train.parquet", "--out", "out/answers.jsonl"]
+COMMAND += ["--max-tokens", "6", "--batch-size", "2"]
+
+
+def greedy(question, stop=None):
+    model, tokens, answer = make_teacher(), make_tokenizer().encode(f"<turn>{question}<end><turn>"), []
+    while len(answer) < 6:
+        if (token := model(torch.tensor([tokens + answer])).logits[0, -1].argmax().item()) in (stop, 1):
+            break
+        answer.append(token)
+    return answer
+
+
+@pytest.fixture
+def out(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = make_teacher()
+    stops = [1, greedy(QUESTIONS[0])[3]]
+    model.generation_config.update(do_sample=True, repetition_penalty=5.0, eos_token_id=stops)
+    save_tiny_model(tmp_path / "teacher", model)
+    pandas.DataFrame([row("mine", text, "?", index=0) for text in QUESTIONS]).to_parquet("train.parquet")
+    return tmp_path / "out/answers.jsonl"
+
+
+def test_it_writes_each_prompt_s_greedy_answer_whatever_the_model_s_own_settings(out, capsys):
+    assert main(COMMAND) == 0
+    expected = [greedy(question, stop=greedy(QUESTIONS[0])[3]) for question in QUESTIONS]
+    assert [(r.prompt[0]["content"], r.response, r.finished, r.origin) for r in read_demonstrations(out)] == [
+        (question, make_tokenizer().decode(tokens), len(tokens) < 6, "teacher")
+        for question, tokens in zip(QUESTIONS, expected, strict=True)
+    ]
+    printed = capsys.readouterr()
+    assert f"cut off {sum(len(tokens) == 6 for tokens in expected)} of them" in printed.out
+    assert "5/5" in printed.err
+    assert list(out.parent.iterdir()) == [out]
+
+
+def test_it_goes_on_after_an_interruption_that_tore_a_line(out, monkeypatch):
+    answer, asked = GreedyModel.answer, []
+
+    def interrupted_once(self, prompts):
+        asked.append(len(prompts))
+        if len(asked) == 2:
+            raise KeyboardInterrupt
+        return answer(self, prompts)
+
+    monkeypatch.setattr(GreedyModel, "answer", interrupted_once)
+    assert (main(COMMAND), out.exists()) == (130, False)
+    with out.with_name("answers.jsonl.partial").open("ab") as file:
+        file.write(b'{"prompt": "caf\xc3')
+    assert [main(COMMAND), main(COMMAND)] == [0, 0]
+    assert asked == [2, 2, 2, 1]
+    assert main([*COMMAND, "--out", "unbroken.jsonl"]) == 0
+    assert out.read_bytes() == (out.parents[1] / "unbroken.jsonl").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--max-tokens", "7"], "line 1 has another max_tokens"),
+        (["--data", "other.jsonl"], "line 1 has another prompt"),
+        (["--data", "train.parquet", "other.jsonl"], "answers only some of these prompts"),
+        (["--data", "other.jsonl", "--out", "other.jsonl"], "line 1 is not an answer"),
+        (["--prompt-key", "question"], "train.parquet, row 1 has no `question`"),
+        (["--out", "new.jsonl", "--max-tokens", "9999"], "row 1: its 7 tokens and --max-tokens 9999 exceed"),
+        (["--out", "new.jsonl", "--teacher", "./absent"], "Cannot load the teacher ./absent"),
+        (["--out", "train.parquet"], "must end in .jsonl"),
+    ],
+)
+def test_a_wrong_command_says_why_and_changes_no_file(out, tmp_path, capsys, arguments, message):
+    (tmp_path / "other.jsonl").write_text(json.dumps({"prompt": "Another?"}))
+    main(COMMAND)
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+    assert main([*COMMAND, *arguments]) == 1
+    assert message in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
+
+
+def test_two_commands_do_not_write_one_file(out, capsys):
+    with FileLock(f"{out}.lock"):
+        assert main(COMMAND) == 1
+    assert "Another command is writing" in capsys.readouterr().err
