@@ -90,7 +90,8 @@ def _table_rows(path: Path, text: str, columns: Collection[str]) -> Iterator[tup
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise OraRLError(f"{path} has two columns named {twice[0]}.")
 
-    line, rows = rows.line_num, csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, strict=True)
+    line, is_spaced = rows.line_num, any(name.startswith(" ") for name in header[1:])  # as in `prompt, response`
+    rows = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     try:
         for row in rows:
             if rows.line_num > line:

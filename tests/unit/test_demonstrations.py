@@ -37,6 +37,7 @@ def read(tmp_path, name, content):
         ("typed.jsonl", LINES.replace('"42"', "42").replace("0.5", '"0.5"').replace("prompt", "Prompt")),
         ("array.json", json.dumps(ROWS, indent=2)),
         ("chats.jsonl", "\n".join(map(json.dumps, CHATS))),
+        ("spaced.csv", TABLE.to_csv(sep="|", quoting=1, index=False).replace("|", ", ")),
         ("plain.csv", TABLE.to_csv()),
         ("excel.csv", ("Answers;;;\n\n" + TABLE.to_csv(sep=";", index=False) + ";;;\n").replace("\n", "\r\n")),
         ("tabs.tsv", TABLE.rename(columns=str.upper).to_csv(sep="\t", index=False).encode("utf-16")),
