@@ -5,6 +5,7 @@ command goes on after an interruption.
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import sys
@@ -56,6 +57,8 @@ def run_generate(options: argparse.Namespace) -> None:
 def _answer_the_rest(
     partial: Path, prompts: list[tuple[str, Messages]], stamp: dict[str, Any], options: argparse.Namespace
 ) -> None:
+    if importlib.util.find_spec("transformers") is None:
+        raise OraRLError("This command needs transformers. Run: pip install transformers accelerate")
     from orarl.integrations.greedy import GreedyModel
 
     content = partial.read_bytes() if partial.exists() else b""

@@ -29,7 +29,10 @@ class TeacherPrompts:
         name, messages = describe(sample), list(sample["raw_prompt"])
         if any(map(_has_media, messages)):
             if not self.reads_media:
-                raise OraRLError(f"[{name}] has an image, video or audio, but the teacher reads only text.")
+                raise OraRLError(
+                    f"[{name}] has an image, video or audio, but the teacher reads only text, or its processor "
+                    "prepares them otherwise than the student's."
+                )
             if self.template is not None:
                 raise OraRLError(f"[{name}] has an image, video or audio, but {PREFIX}.teacher.template is text only.")
         if self.template is None:

@@ -28,7 +28,7 @@ class Head:
     def score(self, hidden: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's log-probability, and the likeliest token in its place. Both are (positions,)."""
         vocabulary, log_probs, likeliest = len(self.weight), [], []
-        for part in chunks(len(tokens), vocabulary):
+        for part in chunks(max(len(tokens), 1), vocabulary):
             every = self.logits(hidden[part]).log_softmax(-1, dtype=torch.float32)
             log_probs.append(every.gather(1, tokens[part, None].clamp(max=vocabulary - 1)).squeeze(1))
             likeliest.append(every.argmax(-1))

@@ -83,6 +83,7 @@ def test_the_anchored_preset_s_values():
         (f"{OPD} actor_rollout_ref.model.use_fused_kernels=true", "use_fused_kernels=True is not supported"),
         (f"{OPD} {ACTOR}.fsdp_config.ulysses_sequence_parallel_size=2", "parallel_size=2 is not supported"),
         (f"+orarl=paper {OURS}.opd.task_weight=0", "task_weight weighs the PPO half of that loss alone. Set it to opd"),
+        (f"+orarl=sparse model_engine=megatron {OURS}.guards.on_nonfinite=skip", "may step before it reports a NaN"),
         (f"+orarl=sft {OURS}.scaling.per_task=true", "centring would erase"),
     ],
 )

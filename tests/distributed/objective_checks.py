@@ -103,7 +103,9 @@ def check_other_architectures_vocabularies_and_ends_of_turn(rank):
     size, turn = len(make_tokenizer()), SPECIAL.index("<turn>")
     for model, end, overrides, settings in (
         (make_teacher("gemma2", final_logit_softcapping=2.0, attn_logit_softcapping=None), END, DYNAMIC, {}),
-        (make_teacher("granite", logits_scaling=3.0, vocab_size=size + 27), END, [PACKED], {"offload": True}),
+        (make_teacher("granite", logits_scaling=3.0, vocab_size=size + 27), END, (), {"offload": True}),
+        (make_teacher("qwen3"), END, [PACKED], {}),
+        (make_teacher("lfm2", layer_types=["conv", "full_attention", "conv"]), END, [PACKED], {}),  # must not be packed
         (make_teacher("gpt2", eos_token_id=turn), turn, (), {"temperature": 1.3}),
     ):
         path = save(rank, model.config.model_type, model, make_tokenizer(end=SPECIAL[end]))
@@ -152,6 +154,10 @@ def check_in_bfloat16_too_up_to_rounding(rank):
     assert {weight.dtype for weight in worker.actor.teacher.engine.module.parameters()} == {torch.bfloat16}
     assert [metrics[name] for name in ("opd/advantage_mean", "opd/advantage_std")] == pytest.approx([0, 0], abs=0.03)
     assert metrics["anchor/kl"] == pytest.approx(0, abs=1e-3)
+    # Rounded rotary frequencies would show only in long rows.
+    buffers = [dict(part.engine.module.named_buffers()) for part in (worker.actor, worker.actor.teacher)]
+    assert buffers[0]
+    torch.testing.assert_close(*buffers, rtol=0, atol=0)
 
 
 def check_with_all_weights_0_the_gradient_is_stock_s_to_the_bit(rank):

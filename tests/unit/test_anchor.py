@@ -87,3 +87,4 @@ def test_the_head_scores_tokens_and_floors_those_that_it_rules_out_or_lacks():
         [*expected[[0, 1, 2], [0, 10, 3]].tolist(), LOG_FLOOR, LOG_FLOOR], abs=1e-5
     )
     assert torch.equal(likeliest, expected.argmax(-1))
+    assert [len(column) for column in head.score(hidden[:0], likeliest[:0])] == [0, 0]

@@ -30,8 +30,9 @@ def spread(count: int, limit: int) -> list[int]:
 class Drift:
     """All ranks must make one before the updates, with or without rows, and `measure` after them."""
 
-    def __init__(self, engine: Any, rows: Sequence[TokenRow], temperature: float) -> None:
-        self._engine, self._batch = engine, make_batch(rows, engine, trains=False, temperature=temperature)
+    def __init__(self, engine: Any, rows: Sequence[TokenRow], temperature: float, spare: Sequence[TokenRow]) -> None:
+        self._engine = engine
+        self._batch = make_batch(rows, engine, trains=False, temperature=temperature, spare=spare)
         hand_over_logits(self._batch)
         self._before = self._read_logits()
 

@@ -31,6 +31,7 @@ Faults = dict[str, set[str]]  # the samples of each term
 class NonFiniteGuard:
     def __init__(self, engine: Any) -> None:
         self._engine, self.skipped = engine, 0
+        self._is_fsdp = engine.engine_config.strategy in ("fsdp", "fsdp2")
 
     def step(self, optimizer_step: Callable[[], float], passes: Sequence[Terms], order: Order, update: int) -> float:
         """Step unless any rank's loss or gradient is not finite. Returns the gradient's norm, or NaN after a skip."""
@@ -45,14 +46,16 @@ class NonFiniteGuard:
 
         when = f"step {order.step}, update {update + 1}" if order.step else f"warm-up step {update + 1}"
         folder = Path(order.folder) / when.replace(",", "").replace(" ", "_")
+        has_stepped = not is_bad and not self._is_fsdp  # only that engine is known to check the norm first
         message = (
             f"The {'loss' if is_bad else 'gradient'} is not finite in {when}: {self._find_cause(passes)}. "
-            f"The weights did not take this update. {_save(folder, passes, order.step)}"
+            f"{'No checkpoint has' if has_stepped else 'The weights did not take'} this update. "
+            f"{_save(folder, passes, order.step)}"
         )
         self._engine.optimizer_zero_grad()
         guards = order.objective.guards
         if guards.on_nonfinite == "stop":
-            raise FloatingPointError(f"{message} ++{PREFIX}.guards.on_nonfinite=skip would go on.")
+            raise FloatingPointError(message + f" ++{PREFIX}.guards.on_nonfinite=skip would go on." * self._is_fsdp)
         if self.skipped >= guards.max_skips:
             raise FloatingPointError(f"{message} {PREFIX}.guards.max_skips={guards.max_skips} allows no more skips.")
         self.skipped += 1
@@ -62,7 +65,7 @@ class NonFiniteGuard:
 
     def _find_cause(self, passes: Sequence[Terms]) -> str:
         faults: Faults = defaultdict(set)
-        if self._engine.engine_config.strategy in ("fsdp", "fsdp2"):
+        if self._is_fsdp:
             for terms in passes:
                 for name in terms.names:
                     faults[name] |= self._replay(terms, name)

@@ -11,7 +11,7 @@ from orarl.integrations.offline import Encoder, Example, load_examples, take
 from orarl.integrations.teacher_prompt import TeacherPrompts
 from orarl.integrations.turns import find_turn_end
 from orarl.integrations.verl_plugin.order import Order, RowNote
-from orarl.integrations.verl_plugin.teacher import read_teacher_config
+from orarl.integrations.verl_plugin.teacher_model import read_teacher_config, reads_media
 from orarl.integrations.vocabulary import compare_vocabularies
 
 
@@ -24,7 +24,7 @@ class OrderWriter:
         self._examples: list[Example] = []
         self._batch_size = objective.offline.batch_size or config.data.train_batch_size
         self._seed = (config.data.seed or 0) % 2**32 if config.data.shuffle else None
-        self._mixes = False
+        self._mixed: list[Example] = []  # those with a weight beyond the warm-up
         rollout = config.actor_rollout_ref.rollout
         self._max_tokens = rollout.prompt_length + rollout.response_length
         if objective.teacher_weights:
@@ -40,7 +40,7 @@ class OrderWriter:
         """The order, and metrics."""
         offline = self._objective.offline
         position = (offline.warmup_steps + step - 1) * self._batch_size
-        examples = take(self._examples, position, self._batch_size, self._seed) if self._mixes else []
+        examples = take(self._mixed, position, self._batch_size, self._seed) if self._mixed else []
         metrics = {"offline/position": float(position + len(examples))} if examples else {}
         return self._order(step, notes, [examples[n::updates] for n in range(updates)], offline.weight), metrics
 
@@ -68,7 +68,7 @@ class OrderWriter:
             student.tokenizer,
             self._config.data.apply_chat_template_kwargs,
             context - roles.rollout.response_length,
-            reads_media=any(hasattr(teacher.hf_config, f"{kind}_config") for kind in ("vision", "audio")),
+            reads_media(teacher, student),
         )
         terms = ", ".join(f"{key}={weight:g}" for key, weight in self._objective.teacher_weights.items())
         self.findings.append(("ok", f"Teacher: {settings.path} has the student's tokens, and serves {terms}."))
@@ -80,9 +80,10 @@ class OrderWriter:
         self._examples, silenced = load_examples(offline, encoder)
         if offline.warmup_steps and not self._examples:
             raise OraRLError(f"{PREFIX}.offline.warmup_steps has nothing to train on: every row's weight is 0.")
-        weights = offline.weight, offline.preferred_weight, *(example.weight for example in self._examples)
-        self._mixes = bool(self._examples) and any(weights)
-        uses = [f"{offline.warmup_steps} warm-up step(s)"] * bool(offline.warmup_steps) + ["each step"] * self._mixes
+        self._mixed = [e for e in self._examples if e.weight or offline.weight or offline.preferred_weight]
+        uses = [f"{offline.warmup_steps} warm-up step(s)"] * bool(offline.warmup_steps) + ["each step"] * bool(
+            self._mixed
+        )
         count = f"Demonstrations: {len(self._examples)} in {offline.path}" + f", beside {silenced} silenced" * bool(
             silenced
         )

@@ -66,6 +66,9 @@ def _of_objective(config: DictConfig, settings: Settings) -> Iterator[Requiremen
     if objective.scaling.per_task and settings.method.advantages == "sft":
         yield Requirement(f"{PREFIX}.scaling.per_task", False, "centring would erase the advantages of `sft`")
 
+    if actor.strategy not in ("fsdp", "fsdp2"):
+        yield Requirement(f"{PREFIX}.guards.on_nonfinite", "stop", f"{actor.strategy} may step before it reports a NaN")
+
     reads_logits = objective.teacher_weights or objective.guards.kl_every
     if (reads_logits or objective.offline.path) and actor.strategy not in ("fsdp", "fsdp2"):
         yield Requirement(f"{_ACTOR}.strategy", "fsdp2", "a teacher, demonstrations and guards.kl_every need FSDP")

@@ -8,16 +8,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from omegaconf import DictConfig
 from tensordict import TensorDict
 from torch import Tensor
 from verl.utils.device import get_device_id
-from verl.utils.model import get_hf_auto_model_class
 from verl.workers.config import FSDPEngineConfig, HFModelConfig
 from verl.workers.engine import EngineRegistry
 
 from orarl.config import PREFIX
 from orarl.errors import OraRLError
+from orarl.integrations.verl_plugin.teacher_model import load_frozen, packs_rows
 from orarl.integrations.verl_plugin.token_rows import FILLER, ROW, TokenRow, make_batch, response_places
 from orarl.integrations.vocabulary import compare_vocabularies
 from orarl.losses.head import Head
@@ -32,43 +31,18 @@ class Scores:
     hidden: Tensor | None  # (tokens, hidden size)
 
 
-def read_teacher_config(path: str, student: DictConfig) -> HFModelConfig:
-    """The teacher's tokenizer and configs, without weights. It gets the attention and trust of the `student`."""
-    attention = {key: value for key, value in student.override_config.items() if key == "attn_implementation"}
-    try:
-        config = HFModelConfig(
-            path=path,
-            use_shm=student.use_shm,
-            trust_remote_code=student.trust_remote_code,
-            override_config=attention,
-            use_remove_padding=student.use_remove_padding,
-            enable_gradient_checkpointing=False,
-        )
-    except Exception as error:  # verl, transformers and the hub each have their own
-        raise OraRLError(f"Cannot read a model and its tokenizer from {PREFIX}.teacher.path={path}: {error}") from error
-    architecture = config.architectures[0]
-    if architecture.endswith("LMHeadModel") and not hasattr(config.hf_config, "auto_map"):
-        # verl knows transformers' causal models by their usual suffix, which GPT-2 predates.
-        config.hf_config.architectures = [f"{architecture}ForCausalLM"]
-    if not get_hf_auto_model_class(config.hf_config).__name__.endswith(("CausalLM", "ImageTextToText", "Vision2Seq")):
-        raise OraRLError(f"{PREFIX}.teacher.path={path} is a {architecture}, which is not a causal language model.")
-    for name in ("num_attention_heads", "num_key_value_heads"):  # verl reads them of every architecture
-        if not hasattr(config.hf_config.get_text_config(), name):
-            setattr(config.hf_config.get_text_config(), name, 1)
-    return config
-
-
 class Teacher:
     def __init__(self, config: HFModelConfig, actor: Any, temperature: float, offload: bool) -> None:
         """`actor` is the student's engine, whose precision, sharding and log-prob micro-batches the teacher takes."""
         self._tokens, self._temperature = compare_vocabularies(actor.model_config, config), temperature
         like = actor.engine_config
-        same = "use_dynamic_bsz", "infer_max_token_len_per_gpu", "infer_micro_batch_size_per_gpu", "use_remove_padding"
+        same = "use_dynamic_bsz", "infer_max_token_len_per_gpu", "infer_micro_batch_size_per_gpu"
         settings = FSDPEngineConfig(
             strategy="fsdp2",
             forward_only=True,
             model_dtype=(like.mixed_precision or {}).get("param_dtype", "bf16"),
             use_torch_compile=False,
+            use_remove_padding=packs_rows(config, actor.model_config),
             **{name: getattr(like, name) for name in (*same, "mixed_precision", "fsdp_size")},
         )
         self.engine = EngineRegistry.new(
@@ -81,13 +55,14 @@ class Teacher:
         )
         shard = self.engine._build_fsdp_module
 
-        def shard_frozen(model: Any) -> Any:
+        def shard_or_offload(model: Any) -> Any:
             settings.forward_only = offload  # here it means only: keep the shards on the CPU, and fetch layer by layer
-            sharded = shard(model.requires_grad_(False))
+            sharded = shard(model)
             settings.forward_only = True
             return sharded
 
-        self.engine._build_fsdp_module = shard_frozen
+        self.engine._build_module = lambda: load_frozen(self.engine)
+        self.engine._build_fsdp_module = shard_or_offload
         self.engine._build_model_optimizer()
         self.engine.prepare_model_outputs = self._score_micro_batch
         self._last_layer().register_forward_pre_hook(self._take_hidden_states)
@@ -108,11 +83,12 @@ class Teacher:
         soft_cap = setting("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
         return Head(whole(layer.weight), bias, scale, soft_cap, self._temperature)
 
-    def score(self, rows: Sequence[TokenRow], head: Head, keep_hidden: bool) -> list[Scores]:
-        """All ranks must call this, with or without rows."""
+    def score(self, rows: Sequence[TokenRow], head: Head, keep_hidden: bool, spare: Sequence[TokenRow]) -> list[Scores]:
+        """All ranks must call this, with or without rows. `make_batch` explains `spare`."""
         self._rows, self._head, self._keeps_hidden, self._is_checked = rows, head, keep_hidden, False
         self._scores: dict[int, Scores] = {}
-        batch = make_batch([self._readable(row) for row in rows], self.engine, trains=False)
+        readable, spare = ([self._readable(row) for row in each] for each in (rows, spare))
+        batch = make_batch(readable, self.engine, trains=False, spare=spare)
         with self.engine.eval_mode():
             self.engine.forward_backward_batch(batch, None, forward_only=True)
         self.engine.module.reshard()

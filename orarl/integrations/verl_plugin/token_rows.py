@@ -51,22 +51,26 @@ def response_places(data: TensorDict) -> list[Tensor]:
     return [torch.arange(end - length - 1, end - 1, device=ends.device) for end, length in spans]
 
 
-def make_batch(rows: Sequence[TokenRow], engine: Any, *, trains: bool, temperature: float = 1.0) -> TensorDict:
+def make_batch(
+    rows: Sequence[TokenRow], engine: Any, *, trains: bool, temperature: float = 1.0, spare: Sequence[TokenRow] = ()
+) -> TensorDict:
     """A batch for `engine`, in the micro-batches of its updates or of its log-prob passes. All ranks must call this.
 
-    Sharded weights make every rank run as many micro-batches, so `FILLER` rows even out their numbers.
+    Sharded weights make every rank run as many micro-batches, so `FILLER` rows even out their numbers. They copy a
+    row, or a `spare` one on a rank that has none, so that they pass through a vision tower where the others do.
     """
     settings = engine.engine_config
     size = settings.micro_batch_size_per_gpu if trains else settings.infer_micro_batch_size_per_gpu
     budget = settings.max_token_len_per_gpu if trains else settings.infer_max_token_len_per_gpu
-    longest = max((len(row.prompt) + len(row.response) for row in rows), default=2)
+    filler = min(rows or spare, key=lambda row: len(row.tokens), default=TokenRow(torch.tensor([0]), torch.tensor([0])))
+    longest = max(len(row.tokens) for row in (*rows, filler))
     most = torch.tensor([max(len(rows), 1), longest], device=get_device_id())
     dist.all_reduce(most, dist.ReduceOp.MAX, engine.get_data_parallel_group())
     count, longest = most.tolist()
     size = 1 if settings.use_dynamic_bsz else min(size, count)
     fillers = size * math.ceil(count / size) - len(rows)
     numbers = [*range(len(rows)), *[FILLER] * fillers]
-    rows = [*rows, *[TokenRow(torch.tensor([0]), torch.tensor([0]))] * fillers]
+    rows = [*rows, *[filler] * fillers]
 
     text_config = engine.model_config.hf_config.get_text_config()
     rope = getattr(text_config, "rope_parameters", None) or getattr(text_config, "rope_scaling", None) or {}

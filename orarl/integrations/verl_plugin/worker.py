@@ -17,7 +17,8 @@ from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 from orarl.integrations.verl_plugin import host
 from orarl.integrations.verl_plugin.guards import NonFiniteGuard
 from orarl.integrations.verl_plugin.order import ORDER, Order
-from orarl.integrations.verl_plugin.teacher import Teacher, read_teacher_config
+from orarl.integrations.verl_plugin.teacher import Teacher
+from orarl.integrations.verl_plugin.teacher_model import read_teacher_config
 from orarl.integrations.verl_plugin.terms import Terms
 from orarl.integrations.verl_plugin.token_rows import ROW, read_rows
 from orarl.integrations.verl_plugin.update_loss import UpdateLoss

@@ -1,7 +1,6 @@
 """One rank's part of an `Order`: the teacher's pass, and then the terms of each update."""
 
 import time
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -40,14 +39,15 @@ class WorkerStep:
         objective, start = self.order.objective, time.perf_counter()
         anchors = bool(objective.anchor.weight and self._rows)
         asked = {
-            row: row if note.teacher_prompt is None else replace(row, prompt=torch.tensor(note.teacher_prompt))
+            row: row if note.teacher_prompt is None else TokenRow(torch.tensor(note.teacher_prompt), row.response)
             for row, note in zip(self._rows, self._notes, strict=True)
             if note is not None and (anchors or (objective.opd.weight and not note.is_oracle))
         }
         if objective.offline.preferred_weight:
             asked |= {row: row for rows in self._example_rows for row in rows}
         head = teacher.gather_head()
-        self._scores = dict(zip(asked, teacher.score(list(asked.values()), head, anchors), strict=True))
+        scores = teacher.score(list(asked.values()), head, anchors, spare=self._rows[:1])
+        self._scores = dict(zip(asked, scores, strict=True))
         self._head = head if anchors else None
         self.metrics["teacher/seconds"] = time.perf_counter() - start
 
@@ -89,7 +89,8 @@ class WorkerStep:
         if not sampled:  # `advantages=sft` trains none
             sampled = sorted((note.name, place) for place, note in enumerate(self.order.notes) if note is not None)
         places = [sampled[number][1] - self._first for number in spread(len(sampled), guards.kl_rows)]
-        return Drift(self._engine, [self._rows[p] for p in places if 0 <= p < len(self._rows)], temperature)
+        rows = [self._rows[place] for place in places if 0 <= place < len(self._rows)]
+        return Drift(self._engine, rows, temperature, spare=self._rows[:1])
 
     def end_drift(self, drift: Drift) -> None:
         kl = self.metrics["guards/exact_kl"] = drift.measure()
