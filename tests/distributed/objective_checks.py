@@ -148,7 +148,7 @@ def check_a_teacher_equal_to_the_student_teaches_nothing(rank):
 
 def check_in_bfloat16_too_up_to_rounding(rank):
     objective = objective_of(EVERY_TERM, save(rank, "same", make_model()))
-    half = f"++{ACTOR}.fsdp_config.mixed_precision.param_dtype=bf16"
+    half = f"{ACTOR}.fsdp_config.mixed_precision.param_dtype=bf16"
     worker, _ = start_worker(rank, make_model(), WARM, PACKED, half, objective=objective)
     metrics = update(worker, rank, make_rows(5), None, objective, EXAMPLES, TEMPERATURE)
     assert {weight.dtype for weight in worker.actor.teacher.engine.module.parameters()} == {torch.bfloat16}

@@ -3,6 +3,7 @@
 A check is the same code on every rank, and gets a `Rank`. Its outcome goes to FOLDER/RANK.json.
 """
 
+import gc
 import importlib
 import json
 import os
@@ -58,6 +59,7 @@ def run_rank(number, backend, count, folder, module_names):
 if __name__ == "__main__":
     backend, count, folder, *module_names = sys.argv[1:]
     find_checks(module_names)  # imported once, where the ranks can fork
+    gc.freeze()  # verl collects garbage whenever a worker starts
     arguments = backend, int(count), Path(folder), module_names
     method = "fork" if backend == "gloo" and sys.platform == "linux" else "spawn"
     torch.multiprocessing.start_processes(run_rank, arguments, int(count), start_method=method)

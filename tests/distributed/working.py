@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 import torch.distributed as dist
+from omegaconf import OmegaConf
 from verl import DataProto
 from verl.utils import tensordict_utils
 from verl.utils.config import omega_conf_to_dataclass
@@ -20,6 +21,16 @@ from tests.verl_config import verl_config
 ACTOR = "actor_rollout_ref.actor"
 WIDTH = 12  # of the prompts and of the responses
 NO_TERMS = Objective()
+BASE = verl_config(
+    f"{ACTOR}.strategy=fsdp2",
+    f"{ACTOR}.ppo_micro_batch_size_per_gpu=1",
+    f"{ACTOR}.fsdp_config.use_torch_compile=false",
+    f"+{ACTOR}.fsdp_config.mixed_precision.param_dtype=fp32",
+    "+actor_rollout_ref.model.override_config.attn_implementation=sdpa",
+    "actor_rollout_ref.model.use_remove_padding=false",
+    "actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=2",
+    f"data.max_response_length={WIDTH}",
+)
 MICRO_BATCHES = [
     {"micro_batch_size_per_gpu": 1},
     {"micro_batch_size_per_gpu": None},  # the rank's whole share
@@ -36,18 +47,8 @@ def save(rank, name, model, tokenizer=None):
 
 
 def start_worker(rank, model, *overrides, objective=NO_TERMS, kind=OraRLWorker):
-    config = verl_config(
-        f"{ACTOR}.strategy=fsdp2",
-        f"{ACTOR}.ppo_micro_batch_size_per_gpu=1",
-        f"{ACTOR}.fsdp_config.use_torch_compile=false",
-        f"+{ACTOR}.fsdp_config.mixed_precision.param_dtype=fp32",
-        "+actor_rollout_ref.model.override_config.attn_implementation=sdpa",
-        f"actor_rollout_ref.model.path='{save(rank, type(model).__name__, model)}'",
-        "actor_rollout_ref.model.use_remove_padding=false",
-        "actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=2",
-        f"data.max_response_length={WIDTH}",
-        *overrides,
-    )
+    path = f"actor_rollout_ref.model.path='{save(rank, type(model).__name__, model)}'"
+    config = OmegaConf.merge(BASE, OmegaConf.from_dotlist([path, *overrides]))
     adjust_config(config)
     adjust_for_objective(config, objective)
     worker = kind(config.actor_rollout_ref, role="actor")

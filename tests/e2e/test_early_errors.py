@@ -1,5 +1,7 @@
 """A wrong setup stops the real command, and says what to do."""
 
+import pytest
+
 from tests.e2e.launching import CUSTOM_REWARD, TINY_RUN, run_verl, write_inputs
 from tests.verl_data import row
 
@@ -20,6 +22,7 @@ def test_a_plugin_that_verl_did_not_load_is_reported_at_once(tmp_path):
     assert "ray init kwargs" not in run.log
 
 
+@pytest.mark.slow
 def test_oracles_in_the_wrong_format_stop_the_run_before_a_model_loads(tmp_path):
     write_inputs(tmp_path, [row("mine", "?", f"wrong {index}", index=index, split="train") for index in range(2)])
     (tmp_path / "model/model.safetensors").unlink()

@@ -10,13 +10,15 @@ from tests.tiny_model import make_model
 from tests.verl_data import row
 from tests.whole_batch import assert_same_gradient
 
+pytestmark = pytest.mark.slow
+
 ROWS = [row("mine", f"Say {truth}.", truth, index=0, split="train", oracle=f"={truth}") for truth in ("a", "bb")]
 
 
 GRPO = "algorithm.adv_estimator=grpo", "actor_rollout_ref.rollout.n=8", CUSTOM_REWARD
 
 
-@pytest.fixture(scope="module", params=[V1, pytest.param(LEGACY, marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=[V1, LEGACY])
 def trainer(request):
     return request.param
 
@@ -37,7 +39,6 @@ def test_grpo_is_stock(run):
     assert [name for name in run.metrics(1) if "orarl" in name] == []
 
 
-@pytest.mark.slow
 def test_the_objective_with_all_weights_0_takes_stock_s_gradients(tmp_path, trainer, run):
     weights = [f"++algorithm.orarl.{term}.weight=0" for term in ("opd", "anchor", "offline")]
     ours = train_tiny_model(tmp_path, ROWS, trainer, *GRPO, *weights)
@@ -47,7 +48,6 @@ def test_the_objective_with_all_weights_0_takes_stock_s_gradients(tmp_path, trai
         assert run.metrics(step).keys() <= ours.metrics(step).keys()
 
 
-@pytest.mark.slow
 def test_ppo_trains_a_critic_and_a_lora_adapter(tmp_path):
     run = train_tiny_model(
         tmp_path,

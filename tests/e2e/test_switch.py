@@ -34,7 +34,7 @@ def python(tmp_path_factory, wheel):
     return make_environment(tmp_path_factory.mktemp("environment"), wheel)
 
 
-@pytest.fixture(scope="module", params=[V1, LEGACY])
+@pytest.fixture(scope="module", params=[V1, pytest.param(LEGACY, marks=pytest.mark.slow)])
 def run(tmp_path_factory, python, request):
     rows = [
         row("mine", f"Say {truth}.", truth, index=index, split="train", oracle=oracle)
