@@ -46,8 +46,8 @@ def main() -> None:
     parser.add_argument("students", nargs="+", metavar="STUDENT")
     parser.add_argument("--teacher", required=True)
     parser.add_argument("--data", required=True, type=Path)
-    parser.add_argument("--prompts", type=int, default=64, help="the first so many (default: %(default)s)")
-    parser.add_argument("--max-tokens", type=int, default=64)
+    parser.add_argument("--prompts", type=int, default=32, help="the first so many (default: %(default)s)")
+    parser.add_argument("--max-tokens", type=int, default=48)
     options = parser.parse_args()
 
     chats = list(read_prompts(options.data, "prompt"))[: options.prompts]

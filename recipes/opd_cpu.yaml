@@ -13,17 +13,19 @@ algorithm:
 
 data:
   train_batch_size: 8
-  max_response_length: 64
+  max_response_length: 48
   seed: 0
 
 actor_rollout_ref:
   model:
     path: HuggingFaceTB/SmolLM2-135M-Instruct
   rollout:
-    n: 2
+    n: 1
+    log_prob_micro_batch_size_per_gpu: 4
   actor:
+    ppo_micro_batch_size_per_gpu: 4
     optim:
-      lr: 3e-5
+      lr: 2e-5
       lr_scheduler_type: cosine
     checkpoint:
       save_contents: [model, optimizer, extra, hf_model]
