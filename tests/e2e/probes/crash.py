@@ -33,7 +33,7 @@ def crash_in(owner, method, is_due, kill):
 
 def is_last_rank_s_update(engine, options):
     is_last = torch.distributed.get_rank() == torch.distributed.get_world_size() - 1
-    return is_last and engine.spied_step == 3 and not options["forward_only"]
+    return is_last and getattr(engine, "spied_step", 0) == 3 and not options["forward_only"]
 
 
 def is_first_rollout(loop, row):
