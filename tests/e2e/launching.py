@@ -65,8 +65,16 @@ class Run:
         ranks = [read_json_lines(path) for path in sorted(self.folder.glob(f"{kind}-*.jsonl"))]
         calls = [[row for share in shares for row in share] for shares in zip(*ranks, strict=True)]
         calls, tokenizer = [rows for rows in calls if rows[0]["step"] == step], make_tokenizer()
-        for row in (row for rows in calls for row in rows):
-            row["key"] = tokenizer.decode(row["prompts"], skip_special_tokens=True), row["session"]
+        for rows in calls:
+            unclaimed = self.rollouts(step) if rows[0]["session"] is None else {}
+            for row in rows:
+                prompt, response = tokenizer.batch_decode([row["prompts"], row["responses"]], skip_special_tokens=True)
+                row["key"] = prompt, row["session"]
+                if row["session"] is None:  # found by its text
+                    row["key"] = next(
+                        k for k, r in unclaimed.items() if (r["input"], r["output"]) == (prompt, response)
+                    )
+                    del unclaimed[row["key"]]
         return calls
 
     def gradients(self, step):

@@ -25,6 +25,8 @@ def read_row(data, number):
         row = {name: values[: mask[width:].sum()] for name, values in row.items()}
         row["prompts"] = data["prompts"][number][mask[:width] == 1].tolist()
     row["is_padding"] = not data["loss_mask"][number].any()
+    if "session_id" not in data:  # stock RayPPOTrainer, whose rows carry the step that made the sampler's weights
+        return row | {"session": None, "step": int(data["global_steps"][number]) + 1}
     return row | {"session": int(data["session_id"][number]), "step": int(data["global_steps"][number])}
 
 
