@@ -82,11 +82,11 @@ def _table_rows(path: Path, text: str, columns: Collection[str]) -> Iterator[tup
     for delimiter in ",;\t":
         rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
         first = itertools.islice(rows, _HEADER_WITHIN)
-        if header := next((row for row in first if any(cell.strip().lower() in columns for cell in row)), None):
+        if header := next((row for row in first if any(_column_name(cell) in columns for cell in row)), None):
             break
     else:
         raise OraRLError(f"{path} has no header with a column named {' or '.join(columns)}.")
-    names = [name.strip().lower() for name in header]
+    names = [_column_name(cell) for cell in header]
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise OraRLError(f"{path} has two columns named {twice[0]}.")
 
@@ -102,6 +102,10 @@ def _table_rows(path: Path, text: str, columns: Collection[str]) -> Iterator[tup
                 line = rows.line_num
     except csv.Error as error:
         raise OraRLError(f"{path}, line {line + 1} is not valid CSV: {error}.") from None
+
+
+def _column_name(cell: str) -> str:
+    return cell.strip().strip('"').lower()  # after a space, the reader leaves a cell's quotes on
 
 
 def _parquet_rows(path: Path) -> Iterator[tuple[str, Any]]:
