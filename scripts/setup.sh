@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Makes .venv from requirements.lock. Does nothing, and needs no network, when it is up to date.
+# scripts/setup.sh [--text]: makes .venv from requirements.lock. Does nothing, and needs no network, when it is up to
+# date. --text leaves out the extras for media, masks and symbolic maths.
 # Set PYTHON to choose the interpreter (3.10 to 3.12).
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
@@ -7,7 +8,8 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 if nvidia-smi -L 2>/dev/null | grep -q '^GPU'; then device=gpu; else device=cpu; fi
 wanted="$(cat requirements.lock pyproject.toml scripts/setup.sh | cksum) $device $(pwd -P)"
 stamp=.venv/orarl-setup
-if [ -x .venv/bin/python ] && [ "$(cat "$stamp" 2>/dev/null)" = "$wanted" ]; then exit 0; fi
+if [ "${1:-}" = --text ]; then scope=text; else scope=all; fi
+case "$(cat "$stamp" 2>/dev/null)" in "$wanted all" | "$wanted $scope") [ ! -x .venv/bin/python ] || exit 0 ;; esac
 
 supported() { "$1" -c 'import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))' 2>/dev/null; }
 python=
@@ -29,19 +31,30 @@ trap '[ $? -eq 0 ] || { tail -n 20 "$log"; echo "The installation failed; its lo
 # The lock is complete, so nothing is resolved. pip follows the user's index settings, and compiles bytecode.
 install() { .venv/bin/python -m pip install --no-deps --disable-pip-version-check "$@" >>"$log" 2>&1; }
 
+pinned() { grep -o "^$1==[0-9.]*" requirements.lock; }
+from_pytorch() {
+  install uv
+  .venv/bin/uv pip install --python .venv/bin/python --no-deps --compile-bytecode --torch-backend cpu "$1" >>"$log" 2>&1
+}
+
+left_out='#'
+if [ "$scope" = text ]; then left_out+='|torchvision==|pycocotools==|math-verify==|latex2sympy2'; fi
 if [ "$device" = cpu ] && [ "$(uname -s)" = Linux ]; then
   # The usual Linux build of torch brings gigabytes of CUDA. Take the CPU build from the user's own index if that
   # has it, and else from PyTorch's, which uv knows.
-  torch="$(grep -o '^torch==[0-9.]*' requirements.lock)+cpu"
-  if ! install "$torch"; then
-    install uv
-    .venv/bin/uv pip install --python .venv/bin/python --no-deps --compile-bytecode --torch-backend cpu "$torch" \
-      >>"$log" 2>&1
+  left_out+='|torch==|torchvision==|triton==|nvidia-|cuda-'
+  if ! install "$(pinned torch)+cpu"; then
+    from_pytorch "$(pinned torch)+cpu"
+    [ "$scope" = text ] || from_pytorch "$(pinned torchvision)+cpu"
+  elif [ "$scope" = all ] && ! install "$(pinned torchvision)+cpu"; then
+    # The usual torchvision's compiled operators do not load beside this torch. Processors need none of them, and only
+    # this file, which describes them to torch.compile, stops the import.
+    install "$(pinned torchvision)"
+    : >"$(echo .venv/lib/python*/site-packages)/torchvision/_meta_registrations.py"
+    echo "Your index has no CPU build of torchvision, so .venv has the usual one without its compiled operators." >&2
   fi
-  grep -Ev '^(torch==|triton==|nvidia-|cuda-)' requirements.lock >.venv/requirements.txt
-else
-  cp requirements.lock .venv/requirements.txt
 fi
+grep -Ev "^($left_out)" requirements.lock >.venv/requirements.txt
 install --requirement .venv/requirements.txt
 install --no-build-isolation --editable .
-echo "$wanted" >"$stamp"
+echo "$wanted $scope" >"$stamp"
