@@ -1,7 +1,9 @@
-"""The error for bad input, and helpers that word it."""
+"""The errors for bad input and a missing extra, and helpers that word them."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from typing import Any
 
 
 class OraRLError(ValueError):
@@ -20,3 +22,21 @@ def excerpt(value: object, limit: int = 200) -> str:
     """`value` quoted for a one-line message, with the middle of a long one left out."""
     text = repr(value)
     return text if len(text) <= limit else f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
+
+
+class MissingExtra(ImportError):
+    """No ValueError, because that would pass for one bad sample."""
+
+    def __init__(self, extra: str, purpose: str) -> None:
+        super().__init__(extra, purpose)
+
+    def __str__(self) -> str:
+        extra, purpose = self.args
+        return f"{purpose} needs the `{extra}` extra. In orarl's folder, run: pip install '.[{extra}]'"
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtra(extra, purpose) from error

@@ -7,8 +7,7 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from orarl.tasks.temporal_grounding import INSTRUCTION
-
+INSTRUCTION = "Reply as <answer>start to end</answer>."  # short, because the CPU pays for every token
 ACTIONS = ("walk", "sit", "eat", "run", "jump", "read", "cook", "swim", "talk", "wave")
 LAST_SECOND = 9
 

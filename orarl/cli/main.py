@@ -1,25 +1,28 @@
 """Parses the command line and hands over to a command."""
 
 import argparse
-import contextlib
-import json
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
-from orarl.errors import OraRLError
+from orarl.cli.arguments import count, count_or_all, json_object
+from orarl.cli.data_arguments import add_data_commands
+from orarl.errors import MissingExtra, OraRLError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _make_parser()
     # Overrides may stand on both sides of an option, which argparse's subcommands cannot parse.
     options, rest = parser.parse_known_args(argv)
-    if unknown := [word for word in rest if word.startswith("-") or options.command == "teacher"]:
+    if unknown := [word for word in rest if word.startswith("-") or options.command in ("data", "teacher")]:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     arguments = [*getattr(options, "arguments", ()), *rest]
     try:
+        if options.command == "data":
+            from orarl.cli.data import run_check, run_prepare
+
+            return (run_check if options.action == "check" else run_prepare)(options)
         if options.command == "teacher":
             from orarl.cli.teacher import run_generate
 
@@ -32,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         from orarl.cli.demo import run_demo
 
         run_demo(arguments)
-    except OraRLError as error:
+    except (OraRLError, MissingExtra) as error:
         print(f"orarl: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
@@ -67,8 +70,9 @@ def _make_parser() -> argparse.ArgumentParser:
     doctor.add_argument("--config-dir", "-cd", "--config-path", "-cp", metavar="DIR", help="the folder of a recipe")
     doctor.add_argument("--config-name", "-cn", metavar="NAME", help="the recipe")
     doctor.add_argument(
-        "--samples", type=_count_or_all, default=1000, metavar="N|all", help="oracles to score (default: %(default)s)"
+        "--samples", type=count_or_all, default=1000, metavar="N|all", help="oracles to score (default: %(default)s)"
     )
+    add_data_commands(commands.add_parser("data", help="prepare annotations for training, or check a data set"))
     _add_teacher(commands.add_parser("teacher", help="write a teacher's answers as demonstrations"))
     return parser
 
@@ -88,27 +92,8 @@ def _add_teacher(parser: argparse.ArgumentParser) -> None:
     add("--data", required=True, nargs="+", type=Path, metavar="FILE", help="prompts: Parquet, JSON Lines, JSON or CSV")
     add("--out", required=True, type=Path, metavar="FILE.jsonl", help="never overwritten")
     add("--prompt-key", default="prompt", metavar="COLUMN", help="holds text or messages (default: %(default)s)")
-    add("--max-tokens", type=_count, default=512, metavar="N", help="of each answer (default: %(default)s)")
-    add("--batch-size", type=_count, default=16, metavar="N", help="prompts at a time (default: %(default)s)")
+    add("--max-tokens", type=count, default=512, metavar="N", help="of each answer (default: %(default)s)")
+    add("--batch-size", type=count, default=16, metavar="N", help="prompts at a time (default: %(default)s)")
     add("--origin", default="teacher", metavar="NAME", help="each row's origin (default: %(default)s)")
-    add("--chat-template-kwargs", type=_json_object, default={}, metavar="JSON", help='as {"enable_thinking": false}')
+    add("--chat-template-kwargs", type=json_object, default={}, metavar="JSON", help='as {"enable_thinking": false}')
     add("--trust-remote-code", action="store_true", help="run the model's own code")
-
-
-def _count(text: str) -> int:
-    if not (text.isdecimal() and int(text) > 0):
-        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
-    return int(text)
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    with contextlib.suppress(ValueError):
-        if isinstance(value := json.loads(text), dict):
-            return value
-    raise argparse.ArgumentTypeError(f"must be a JSON object, not {text!r}")
-
-
-def _count_or_all(text: str) -> int | None:
-    if text != "all" and not (text.isdecimal() and int(text) > 0):
-        raise argparse.ArgumentTypeError(f"must be a whole number above 0, or all, not {text!r}")
-    return None if text == "all" else int(text)

@@ -8,6 +8,7 @@ from typing import Any
 
 from orarl.config import check_number
 from orarl.data.records import Record, read_records
+from orarl.data.table_rows import field_name
 from orarl.errors import OraRLError, excerpt
 
 FORMAT_KEY, FORMAT = "orarl_format", 1  # on the rows that we write; users' rows need none
@@ -41,8 +42,8 @@ def read_demonstrations(path: Path) -> Iterator[Demonstration]:
 
 def read_prompts(path: Path, column: str) -> Iterator[tuple[str, Messages]]:
     """Each record's place and prompt."""
-    for record in read_records(path, (column.lower(),)):
-        yield record.where, _read_messages(record, column.lower())
+    for record in read_records(path, (field_name(column),)):
+        yield record.where, _read_messages(record, field_name(column))
 
 
 def _read_turns(record: Record) -> tuple[Messages, str]:

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from orarl.config import ANSWER_SLOT, DEFAULT_ORACLE_KEY, PREFIX, OracleSettings
+from orarl.data.samples import Sample
 from orarl.errors import OraRLError, excerpt, suggest
 from orarl.tasks.formats import plain
-from orarl.tasks.registry import TASKS
 
-Sample = Mapping[str, Any]  # one row of the training data, in verl's layout
 Writer = Callable[[Sample], str]  # raises ValueError for an unusable annotation
 
 
@@ -37,13 +36,6 @@ def find_oracle_text(sample: Sample, settings: OracleSettings, writer: Writer | 
         return OracleText(writer(sample), f"the writer for {sample['data_source']}")
     except ValueError as error:
         return OracleText("", f"the annotation is unusable: {error}")
-
-
-def task_writer(data_source: str) -> Writer | None:
-    """The writer of one of our tasks, or of one that the user registered."""
-    if (task := TASKS.get(data_source)) is None:
-        return None
-    return lambda sample: task.oracle(task.parse(ground_truth(sample), sample.get("extra_info") or {}))
 
 
 def check_oracle_key(layouts: Iterable[Sample], settings: OracleSettings) -> None:

@@ -1,60 +1,105 @@
-"""The text forms that task families share: tagged answers, annotations and numbers."""
+"""The text forms that task families share: tagged answers, and annotations."""
 
 import ast
 import contextlib
 import json
-import math
-from decimal import Decimal
-from numbers import Real
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from orarl.errors import OraRLError, excerpt
+from orarl.tasks.numbers import write_number
 
 OPEN, CLOSE, FENCE = "<answer>", "</answer>", "```"
 THINK, END_THINK = "<think>", "</think>"
 
+T = TypeVar("T")
+
+
+def after_reasoning(response: str) -> str:
+    return response.rpartition(END_THINK)[2].strip()
+
 
 def read_answer(response: str) -> str | None:
     """The text in the one pair of answer tags that follows optional reasoning; None for any other form."""
-    final = response.rpartition(END_THINK)[2].strip()
-    answer = _between(final, OPEN, CLOSE)
+    answer = between(after_reasoning(response), OPEN, CLOSE)
     return None if answer is None or OPEN in answer or CLOSE in answer else answer
+
+
+def read_json_answer(response: str, read: Callable[[Any], T]) -> T | None:
+    """What `read` makes of the JSON in the answer tags; None where the format is violated, or `read` refuses."""
+    try:
+        return read(read_strict_json(read_answer(response) or ""))
+    except ValueError:
+        return None
 
 
 def write_answer(text: str) -> str:
     return f"{OPEN}{text}{CLOSE}"
 
 
+def _refuse(constant: str) -> None:
+    raise ValueError(constant)
+
+
+# As floats, because reading a long run of digits as an integer takes quadratic time.
+_STRICT = json.JSONDecoder(parse_constant=_refuse, parse_int=float)
+
+
 def read_strict_json(text: str) -> Any:
     """The JSON value of `text`, or None where it is not strict JSON."""
-
-    def refuse(constant: str) -> None:
-        raise ValueError(constant)
-
     try:
-        return json.loads(text, parse_constant=refuse)
+        return _STRICT.decode(text)
     except (ValueError, RecursionError):
         return None
+
+
+def write_json(value: Any) -> str:
+    """Objects, sequences and numbers, the last as `write_number` has them."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f'"{key}": {write_json(item)}' for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(write_json, value))}]"
+    return write_number(value)
+
+
+def unwrap(annotation: str) -> str:
+    """An annotation's text, without the answer tags or the code fence around it."""
+    text = read_answer(annotation) or annotation.strip()
+    if (fenced := between(text, FENCE, FENCE)) is not None:
+        text = fenced.removeprefix("json").removeprefix("python").strip()
+        text = read_answer(text) or text
+    return text
 
 
 def read_annotation(ground_truth: Any) -> Any:
     """A ground truth as a JSON-like value. Text may be JSON, a Python literal or plain, in answer tags or a fence."""
     if not isinstance(ground_truth, str):
         return plain(ground_truth)
-    text = read_answer(ground_truth) or ground_truth.strip()
-    if (fenced := _between(text, FENCE, FENCE)) is not None:
-        text = fenced.removeprefix("json").removeprefix("python").strip()
-        text = read_answer(text) or text
+    text = unwrap(ground_truth)
     if (value := read_strict_json(text)) is not None:
         return value
     if text.startswith(("[", "(", "{")):
         with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return plain(ast.literal_eval(text))
+            return plain(ast.literal_eval(text))  # reads literals, and runs nothing
     return text
+
+
+def read_text_annotation(ground_truth: Any) -> str:
+    """A ground truth that is a word or a number, with every digit that it was given."""
+    value = plain(ground_truth)
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, bool | list | dict) or value is None or value != value:
+        return ""
+    if isinstance(value, str):
+        text = unwrap(value)
+        return text[1:-1].strip() if len(text) > 2 and text[0] == text[-1] and text[0] in "\"'" else text
+    return write_number(value) if isinstance(value, float) else str(value)
 
 
 def plain(value: Any) -> Any:
     """`value` with arrays and tuples as lists, and without the nulls that parquet gives a struct's unused fields."""
+    if type(value) in (int, float, str):
+        return value
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, dict):
@@ -64,21 +109,7 @@ def plain(value: Any) -> Any:
     return value
 
 
-def read_number(value: Any) -> float:
-    """A finite number, or a string that spells one."""
-    if isinstance(value, Real | Decimal | str) and not isinstance(value, bool):
-        with contextlib.suppress(ValueError, OverflowError):
-            if math.isfinite(number := float(value)):
-                return number
-    raise OraRLError(f"{excerpt(value)} is not a finite number")
-
-
-def write_number(number: float) -> str:
-    """The shortest plain decimal that reads back as `number`: no exponent, no lost digit, and 10 for 10.0."""
-    return format(Decimal(repr(abs(number) if number == 0 else number)), "f").removesuffix(".0")
-
-
-def _between(text: str, start: str, end: str) -> str | None:
+def between(text: str, start: str, end: str) -> str | None:
     if len(text) >= len(start) + len(end) and text.startswith(start) and text.endswith(end):
         return text[len(start) : -len(end)].strip()
     return None

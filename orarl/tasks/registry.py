@@ -1,14 +1,40 @@
 """Tasks by name, behind the signature of verl's reward functions."""
 
+import json
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from orarl.errors import OraRLError, suggest
-from orarl.tasks import temporal_grounding
-from orarl.tasks.task import Task
+from orarl.tasks import (
+    math,
+    plugins,
+    segmentation,
+    spatial_grounding,
+    spatial_intelligence,
+    spatial_temporal_grounding,
+    temporal_grounding,
+    tracking,
+    video_qa,
+)
+from orarl.tasks.names import FAMILY_FIELDS, normalise
+from orarl.tasks.task import Extra, Task
 
-TASKS: dict[str, Task] = {"temporal_grounding": temporal_grounding.TASK}
+BUILT_IN: Mapping[str, Task] = {
+    "temporal_grounding": temporal_grounding.TASK,
+    "spatial_grounding": spatial_grounding.TASK,
+    "tracking": tracking.TASK,
+    "spatial_temporal_grounding": spatial_temporal_grounding.TASK,
+    "segmentation": segmentation.TASK,
+    "video_qa": video_qa.TASK,
+    "spatial_intelligence": spatial_intelligence.TASK,
+    "math": math.TASK,
+}
+TASKS: dict[str, Task] = dict(BUILT_IN)
+# In the extra_info of prepared rows of a user's task: the ground truth and the other fields, with their types, as JSON.
+RECORD = "record"
+
+_ALIASES = {alias: name for name, task in BUILT_IN.items() for alias in (normalise(name), *task.aliases)}
 
 
 def register_task(
@@ -17,8 +43,9 @@ def register_task(
     score: Callable[[str, Any], float],
     oracle: Callable[[Any], str],
     parse: Callable[[Any, Mapping[str, Any]], Any] | None = None,
+    instruction: str = "",
 ) -> None:
-    """Handle rows whose `data_source` is `name` in this process, replacing any earlier task of that name.
+    """Handle rows whose `data_source` is `name`, replacing any earlier task of that name.
 
     Args:
         name: the rows' `data_source`.
@@ -26,13 +53,18 @@ def register_task(
         oracle: annotation to the response that earns the full reward.
         parse: (ground truth, extra_info) to the annotation, raising ValueError for an unusable one.
             By default the ground truth is the annotation.
+        instruction: what `orarl data prepare` adds to each question, to say how to answer.
     """
     if not isinstance(name, str) or not name:
         raise OraRLError(f"A task's name must be the data_source of its rows, not {name!r}.")
-    task = Task((lambda ground_truth, extra_info: ground_truth) if parse is None else parse, score, oracle)
+    parse = (lambda ground_truth, extra_info: ground_truth) if parse is None else parse
+    task = Task(parse, score, oracle, lambda annotation: instruction)
     for role in ("parse", "score", "oracle"):
         if not callable(getattr(task, role)):
             raise OraRLError(f"{role} of task {name!r} must be a function, not {getattr(task, role)!r}.")
+    if not isinstance(instruction, str):
+        raise OraRLError(f"instruction of task {name!r} must be text, not {instruction!r}.")
+    plugins.load(TASKS)  # first, so that this task replaces theirs
     TASKS[name] = task
 
 
@@ -40,9 +72,9 @@ def compute_score(
     data_source: str, solution_str: str, ground_truth: Any, extra_info: Mapping[str, Any] | None = None, **_: Any
 ) -> dict[str, float]:
     """Score a response. An unusable annotation scores 0, with a warning and `annotation_ok` at 0."""
-    task = _find(data_source)
+    task = _find(data_source, extra_info or {})
     try:
-        annotation = task.parse(ground_truth, extra_info or {})
+        annotation = read_truth(task, ground_truth, extra_info or {})
     except ValueError as error:
         warnings.warn(f"Every response scores 0 on an unusable {data_source} annotation: {error}", stacklevel=2)
         return {"score": 0.0, "annotation_ok": 0.0}
@@ -51,19 +83,49 @@ def compute_score(
 
 def oracle_text(data_source: str, ground_truth: Any, extra_info: Mapping[str, Any] | None = None) -> str:
     """The annotation written as a response. An unusable one has no oracle, and gives the empty string."""
-    task = _find(data_source)
+    task = _find(data_source, extra_info or {})
     try:
-        annotation = task.parse(ground_truth, extra_info or {})
+        annotation = read_truth(task, ground_truth, extra_info or {})
     except ValueError as error:
         warnings.warn(f"An unusable {data_source} annotation has no oracle: {error}", stacklevel=2)
         return ""
     return task.oracle(annotation)
 
 
-def _find(data_source: str) -> Task:
-    if data_source not in TASKS:
+def read_truth(task: Task, ground_truth: Any, extra_info: Extra) -> Any:
+    """The annotation; ValueError for an unusable one."""
+    if "orarl_format" in extra_info and (record := extra_info.get(RECORD)):
+        fields = json.loads(record)
+        ground_truth, extra_info = fields.pop("ground_truth"), {**extra_info, **fields}
+    try:
+        return task.parse(ground_truth, extra_info)
+    except RecursionError:
+        raise OraRLError("it is nested too deeply") from None
+
+
+def find_family(name: Any, fields: Extra) -> str | None:
+    """The name of the task that `name` means, or else the first that one of a record's `fields` means."""
+    plugins.load(TASKS)
+    for value in (name, *map(fields.get, FAMILY_FIELDS)):
+        if isinstance(value, str):
+            if value in TASKS:
+                return value
+            spelled = normalise(value)
+            if spelled.startswith(spatial_intelligence.DIRECTION):
+                spelled = spatial_intelligence.DIRECTION
+            if spelled in _ALIASES:
+                return _ALIASES[spelled]
+    return None
+
+
+def users_tasks() -> dict[str, Task]:
+    return {name: task for name, task in TASKS.items() if task is not BUILT_IN.get(name)}
+
+
+def _find(data_source: str, extra_info: Extra) -> Task:
+    if (family := find_family(data_source, extra_info)) is None:
         raise OraRLError(
             f"No task is named {str(data_source)!r}. {suggest(str(data_source), TASKS)} "
             "Add your own with orarl.register_task."
         )
-    return TASKS[data_source]
+    return TASKS[family]

@@ -1,6 +1,5 @@
 """Gives each of verl's training samples its oracle, written for the reward function of this run."""
 
-import functools
 import logging
 from typing import Any
 
@@ -11,14 +10,14 @@ from verl.utils.reward_score import default_compute_score
 from orarl.config import PREFIX, Settings
 from orarl.errors import OraRLError
 from orarl.integrations.oracle_row import Fault, Oracle, build_oracle
-from orarl.integrations.oracle_text import OracleText, Sample, check_oracle_key, describe, find_oracle_text, task_writer
+from orarl.integrations.oracle_text import OracleText, Sample, check_oracle_key, describe, find_oracle_text
 from orarl.integrations.planner import Prompt
 from orarl.integrations.teacher_prompt import TeacherPrompts
 from orarl.integrations.turns import find_turn_end, starts_in_think_block
 from orarl.integrations.verl_plugin.host import SINGLE_TURN_LOOP, uses_oracles
-from orarl.integrations.verl_plugin.stock_data import StockFormat, find_stock_format
+from orarl.integrations.verl_plugin.stock_data import find_stock_format
+from orarl.integrations.verl_plugin.writers import choose_writer
 from orarl.tasks.formats import END_THINK, THINK
-from orarl.tasks.registry import compute_score
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +64,7 @@ class PromptBuilder:
         _check_agent(sample)
         data_source = str(sample.get("data_source"))
         stock = find_stock_format(data_source)
-        text = self._find_text(sample, data_source, stock) if self._needs_text else OracleText("", "none is needed")
+        text = self._find_text(sample) if self._needs_text else OracleText("", "none is needed")
         oracle = Oracle(describe(sample), text, [], fault=Fault.MISSING)
         if self._uses_oracles:
             oracle = self._build_oracle(sample, text)
@@ -75,11 +74,8 @@ class PromptBuilder:
         teacher_prompt = None if self._teacher is None else self._teacher.build(sample, text)
         return Prompt(oracle, reward_range, data_source, teacher_prompt)
 
-    def _find_text(self, sample: Sample, data_source: str, stock: StockFormat | None) -> OracleText:
-        writer = task_writer(data_source)
-        if stock is not None and (writer is None or self._scorer is not compute_score):
-            # One name can mean different formats to verl's scorer and to ours.
-            writer = functools.partial(stock.write, in_think_block=self._in_think_block)
+    def _find_text(self, sample: Sample) -> OracleText:
+        writer = choose_writer(sample, self._scorer, self._in_think_block)
         return find_oracle_text(sample, self._settings.oracle, writer)
 
     def _build_oracle(self, sample: Sample, text: OracleText) -> Oracle:

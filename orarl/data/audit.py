@@ -1,0 +1,174 @@
+"""`orarl data check`: the faults of a verl data set. The oracles' come from a judge that knows the reward function."""
+
+import contextlib
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from orarl.data.examples import identify
+from orarl.data.media import REMOTE, Media, Shape, measure
+from orarl.data.overlap import Prompts
+from orarl.data.prepared import FORMAT_KEY, LATE_BY
+from orarl.data.records import read_rows
+from orarl.data.samples import Keys, Sample, read_prompt
+from orarl.data.tally import Tally
+from orarl.data.text import show_progress
+from orarl.errors import OraRLError
+from orarl.tasks.geometry import SCALE
+from orarl.tasks.numbers import read_optional
+from orarl.tasks.registry import TASKS, find_family, read_truth
+
+REPORT_FORMAT = 1
+TRAIN, VALIDATION = "train", "val"
+FIXES = {
+    "unreadable_row": "Repair the rows, or name their columns with --prompt-key, --image-key and --video-key.",
+    "oracle_missing": "Repair the annotations, or put the response in extra_info.oracle.",
+    "oracle_too_long": "Raise data.max_response_length, or shorten the oracles: they are never cut.",
+    "oracle_below_full_score": "Repair the annotations, or write the oracles as the reward function expects, in "
+    "extra_info.oracle or with --oracle-template. If that score is the full one, say so with --full-score.",
+    "reward_failed": "Name the run's reward function with --reward, or repair it.",
+    "media_missing": "Prepare the data again with the right --media-root. To check the rest, add --skip-media.",
+    "media_unreadable": "Fetch or encode these files again, or remove their rows.",
+    "span_beyond_clip": "Prepare the data again with --late-spans trim, or with --late-spans drop.",
+    "box_outside_image": f"Coordinates run from 0 to {SCALE}. Prepare the data again with --boxes pixels.",
+    "duplicate": "Remove the repeats, as orarl data prepare does.",
+    "leak": "Prepare the training data with --benchmark and the validation file, or split it with --held-out.",
+}
+_AT_ONCE, _THREADS = 256, 8
+
+Fault = tuple[str, str]  # a key of FIXES, and the reason
+
+
+class Judge(Protocol):
+    def judge(self, sample: Sample, is_trained: bool) -> Fault | None: ...
+
+    def scores_with_our_tasks(self, sample: Sample) -> bool: ...
+
+
+class _Entry(NamedTuple):
+    where: str
+    sample: Any
+    text: str
+    media: list[Media]
+
+
+class Audit:
+    def __init__(self, judge: Judge, keys: Keys, opens_media: bool, most_examples: int | None) -> None:
+        self._judge, self._keys, self._opens_media = judge, keys, opens_media
+        self._faults = Tally(most_examples)
+        self._tasks: dict[str, Counter[str]] = defaultdict(Counter)
+        self._shapes: dict[str, Shape | OraRLError] = {}  # by identity
+        self._validation, self._remote = Prompts(), 0
+
+    def run(self, train: Sequence[Path], validation: Sequence[Path]) -> dict[str, Any]:
+        for path in (*train, *validation):
+            if not path.name.endswith((".parquet", ".json", ".jsonl")):
+                raise OraRLError(
+                    f"verl reads .parquet, .json and .jsonl, and not {path}. Run orarl data prepare on it."
+                )
+        for part, paths in ((VALIDATION, validation), (TRAIN, train)):
+            seen: dict[bytes, str] = {}
+            for entry in itertools.chain.from_iterable(self._read(path, part) for path in paths):
+                for kind, reason in self._find_faults(entry, part, seen):
+                    self._report(entry.sample, entry.where, kind, reason)
+        unchecked = [f"{self._remote} media at URLs"] * bool(self._remote)
+        unchecked += ["the media files (--skip-media)"] * (not self._opens_media)
+        unchecked += ["leaks into validation (give --val)"] * (not validation)
+        tasks = {
+            name: {part: counts.pop(part, 0) for part in (TRAIN, VALIDATION)} | {"faults": dict(sorted(counts.items()))}
+            for name, counts in sorted(self._tasks.items())
+        }
+        faults = {kind: found | {"fix": FIXES[kind]} for kind, found in self._faults.describe().items()}
+        return {FORMAT_KEY: REPORT_FORMAT, "ok": not faults, "tasks": tasks, "faults": faults, "unchecked": unchecked}
+
+    def _read(self, path: Path, part: str) -> Iterator[_Entry]:
+        """The rows that verl can read, a batch at a time, so that threads can open their media."""
+        is_empty = True
+        with show_progress(path) as progress, ThreadPoolExecutor(_THREADS) as threads:
+            rows = read_rows(path, (), progress)
+            while batch := list(itertools.islice(rows, _AT_ONCE)):
+                entries, is_empty = [], False
+                for row in batch:
+                    where = f"{path}, {row.place}"
+                    self._tasks[_task_of(row.value)][part] += 1
+                    try:
+                        if row.error:
+                            raise OraRLError(row.error)
+                        entries.append(_Entry(where, row.value, *read_prompt(row.value, self._keys)))
+                    except OraRLError as error:
+                        self._report(row.value, where, "unreadable_row", str(error))
+                present = (
+                    item for entry in entries for item in entry.media if self._opens_media and not item.is_missing
+                )
+                new = {item.identity: item for item in present if item.identity not in self._shapes}
+                self._shapes.update(zip(new, threads.map(_open, new.values()), strict=True))
+                yield from entries
+        if is_empty:
+            raise OraRLError(f"{path} has no row.")
+
+    def _find_faults(self, entry: _Entry, part: str, seen: dict[bytes, str]) -> Iterator[Fault]:
+        where, sample, text, media = entry
+        if not all(isinstance(sample.get(column) or {}, dict) for column in ("reward_model", "extra_info")):
+            yield "unreadable_row", "its `reward_model` or its `extra_info` is not an object"
+            return
+        if fault := self._judge.judge(sample, is_trained=part == TRAIN):
+            yield fault
+        if self._opens_media:
+            yield from itertools.islice(self._check_media(media), 1)
+        yield from self._check_annotation(sample, media)
+
+        if (identity := identify(text, media, _task_of(sample))) in seen:
+            yield "duplicate", f"it repeats {seen[identity]}"
+        seen.setdefault(identity, where)
+        question = (sample.get("extra_info") or {}).get("question")  # the same under any instruction
+        for wording in (text, question) if isinstance(question, str) and not media else (text,):
+            if part == VALIDATION:
+                self._validation.add(wording, media, where)
+            elif overlap := self._validation.find(wording, media):
+                yield "leak", overlap
+                return
+
+    def _check_media(self, media: Sequence[Media]) -> Iterator[Fault]:
+        for item in media:
+            if item.path.startswith(REMOTE):
+                self._remote += 1
+            elif item.is_missing:
+                yield "media_missing", f"there is no file {item}"
+            elif isinstance(error := self._shapes[item.identity], OraRLError):
+                yield "media_unreadable", str(error)
+
+    def _check_annotation(self, sample: Sample, media: Sequence[Media]) -> Iterator[Fault]:
+        extra = sample.get("extra_info") or {}
+        task = TASKS.get(find_family(sample.get("data_source"), extra) or "")
+        if task is None or not task.needs_media:
+            return
+        with contextlib.suppress(ValueError):  # the judge reports that, unless the reward function reads another form
+            annotation = read_truth(task, (sample.get("reward_model") or {}).get("ground_truth"), extra)
+            outside = [x for x in task.coordinates(annotation) if not 0 <= x <= SCALE] if task.coordinates else []
+            if outside and self._judge.scores_with_our_tasks(sample):
+                yield "box_outside_image", f"it has the coordinate {outside[0]:g}"
+            shapes = [self._shapes.get(item.identity) for item in media if item.is_video]
+            lengths = [shape.seconds for shape in shapes if isinstance(shape, Shape) and shape.seconds]
+            seconds = max(lengths, default=None) or read_optional(extra.get("video_second") or extra.get("duration"))
+            if seconds and (last := task.last_second(annotation) or 0) > seconds + LATE_BY:
+                yield "span_beyond_clip", f"it reaches {last:g} s, in a clip of {seconds:g} s"
+
+    def _report(self, sample: Any, where: str, kind: str, reason: str) -> None:
+        extra = sample.get("extra_info") if isinstance(sample, dict) else None
+        origin = f" (from {extra['origin']})" if isinstance(extra, dict) and extra.get(FORMAT_KEY) else ""
+        self._tasks[_task_of(sample)][kind] += 1
+        self._faults.add(kind, f"{where}{origin}: {reason}")
+
+
+def _open(media: Media) -> Shape | OraRLError:
+    try:
+        return measure(media, decodes=True)
+    except OraRLError as error:
+        return error
+
+
+def _task_of(sample: Any) -> str:
+    return str(sample.get("data_source") or "(none)") if isinstance(sample, dict) else "(none)"

@@ -1,0 +1,168 @@
+"""The fields of a record, under any of their names: its question, annotation and media. docs/data.md lists them."""
+
+import hashlib
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from orarl.data.media import Media, MediaFinder, embed, locate
+from orarl.data.records import Values
+from orarl.errors import OraRLError, excerpt
+from orarl.tasks.formats import read_annotation, read_text_annotation
+from orarl.tasks.numbers import read_number, read_optional
+from orarl.tasks.video_qa import LETTERS, find_letter
+
+QUESTION_FIELDS = ("problem", "question", "prompt", "query", "messages")
+ANSWER_FIELDS = ("answer", "ground_truth", "oracle_label", "oracle_labels", "solution")
+IMAGE_FIELDS, VIDEO_FIELDS = ("images", "image", "image_path"), ("videos", "video", "video_path")
+MARKER = re.compile("<(image|video|audio)>")
+
+_ANSWER_COLUMNS = ("start", "end"), ("start_time", "end_time"), ("x1", "y1", "x2", "y2")
+_OPTION_COLUMNS = [[f"{prefix}{letter}" for letter in LETTERS.lower()] for prefix in ("", "option_")]
+
+
+class Question(NamedTuple):
+    text: str  # with its options, and any markers that the record had
+    system: str | None
+    options: list[str]  # without their letters
+    images: list[Media]
+    videos: list[Media]
+    video_fps: list[float | None]
+
+
+def read_question(values: Values, finder: MediaFinder) -> Question:
+    name = _first(values, QUESTION_FIELDS)
+    if name is None:
+        raise OraRLError(f"it has no question. Its fields are {', '.join(values)}; --field question=NAME names one")
+    text, system = values[name], None
+    images, videos = _entries(values, IMAGE_FIELDS), _entries(values, VIDEO_FIELDS)
+    if name == "messages" or isinstance(text, list):
+        turns, inside = _read_turns(text)
+        text, system = turns.get("user"), turns.get("system")
+        images, videos = images or inside["image"], videos or inside["video"]
+    if not (isinstance(text, str) and (text := text.strip())):
+        raise OraRLError(f"its `{name}` holds no question: {excerpt(values[name])}")
+    if options := _read_options(values):
+        lines = [f"{letter}. {option}" for letter, option in zip(LETTERS, options, strict=False)]
+        text = text if all(line in text for line in lines) else "\n".join([text, *lines])
+    return Question(
+        text,
+        system,
+        options,
+        [_find_media(entry, False, finder) for entry in images],
+        [_find_media(entry, True, finder) for entry in videos],
+        [read_optional(entry.get("fps")) if isinstance(entry, dict) else None for entry in videos],
+    )
+
+
+def read_ground_truth(values: Values) -> Any:
+    if name := _first(values, ANSWER_FIELDS):
+        return values[name]
+    if "messages" in values and (answer := _read_turns(values["messages"])[0].get("assistant")):
+        return answer
+    for columns in _ANSWER_COLUMNS:
+        if all(map(values.__contains__, columns)):
+            return [values[column] for column in columns]
+    if all(column in values for column in "xywh"):
+        x, y, width, height = (read_number(values[column]) for column in "xywh")
+        return [x, y, x + width, y + height]
+    raise OraRLError(f"it has no annotation. Its fields are {', '.join(values)}; --field answer=NAME names one")
+
+
+def choose_option(ground_truth: Any, options: Sequence[str]) -> str:
+    """The letter of the option that an annotation names, by its letter or its text."""
+    text = read_text_annotation(ground_truth)
+    texts = [option.casefold() for option in options]
+    if texts.count(text.casefold()) == 1 and not (len(text) == 1 and find_letter(text)):
+        return LETTERS[texts.index(text.casefold())]
+    if (letter := find_letter(text)) is None or letter not in LETTERS[: len(options)]:
+        hint = "; a number could count from 0 or from 1, so write the letter" * text.isdecimal()
+        raise OraRLError(f"{excerpt(ground_truth)} is none of its {len(options)} options{hint}")
+    return letter
+
+
+def identify(question: str, media: Iterable[Media] = (), task: str = "") -> bytes:
+    """The same for prompts that differ only in case, spacing, markers or the names of their files."""
+    words = unicodedata.normalize("NFKC", MARKER.sub(" ", question)).casefold().split()
+    parts = [task, " ".join(words), *(item.identity for item in media)]
+    return hashlib.blake2b("\0".join(parts).encode(errors="surrogatepass"), digest_size=16).digest()
+
+
+def _first(values: Values, names: Sequence[str]) -> str | None:
+    for name in names:
+        if name in values:
+            return name
+    return None
+
+
+def _as_list(value: Any) -> list[Any]:
+    """A table's cell holds a list as text."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        value = read_annotation(value)
+    return value if isinstance(value, list) else [value]
+
+
+def _entries(values: Values, names: Sequence[str]) -> list[Any]:
+    for name in names:
+        if name in values and (entries := _as_list(values[name])):
+            return entries
+    return []
+
+
+def _find_media(entry: Any, is_video: bool, finder: MediaFinder) -> Media:
+    name = entry
+    if isinstance(entry, dict):
+        if isinstance(entry.get("bytes"), bytes) and not is_video:
+            return locate(embed(entry["bytes"]), is_video)
+        name = entry.get("path") or entry.get("video") or entry.get("image")
+    if not isinstance(name, str | int) or not (name := str(name).strip()):
+        raise OraRLError(f"{excerpt(entry)} is not the path of {'a video' if is_video else 'an image'}")
+    return locate(name, is_video) if name.startswith("data:") else finder.find(name, is_video)
+
+
+def _read_turns(messages: Any) -> tuple[dict[str, str], dict[str, list[Any]]]:
+    """The first user's and system's turns and the last assistant's, and the media inside the first of these."""
+    turns: dict[str, str] = {}
+    media: dict[str, list[Any]] = {"image": [], "video": []}
+    for message in _as_list(messages):
+        if not (isinstance(message, dict) and isinstance(message.get("content"), str | list)):
+            raise OraRLError(f"{excerpt(message)} is not a message with a `role` and a `content`")
+        role, content = str(message.get("role")).lower(), message["content"]
+        if role == "assistant" or role not in turns:
+            parts = [{"text": content}] if isinstance(content, str) else content
+            turns[role] = "".join(_read_part(part, media if role == "user" else {}) for part in parts)
+    return turns, media
+
+
+def _read_part(part: Any, media: dict[str, list[Any]]) -> str:
+    if isinstance(part, dict) and isinstance(part.get("text"), str):
+        return part["text"]
+    if not (isinstance(part, dict) and str(part.get("type")) in media):
+        raise OraRLError(f"the part {excerpt(part)} of a message is neither text nor the user's image or video")
+    media[part["type"]].append(part)
+    return f"<{part['type']}>"
+
+
+def _read_options(values: Values) -> list[str]:
+    given = _as_list(values["options"]) if "options" in values else []
+    for columns in _OPTION_COLUMNS:
+        if not given and columns[0] in values and columns[1] in values:
+            given = [
+                values.get(column, "") for column in columns[: 1 + columns.index(_first(values, columns[::-1]) or "")]
+            ]
+    if len(given) == 1:
+        given = _split_options(given[0])
+    if given and not 2 <= len(given) <= len(LETTERS):
+        raise OraRLError(f"`options` must list 2 to {len(LETTERS)} options, not {excerpt(values['options'])}")
+    options = [str(option).strip() for option in given]
+    if all(len(option) > 1 and find_letter(option) == letter for option, letter in zip(options, LETTERS, strict=False)):
+        return [re.sub(r"^\(?.\s?[-\u2013).:]+\s*", "", option) for option in options]
+    return options
+
+
+def _split_options(options: Any) -> list[Any]:
+    """Given by letter, or on a line each."""
+    if isinstance(options, dict):
+        return [f"{letter}. {text}" for letter, text in sorted(options.items())]
+    return str(options).splitlines()

@@ -1,0 +1,168 @@
+"""Media files: finding them, measuring them, and telling whether two are the same."""
+
+import base64
+import functools
+import hashlib
+import io
+import os
+import stat
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from orarl.errors import OraRLError, import_extra
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp")
+VIDEO_SUFFIXES = (".mp4", ".mkv", ".webm", ".avi", ".mov")
+REMOTE = ("http://", "https://")
+_EMBEDDED = "data:image"
+
+
+class Media(NamedTuple):
+    path: str  # absolute; or a URL, or an embedded image as a data URL
+    identity: str  # the same for every name of one file
+    size: int | None  # None where it is no file on this machine
+    is_video: bool
+
+    @property
+    def is_missing(self) -> bool:
+        return self.size is None and not self.is_embedded
+
+    @property
+    def is_embedded(self) -> bool:
+        return self.path.startswith(_EMBEDDED)
+
+    def __str__(self) -> str:
+        return "an embedded image" if self.is_embedded else self.path
+
+
+class Shape(NamedTuple):
+    width: int
+    height: int
+    seconds: float | None
+
+
+def embed(content: bytes) -> str:
+    return f"{_EMBEDDED};base64,{base64.b64encode(content).decode()}"
+
+
+def locate(path: str, is_video: bool) -> Media:
+    if path.startswith((_EMBEDDED, *REMOTE)):
+        return Media(path, hashlib.sha256(path.partition(",")[2].encode() or path.encode()).hexdigest(), None, is_video)
+    path = os.path.abspath(path.removeprefix("file://"))
+    folder, name = os.path.split(path)
+    identity, size = f"{_real_folder(folder)}/{name}", None
+    try:
+        if stat.S_ISLNK((status := os.lstat(path)).st_mode):
+            identity, status = os.path.realpath(path), os.stat(path)
+        size = status.st_size if stat.S_ISREG(status.st_mode) else None
+    except OSError:
+        pass
+    return Media(path, identity, size, is_video)
+
+
+_real_folder = functools.lru_cache(4096)(os.path.realpath)
+
+
+class MediaFinder:
+    def __init__(self, root: Path, searches: bool) -> None:
+        """`searches` says that records name media by an id, whose file may lie in any folder under `root`."""
+        self._root, self._searches = os.path.abspath(root), searches
+        self.find = functools.lru_cache(4096)(self._find)
+
+    def _find(self, name: str, is_video: bool) -> Media:
+        if name.startswith(("file://", *REMOTE)):
+            return locate(name, is_video)
+        path = os.path.join(self._root, os.path.expanduser(name))
+        if not (media := locate(path, is_video)).is_missing:
+            return media
+        path, suffixes = path.replace("\\", "/"), VIDEO_SUFFIXES if is_video else IMAGE_SUFFIXES
+        has_suffix = path.lower().endswith(suffixes)
+        candidates = [path] if has_suffix else [path + suffix for suffix in suffixes]
+        found = [candidate for candidate in candidates if os.path.isfile(candidate)]
+        if self._searches and not found:
+            found = [path for candidate in candidates for path in self._index.get(os.path.basename(candidate), ())]
+        if len(found) > 1:
+            raise OraRLError(f"{name} could be {found[0]} or {found[1]}")
+        return locate(found[0] if found else candidates[0] if self._searches else path, is_video)
+
+    @functools.cached_property
+    def _index(self) -> dict[str, list[str]]:
+        index, seen = defaultdict(list), set()
+        for folder, folders, names in os.walk(self._root, followlinks=True):
+            if _real_folder(folder) in seen:
+                folders.clear()
+                continue
+            seen.add(_real_folder(folder))
+            folders.sort()
+            for name in names:
+                if name.lower().endswith(IMAGE_SUFFIXES + VIDEO_SUFFIXES):
+                    index[name].append(os.path.join(folder, name))
+        return index
+
+
+class MediaSet:
+    """Matches a file by its real path or its bytes, and never by its name: `00000001.jpg` is in every sequence."""
+
+    def __init__(self) -> None:
+        self._labels: dict[str, str] = {}  # by identity, or by the digest of the content
+        self._unread: dict[int, list[Media]] = defaultdict(list)  # by size; read once a file of that size is sought
+
+    def add(self, media: Media, label: str) -> None:
+        if media.identity not in self._labels:
+            self._labels[media.identity] = label
+            if media.size:
+                self._unread[media.size].append(media)
+
+    def find(self, media: Media) -> str | None:
+        if media.identity in self._labels or media.size not in self._unread:
+            return self._labels.get(media.identity)
+        while unread := self._unread[media.size]:
+            known = unread.pop()
+            self._labels[_content(known.path)] = self._labels[known.identity]
+        return self._labels.get(_content(media.path))
+
+
+def file_digest(path: str | Path) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+_content = functools.lru_cache(4096)(file_digest)
+
+
+def measure(media: Media, decodes: bool = False) -> Shape:
+    """From its header. `decodes` also reads the image, or the video's two ends, which finds a file that was cut off."""
+    module = import_extra("av" if media.is_video else "PIL.Image", "media", "Reading images and videos")
+    try:
+        return (_measure_video if media.is_video else _measure_image)(module, media, decodes)
+    except Exception as error:  # decoders raise many kinds
+        reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        raise OraRLError(f"{media} cannot be read: {reason}") from None
+
+
+def _measure_image(pillow: Any, media: Media, decodes: bool) -> Shape:
+    file = io.BytesIO(base64.b64decode(media.path.partition(",")[2])) if media.is_embedded else media.path
+    with pillow.open(file) as image:
+        if decodes:
+            image.load()
+        return Shape(image.width, image.height, None)
+
+
+def _measure_video(av: Any, media: Media, decodes: bool) -> Shape:
+    with av.open(media.path) as container:
+        if not container.streams.video:
+            raise ValueError("it has no video stream")
+        stream = container.streams.video[0]
+        seconds = float(stream.duration * stream.time_base) if stream.duration else (container.duration or 0) / 1e6
+        if decodes:
+            if (first := next(container.decode(stream), None)) is None:
+                raise ValueError("it has no frame")
+            container.seek(first.pts + int(seconds / stream.time_base), stream=stream)
+            end = max((frame.time - first.time for frame in container.decode(stream)), default=0)
+            if stream.duration and end < seconds - max(1, 2 / (stream.average_rate or 1)):
+                raise ValueError(f"it should last {seconds:g} s, but its frames end early")
+        return Shape(stream.width, stream.height, seconds or None)

@@ -1,0 +1,1 @@
+"""`orarl data prepare`: from annotations to the Parquet that verl reads."""

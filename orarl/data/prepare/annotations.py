@@ -1,0 +1,72 @@
+"""A record's annotation as its task reads it, with boxes in thousandths and times within the clip."""
+
+import functools
+from typing import Any
+
+from orarl.data import boxes
+from orarl.data.examples import Question, choose_option
+from orarl.data.media import Shape, measure
+from orarl.data.prepare.reading import LeftOut
+from orarl.data.prepared import LATE_BY
+from orarl.data.records import Values
+from orarl.data.sources import NeedsSetting, Source
+from orarl.errors import OraRLError
+from orarl.tasks import spatial_grounding, spatial_intelligence, temporal_grounding, video_qa
+from orarl.tasks.formats import read_annotation
+from orarl.tasks.geometry import SCALE
+from orarl.tasks.numbers import read_optional
+from orarl.tasks.registry import read_truth
+from orarl.tasks.task import Extra, Task
+
+_SAY_UNIT = f"Say what its boxes are in: --boxes {', '.join(boxes.UNITS[:-1])} or {boxes.UNITS[-1]}."
+
+_measure = functools.lru_cache(1024)(measure)
+
+
+def parse(task: Task, truth: Any, extra: Extra, values: Values, question: Question, unit: str | None) -> Any:
+    if question.options and task in (video_qa.TASK, spatial_intelligence.TASK):
+        truth = choose_option(truth, question.options)
+    if task.coordinates is not None and unit not in (None, boxes.THOUSANDTHS):
+        value = spatial_grounding.find_box(truth) if task is spatial_grounding.TASK else read_annotation(truth)
+        width, height = (1, 1) if unit == boxes.FRACTIONS else _size(values, question)
+        truth = boxes.rescale(value, width, height, unit == boxes.PIXELS_XYWH)
+    return read_truth(task, truth, extra)
+
+
+def check_coordinates(numbers: list[float], unit: str | None, is_published: bool) -> None:
+    """The published format, in which records name their task, has thousandths. Of others, nothing can be told."""
+    low, high = min(numbers), max(numbers)
+    if unit is None and (not is_published or high > SCALE or 0 < high <= 1):
+        raise NeedsSetting(f"its coordinates reach {high:g}, which may not be thousandths of the image. {_SAY_UNIT}")
+    if low < 0 or high > SCALE:
+        raise OraRLError(f"a coordinate is at {low if low < 0 else high:g} thousandths, outside the image")
+
+
+def fit_to_clip(task: Task, annotation: Any, extra: Extra, question: Question, source: Source) -> tuple[Any, str]:
+    """Returns the annotation, and a sentence if it ran past the clip. Only `trim` and `drop` open the video."""
+    if (last := task.last_second(annotation)) is None:
+        return annotation, ""
+    seconds = extra.get("video_second")
+    if seconds is None and source.late_spans != "keep" and len(question.videos) == 1:
+        seconds = _shape(question, "the video's length", "video_second").seconds
+    if seconds is None or last <= seconds + LATE_BY:
+        return annotation, ""
+    problem = f"it reaches {last:g} s, in a clip of {seconds:g} s"
+    if source.late_spans == "keep":
+        return annotation, problem
+    can_trim = source.late_spans == "trim" and task is temporal_grounding.TASK
+    if can_trim and (windows := [(start, min(end, round(seconds, 2))) for start, end in annotation if start < seconds]):
+        return [(min(window), max(window)) for window in windows], problem
+    raise LeftOut("late_span", problem)
+
+
+def _size(values: Values, question: Question) -> tuple[float, float]:
+    width, height = read_optional(values.get("width")), read_optional(values.get("height"))
+    return (width, height) if width and height else _shape(question, "the size in pixels", "width and height")[:2]
+
+
+def _shape(question: Question, what: str, columns: str) -> Shape:
+    media = [*question.images, *question.videos]
+    if not media or media[0].is_missing:
+        raise NeedsSetting(f"{what} is unknown without the media. Set --media-root, or add {columns} to each record.")
+    return _measure(media[0])

@@ -1,0 +1,145 @@
+"""From one record to one row of prepared data, whose oracle has been written and scored."""
+
+import json
+from typing import Any, NamedTuple
+
+from orarl.data import boxes
+from orarl.data.examples import MARKER, Question, identify, read_ground_truth
+from orarl.data.media import Media
+from orarl.data.prepare import annotations
+from orarl.data.prepare.reading import LeftOut, SourceReader
+from orarl.data.prepared import FORMAT, FORMAT_KEY, NUMBER_FIELDS, TEXT_FIELDS
+from orarl.data.records import Values
+from orarl.data.sources import MIN_PIXELS, NeedsSetting, Source
+from orarl.data.text import Row
+from orarl.errors import OraRLError, excerpt, suggest
+from orarl.tasks.formats import plain
+from orarl.tasks.names import FAMILY_FIELDS
+from orarl.tasks.numbers import read_optional
+from orarl.tasks.registry import RECORD, TASKS, find_family
+from orarl.tasks.task import Task
+
+DEFAULT_FPS = 2.0
+FULL_SCORE = 1 - 1e-6
+
+
+class Converted(NamedTuple):
+    row: dict[str, Any]
+    identity: bytes
+    question: str
+    media: list[Media]
+    notes: list[tuple[str, str]]  # the kind and the reason of what the user should know, though the row is usable
+
+
+class Converter:
+    def __init__(self, source: Source) -> None:
+        self.reader, self._source = SourceReader(source), source
+        self._name, self._file = source.name or source.input.stem, source.input.name
+        self._family = source.task or self.reader.layout.task
+        if self._family is not None and find_family(self._family, {}) is None:
+            raise OraRLError(f"No task is named {self._family!r}. {suggest(self._family, TASKS)}")
+        self._unit = boxes.THOUSANDTHS if self.reader.layout.task else source.boxes
+
+    def convert(self, row: Row) -> Converted:
+        """A NeedsSetting stops the command. Any other ValueError leaves the row out."""
+        values, question = self.reader.read(row)
+        family = self._find_family(values)
+        task, media = TASKS[family], [*question.images, *question.videos]
+        notes = [("missing_media", f"there is no file {item}") for item in media if item.is_missing][:1]
+        if task.needs_media and not media:
+            self.reader.miss_media(
+                "it names no image or video", "Name their column with --field video=NAME or image=NAME."
+            )
+            notes.append(("missing_media", "it names no image or video"))
+        extra = self._read_extra(values, question, row)
+        truth = read_ground_truth(values)
+        try:
+            annotation = annotations.parse(task, truth, extra, values, question, self._unit)
+            if task.coordinates is not None:
+                annotations.check_coordinates(task.coordinates(annotation), self._unit, bool(find_family(None, values)))
+        except NeedsSetting:
+            raise
+        except ValueError as error:
+            raise LeftOut("bad_annotation", f"its {family} annotation is unusable: {error}") from None
+        annotation, late = annotations.fit_to_clip(task, annotation, extra, question, self._source)
+        if late:
+            notes.append(("late_span" if self._source.late_spans == "keep" else "trimmed", late))
+        notes += _score_oracle(task, annotation, extra.get("oracle"))
+
+        if task.store is None:
+            extra[RECORD] = _as_text({**values, "ground_truth": truth})
+        text = "\n".join(filter(None, (_place_media(question), task.instruction(annotation))))
+        system = [] if question.system is None else [{"role": "system", "content": question.system}]
+        columns = {
+            "data_source": family,
+            "prompt": [*system, {"role": "user", "content": text}],
+            **self._describe_media(question),
+            "reward_model": {
+                "style": "rule",
+                "ground_truth": task.store(annotation) if task.store else _as_text(truth),
+            },
+            "extra_info": extra,
+        }
+        return Converted(columns, identify(question.text, media, family), question.text, media, notes)
+
+    def _find_family(self, values: Values) -> str:
+        if (family := find_family(self._family, values)) is None:
+            given = [f"{name} {excerpt(values[name])}" for name in FAMILY_FIELDS if name in values]
+            reason = f"no task is meant by {' or '.join(given)}" if given else "it does not name its task"
+            raise NeedsSetting(f"{reason}. Name one with --task: {', '.join(TASKS)}.")
+        return family
+
+    def _read_extra(self, values: Values, question: Question, row: Row) -> dict[str, Any]:
+        """All that a reward needs. verl gives it neither `videos` nor any other column."""
+        extra: dict[str, Any] = {name: _as_text(values[name]) for name in TEXT_FIELDS if name in values}
+        extra |= {name: read_optional(values[name]) for name in NUMBER_FIELDS if name in values}
+        if question.videos and not extra.get("fps"):
+            extra["fps"] = question.video_fps[0]
+        source = _as_text(values.get("source", self._name))
+        return extra | {
+            FORMAT_KEY: FORMAT,
+            "source": source,
+            "origin": f"{self._file}, {row.place}",
+            "question": question.text,
+        }
+
+    def _describe_media(self, question: Question) -> dict[str, list[dict[str, Any]]]:
+        source = self._source
+        pixels = source.frame_pixels if self.reader.layout.has_frames else source.image_pixels
+        images = [{"image": item.path, "min_pixels": MIN_PIXELS, "max_pixels": pixels} for item in question.images]
+        frames = {"max_frames": source.max_frames, "min_pixels": MIN_PIXELS, "max_pixels": source.frame_pixels}
+        videos = [
+            {"video": item.path, "fps": source.fps or fps or DEFAULT_FPS, **frames}
+            for item, fps in zip(question.videos, question.video_fps, strict=True)
+        ]
+        return {"images": images, "videos": videos}
+
+
+def _score_oracle(task: Task, annotation: Any, given: str | None) -> list[tuple[str, str]]:
+    oracle = given or task.oracle(annotation)
+    if (score := task.score(oracle, annotation)) >= FULL_SCORE:
+        return []
+    reason = f"its oracle {excerpt(oracle)} scores {score:.3g}"
+    if not score > 0:
+        raise LeftOut("bad_annotation", reason)
+    return [("low_oracle", reason)]
+
+
+def _place_media(question: Question) -> str:
+    """The text with one marker for each image and video. A question without any gets them in front."""
+    wanted = ["image"] * len(question.images) + ["video"] * len(question.videos)
+    if not wanted:
+        return question.text
+    if not (found := MARKER.findall(question.text)):
+        return "".join(f"<{kind}>" for kind in wanted) + f"\n{question.text}"
+    if sorted(found) != wanted or MARKER.search(question.system or ""):
+        counts = f"{len(question.images)} image(s) and {len(question.videos)} video(s)"
+        raise OraRLError(f"its markers, {' '.join(f'<{kind}>' for kind in found)}, do not match its {counts}")
+    return question.text
+
+
+def _as_text(value: Any) -> str:
+    def spell(item: Any) -> str:
+        return item.decode(errors="replace") if isinstance(item, bytes) else str(item)
+
+    return value if isinstance(value, str) else json.dumps(plain(value), ensure_ascii=False, default=spell)

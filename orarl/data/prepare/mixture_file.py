@@ -1,0 +1,99 @@
+"""A mixture, from a YAML file or from flags. Flags count over the file's top level, and a source's keys over both."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from orarl.data.sources import Mixture, Source
+from orarl.data.text import open_text
+from orarl.errors import OraRLError, excerpt, suggest
+
+SOURCE_KEYS, MIXTURE_KEYS = ([field.name for field in fields(settings)] for settings in (Source, Mixture))
+_PATH_KEYS, _NAME_KEYS = ("input", "media_root"), ("name", "layout", "task", "split")
+_BENCHMARKS_INHERIT = ("media_root", "missing_media")  # the other settings describe the training files
+
+
+def is_mixture_file(path: Path) -> bool:
+    return path.suffix.lower() in (".yaml", ".yml")
+
+
+def read_mixture(inputs: Sequence[Path], flags: Mapping[str, Any]) -> Mixture:
+    """`flags` holds those that were given; its `benchmarks` are paths."""
+    flags = dict(flags)
+    benchmarks = [{"input": path} for path in flags.pop("benchmarks", ())]
+    if not any(map(is_mixture_file, inputs)):
+        return _build([{"input": path} for path in inputs], benchmarks, flags)
+    path, *others = inputs
+    if others:
+        raise OraRLError("A mixture file lists all the inputs itself, so give no other.")
+    content = _load(path)
+    try:
+        settings = _read_keys(content, [key for key in (*MIXTURE_KEYS, *SOURCE_KEYS) if key != "input"], path.parent)
+        listed = [_read_entries(key, settings.pop(key, []), path.parent) for key in ("sources", "benchmarks")]
+        return _build(listed[0], listed[1] + benchmarks, settings | flags)
+    except OraRLError as error:
+        raise OraRLError(f"{path}: {error}") from None
+
+
+def _build(sources: list[dict[str, Any]], benchmarks: list[dict[str, Any]], settings: dict[str, Any]) -> Mixture:
+    def build(entries: list[dict[str, Any]], inherited: Sequence[str], what: str) -> tuple[Source, ...]:
+        built = []
+        for number, entry in enumerate(entries, 1):
+            try:
+                built.append(Source(**{key: settings[key] for key in inherited if key in settings} | entry))
+            except OraRLError as error:
+                raise OraRLError(f"{what} {number}: " * (len(entries) > 1) + str(error)) from None
+        return tuple(built)
+
+    own = {key: settings[key] for key in MIXTURE_KEYS if key in settings}
+    return Mixture(build(sources, SOURCE_KEYS, "source"), build(benchmarks, _BENCHMARKS_INHERIT, "benchmark"), **own)
+
+
+def _read_entries(key: str, entries: Any, folder: Path) -> list[dict[str, Any]]:
+    if not isinstance(entries, list):
+        raise OraRLError(f"{key} must be a list, each entry after a dash.")
+    read = [_read_keys({"input": entry} if isinstance(entry, str) else entry, SOURCE_KEYS, folder) for entry in entries]
+    for number, entry in enumerate(read, 1):
+        if "input" not in entry:
+            raise OraRLError(f"entry {number} of {key} has no input.")
+    return read
+
+
+def _read_keys(content: Any, known: Sequence[str], folder: Path) -> dict[str, Any]:
+    if not isinstance(content, dict):
+        raise OraRLError(f"{excerpt(content)} must hold keys and their values, such as `{known[0]}: ...`.")
+    settings = {}
+    for name, value in content.items():
+        if (key := str(name).lower().replace("-", "_")) not in known:
+            raise OraRLError(f"there is no key {name} here. {suggest(key, known)}")
+        if key in _PATH_KEYS + _NAME_KEYS and value is not None:
+            if isinstance(value, bool | list | dict):
+                raise OraRLError(f"{key} must be text.")
+            value = folder / Path(str(value)).expanduser() if key in _PATH_KEYS else str(value)
+        if value is not None:
+            settings[key] = value
+    return settings
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        """PyYAML would keep the last of two equal keys, and so drop a list of sources."""
+        keys = [key for key, _ in node.value]
+        for place, key in enumerate(keys):
+            if key.value in (earlier.value for earlier in keys[:place]) and not hasattr(node, "is_checked"):
+                raise yaml.MarkedYAMLError(problem=f"the key {key.value} is there twice", problem_mark=key.start_mark)
+        node.is_checked = True  # merging adds the keys that it overrides
+        return super().construct_mapping(node, deep)
+
+
+def _load(path: Path) -> Any:
+    with open_text(path) as file:
+        try:
+            return yaml.load(file, _Loader)
+        except yaml.MarkedYAMLError as error:
+            raise OraRLError(f"{path}, line {error.problem_mark.line + 1}: {error.problem}.") from None
+        except (yaml.YAMLError, RecursionError) as error:
+            raise OraRLError(f"{path} is not valid YAML: {error}") from None

@@ -1,0 +1,63 @@
+"""The files that one run writes. They are built in a folder beside the output, and then take their places."""
+
+import contextlib
+import json
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow.parquet
+
+from orarl.data.prepared import FORMAT_KEY
+from orarl.errors import OraRLError
+
+
+class Outputs(NamedTuple):
+    train: Path
+    held_out: Path
+    left_out: Path
+    manifest: Path  # replaced last, so one that exists describes the files beside it
+
+    @classmethod
+    def beside(cls, train: Path) -> "Outputs":
+        if train.suffix != ".parquet":
+            raise OraRLError(f"--out must end in .parquet, which is how verl knows the format, and not {train}.")
+        return cls(train, *map(train.with_suffix, (".held_out.parquet", ".left_out.jsonl", ".manifest.json")))
+
+    def check(self, inputs: Iterable[Path]) -> None:
+        """An earlier run's outputs may be replaced, and nothing else."""
+        existing = [path for path in self if path.exists()]
+        for given in inputs:
+            if any(path.samefile(given) for path in existing):
+                raise OraRLError(f"The output would replace the input {given}. Choose another --out.")
+        for path in existing:
+            if not _is_ours(self.train if path == self.left_out else path):
+                raise OraRLError(f"{path} exists, and orarl did not write it. Move it, or choose another --out.")
+
+    @contextlib.contextmanager
+    def drafts(self) -> Iterator["Outputs"]:
+        """Where to write. The outputs change only if the block succeeds, and one without a draft is removed."""
+        try:
+            self.train.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self.train.parent, prefix=".orarl-") as folder:
+                yield (drafts := Outputs(*(Path(folder, path.name) for path in self)))
+                for draft in filter(Path.exists, drafts):
+                    with draft.open("rb") as file:
+                        os.fsync(file.fileno())
+                self.manifest.unlink(missing_ok=True)
+                self.held_out.unlink(missing_ok=True)  # beside new training rows, old ones would leak
+                for draft, path in zip(drafts, self, strict=True):
+                    if draft.exists():
+                        draft.replace(path)
+        except OSError as error:
+            raise OraRLError(f"Cannot prepare {self.train}: {error}") from None
+
+
+def _is_ours(path: Path) -> bool:
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        if path.suffix == ".json":
+            return FORMAT_KEY in json.loads(path.read_bytes())
+        return FORMAT_KEY.encode() in pyarrow.parquet.read_schema(path).metadata
+    return False

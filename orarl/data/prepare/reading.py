@@ -1,0 +1,61 @@
+"""One source's rows, as far as their questions and media. Benchmarks need no more."""
+
+from collections.abc import Iterator
+
+from orarl.data.examples import ANSWER_FIELDS, IMAGE_FIELDS, QUESTION_FIELDS, VIDEO_FIELDS, Question, read_question
+from orarl.data.layouts.detection import LAYOUTS, detect_layout
+from orarl.data.media import MediaFinder
+from orarl.data.prepared import NUMBER_FIELDS, TEXT_FIELDS
+from orarl.data.records import Values, read_values
+from orarl.data.sources import NeedsSetting, Source
+from orarl.data.table_rows import field_name
+from orarl.data.text import Progress, Row
+from orarl.errors import OraRLError, suggest
+
+_SYNONYMS = QUESTION_FIELDS, ANSWER_FIELDS, IMAGE_FIELDS, VIDEO_FIELDS
+_FIELDS = {name for names in _SYNONYMS for name in names} | {*TEXT_FIELDS, *NUMBER_FIELDS}
+_FIELDS |= {"task", "options", "source", "split", "width", "height", "start", "end", "x1", "y1", "x2", "y2", *"xywh"}
+_GO_ON = "To go on without it, add --missing-media keep, or --missing-media drop to leave out such rows."
+
+
+class LeftOut(OraRLError):
+    """A row that is left out, as `kind`. Any other ValueError leaves it out as `unreadable`."""
+
+    def __init__(self, kind: str, reason: str) -> None:
+        super().__init__(reason)
+        self.kind = kind
+
+
+class SourceReader:
+    def __init__(self, source: Source) -> None:
+        self.source, self.layout_name = source, detect_layout(source)
+        self.layout = LAYOUTS[self.layout_name]
+        self._finder = MediaFinder(source.root, self.layout.names_media_by_id)
+        self._fields = {field_name(ours): field_name(theirs) for ours, theirs in source.field.items()}
+        if unknown := sorted(self._fields.keys() - _FIELDS):
+            raise OraRLError(f"--field cannot set {unknown[0]}. {suggest(unknown[0], _FIELDS)}")
+        rivals = {name for names in _SYNONYMS if self._fields.keys() & names for name in names}
+        self._hidden = rivals - {"solution"} | self._fields.keys()
+
+    def rows(self, progress: Progress) -> Iterator[Row]:
+        return self.layout.read(self.source, progress)
+
+    def read(self, row: Row) -> tuple[Values, Question]:
+        values = read_values(row)
+        if self._fields:
+            named = {ours: values[theirs] for ours, theirs in self._fields.items() if theirs in values}
+            values = {name: value for name, value in values.items() if name not in self._hidden} | named
+        if self.source.split is not None and (split := str(values.get("split"))).lower() != self.source.split.lower():
+            raise LeftOut("other_split", f"its split is {split}, not {self.source.split}")
+        values = self.layout.convert(values)
+        question = read_question(values, self._finder)
+        for media in (*question.images, *question.videos):
+            if media.is_missing:
+                self.miss_media(f"there is no file {media}", "Name the media's folder with --media-root.")
+        return values, question
+
+    def miss_media(self, reason: str, fix: str) -> None:
+        if self.source.missing_media == "stop":
+            raise NeedsSetting(f"{reason}. {fix} {_GO_ON}")
+        if self.source.missing_media == "drop":
+            raise LeftOut("missing_media", reason)

@@ -1,0 +1,44 @@
+"""The format of prepared data: Parquet in verl's layout, with one schema for every task, so that files can be mixed."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from orarl.errors import OraRLError
+from orarl.tasks.registry import RECORD
+
+FORMAT_KEY, FORMAT = "orarl_format", 1  # in each row's extra_info, the file's metadata and the manifest
+LATE_BY = 0.1  # seconds by which a span may pass its clip's end, since both are rounded
+
+# qwen-vl-utils takes a null for a value, so every field of a media entry is always set.
+_IMAGE = pa.struct([("image", pa.string()), ("min_pixels", pa.int64()), ("max_pixels", pa.int64())])
+_VIDEO = pa.struct(
+    [("video", pa.string()), ("fps", pa.float64())]
+    + [(name, pa.int64()) for name in ("max_frames", "min_pixels", "max_pixels")]
+)
+TEXT_FIELDS = ("problem_id", "problem_type", "question_type", "data_type", "segmentation_output", "solution", "oracle")
+NUMBER_FIELDS = ("fps", "video_second")
+_EXTRA_INFO = pa.struct(
+    [(name, pa.int64()) for name in (FORMAT_KEY, "index")]
+    + [(name, pa.string()) for name in ("source", "origin", "question", *TEXT_FIELDS, RECORD)]
+    + [(name, pa.float64()) for name in NUMBER_FIELDS]
+)
+SCHEMA = pa.schema(
+    {
+        "data_source": pa.string(),
+        "prompt": pa.list_(pa.struct([("role", pa.string()), ("content", pa.string())])),
+        "images": pa.list_(_IMAGE),
+        "videos": pa.list_(_VIDEO),
+        "reward_model": pa.struct([("style", pa.string()), ("ground_truth", pa.string())]),
+        "extra_info": _EXTRA_INFO,
+    },
+    metadata={FORMAT_KEY: str(FORMAT)},
+)
+
+
+def is_prepared(sample: Mapping[str, Any]) -> bool:
+    version = (sample.get("extra_info") or {}).get(FORMAT_KEY)
+    if version not in (None, FORMAT):
+        raise OraRLError(f"The data has {FORMAT_KEY} {version}, but this orarl reads {FORMAT}. Upgrade it.")
+    return version is not None

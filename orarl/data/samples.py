@@ -1,0 +1,60 @@
+"""A row of any verl data set, read as verl reads it, but without opening its media."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from orarl.data.examples import MARKER
+from orarl.data.media import Media, embed, locate
+from orarl.errors import OraRLError, excerpt
+
+Sample = Mapping[str, Any]
+
+
+class Keys(NamedTuple):
+    """verl's `data.prompt_key`, `data.image_key` and `data.video_key`."""
+
+    prompt: str = "prompt"
+    image: str = "images"
+    video: str = "videos"
+
+
+def read_prompt(sample: Any, keys: Keys) -> tuple[str, list[Media]]:
+    """The text of all its messages, and its media. Raises where verl would."""
+    messages = sample.get(keys.prompt) if isinstance(sample, dict) else None
+    if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
+        raise OraRLError(f"its `{keys.prompt}` does not list messages, each with a `role` and a `content`")
+    markers = MARKER.findall(" ".join(m["content"] for m in messages if isinstance(m["content"], str)))
+    columns = {"image": sample.get(keys.image) or [], "video": sample.get(keys.video) or []}
+    parts = []
+    for kind, entries in columns.items():
+        if not isinstance(entries, list):
+            raise OraRLError(f"its {kind}s are not a list: {excerpt(entries)}")
+        if any(columns.values()) and markers.count(kind) != len(entries):
+            raise OraRLError(f"it has {markers.count(kind)} <{kind}> marker(s) for {len(entries)} {kind}(s)")
+        for entry in entries:
+            if isinstance(entry, dict) and (
+                nulls := [k for k, v in entry.items() if v is None and k not in ("bytes", "path")]
+            ):
+                raise OraRLError(f"a {kind}'s `{nulls[0]}` is null, which qwen-vl-utils takes for a value")
+            parts.append({"type": kind, **(entry if isinstance(entry, dict) else {kind: entry})})
+    for message in messages:
+        parts += [{"text": message["content"]}] if isinstance(message["content"], str) else message["content"]
+    return "\n".join(part["text"] for part in parts if part.get("text")), find_media(parts)
+
+
+def find_media(parts: list[dict[str, Any]]) -> list[Media]:
+    """Of the parts of messages. A relative path starts at the working directory, as it does for verl."""
+    found = []
+    for part in parts:
+        if (kind := part.get("type")) in ("image", "image_url", "video"):
+            name = embed(part["bytes"]) if isinstance(part.get("bytes"), bytes) else part.get(kind) or part.get("path")
+            names = name if kind == "video" and isinstance(name, list) else [name]  # a video may list its frames
+            if not all(isinstance(item, str) and item and "\0" not in item for item in names):
+                raise OraRLError(f"{excerpt(part)} holds no path of a file")
+            found += [locate(item, is_video=kind == "video" and item is name) for item in names]
+    return found
+
+
+def _is_message(message: Any) -> bool:
+    content = message.get("content") if isinstance(message, dict) and "role" in message else None
+    return isinstance(content, str) or (isinstance(content, list) and all(isinstance(part, dict) for part in content))

@@ -1,0 +1,38 @@
+"""Which writer makes a sample's oracle. One `data_source` can mean different formats to different reward functions."""
+
+import functools
+from typing import Any
+
+import orarl
+from orarl.data.prepared import is_prepared
+from orarl.integrations.oracle_text import Sample, Writer, ground_truth
+from orarl.integrations.verl_plugin.stock_data import find_stock_format
+from orarl.tasks.registry import BUILT_IN, TASKS, compute_score, find_family, read_truth
+
+
+def choose_writer(sample: Sample, scorer: Any, in_think_block: bool) -> Writer | None:
+    if (family := our_family(sample, scorer)) is not None:
+        task = TASKS[family]
+        return lambda sample: task.oracle(read_truth(task, ground_truth(sample), sample.get("extra_info") or {}))
+    stock = find_stock_format(str(sample.get("data_source")))
+    return None if stock is None else functools.partial(stock.write, in_think_block=in_think_block)
+
+
+def our_family(sample: Sample, scorer: Any) -> str | None:
+    """The task by which `scorer` reads the sample, if one of ours or one that the user registered.
+
+    A user's own function may have its own format under a name as plain as `video_qa`, so a name alone is not enough.
+    """
+    name = str(sample.get("data_source"))
+    family = find_family(name, sample.get("extra_info") or {})
+    if family is None or is_prepared(sample) or scorer is compute_score:
+        return family
+    if find_stock_format(name) is not None:
+        return None
+    is_registered = name in TASKS and (TASKS[name] is not BUILT_IN.get(name) or name == "temporal_grounding")
+    return family if is_registered or _imports_ours(scorer) else None
+
+
+@functools.lru_cache(8)
+def _imports_ours(scorer: Any) -> bool:
+    return any(value is orarl or value is compute_score for value in getattr(scorer, "__globals__", {}).values())

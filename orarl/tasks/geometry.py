@@ -1,0 +1,81 @@
+"""Spans, boxes and points: reading them, and their overlap.
+
+`annotated` readers accept numbers as strings, and put the ends in order. The others read a response's JSON, and accept
+numbers only. All raise OraRLError for what they cannot read.
+"""
+
+import math
+from typing import Any
+
+from orarl.errors import OraRLError, excerpt
+from orarl.tasks.numbers import read_number, read_seconds
+
+Span = tuple[float, float]
+Point = tuple[float, float]
+Box = tuple[float, float, float, float]  # x1, y1, x2, y2
+
+SCALE = 1000
+COORDINATES = f"Coordinates run from 0 to {SCALE}, from the top left corner."
+_LARGEST = 1e12  # of an annotated coordinate, so that no area overflows
+
+
+def annotated_span(value: Any) -> Span:
+    if not (isinstance(value, list) and len(value) == 2):
+        raise OraRLError(f"{excerpt(value)} is not a span such as [3, 7.5]")
+    first, second = read_seconds(value[0]), read_seconds(value[1])
+    return (first, second) if first <= second else (second, first)
+
+
+def answered_span(value: Any) -> Span:
+    start, end = answered_numbers(value, 2)
+    if not 0 <= start <= end:
+        raise OraRLError("the span is reversed or negative")
+    return start, end
+
+
+def annotated_numbers(value: Any, count: int, what: str) -> list[float]:
+    if isinstance(value, list) and len(value) == count:
+        numbers = [read_number(item) for item in value]
+        if max(map(abs, numbers)) <= _LARGEST:
+            return numbers
+    raise OraRLError(f"{excerpt(value)} is not {what}")
+
+
+def answered_numbers(value: Any, count: int) -> list[float]:
+    if isinstance(value, list) and len(value) == count and all(type(x) is float and math.isfinite(x) for x in value):
+        return value
+    raise OraRLError(f"it is not {count} numbers")
+
+
+def annotated_box(value: Any) -> Box:
+    return sort_corners(annotated_numbers(value, 4, "a box such as [x1, y1, x2, y2]"))
+
+
+def answered_box(value: Any) -> Box:
+    x1, y1, x2, y2 = answered_numbers(value, 4)
+    return x1, y1, x2, y2
+
+
+def sort_corners(box: Any) -> Box:
+    x1, y1, x2, y2 = box
+    return min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2)
+
+
+def span_iou(first: Span, second: Span) -> float:
+    """Overlap over union. Identical spans give 1, even empty ones."""
+    if first == second:
+        return 1.0
+    overlap = min(first[1], second[1]) - max(first[0], second[0])
+    return overlap / (max(first[1], second[1]) - min(first[0], second[0])) if overlap > 0 else 0.0
+
+
+def box_iou(first: Box, second: Box) -> float:
+    """Overlap over union. Identical boxes give 1, even empty ones, and an inverted box overlaps nothing."""
+    if first == second:
+        return 1.0
+    width = min(first[2], second[2]) - max(first[0], second[0])
+    height = min(first[3], second[3]) - max(first[1], second[1])
+    if width <= 0 or (overlap := width * height) <= 0:
+        return 0.0
+    areas = sum((box[2] - box[0]) * (box[3] - box[1]) for box in (first, second))
+    return min(overlap / (areas - overlap), 1.0)

@@ -1,0 +1,129 @@
+"""Maths: the reward is 1 where the response's last marked answer equals the annotation's in value."""
+
+import re
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from orarl.errors import OraRLError, excerpt
+from orarl.tasks import symbolic
+from orarl.tasks.formats import CLOSE, OPEN, read_text_annotation
+from orarl.tasks.numbers import GROUPED, UNSIGNED
+from orarl.tasks.task import Extra, Task
+
+_HASHES, _BOXED = "####", r"\boxed{"
+_LONGER_BY = 1000  # characters: an answer that much longer than the truth is wrong, unread
+
+_BRACES = re.compile(r"\\boxed\s?\{|\\.|[{}]")
+_DECIMAL = rf"(?:{GROUPED}|{UNSIGNED})"
+_VALUES = (
+    re.compile(rf"([-+]?)({_DECIMAL})(?:/({_DECIMAL}))?\.?"),
+    re.compile(rf"([-+]?)\\[dt]?frac\{{(-?{_DECIMAL})\}}\{{({_DECIMAL})\}}\.?"),
+)
+_DECORATION = re.compile(r"\\?[$%]|\\[!,;]|\*\*|[\u20ac\u00a3]")
+_NUMBER_FIRST = re.compile(r"[-+$.\\* ]{0,4}[0-9]")
+_UNIT_WORDS = re.compile(r"(?<=[0-9])(?: [A-Za-z]{3,30}){1,4}\.?\Z")
+
+
+class Marked(NamedTuple):
+    start: int
+    end: int
+    answer: str
+
+
+class Solution(NamedTuple):
+    text: str  # the oracle
+    answer: str
+
+
+def parse(ground_truth: Any, extra_info: Extra) -> Solution:
+    """`extra_info.solution` gives a bare answer its working."""
+    text = read_text_annotation(ground_truth)
+    marked = find_answer(text)
+    answer = text if marked is None else marked.answer
+    is_worked = marked is not None and bool((text[: marked.start] + text[marked.end :]).strip("$. \n"))
+    if not is_worked:
+        working = extra_info.get("solution")
+        text = working.strip() if isinstance(working, str) and working.strip() != text else ""
+        if find_answer(text) is None:
+            text = f"{text}\n{_BOXED}{answer}}}".lstrip()
+    if not answer or answer in ("inf", "-inf") or find_answer(text) is None:
+        raise OraRLError(f"{excerpt(ground_truth)} is neither a final answer nor a solution that marks one")
+    if _value(answer) is None:
+        symbolic.require()
+    if not score(text, solution := Solution(text, answer)):
+        raise OraRLError(f"the solution {excerpt(text)} does not end in the answer {excerpt(answer)}")
+    return solution
+
+
+def score(response: str, truth: Solution) -> float:
+    marked = find_answer(response)
+    if marked is None or not marked.answer or len(marked.answer) > len(truth.answer) + _LONGER_BY:
+        return 0.0
+    if marked.answer == truth.answer:
+        return 1.0
+    values = _value(marked.answer), _value(truth.answer)
+    return float(symbolic.are_equal(truth.answer, marked.answer) if None in values else values[0] == values[1])
+
+
+def oracle(truth: Solution) -> str:
+    return truth.text
+
+
+def instruction(truth: Solution) -> str:
+    """Asks for the mark that the oracle uses."""
+    marked = find_answer(truth.text)
+    if marked is not None and truth.text.startswith(_HASHES, marked.start):
+        return f"Work it out, and end with the answer on a line of its own, as in\n{_HASHES} 42"
+    return f"Work it out, and end with the answer in a box, as in {_BOXED}42}}"
+
+
+def find_answer(text: str) -> Marked | None:
+    """The `#### N`, `\\boxed{...}` or answer tag that begins last."""
+    return max(filter(None, (_last_hashes(text), _last_box(text), _last_tag(text))), default=None)
+
+
+def _last_hashes(text: str) -> Marked | None:
+    """Markdown's headings look alike, so words count only on the last line."""
+    end, last_line = len(text), text.rstrip().rfind("\n")
+    while (start := text.rfind(_HASHES, 0, end)) >= 0:
+        line = text[start + len(_HASHES) : end].partition("\n")[0]
+        if _NUMBER_FIRST.match(answer := line.strip()) or (answer and start > last_line):
+            answer = _UNIT_WORDS.sub("", answer.partition(CLOSE)[0].rstrip())
+            return Marked(start, start + len(_HASHES) + len(line), answer)
+        end = start
+    return None
+
+
+def _last_box(text: str) -> Marked | None:
+    if (first := text.find(r"\boxed")) < 0:
+        return None
+    opened: list[re.Match[str]] = []
+    last = (-1, 0, 0)
+    for match in _BRACES.finditer(text, first):
+        if match[0] == "}":
+            if opened and (opening := opened.pop())[0] != "{":
+                last = max(last, (opening.start(), opening.end(), match.start()))
+        elif match[0][-1] == "{" and match[0] != r"\{":
+            opened.append(match)
+    start, inside, end = last
+    return None if start < 0 else Marked(start, end + 1, text[inside:end].strip())
+
+
+def _last_tag(text: str) -> Marked | None:
+    if (start := text.rfind(OPEN, 0, max(text.rfind(CLOSE), 0))) < 0:
+        return None
+    end = text.index(CLOSE, start)
+    return Marked(start, end + len(CLOSE), text[start + len(OPEN) : end].strip())
+
+
+def _value(answer: str) -> Fraction | None:
+    """Of a decimal or a fraction of decimals, exactly."""
+    text = _DECORATION.sub("", answer.replace("{,}", ",").replace("\u2212", "-")).strip().replace(" / ", "/")
+    if len(text) > _LONGER_BY or not (match := _VALUES["frac" in text].fullmatch(text)):
+        return None
+    sign, *parts = match.groups("1")
+    numerator, denominator = (Fraction(part.replace(",", "")) for part in parts)
+    return (-1 if sign == "-" else 1) * numerator / denominator if denominator else None
+
+
+TASK = Task(parse, score, oracle, instruction, store=oracle)

@@ -1,0 +1,60 @@
+"""Numbers and times, as annotators write them and as responses must."""
+
+import contextlib
+import math
+import re
+from decimal import Decimal
+from numbers import Real
+from typing import Any
+
+from orarl.errors import OraRLError, excerpt
+
+UNSIGNED = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
+GROUPED = r"[1-9][0-9]{0,2}(?:,[0-9]{3})+(?![0-9])(?:\.[0-9]*)?"  # with thousands commas
+
+_DECIMAL_COMMA = re.compile(r"-?(?:0,[0-9]+|[0-9]+,(?:[0-9]{1,2}|[0-9]{4,}))")  # 1,250 could be either
+_CLOCK = re.compile(r"(?:([0-9]{1,4}):(?=[0-5]?[0-9]:))?([0-9]{1,6}):([0-5]?[0-9](?:[.,][0-9]+)?)")
+_UNIT = re.compile(r"(?<=[0-9]) ?(?:s|secs?|seconds?)\Z", re.IGNORECASE)
+
+
+def read_number(value: Any) -> float:
+    """A finite number, or a string that spells one."""
+    if type(value) in (int, float) or (isinstance(value, Real | Decimal | str) and not isinstance(value, bool)):
+        try:
+            if math.isfinite(number := float(with_decimal_point(value) if isinstance(value, str) else value)):
+                return number
+        except (ValueError, OverflowError):
+            pass
+    raise OraRLError(f"{excerpt(value)} is not a finite number")
+
+
+def with_decimal_point(text: str) -> str:
+    """`2,5` as `2.5`. Any other text stays."""
+    return text.replace(",", ".") if "," in text and _DECIMAL_COMMA.fullmatch(text.strip()) else text
+
+
+def read_seconds(value: Any) -> float:
+    """An annotated time: a number, `12.5s`, `1:05.5` or `0:01:05,500`."""
+    if isinstance(value, str):
+        value = _UNIT.sub("", value.strip())
+        if clock := _CLOCK.fullmatch(value):
+            hours, minutes, seconds = (Decimal(part.replace(",", ".")) for part in clock.groups("0"))
+            value = 3600 * hours + 60 * minutes + seconds
+    if (seconds_ := read_number(value)) < 0:
+        raise OraRLError(f"{excerpt(value)} is a negative time")
+    return seconds_
+
+
+def read_optional(value: Any) -> float | None:
+    """A positive setting such as `fps`. Tables hold None, NaN, 0 or nothing where there is none."""
+    if value is None or value == "" or value != value:
+        return None
+    with contextlib.suppress(OraRLError):
+        return read_seconds(value) or None
+    raise OraRLError(f"{excerpt(value)} is not a positive number")
+
+
+def write_number(number: float) -> str:
+    """The shortest plain decimal that reads back as `number`: no exponent, no lost digit, and 10 for 10.0."""
+    text = repr(abs(number) if number == 0 else number)
+    return (format(Decimal(text), "f") if "e" in text else text).removesuffix(".0")

@@ -1,0 +1,125 @@
+"""Compares symbolic answers with math-verify, in a process of its own.
+
+SymPy can work for ever on a short answer, and math-verify's own time limits fail in threads, where verl runs rewards.
+This file is both ends: run as a program, it answers one JSON pair on each line.
+"""
+
+import atexit
+import functools
+import importlib.util
+import json
+import logging
+import os
+import select
+import subprocess
+import sys
+import threading
+import warnings
+from typing import Any
+
+from orarl.errors import MissingExtra, excerpt
+
+SECONDS = 5.0  # for one comparison
+_START_SECONDS = 300.0
+_MEMORY_BYTES = 4 << 30
+
+
+@functools.cache
+def is_available() -> bool:
+    return importlib.util.find_spec("math_verify") is not None
+
+
+def require() -> None:
+    if not is_available():
+        raise MissingExtra("math", "Scoring a symbolic annotation")
+
+
+def are_equal(truth: str, answer: str) -> bool:
+    if not is_available():  # the truth is then a number
+        warnings.warn(
+            f"An answer that is not a plain number scores 0. {MissingExtra('math', 'Reading one')}", stacklevel=1
+        )
+        return False
+    if (verdict := _CHECKER.ask(truth, answer)) is None:
+        warnings.warn(f"The answer {excerpt(answer)} scores 0: it was not read within {SECONDS:g} s.", stacklevel=1)
+    return bool(verdict)
+
+
+class _Checker:
+    _process: Any
+
+    def __init__(self) -> None:
+        self._forget()
+        atexit.register(self._stop)
+        os.register_at_fork(after_in_child=self._forget)
+
+    def ask(self, truth: str, answer: str) -> bool | None:
+        """None where the process ran out of time or died. The next question starts another."""
+        with self._lock:
+            if self._process is None or self._process.poll() is not None:
+                self._start()
+            self._process.stdin.write(json.dumps([truth, answer]).encode() + b"\n")
+            self._process.stdin.flush()
+            if reply := self._read(SECONDS):
+                return reply == b"1"
+            self._stop()
+            return None
+
+    def _start(self) -> None:
+        self._stop()
+        command = [sys.executable, "-m", __name__]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+        if not self._read(_START_SECONDS):
+            self._stop()
+            raise RuntimeError(f"math-verify did not start. To see why, run: {' '.join(command)}")
+
+    def _read(self, seconds: float) -> bytes:
+        poll = select.poll()  # select() fails in a process with over 1,024 open files
+        poll.register(self._process.stdout, select.POLLIN)
+        return self._process.stdout.readline().strip() if poll.poll(1000 * seconds) else b""
+
+    def _stop(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._process.communicate()
+            self._process = None
+
+    def _forget(self) -> None:
+        self._lock = threading.Lock()
+        self._process = None
+
+
+def _serve() -> None:
+    import resource
+    import signal
+
+    import math_verify
+    from sympy.parsing import sympy_parser
+
+    def refuse(*_: Any, **__: Any) -> None:
+        raise ValueError("orarl passes no answer to eval")
+
+    def verify(*texts: str) -> bool:
+        latex = [math_verify.LatexExtractionConfig(boxed_match_priority=0)]
+        parsed = [math_verify.parse(rf"\boxed{{{text}}}", latex, parsing_timeout=None) for text in texts]
+        return bool(math_verify.verify(*parsed, timeout_seconds=None))
+
+    logging.disable()
+    warnings.simplefilter("ignore")
+    replies, sys.stdout = sys.stdout, sys.stderr
+    verify(r"\frac{x}{2}+\sqrt{4}", "2+0.5x")  # the first call loads the grammar, and should not count against a limit
+    sympy_parser.eval_expr = refuse  # SymPy's only `eval` of text
+    if sys.platform == "linux" and resource.getrlimit(resource.RLIMIT_DATA)[1] == resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
+    print("ready", file=replies, flush=True)
+    for line in sys.stdin:
+        signal.alarm(int(10 * SECONDS))  # ends this process, should its parent be gone
+        print(int(verify(*json.loads(line))), file=replies, flush=True)
+        signal.alarm(0)
+
+
+_CHECKER = _Checker()
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,76 @@
+"""Tracking: where is the object at each second? The reward is the mean IoU over the annotated seconds."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+from orarl.errors import OraRLError, excerpt
+from orarl.tasks.formats import read_annotation, read_json_answer, write_answer, write_json
+from orarl.tasks.geometry import COORDINATES, Box, annotated_box, answered_box, box_iou
+from orarl.tasks.task import Extra, Task
+
+Track = dict[int, Box]  # by second
+
+EXAMPLE: Track = {1: (90, 40, 520, 760), 2: (110, 40, 545, 770)}
+_SECOND = re.compile(r"([0-9]{1,9})(?:\.0+)?")
+
+
+def parse(ground_truth: Any, extra_info: Extra) -> Track:
+    return read_track(read_annotation(ground_truth), annotated_box)
+
+
+def score(response: str, track: Track) -> float:
+    answer = read_json_answer(response, lambda value: read_track(value, answered_box))
+    return 0.0 if answer is None else mean_iou(answer, track)
+
+
+def store(track: Track) -> str:
+    return write_json({"boxes": dict(sorted(track.items()))})
+
+
+def oracle(track: Track) -> str:
+    return write_answer(store(track))
+
+
+def instruction(track: Track) -> str:
+    return (
+        f"Track this object. {COORDINATES} Give its box, x1, y1, x2, y2, at each second from {min(track)} to "
+        f"{max(track)}, as in {oracle(EXAMPLE)}"
+    )
+
+
+def read_track(value: Any, read_box: Callable[[Any], Box]) -> Track:
+    boxes = value.get("boxes") if isinstance(value, dict) else None
+    if not (isinstance(boxes, dict) and boxes):
+        raise OraRLError(f"it needs `boxes` by whole second, as in {store(EXAMPLE)}")
+    track = {}
+    for key, box in boxes.items():
+        if not (match := _SECOND.fullmatch(str(key))):
+            raise OraRLError(f"the key {excerpt(key)} of `boxes` is not a whole second")
+        track[int(match[1])] = read_box(box)
+    if len(track) < len(boxes):
+        raise OraRLError("`boxes` has a second twice")
+    return track
+
+
+def mean_iou(answer: Track, track: Track) -> float:
+    """A missing second counts 0, and an extra one nothing."""
+    return math.fsum(box_iou(answer[second], box) for second, box in track.items() if second in answer) / len(track)
+
+
+def coordinates(track: Track) -> list[float]:
+    return [number for box in track.values() for number in box]
+
+
+TASK = Task(
+    parse,
+    score,
+    oracle,
+    instruction,
+    store,
+    aliases=("video tracking", "object tracking", "single object tracking", "sot"),
+    needs_media=True,
+    last_second=lambda track: max(track) - 1,  # counted from 1, a clip's last second begins there
+    coordinates=coordinates,
+)
