@@ -48,7 +48,9 @@ def find_media(parts: list[dict[str, Any]]) -> list[Media]:
     for part in parts:
         if (kind := part.get("type")) in ("image", "image_url", "video"):
             name = embed(part["bytes"]) if isinstance(part.get("bytes"), bytes) else part.get(kind) or part.get("path")
-            names = name if kind == "video" and isinstance(name, list) else [name]  # a video may list its frames
+            names: list[Any] = (
+                name if kind == "video" and isinstance(name, list) else [name]
+            )  # a video may list its frames
             if not all(isinstance(item, str) and item and "\0" not in item for item in names):
                 raise OraRLError(f"{excerpt(part)} holds no path of a file")
             found += [locate(item, is_video=kind == "video" and item is name) for item in names]

@@ -78,7 +78,7 @@ def test_a_wrong_setting_names_its_fix(override, message):
     [
         (f"{ACTOR}.loss_agg_mode=seq-mean-token-sum-norm data.max_response_length=77", "actor.loss_scale_factor", 77),
         ("+orarl=paper", "actor.fsdp_config.use_orig_params", True),
-        (f"trainer.use_v1=false data.train_batch_size=3 {ROLLOUT}.n=4", "rollout.agent.num_workers", 6),
+        (f"trainer.use_v1=false data.train_batch_size=3 {ROLLOUT}.n=4", "rollout.agent.num_workers", 3),
     ],
 )
 def test_what_the_user_left_open_is_set_and_said_once(overrides, key, value):

@@ -56,8 +56,10 @@ def test_what_it_cannot_honour_is_an_error(make_server):
     server = make_server()
     with pytest.raises(OraRLError, match="min_p"):
         ask(server, {"min_p": 0.1})
-    with pytest.raises(OraRLError, match="only text"):
+    with pytest.raises(OraRLError, match="only for models like Qwen-VL"):
         ask(server, {}, image_data=[object()])
+    with pytest.raises(OraRLError, match="no audio"):
+        ask(server, {}, audio_data=[object()])
     with pytest.raises(OraRLError, match="no room"):
         ask(server, {}, prompt=[5] * 308)
 

@@ -3,7 +3,8 @@ import pytest
 
 from orarl import OraRLError
 from orarl.config import OracleSettings
-from orarl.integrations.oracle_text import check_oracle_key, describe, find_oracle_text, task_writer
+from orarl.integrations.oracle_text import check_oracle_key, describe, find_oracle_text
+from orarl.integrations.verl_plugin.writers import choose_writer
 from tests.verl_data import row
 
 
@@ -51,12 +52,12 @@ def test_a_template_and_its_answer_stay_plain_text():
 
 
 def test_a_task_writes_its_oracle_or_says_why_not():
-    writer = task_writer("temporal_grounding")
+    writer = choose_writer({"data_source": "temporal_grounding"}, max, False)
     assert text(row("temporal_grounding", "?", "[3, 7]"), writer) == "<answer>3 to 7</answer>"
     unusable = find_oracle_text(row("temporal_grounding", "?", "soon"), OracleSettings(), writer)
     assert unusable.text == ""
     assert "soon" in unusable.origin
-    assert task_writer("mine") is None
+    assert choose_writer({"data_source": "mine"}, max, False) is None
 
 
 @pytest.mark.parametrize("key", ["solution", "extra_info.soluton"])

@@ -27,6 +27,7 @@ def install() -> None:
             "verl.workers.rollout.replica": _register_replica,
             "verl.experimental.agent_loop.agent_loop": _number_samples,
             "verl.trainer.ppo.v1.replay_buffer": _poll_often,
+            "qwen_vl_utils.vision_process": _read_videos_with_pyav,
         }
     )
 
@@ -121,3 +122,15 @@ def _poll_often(module: ModuleType) -> None:
     Unnecessary once that is a setting.
     """
     module.ReplayBuffer.__init__ = functools.partialmethod(module.ReplayBuffer.__init__, poll_interval=_POLL_SECONDS)
+
+
+def _read_videos_with_pyav(module: ModuleType) -> None:
+    """Target: the video reader of qwen-vl-utils, which verl decodes with, unless the user has chosen one.
+
+    Reason: it prefers torchcodec, whose usual build loads only with CUDA's torch and the system's FFmpeg, and then
+    falls back on a function that torchvision no longer has. Unnecessary once it reads with PyAV, which it installs.
+    """
+    from orarl.integrations.verl_cpu.video import read_video
+
+    module.VIDEO_READER_BACKENDS["torchvision"] = read_video
+    vars(module)["FORCE_QWENVL_VIDEO_READER"] = module.FORCE_QWENVL_VIDEO_READER or "torchvision"

@@ -10,11 +10,13 @@ import torch
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.model import get_hf_auto_model_class
 from verl.workers.rollout.replica import TokenOutput
+from verl.workers.rollout.utils import get_vision_placeholder_token_ids
 
 from orarl.errors import OraRLError
 from orarl.integrations.turns import find_stop_ids
 from orarl.integrations.verl_cpu import SAMPLE_NUMBER
-from orarl.integrations.verl_cpu.sampler import Request, Response, Sampling, sample
+from orarl.integrations.verl_cpu.sampler import Media, Request, Response, Sampling, sample
+from orarl.integrations.verl_cpu.vision import MediaReader
 
 _QUIET_SECONDS = 0.1  # a batch starts once no request has arrived for this long
 
@@ -31,6 +33,8 @@ class RolloutServer:
         model_config = omega_conf_to_dataclass(model_config)
         self._config = config
         self._stop_ids = find_stop_ids(model_config.tokenizer, model_config.generation_config)
+        self._banned_ids = tuple(get_vision_placeholder_token_ids(model_config.processor))
+        self._media = MediaReader(model_config.processor)
         self._model = get_hf_auto_model_class(model_config.hf_config).from_pretrained(
             model_config.local_path,
             config=model_config.hf_config,
@@ -60,11 +64,12 @@ class RolloutServer:
     async def generate(
         self, request_id: str, prompt_ids: list[int], sampling_params: dict[str, Any], **media: Any
     ) -> TokenOutput:
-        if any(media.get(kind) for kind in ("image_data", "video_data", "audio_data")):
-            raise OraRLError("The CPU rollout reads only text. Train on images, video or audio without +orarl=cpu.")
+        if media.get("audio_data"):
+            raise OraRLError("The CPU rollout reads no audio. Train on it without +orarl=cpu.")
+        seen = self._media.read(prompt_ids, *map(media.get, ("image_data", "video_data", "mm_processor_kwargs")))
         options = dict(sampling_params)
         wants_log_probs = options.pop("logprobs", False)
-        request = self._read_request(tuple(prompt_ids), options)
+        request = self._read_request(tuple(prompt_ids), seen, options)
         waiting = _Waiting(request, self._read_sampling(options), asyncio.get_running_loop().create_future())
         self._waiting.append(waiting)
         if self._serving is None or self._serving.done():
@@ -77,7 +82,7 @@ class RolloutServer:
             extra_fields={"global_steps": self._version},
         )
 
-    def _read_request(self, prompt: tuple[int, ...], options: dict[str, Any]) -> Request:
+    def _read_request(self, prompt: tuple[int, ...], media: Media | None, options: dict[str, Any]) -> Request:
         """Take the length limit and the seed out of `options`."""
         config = self._config
         max_tokens = options.pop("max_tokens", None) or options.pop("max_new_tokens", None) or config.response_length
@@ -85,10 +90,10 @@ class RolloutServer:
         if len(prompt) >= context:
             raise OraRLError(f"A prompt of {len(prompt)} tokens leaves no room to answer in a context of {context}.")
         # Each rollout of each step has its own seed, whichever rank serves it and whatever else arrives in between.
-        number = options.pop(SAMPLE_NUMBER, 0)
-        seed = hash((config.seed or 0, self._times_asked[prompt, number], self._version, prompt, number))
-        self._times_asked[prompt, number] += 1  # the data may hold a prompt twice
-        return Request(prompt, min(max_tokens, context - len(prompt)), options.pop("seed", seed))
+        number, key = options.pop(SAMPLE_NUMBER, 0), prompt if media is None else (media.digest,)
+        seed = hash((config.seed or 0, self._times_asked[key, number], self._version, key, number))
+        self._times_asked[key, number] += 1  # the data may hold a prompt twice
+        return Request(prompt, min(max_tokens, context - len(prompt)), options.pop("seed", seed), media)
 
     def _read_sampling(self, options: dict[str, Any]) -> Sampling:
         stop_ids = frozenset(options.pop("stop_token_ids", None) or ())
@@ -96,7 +101,8 @@ class RolloutServer:
             stop_ids |= self._stop_ids
         if unknown := options.keys() - {"temperature", "top_k", "top_p", "repetition_penalty"}:
             raise OraRLError(f"The CPU rollout does not support the sampling settings {sorted(unknown)}.")
-        return Sampling(**options, stop_ids=stop_ids, raw_logprobs=self._config.logprobs_mode == "raw_logprobs")
+        is_raw = self._config.logprobs_mode == "raw_logprobs"
+        return Sampling(**options, stop_ids=stop_ids, banned_ids=self._banned_ids, raw_logprobs=is_raw)
 
     async def _serve(self) -> None:
         while self._waiting:

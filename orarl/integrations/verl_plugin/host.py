@@ -14,6 +14,8 @@ SINGLE_TURN_LOOP = "single_turn_agent"
 SUPPORTED_VERSION = "0.9.1"
 # Workers get only `actor_rollout_ref` of the config, so the trainer copies the teacher's settings to this key in it.
 TEACHER_KEY = "orarl_teacher"
+# In the `multi_modal_data` of our agent loop's output: the row's `multi_modal_inputs`, already made for its group.
+ROW_INPUTS = "orarl_row_inputs"
 _ENTRY = "orarl.integrations.verl_plugin.entry"
 
 

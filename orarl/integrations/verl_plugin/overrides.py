@@ -24,10 +24,10 @@ def adjust_config(config: DictConfig) -> list[str]:
     if actor.freeze_vision_tower and actor.strategy == "fsdp" and not actor.fsdp_config.use_orig_params:
         change("actor.fsdp_config.use_orig_params", True, "FSDP cannot otherwise freeze a part of a model")
     if not config.trainer.use_v1:
-        rollouts = (config.data.get("gen_batch_size") or config.data.train_batch_size) * rollout.n
-        if rollouts % rollout.agent.num_workers:
-            workers = max(count for count in range(1, rollout.agent.num_workers) if rollouts % count == 0)
-            change("rollout.agent.num_workers", workers, f"RayPPOTrainer's must divide a step's {rollouts} rollouts")
+        prompts = config.data.get("gen_batch_size") or config.data.train_batch_size
+        if prompts % rollout.agent.num_workers:  # a group's sessions share their prompt, so they run on one worker
+            workers = max(count for count in range(1, rollout.agent.num_workers) if prompts % count == 0)
+            change("rollout.agent.num_workers", workers, f"RayPPOTrainer's must divide a step's {prompts} prompts")
     return changes
 
 

@@ -20,7 +20,7 @@ def install() -> None:
         apply_on_import(
             {
                 "verl.trainer.ppo.core_algos": _register_estimator_and_loss,
-                "verl.experimental.agent_loop.agent_loop": _register_oracle_loop,
+                "verl.experimental.agent_loop.agent_loop": _add_oracle_loop,
                 "verl.trainer.ppo.v1.trainer_sync": _choose_v1_trainer,
                 "verl.trainer.ppo.ray_trainer": _choose_legacy_trainer,
             }
@@ -82,6 +82,26 @@ def _register_estimator_and_loss(module: ModuleType) -> None:
 
     module.register_adv_est(host.ESTIMATOR)(compute_orarl_advantage)
     module.register_policy_loss(host.OPD_LOSS)(compute_opd_loss)
+
+
+def _add_oracle_loop(module: ModuleType) -> None:
+    _register_oracle_loop(module)
+    _reuse_row_inputs(module)
+
+
+def _reuse_row_inputs(module: ModuleType) -> None:
+    """Target: `AgentLoopWorker._compute_multi_modal_inputs`, for the outputs of our agent loop alone.
+
+    Reason: it runs the processor on a prompt's media twice for every row. Unnecessary once a loop can return them.
+    """
+    compute = module.AgentLoopWorker._compute_multi_modal_inputs
+
+    @functools.wraps(compute)
+    def reuse_or_compute(self: Any, output: Any, input_ids: Any) -> Any:
+        inputs = (output.multi_modal_data or {}).get(host.ROW_INPUTS)
+        return compute(self, output, input_ids) if inputs is None else dict(inputs)  # verl takes entries out of it
+
+    module.AgentLoopWorker._compute_multi_modal_inputs = reuse_or_compute
 
 
 def _register_oracle_loop(module: ModuleType) -> None:

@@ -14,6 +14,7 @@ from orarl.integrations.verl_plugin import host
 from orarl.integrations.verl_plugin.arithmetic import find_size_problems
 from orarl.integrations.verl_plugin.overrides import overridden
 from orarl.integrations.verl_plugin.requirements import find_unmet
+from orarl.integrations.verl_plugin.shipping import ship_tasks
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ def prepare_launch(config: DictConfig) -> bool:
         logger.info("orarl: using algorithm.adv_estimator=grpo, because verl's default needs a critic.")
     if estimator != host.ESTIMATOR and (idle := _idle_settings(config)):
         logger.warning("orarl: %s has no effect, because algorithm.adv_estimator is %s.", idle, estimator)
+    ship_tasks(config)
     if preset.is_requested(config):
         host.require_supported()
         preset.activate(config)

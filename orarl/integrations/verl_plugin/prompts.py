@@ -8,6 +8,7 @@ from verl.utils.import_utils import load_extern_object
 from verl.utils.reward_score import default_compute_score
 
 from orarl.config import PREFIX, Settings
+from orarl.data.prepared import is_prepared
 from orarl.errors import OraRLError
 from orarl.integrations.oracle_row import Fault, Oracle, build_oracle
 from orarl.integrations.oracle_text import OracleText, Sample, check_oracle_key, describe, find_oracle_text
@@ -15,6 +16,7 @@ from orarl.integrations.planner import Prompt
 from orarl.integrations.teacher_prompt import TeacherPrompts
 from orarl.integrations.turns import find_turn_end, starts_in_think_block
 from orarl.integrations.verl_plugin.host import SINGLE_TURN_LOOP, uses_oracles
+from orarl.integrations.verl_plugin.media_check import check_media, require_processor
 from orarl.integrations.verl_plugin.stock_data import find_stock_format
 from orarl.integrations.verl_plugin.writers import choose_writer
 from orarl.tasks.formats import END_THINK, THINK
@@ -38,9 +40,10 @@ class PromptBuilder:
         self._needed_samples = 1 if config.trainer.val_only else config.data.train_batch_size
         self._max_tokens = config.actor_rollout_ref.rollout.response_length
         self._scorer = _load_scorer(config)
+        self._config, self._model = config, model
 
     def check(self, dataset: Any) -> None:
-        """Refuse what its size, its schema and its first sample show to be wrong with the data as a whole."""
+        """Refuse what its size, its schema and its first samples show to be wrong with the data as a whole."""
         if len(dataset) < self._needed_samples:
             raise OraRLError(
                 f"data.train_batch_size={self._needed_samples} exceeds the {len(dataset)} training samples, "
@@ -48,11 +51,15 @@ class PromptBuilder:
             )
         # A sample whose extra_info is null lacks that column's fields. A custom data set may have no schema.
         schema = getattr(getattr(dataset, "dataframe", None), "features", {})
-        first = read_sample(dataset, 0)
-        check_oracle_key([first, schema], self._settings.oracle)
-        _check_agent(first)
+        if getattr(dataset, "processor", True) is None and _names_media(dataset):
+            require_processor(self._model)
+        samples = [read_sample(dataset, number) for number in range(min(len(dataset), _SAMPLES_CHECKED))]
+        check_oracle_key([samples[0], schema], self._settings.oracle)
+        _check_agent(samples[0])
+        self._check_scorer(samples)
+        check_media(samples, dataset, self._model, self._config)
         if self._teacher is not None:
-            prompts = [self.build(read_sample(dataset, n)) for n in range(min(len(dataset), _SAMPLES_CHECKED))]
+            prompts = [self.build(sample) for sample in samples]
             lacking = [prompt.oracle for prompt in prompts if prompt.teacher_prompt is None]
             if self._teacher.template is not None and 2 * len(lacking) > len(prompts):
                 raise OraRLError(
@@ -73,6 +80,14 @@ class PromptBuilder:
             reward_range = stock.reward_range
         teacher_prompt = None if self._teacher is None else self._teacher.build(sample, text)
         return Prompt(oracle, reward_range, data_source, teacher_prompt)
+
+    def _check_scorer(self, samples: list[Sample]) -> None:
+        is_rewarded = self._uses_oracles or self._settings.objective.opd.task_weight
+        if any(map(is_prepared, samples)) and self._scorer is default_compute_score and is_rewarded:
+            raise OraRLError(
+                "The data comes from `orarl data prepare`, and verl's own reward function cannot score it. "
+                "Add +orarl=tasks, or with other presets +orarl=[tasks,NAME]."
+            )
 
     def _find_text(self, sample: Sample) -> OracleText:
         writer = choose_writer(sample, self._scorer, self._in_think_block)
@@ -98,6 +113,12 @@ def read_sample(dataset: Any, number: int) -> Sample:
             f"verl cannot read row {number + 1} of the training data, as it stands after any filtering: {error!r}. "
             "A row needs a `prompt` that lists messages, each with a `role` and a `content`."
         ) from error
+
+
+def _names_media(dataset: Any) -> bool:
+    rows = getattr(dataset, "dataframe", None)
+    columns = [getattr(dataset, key, None) for key in ("image_key", "video_key")]
+    return rows is not None and any(any(rows[:_SAMPLES_CHECKED].get(column) or ()) for column in columns)
 
 
 def _check_agent(sample: Sample) -> None:

@@ -20,9 +20,9 @@ from verl.utils.checkpoint.checkpoint_manager import find_latest_ckpt_path
 
 from orarl.algorithm.groups import Ints
 from orarl.integrations.dataproto import spread_over_tokens
-from orarl.integrations.verl_plugin import host, patches
+from orarl.integrations.verl_plugin import host, patches, pixels
 from orarl.integrations.verl_plugin.layout import Layout
-from orarl.integrations.verl_plugin.oracle_loop import ORACLE_COLUMN
+from orarl.integrations.verl_plugin.oracle_loop import GROUP_COLUMN, Group
 from orarl.integrations.verl_plugin.step import KL_FIELDS
 from orarl.integrations.verl_plugin.trainer_base import Metrics, OraRLStages, WorkerOptions
 from orarl.integrations.verl_plugin.worker import COUNTED_TOKENS
@@ -70,16 +70,19 @@ class LegacyTrainer(OraRLStages, RayPPOTrainer):
         if self._is_validating:
             return samples
         self._prompts = [self._builder.build(samples[number].non_tensor_batch) for number in range(len(samples))]
+        workers, n = self.async_rollout_manager.agent_loop_workers, self.config.actor_rollout_ref.rollout.n
+        oracles = [prompt.oracle.token_ids for prompt in self._prompts]
+        groups = [Group(sessions=n + bool(ids), oracle_ids=ids, stores_pixels=False) for ids in oracles]
+        samples.non_tensor_batch[GROUP_COLUMN] = np.array(groups, dtype=object)
+        samples.non_tensor_batch["agent_name"] = np.full(len(samples), host.ORACLE_LOOP, dtype=object)
         self._replays = {}
-        workers, session = self.async_rollout_manager.agent_loop_workers, self.config.actor_rollout_ref.rollout.n
-        for number, prompt in enumerate(self._prompts):
-            if prompt.oracle.fault is None:
-                row = samples.select_idxs([number])
-                values = {"agent_name": host.ORACLE_LOOP, "session_id": session, "global_steps": self.global_steps}
-                values[ORACLE_COLUMN] = {"session": session, "token_ids": prompt.oracle.token_ids}
-                row.non_tensor_batch |= {name: np.array([value], dtype=object) for name, value in values.items()}
-                row.meta_info = {"global_steps": self.global_steps}
-                self._replays[number] = workers[number % len(workers)].generate_sequences.remote(row)
+        for number in (number for number, ids in enumerate(oracles) if ids):
+            row = samples.select_idxs([number])
+            values = {"session_id": n, "global_steps": self.global_steps}
+            row.non_tensor_batch |= {name: np.array([value], dtype=object) for name, value in values.items()}
+            row.meta_info = {"global_steps": self.global_steps}
+            worker = workers[number * len(workers) // len(samples)]  # the one that verl gives this prompt's rollouts
+            self._replays[number] = worker.generate_sequences.remote(row)
         # verl calls `_balance_batch` only under this setting. That puts it back.
         self._balances, self.config.trainer.balance_batch = self.config.trainer.balance_batch, True
         return samples
@@ -90,6 +93,9 @@ class LegacyTrainer(OraRLStages, RayPPOTrainer):
         self._rollouts = DataProto(batch.batch, batch.non_tensor_batch, dict(batch.meta_info))
         oracles, n = self._collect_oracles(), self.config.actor_rollout_ref.rollout.n
         prompt_of_row = np.array([*np.arange(len(batch)) // n, *oracles])
+        for number, oracle in oracles.items():
+            shared, _ = pixels.split(batch.non_tensor_batch["multi_modal_inputs"][number * n])
+            oracle.non_tensor_batch["multi_modal_inputs"][0].update(shared)
         parts = [batch, *oracles.values()]
         names = [name for name in batch.batch.keys() if name in parts[-1].batch]  # noqa: SIM118 (not a dict)
         self._rows = DataProto.concat([part.select(names, ["multi_modal_inputs"], []) for part in parts])

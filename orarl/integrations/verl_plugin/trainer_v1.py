@@ -19,9 +19,9 @@ from verl.utils import tensordict_utils
 from verl.utils.debug.metrics import calculate_debug_metrics
 
 from orarl.integrations.planner import Prompt
-from orarl.integrations.verl_plugin import host, rows
+from orarl.integrations.verl_plugin import host, pixels, rows
 from orarl.integrations.verl_plugin.layout import Layout
-from orarl.integrations.verl_plugin.oracle_loop import ORACLE_COLUMN
+from orarl.integrations.verl_plugin.oracle_loop import GROUP_COLUMN, Group
 from orarl.integrations.verl_plugin.overrides import overridden
 from orarl.integrations.verl_plugin.step import KL_FIELDS
 from orarl.integrations.verl_plugin.trainer_base import Metrics, OraRLStages, WorkerOptions
@@ -60,15 +60,16 @@ class V1Trainer(OraRLStages, PPOTrainerSync):
 
     def _submit_batch_to_rollout(self, batch: TensorDict) -> int:
         """Add one session to each prompt that has an oracle. Validation does not come through here."""
-        sessions, oracles = [], []
+        groups = []
         for sample in rows.unbind(batch):
             uid, rollouts = sample["uid"], int(sample.get("__rollout_n__", self.config.actor_rollout_ref.rollout.n))
             self._prompts[uid], self._oracle_sessions[uid] = self._builder.build(sample), rollouts
             oracle = self._prompts[uid].oracle
-            sessions.append(rollouts + (oracle.fault is None))
-            oracles.append({"session": rollouts, "token_ids": oracle.token_ids})
-        tensordict_utils.assign_non_tensor_stack(batch, "__rollout_n__", sessions)
-        tensordict_utils.assign_non_tensor_stack(batch, ORACLE_COLUMN, oracles)
+            groups.append(
+                Group(sessions=rollouts + bool(oracle.token_ids), oracle_ids=oracle.token_ids, stores_pixels=True)
+            )
+        tensordict_utils.assign_non_tensor_stack(batch, "__rollout_n__", [group["sessions"] for group in groups])
+        tensordict_utils.assign_non_tensor_stack(batch, GROUP_COLUMN, groups)
         tensordict_utils.assign_non_tensor_stack(batch, "agent_name", [host.ORACLE_LOOP] * len(batch))
         return int(super()._submit_batch_to_rollout(batch))
 
@@ -77,6 +78,7 @@ class V1Trainer(OraRLStages, PPOTrainerSync):
         super()._step_once(metrics, *args, **kwargs)
         step, rollouts = self._step, rows.take(self._rows, self._step.rollouts)
         rows.clear(rows.take(self._rows, np.flatnonzero(step.is_oracle)))
+        pixels.clear()
         rows.write_per_token(rollouts, step.plan.advantages_before_selection[step.rollouts], "advantages", "returns")
         return rollouts
 

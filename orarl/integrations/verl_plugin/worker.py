@@ -14,7 +14,7 @@ from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.memory_utils import aggressive_empty_cache
 from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 
-from orarl.integrations.verl_plugin import host
+from orarl.integrations.verl_plugin import host, pixels
 from orarl.integrations.verl_plugin.guards import NonFiniteGuard
 from orarl.integrations.verl_plugin.order import ORDER, Order
 from orarl.integrations.verl_plugin.teacher import Teacher
@@ -34,7 +34,7 @@ class Model(TrainingWorker):
     """The actor or the reference."""
 
     def infer_batch(self, data: TensorDict) -> Any:
-        return super().infer_batch(repair_position_ids(data))
+        return super().infer_batch(repair_position_ids(pixels.restore(data)))
 
 
 class Actor(Model):
@@ -60,6 +60,7 @@ class Actor(Model):
     def train_mini_batch(self, data: TensorDict) -> Any:
         """All updates of a step."""
         tensordict_utils.maybe_fix_3d_position_ids(repair_position_ids(data))  # verl does this too, but later
+        pixels.restore(data)
         order = tensordict_utils.pop(data, ORDER)
         data[ROW] = torch.arange(len(data))
         self._uses_ratio = len(order.examples) * tensordict_utils.get(data, "epochs", 1) > 1

@@ -1,0 +1,29 @@
+"""A video reader for qwen-vl-utils on PyAV, which brings its own FFmpeg and loads beside any build of torch."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from orarl.errors import import_extra
+
+
+def read_video(entry: dict[str, Any]) -> tuple[Tensor, dict[str, Any], float]:
+    """The frames that its other readers pick, as (frames, channels, height, width); their metadata; and their rate."""
+    from qwen_vl_utils.vision_process import calculate_video_frame_range, smart_nframes
+
+    av, path = import_extra("av", "media", "Reading videos"), entry["video"].removeprefix("file://")
+    with av.open(path) as container:
+        fps = float(container.streams.video[0].average_rate or container.streams.video[0].guessed_rate)
+        total = sum(packet.size > 0 and not packet.is_discard for packet in container.demux(video=0))
+    first, last, total = calculate_video_frame_range(entry, total, fps)
+    numbers = torch.linspace(first, last, smart_nframes(entry, total, fps)).round().long().tolist()
+    with av.open(path) as container:
+        decoded = zip(range(last + 1), container.decode(video=0), strict=False)
+        frames = {number: frame.to_ndarray(format="rgb24") for number, frame in decoded if number in numbers}
+    if last not in frames:
+        raise ValueError(f"{path} ends before its frame {last}.")
+    video = torch.from_numpy(np.stack([frames[number] for number in numbers])).permute(0, 3, 1, 2)
+    metadata = {"fps": fps, "frames_indices": numbers, "total_num_frames": total, "video_backend": "pyav"}
+    return video, metadata, len(numbers) / total * fps

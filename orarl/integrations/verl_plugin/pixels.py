@@ -1,0 +1,61 @@
+"""One copy of a group's pixels, for all its rows.
+
+RayPPOTrainer's rows hold the same tensors, which pickling keeps. TransferQueue would copy them for each of V1's rows,
+so they are stored once, and each row holds their key until it reaches a training worker.
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transfer_queue as tq
+from tensordict import TensorDict
+from verl.utils import tensordict_utils
+
+PARTITION = "orarl_pixels"
+_KEY = "orarl_pixels_key"
+
+Inputs = dict[str, Any]  # a row's `multi_modal_inputs`
+
+
+def split(inputs: Mapping[str, Any]) -> tuple[Inputs, Inputs]:
+    """The pixels, and the rest."""
+    pixels = {name: value for name, value in inputs.items() if name.startswith("pixel_values")}
+    return pixels, {name: value for name, value in inputs.items() if name not in pixels}
+
+
+def as_row_inputs(processed: Mapping[str, Any]) -> Inputs:
+    """What verl would make for each row by running the processor again. Of the token types it reads only the name."""
+    inputs = {name: torch.as_tensor(value) for name, value in processed.items() if name != "attention_mask"}
+    if (grids := inputs.get("image_grid_thw")) is not None:
+        inputs["images_seqlens"] = grids[:, 1:].prod(1).repeat_interleave(grids[:, 0])
+    return inputs
+
+
+async def store(uid: str, inputs: Inputs) -> Inputs:
+    """Returns `inputs` with a key in the place of their pixels."""
+    pixels, rest = split(inputs)
+    if not pixels:
+        return inputs
+    fields = tensordict_utils.list_of_dict_to_tensordict([{"pixels": pixels}])
+    await tq.async_kv_batch_put(keys=[uid], partition_id=PARTITION, fields=fields)
+    return rest | {_KEY: uid}
+
+
+def restore(data: TensorDict) -> TensorDict:
+    """Give the rows their stored pixels, in place."""
+
+    @functools.cache
+    def fetch(uid: str) -> Inputs:
+        return tensordict_utils.get(tq.kv_batch_get(keys=[uid], partition_id=PARTITION), "pixels")[0]
+
+    for inputs in tensordict_utils.get(data, "multi_modal_inputs") or ():
+        if inputs and _KEY in inputs:
+            inputs.update(fetch(inputs.pop(_KEY)))
+    return data
+
+
+def clear() -> None:
+    if keys := list(tq.kv_list(PARTITION).get(PARTITION, ())):
+        tq.kv_clear(keys=keys, partition_id=PARTITION)

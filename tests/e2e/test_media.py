@@ -1,0 +1,149 @@
+"""Records of every task, prepared and trained on a Qwen3-VL, against the model run on each row alone."""
+
+import copy
+import os
+from collections import Counter
+
+import pytest
+import torch
+from qwen_vl_utils import vision_process
+
+from orarl.cli.main import main
+from orarl.integrations.verl_cpu.video import read_video
+from orarl.tasks import registry
+from tests.annotated import RECORDS, write_media, write_records
+from tests.e2e.launching import LEGACY, PROBES, TEMPERATURE, TINY_RUN, V1, run_verl
+from tests.e2e.probes import shouting
+from tests.e2e.reference import real
+from tests.tiny_vision import IMAGE, VIDEO, make_model, make_processor, save_model
+from tests.whole_batch import assert_same_gradient
+
+N, ACTOR = 5, "actor_rollout_ref.actor"
+ALL = [*RECORDS, {"task": "shout", "problem": "<image> hi", "answer": "hi", "image": "1.png"}]
+CASES = {
+    "v1-frozen": (V1, f"{ACTOR}.freeze_vision_tower=true", f"{ACTOR}.ppo_micro_batch_size_per_gpu=6"),
+    "legacy": (LEGACY, f"{ACTOR}.ppo_micro_batch_size_per_gpu=4"),
+    "v1-ranks": (V1, "trainer.n_gpus_per_node=2", f"{ACTOR}.use_kl_loss=true"),
+    "legacy-frozen-ranks": (
+        LEGACY,
+        f"{ACTOR}.freeze_vision_tower=true",
+        "trainer.n_gpus_per_node=2",
+        "actor_rollout_ref.rollout.agent.num_workers=3",
+    ),
+}
+
+
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=[pytest.mark.slow] * ("ranks" in name)) for name in CASES]
+)
+def case(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def run(case, tmp_path_factory):
+    """The user's task comes through an entry point, and in one case from a launcher script."""
+    folder = tmp_path_factory.mktemp(case)
+    save_model(folder / "model")
+    write_media(folder)
+    shouting.register()
+    try:
+        assert (
+            main(["data", "prepare", str(write_records(folder / "all.jsonl", ALL)), "--out", f"{folder}/train.parquet"])
+            == 0
+        )
+    finally:
+        del registry.TASKS["shout"]
+    options = {"PYTHONPATH": f"{PROBES}{os.pathsep}{folder / 'site'}"}
+    if case == "legacy":
+        options["program"] = [PROBES / "shouting.py"]
+    else:
+        (package := folder / "site/shouting-1.dist-info").mkdir(parents=True)
+        (package / "METADATA").write_text("Name: shouting\nVersion: 1\n")
+        (package / "entry_points.txt").write_text("[orarl.tasks]\nshout = shouting:register\n")
+    overrides = (
+        "algorithm.adv_estimator=orarl",
+        "actor_rollout_ref.model.external_lib=media_spy",
+        f"actor_rollout_ref.rollout.n={N}",
+        f"data.train_batch_size={len(ALL)}",
+        "data.val_files=train.parquet",
+        "data.max_prompt_length=512",
+        "data.max_response_length=160",
+        *["trainer.test_freq=2"] * ("ranks" in case),
+    )
+    run = run_verl(folder, "+orarl=[cpu,tasks]", *TINY_RUN, *overrides, *CASES[case], **options)
+    assert run.status == 0, run.log[-8000:]
+    return run
+
+
+@pytest.fixture(scope="module")
+def prompts(run):
+    """The processor's output for each prompt, by its tokens."""
+    from verl.utils.dataset.rl_dataset import RLHFDataset
+
+    processor, made = make_processor(), {}
+    settings = {"filter_overlong_prompts": False, "cache_dir": str(run.folder)}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(vision_process.VIDEO_READER_BACKENDS, vision_process.get_video_reader_backend(), read_video)
+        patch.setattr("datasets.config.HF_DATASETS_CACHE", run.folder)
+        dataset = RLHFDataset(str(run.folder / "train.parquet"), processor.tokenizer, settings, processor)
+        for messages in (dataset[number]["raw_prompt"] for number in range(len(ALL))):
+            images, videos = vision_process.process_vision_info(messages, False, True, 16)
+            frames, metadata = map(list, zip(*videos, strict=True)) if videos else (None, None)
+            text = processor.apply_chat_template(messages, add_generation_prompt=True)
+            options = {"video_metadata": metadata, "do_sample_frames": False, "return_tensors": "pt"}
+            inputs = processor(text=[text], images=images, videos=frames, **options)
+            made[tuple(inputs["input_ids"][0].tolist())] = inputs
+    return made
+
+
+def log_probs(model, prompts, row, banned=()):
+    """The model works out the positions by itself."""
+    inputs, response = copy.copy(dict(prompts[tuple(row["prompts"])])), torch.tensor([row["responses"]])
+    for name, more in (("input_ids", response), ("mm_token_type_ids", 0 * response), ("attention_mask", response >= 0)):
+        inputs[name] = torch.cat([inputs[name], more], 1)
+    model.model.rope_deltas = None
+    logits = model(**inputs).logits[0, len(row["prompts"]) - 1 : -1] / TEMPERATURE
+    logits = logits.index_fill(1, torch.tensor(banned, dtype=torch.long), -torch.inf)
+    return logits.log_softmax(-1).gather(1, response.T)[:, 0]
+
+
+def test_every_task_s_oracle_scores_one_and_trains_beside_three_rollouts(run):
+    for step in (1, 2):
+        assert run.metrics(step)["orarl/oracle_score_min"] == 1
+        [rows] = run.calls("train", step)
+        assert list(Counter(tuple(row["prompts"]) for row in real(rows)).values()) == [4] * len(ALL)
+        assert sum(row["session"] == N for row in real(rows)) == len(ALL)
+
+
+def test_the_sampler_and_the_actor_see_each_kept_row_s_own_media_and_positions(run, prompts):
+    model, [rows] = make_model(), run.calls("train", 1)
+    banned = make_processor().tokenizer.convert_tokens_to_ids([IMAGE, VIDEO])
+    for row in real(rows):
+        assert row["old_log_probs"] == pytest.approx(log_probs(model, prompts, row).tolist(), abs=1e-4)
+        if row["session"] != N:
+            assert row["rollout_log_probs"] == pytest.approx(log_probs(model, prompts, row, banned).tolist(), abs=1e-4)
+
+
+def test_the_gradient_is_the_policy_s_and_spares_a_frozen_tower(case, run, prompts):
+    model, [rows] = make_model(), run.calls("train", 1)
+    model.model.visual.requires_grad_("frozen" not in case)
+    terms = [log_probs(model, prompts, row) * torch.tensor(row["advantages"]) for row in real(rows)]
+    (-torch.cat(terms).mean()).backward()
+    assert "frozen" in case or model.model.visual.patch_embed.proj.weight.grad.abs().max() > 0
+    expected = torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.requires_grad])
+    assert_same_gradient(run.gradients(1)[0], expected)
+
+
+def test_a_group_s_media_are_decoded_and_processed_once_and_not_copied(case, run):
+    updates = run.read("train_batch.jsonl")
+    assert all(
+        update["copies"] <= update["contents"] + 1 < update["rows"] for update in updates
+    )  # 1.png is there twice
+    assert len(updates) == (4 if "ranks" in case else 2)
+    if "ranks" not in case:  # those validate, on verl's own path
+        decoded = Counter(map(os.path.basename, run.read("fetch_image.jsonl") + run.read("fetch_video.jsonl")))
+        assert decoded == {path.name: 2 for path in run.folder.glob("?.*")} | {"1.png": 4}
+        assert len(run.read("__call__.jsonl")) == 2 * len(ALL)
+    else:
+        assert {name.split("/")[1] for name in run.metrics(2) if name.startswith("val-core")} >= set(registry.BUILT_IN)
