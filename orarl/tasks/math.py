@@ -14,7 +14,7 @@ _HASHES, _BOXED = "####", r"\boxed{"
 _LONGER_BY = 1000  # characters: an answer that much longer than the truth is wrong, unread
 
 _BRACES = re.compile(r"\\boxed\s?\{|\\.|[{}]")
-_DECIMAL = rf"(?:{GROUPED}|{UNSIGNED})"
+_DECIMAL = rf"(?:{GROUPED}|{UNSIGNED}(?:e[-+]?[0-9]{{1,3}})?)"
 _VALUES = (
     re.compile(rf"([-+]?)({_DECIMAL})(?:/({_DECIMAL}))?\.?"),
     re.compile(rf"([-+]?)\\[dt]?frac\{{(-?{_DECIMAL})\}}\{{({_DECIMAL})\}}\.?"),

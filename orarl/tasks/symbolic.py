@@ -1,14 +1,12 @@
 """Compares symbolic answers with math-verify, in a process of its own.
 
 SymPy can work for ever on a short answer, and math-verify's own time limits fail in threads, where verl runs rewards.
-This file is both ends: run as a program, it answers one JSON pair on each line.
 """
 
 import atexit
 import functools
 import importlib.util
 import json
-import logging
 import os
 import select
 import subprocess
@@ -21,7 +19,6 @@ from orarl.errors import MissingExtra, excerpt
 
 SECONDS = 5.0  # for one comparison
 _START_SECONDS = 300.0
-_MEMORY_BYTES = 4 << 30
 
 
 @functools.cache
@@ -67,7 +64,7 @@ class _Checker:
 
     def _start(self) -> None:
         self._stop()
-        command = [sys.executable, "-m", __name__]
+        command = [sys.executable, "-m", f"{__name__}_server"]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
         if not self._read(_START_SECONDS):
@@ -90,36 +87,4 @@ class _Checker:
         self._process = None
 
 
-def _serve() -> None:
-    import resource
-    import signal
-
-    import math_verify
-    from sympy.parsing import sympy_parser
-
-    def refuse(*_: Any, **__: Any) -> None:
-        raise ValueError("orarl passes no answer to eval")
-
-    def verify(*texts: str) -> bool:
-        latex = [math_verify.LatexExtractionConfig(boxed_match_priority=0)]
-        parsed = [math_verify.parse(rf"\boxed{{{text}}}", latex, parsing_timeout=None) for text in texts]
-        return bool(math_verify.verify(*parsed, timeout_seconds=None))
-
-    logging.disable()
-    warnings.simplefilter("ignore")
-    replies, sys.stdout = sys.stdout, sys.stderr
-    verify(r"\frac{x}{2}+\sqrt{4}", "2+0.5x")  # the first call loads the grammar, and should not count against a limit
-    sympy_parser.eval_expr = refuse  # SymPy's only `eval` of text
-    if sys.platform == "linux" and resource.getrlimit(resource.RLIMIT_DATA)[1] == resource.RLIM_INFINITY:
-        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
-    print("ready", file=replies, flush=True)
-    for line in sys.stdin:
-        signal.alarm(int(10 * SECONDS))  # ends this process, should its parent be gone
-        print(int(verify(*json.loads(line))), file=replies, flush=True)
-        signal.alarm(0)
-
-
 _CHECKER = _Checker()
-
-if __name__ == "__main__":
-    _serve()

@@ -4,7 +4,7 @@ import json
 from typing import Any, NamedTuple
 
 from orarl.data import boxes
-from orarl.data.examples import MARKER, Question, identify, read_ground_truth
+from orarl.data.examples import IMAGE_FIELDS, MARKER, VIDEO_FIELDS, Question, identify, read_ground_truth
 from orarl.data.media import Media
 from orarl.data.prepare import annotations
 from orarl.data.prepare.reading import LeftOut, SourceReader
@@ -53,6 +53,9 @@ class Converter:
             notes.append(("missing_media", "it names no image or video"))
         extra = self._read_extra(values, question, row)
         truth = read_ground_truth(values)
+        if task.store is None:
+            others = {name: value for name, value in values.items() if name not in IMAGE_FIELDS + VIDEO_FIELDS}
+            extra[RECORD] = _as_text(others | {"ground_truth": truth})
         try:
             annotation = annotations.parse(task, truth, extra, values, question, self._unit)
             if task.coordinates is not None:
@@ -66,8 +69,6 @@ class Converter:
             notes.append(("late_span" if self._source.late_spans == "keep" else "trimmed", late))
         notes += _score_oracle(task, annotation, extra.get("oracle"))
 
-        if task.store is None:
-            extra[RECORD] = _as_text({**values, "ground_truth": truth})
         text = "\n".join(filter(None, (_place_media(question), task.instruction(annotation))))
         system = [] if question.system is None else [{"role": "system", "content": question.system}]
         columns = {

@@ -1,8 +1,8 @@
 """A whole run: convert every row into a spool, select among their digests, and write the chosen ones out."""
 
-import dataclasses
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
@@ -28,7 +28,8 @@ def prepare(mixture: Mixture, outputs: Outputs) -> dict[str, Any]:
     converters = [Converter(source) for source in mixture.sources]
     benchmarks, described = Prompts(), []
     for source in mixture.benchmarks:
-        reader = SourceReader(dataclasses.replace(source, missing_media=source.missing_media.replace("drop", "keep")))
+        # A benchmark's row is never dropped: its path alone can still overlap.
+        reader = SourceReader(source if source.missing_media == "stop" else replace(source, missing_media="keep"))
         with show_progress(source.input) as progress:
             described.append(_describe(reader) | {"rows": add_benchmark(benchmarks, reader, progress)})
 
@@ -86,6 +87,8 @@ def _convert(
             raise NeedsSetting(f"{ledger.file}, {row.place}: {error}") from None
         except ValueError as error:
             ledger.leave_out(row.line, row.place, getattr(error, "kind", "unreadable"), str(error))
+        except (LookupError, TypeError, AttributeError, ArithmeticError) as error:  # as a user's task may raise
+            raise OraRLError(f"{ledger.file}, {row.place}: reading it raised {error!r}.") from error
         else:
             candidates.add(number, identity, columns["reward_model"]["ground_truth"], media)
     if ledger.rows == ledger.left_out.counts.total():

@@ -1,0 +1,163 @@
+"""Selecting rows, and what is written."""
+
+import hashlib
+import itertools
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from orarl.data.media import Media
+from orarl.data.prepare.selection import Candidates, Fate, select
+from tests.annotated import write_records
+
+MIXTURE = """
+seed: 3
+held_out: 6
+max_per_media: 2
+media_root: media
+sources:
+  - {input: spans.jsonl, task: temporal, quota: 20}
+  - input: sums.jsonl
+    task: math
+    quota: 10
+benchmarks:
+  - bench.jsonl
+"""
+
+
+@pytest.fixture
+def mixture():
+    """In a folder of its own, from which its paths count."""
+    Path("mix/media/other").mkdir(parents=True)
+    for number in range(20):
+        Path(f"mix/media/{number}.mp4").write_text(f"video {number:02}")
+    Path("mix/media/other/0.mp4").write_text("video 99")  # the name and the size of another
+    shutil.copy("mix/media/1.mp4", "mix/media/other/copy.mp4")
+    Path("mix/media/other/link.mp4").symlink_to("../2.mp4")
+    spans = [{"query": f"q{n}", "answer": [n, 99], "video": f"{n % 20}.mp4"} for n in range(60)]
+    write_records(Path("mix/spans.jsonl"), [*spans, spans[5]])
+    write_records(Path("mix/sums.jsonl"), [{"question": f"{n} + 1?", "answer": n + 1} for n in range(15)])
+    bench = [{"question": "?", "video": f"other/{name}.mp4"} for name in ("0", "copy", "link")]
+    write_records(Path("mix/bench.jsonl"), [*bench, {"question": " 3  + 1?"}])
+    Path("mix/mix.yaml").write_text(MIXTURE)
+    return "mix/mix.yaml"
+
+
+def videos(rows):
+    return Counter(Path(video["video"]).name for row in rows for video in row["videos"])
+
+
+def outputs():
+    return {path.name: path.read_bytes() for path in Path("out").iterdir()}
+
+
+def test_a_mixture_fills_its_quotas_and_accounts_for_every_row(prepare, check, mixture):
+    prepared = prepare(mixture)
+    assert Counter(row["data_source"] for row in prepared.rows) == {"temporal_grounding": 20, "math": 10}
+    assert Counter(row["data_source"] for row in prepared.held_out) == {"temporal_grounding": 4, "math": 2}
+    assert max((videos(prepared.rows) + videos(prepared.held_out)).values()) == 2
+    assert not videos(prepared.rows) & videos(prepared.held_out)
+
+    kept = [row["extra_info"]["origin"] for row in (*prepared.rows, *prepared.held_out)]
+    listed = [f"{Path(entry['file']).name}, line {entry['line']}" for entry in prepared.left_out]
+    assert len({*kept, *listed}) == len(kept + listed) == 61 + 15
+    overlapping = [(Path(e["file"]).stem, e["line"]) for e in prepared.left_out if e["kind"] == "benchmark"]
+    assert overlapping == [*(("spans", line) for line in (2, 3, 22, 23, 42, 43)), ("sums", 4)]
+    assert check(prepared.path, "--val", "out/train.held_out.parquet", "--skip-media")["ok"]
+
+    manifest = prepared.manifest
+    assert (manifest["orarl_format"], manifest["seed"], manifest["files"]["left_out"]["rows"]) == (1, 3, len(listed))
+    for entry in manifest["files"].values():
+        assert entry["sha256"] == hashlib.sha256(outputs()[entry["name"]]).hexdigest()
+    assert manifest["sources"][1]["sha256"] == hashlib.sha256(Path("mix/sums.jsonl").read_bytes()).hexdigest()
+
+
+def test_the_same_seed_gives_the_same_bytes_and_a_flag_counts_over_the_file(prepare, mixture):
+    first, files = prepare(mixture).rows, outputs()
+    assert prepare(mixture, "--seed", 4).rows != first
+    prepare(mixture, "--held-out", 0)
+    assert "train.held_out.parquet" not in outputs()
+    prepare(mixture)
+    assert outputs() == files
+
+
+def test_a_shortfall_fails_unless_allowed_and_leaves_the_earlier_output(prepare, refused, mixture):
+    prepare(mixture)
+    before = outputs()
+    message = refused(mixture, "--max-per-media", 1)
+    assert "spans.jsonl fills 14 of its quota of 20 (61 rows, 4 held_out" in message
+    assert "--allow-shortfall" in message
+    assert outputs() == before
+    assert "short of its quota of 20" in prepare(mixture, "--max-per-media", 1, "--allow-shortfall").printed
+
+
+def test_an_interruption_leaves_the_earlier_output(prepare, mixture, monkeypatch):
+    from orarl.cli.main import main
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    prepare(mixture)
+    before = outputs()
+    monkeypatch.setattr("orarl.data.prepare.run.file_digest", interrupt)  # after the drafts are written
+    assert main(["data", "prepare", "mix/sums.jsonl", "--task", "math", "--out", "out/train.parquet"]) == 130
+    assert outputs() == before
+
+
+def test_neither_an_input_nor_a_stranger_s_file_is_replaced(prepare, refused, mixture):
+    prepare(mixture)
+    Path("link.parquet").symlink_to("out/train.held_out.parquet")
+    assert "would replace the input link.parquet" in refused("link.parquet")
+    Path("theirs.manifest.json").write_text("{}")
+    assert "orarl did not write it" in refused(mixture, out="theirs.parquet")
+    assert "must end in .parquet" in refused(mixture, out="folder")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("held_out", "heldout", "there is no key heldout here. Did you mean held_out?"),
+        ("quota: 10", "quota: 1e1", "source 2: quota must be a whole number"),
+        ("quota: 10", "late_spans: cut", "late_spans cannot be 'cut'"),
+        ("seed: 3", "sources: []", "line 6: the key sources is there twice"),
+        ("seed: 3", "seed: [3", "mix.yaml, line 3:"),
+        ("seed: 3", "seed: !!python/object/apply:os.getpid []", "could not determine a constructor"),
+        ("sums.jsonl", "sum.jsonl", "mix/sum.jsonl does not exist"),
+        ("task: math", "task: maths", "Did you mean math?"),
+        ("media_root: media", "", "The benchmark mix/bench.jsonl, line 1: there is no file"),
+        ("held_out: 6", "held_out: 600", "none is left to train on"),
+    ],
+)
+def test_a_fault_in_a_mixture_is_named(refused, mixture, old, new, message):
+    Path(mixture).write_text(MIXTURE.replace(old, new))
+    assert message in refused(mixture)
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 1), st.integers(0, 30), st.frozensets(st.sampled_from("abcdefghijkl"), max_size=2))
+    ),
+    st.none() | st.integers(1, 3),
+    st.none() | st.integers(1, 6),
+    st.integers(0, 5),
+)
+def test_a_selection_keeps_its_bounds_and_shares_no_media(rows, cap, quota, held_out):
+    candidates = Candidates()
+    for source, question, files in rows:
+        identity = hashlib.md5(f"{question}{sorted(files)}".encode()).digest()
+        candidates.add(source, identity, "", [Media(name, name, 1, True) for name in sorted(files)])
+    fates = select(candidates, [quota, None], held_out, cap, seed=0).fates
+    train, held = (list(itertools.compress(rows, fates == fate)) for fate in (Fate.TRAIN, Fate.HELD_OUT))
+    uses = [Counter(name for *_, files in part for name in files) for part in (train, held)]
+    assert not uses[0] & uses[1]
+    assert max((uses[0] + uses[1]).values(), default=0) <= (cap or len(rows))
+    assert len({row[1:] for row in train + held}) == len(train + held)
+    assert len(held) <= held_out
+    assert sum(source == 0 for source, *_ in train) <= (quota or len(rows))
+    assert (fates != Fate.DUPLICATE).sum() == len({row[1:] for row in rows})
+    if not (cap or quota or held_out):
+        assert set(fates) <= {Fate.TRAIN, Fate.DUPLICATE}
