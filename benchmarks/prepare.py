@@ -4,8 +4,8 @@ python benchmarks/prepare.py [--rows 1000000]
 """
 
 import argparse
+import contextlib
 import json
-import os
 import random
 import subprocess
 import sys
@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import psutil
 from hardware import describe_cpu
 
 ROWS_FOR_A_FILE = 10
@@ -31,7 +32,7 @@ def make_record(number: int, rng: random.Random) -> dict[str, Any]:
 
 
 def measure(rows: int) -> tuple[float, float]:
-    """Seconds and MiB. Every row is checked for its file, deduplicated, capped and given to a split."""
+    """Seconds, and MiB of all its processes. Rows are checked for their files, deduplicated, capped and split."""
     with tempfile.TemporaryDirectory() as name:
         folder, rng = Path(name), random.Random(0)
         with (folder / "records.jsonl").open("w") as file:
@@ -41,11 +42,14 @@ def measure(rows: int) -> tuple[float, float]:
         command = [str(Path(sys.executable).with_name("orarl")), "data", "prepare", "records.jsonl"]
         command += ["--out", "out/train.parquet", "--held-out", "512", "--max-per-media", "9"]
         start = time.perf_counter()
-        process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
+        process, peak = psutil.Popen(command, cwd=folder, stdout=subprocess.DEVNULL), 0
+        while process.poll() is None:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                peak = max(peak, sum(one.memory_info().rss for one in (process, *process.children())))
+            time.sleep(0.1)
+        if process.returncode:
             sys.exit(f"orarl data prepare failed on {rows} rows.")
-        return time.perf_counter() - start, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+        return time.perf_counter() - start, peak / 2**20
 
 
 def main() -> None:

@@ -85,7 +85,7 @@ def choose_option(ground_truth: Any, options: Sequence[str]) -> str:
 def identify(question: str, media: Iterable[Media] = (), task: str = "") -> bytes:
     """The same for prompts that differ only in case, spacing, markers or the names of their files."""
     words = unicodedata.normalize("NFKC", MARKER.sub(" ", question)).casefold().split()
-    parts = [task, " ".join(words), *(item.identity for item in media)]
+    parts = [task, " ".join(words), *[item.identity for item in media]]
     return hashlib.blake2b("\0".join(parts).encode(errors="surrogatepass"), digest_size=16).digest()
 
 
@@ -151,9 +151,11 @@ def _read_options(values: Values) -> list[str]:
             given = [
                 values.get(column, "") for column in columns[: 1 + columns.index(_first(values, columns[::-1]) or "")]
             ]
+    if not given:
+        return []
     if len(given) == 1:
         given = _split_options(given[0])
-    if given and not 2 <= len(given) <= len(LETTERS):
+    if not 2 <= len(given) <= len(LETTERS):
         raise OraRLError(f"`options` must list 2 to {len(LETTERS)} options, not {excerpt(values['options'])}")
     options = [str(option).strip() for option in given]
     if all(len(option) > 1 and find_letter(option) == letter for option, letter in zip(options, LETTERS, strict=False)):

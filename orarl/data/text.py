@@ -56,7 +56,9 @@ def open_text(path: Path, progress: Progress | None = None) -> Iterator[TextIO]:
 def show_progress(path: Path) -> Iterator[Progress]:
     """A bar for reading one file, on the standard error."""
     shape = "{l_bar}{bar}| {elapsed}<{remaining}"
-    with tqdm(total=1000, desc=path.name, bar_format=shape, delay=0.5, mininterval=0.1 if os.isatty(2) else 10) as bar:
+    with tqdm(
+        total=1000, desc=path.name, bar_format=shape, delay=0.5, miniters=1, mininterval=0.1 if os.isatty(2) else 10
+    ) as bar:
         yield lambda share: bar.update(round(1000 * share) - bar.n)
         bar.update(1000 - bar.n)
 

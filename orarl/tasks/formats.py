@@ -54,11 +54,11 @@ def read_strict_json(text: str) -> Any:
 
 def write_json(value: Any) -> str:
     """Objects, sequences and numbers, the last as `write_number` has them."""
+    if isinstance(value, (float, int)):
+        return write_number(value)
     if isinstance(value, dict):
-        return "{" + ", ".join(f'"{key}": {write_json(item)}' for key, item in value.items()) + "}"
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(write_json, value))}]"
-    return write_number(value)
+        return "{" + ", ".join([f'"{key}": {write_json(item)}' for key, item in value.items()]) + "}"
+    return f"[{', '.join([write_json(item) for item in value])}]"
 
 
 def unwrap(annotation: str) -> str:

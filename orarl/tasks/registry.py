@@ -1,5 +1,6 @@
 """Tasks by name, behind the signature of verl's reward functions."""
 
+import functools
 import json
 import warnings
 from collections.abc import Callable, Mapping
@@ -106,20 +107,21 @@ def read_truth(task: Task, ground_truth: Any, extra_info: Extra) -> Any:
 def find_family(name: Any, fields: Extra) -> str | None:
     """The name of the task that `name` means, or else the first that one of a record's `fields` means."""
     plugins.load(TASKS)
-    for value in (name, *map(fields.get, FAMILY_FIELDS)):
-        if isinstance(value, str):
-            if value in TASKS:
-                return value
-            spelled = normalise(value)
-            if spelled.startswith(spatial_intelligence.DIRECTION):
-                spelled = spatial_intelligence.DIRECTION
-            if spelled in _ALIASES:
-                return _ALIASES[spelled]
+    for field in (None, *FAMILY_FIELDS):
+        value = name if field is None else fields.get(field)
+        if isinstance(value, str) and (family := value if value in TASKS else _read_alias(value)):
+            return family
     return None
 
 
 def users_tasks() -> dict[str, Task]:
     return {name: task for name, task in TASKS.items() if task is not BUILT_IN.get(name)}
+
+
+@functools.lru_cache(4096)
+def _read_alias(name: str) -> str | None:
+    spelled, direction = normalise(name), spatial_intelligence.DIRECTION
+    return _ALIASES.get(direction if spelled.startswith(direction) else spelled)
 
 
 def _find(data_source: str, extra_info: Extra) -> Task:

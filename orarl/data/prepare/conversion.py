@@ -1,4 +1,4 @@
-"""From one record to one row of prepared data, whose oracle has been written and scored."""
+"""From one record to one row of prepared data, whose annotation has an oracle that scores."""
 
 import json
 from typing import Any, NamedTuple
@@ -67,7 +67,8 @@ class Converter:
         annotation, late = annotations.fit_to_clip(task, annotation, extra, question, self._source)
         if late:
             notes.append(("late_span" if self._source.late_spans == "keep" else "trimmed", late))
-        notes += _score_oracle(task, annotation, extra.get("oracle"))
+        if task.store is None or "oracle" in extra or "segmentation_output" in extra:  # ours otherwise score 1
+            notes += _score_oracle(task, annotation, extra.get("oracle"))
 
         text = "\n".join(filter(None, (_place_media(question), task.instruction(annotation))))
         system = [] if question.system is None else [{"role": "system", "content": question.system}]

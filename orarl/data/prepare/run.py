@@ -1,24 +1,25 @@
 """A whole run: convert every row into a spool, select among their digests, and write the chosen ones out."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
 from orarl.data.media import file_digest
 from orarl.data.overlap import Prompts
+from orarl.data.prepare.batches import Batch, convert_source
 from orarl.data.prepare.benchmarks import add_benchmark
 from orarl.data.prepare.conversion import Converter
 from orarl.data.prepare.ledger import Ledger
 from orarl.data.prepare.outputs import Outputs
-from orarl.data.prepare.reading import LeftOut, SourceReader
+from orarl.data.prepare.reading import SourceReader
 from orarl.data.prepare.selection import Candidates, select
 from orarl.data.prepare.spool import Spool
 from orarl.data.prepare.writing import write_rows
 from orarl.data.prepared import FORMAT, FORMAT_KEY
 from orarl.data.sources import Mixture, NeedsSetting
-from orarl.data.text import Progress, show_progress
+from orarl.data.text import show_progress
 from orarl.errors import OraRLError
 
 
@@ -39,7 +40,8 @@ def prepare(mixture: Mixture, outputs: Outputs) -> dict[str, Any]:
             spool, candidates = Spool(drafts.train.with_suffix(".spool")), Candidates()
             for number, (converter, ledger) in enumerate(zip(converters, ledgers, strict=True)):
                 with show_progress(converter.reader.source.input) as progress:
-                    _convert(number, converter, progress, benchmarks, spool, candidates, ledger)
+                    batches = convert_source(converter, benchmarks, sum(other.rows for other in ledgers), progress)
+                    _take(batches, number, ledger, spool, candidates)
             quotas = [source.quota for source in mixture.sources]
             selection = select(candidates, quotas, mixture.held_out, mixture.max_per_media, mixture.seed)
             write_rows(spool, selection, [ledgers[number] for number in candidates.sources], drafts)
@@ -66,31 +68,14 @@ def prepare(mixture: Mixture, outputs: Outputs) -> dict[str, Any]:
     return manifest
 
 
-def _convert(
-    number: int,
-    converter: Converter,
-    progress: Progress,
-    benchmarks: Prompts,
-    spool: Spool,
-    candidates: Candidates,
-    ledger: Ledger,
-) -> None:
-    for row in converter.reader.rows(progress):
-        ledger.rows += 1
-        try:
-            columns, identity, question, media, notes = converter.convert(row)
-            if overlap := benchmarks.find(question, media):
-                raise LeftOut("benchmark", overlap)
-            columns["extra_info"]["index"] = len(candidates)
-            spool.add(columns | {"line": row.line, "place": row.place, "notes": notes})
-        except NeedsSetting as error:
-            raise NeedsSetting(f"{ledger.file}, {row.place}: {error}") from None
-        except ValueError as error:
-            ledger.leave_out(row.line, row.place, getattr(error, "kind", "unreadable"), str(error))
-        except (LookupError, TypeError, AttributeError, ArithmeticError) as error:  # as a user's task may raise
-            raise OraRLError(f"{ledger.file}, {row.place}: reading it raised {error!r}.") from error
-        else:
-            candidates.add(number, identity, columns["reward_model"]["ground_truth"], media)
+def _take(batches: Iterable[Batch], number: int, ledger: Ledger, spool: Spool, candidates: Candidates) -> None:
+    """Of the source with this number."""
+    for batch in batches:
+        ledger.rows += len(batch.rows) + len(batch.left_out)
+        spool.add(batch.rows)
+        candidates.add(number, batch.digests)
+        for entry in batch.left_out:
+            ledger.leave_out(*entry)
     if ledger.rows == ledger.left_out.counts.total():
         examples = [f"\n- {examples[0]}" for examples in ledger.left_out.examples.values()]
         raise OraRLError(f"None of the {ledger.rows} rows of {ledger.file} is usable.{''.join(examples)}")

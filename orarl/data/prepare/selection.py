@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from orarl.data.media import Media
 
 Ints = NDArray[np.int64]
+Digests = tuple[bytes, bytes, bytes]  # 16 bytes for a row's prompt, 8 for its annotation and 8 for each of its files
 
 
 class Fate(enum.IntEnum):
@@ -35,13 +36,17 @@ class Candidates:
     def __len__(self) -> int:
         return len(self.sources)
 
-    def add(self, source: int, identity: bytes, answer: str, media: Iterable[Media]) -> None:
-        self.sources.append(source)
-        self.identities += identity
-        self.answers += _digest(answer)
-        for name in dict.fromkeys(item.identity for item in media):
-            self.media += _digest(name)
-        self.media_ends.append(len(self.media) // 8)
+    def add(self, source: int, rows: Iterable[Digests]) -> None:
+        for identity, answer, media in rows:
+            self.sources.append(source)
+            self.identities += identity
+            self.answers += answer
+            self.media += media
+            self.media_ends.append(len(self.media) // 8)
+
+
+def digest_row(identity: bytes, answer: str, media: Iterable[Media]) -> Digests:
+    return identity, _digest(answer), b"".join(map(_digest, dict.fromkeys([item.identity for item in media])))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Writes, measures and scores each sample's oracle for `orarl data check`. It imports verl only for verl's scorers."""
 
 import asyncio
+import atexit
 import copy
 import functools
 import importlib
@@ -144,4 +145,9 @@ def _verl_scorer() -> Scorer:
     return default_compute_score
 
 
-_event_loop = functools.cache(asyncio.new_event_loop)
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, as in verl: a reward function may keep a client that is bound to it."""
+    loop = asyncio.new_event_loop()
+    atexit.register(loop.close)
+    return loop
