@@ -1,11 +1,11 @@
 # The paper's recipe for a video model of 4B, with its vision tower frozen, for one node of 8 GPUs. It has never run on
-# a GPU or on video. The model and the lengths are our choice. The data is Parquet in verl's layout, with a `videos`
-# column and one of orarl's tasks as `data_source`.
+# a GPU. The model and the lengths are our choice. The data comes from `orarl data prepare`.
 #
 #   python -m verl.trainer.main_ppo --config-dir recipes --config-name paper [KEY=VALUE ...]
 defaults:
   - ppo_trainer
   - orarl/paper
+  - orarl/tasks
   - _self_
 
 data:
@@ -13,10 +13,6 @@ data:
   val_files: ${oc.env:HOME}/data/video/val.parquet
   max_prompt_length: 16384
   max_response_length: 512
-
-reward:
-  custom_reward_function:
-    path: pkg://orarl
 
 actor_rollout_ref:
   model:

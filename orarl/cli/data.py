@@ -117,4 +117,6 @@ def _table(header: list[Any], rows: list[list[Any]]) -> Iterator[str]:
 
 def _show(lines: Sequence[str]) -> None:
     """Names from users' files stay text: a terminal would obey their control characters."""
-    print(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], "\n".join(lines)))
+    text = re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], "\n".join(lines))
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))

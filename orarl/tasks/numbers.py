@@ -13,6 +13,9 @@ UNSIGNED = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
 GROUPED = r"[1-9][0-9]{0,2}(?:,[0-9]{3})+(?![0-9])(?:\.[0-9]*)?"  # with thousands commas
 
 _DECIMAL_COMMA = re.compile(r"-?(?:0,[0-9]+|[0-9]+,(?:[0-9]{1,2}|[0-9]{4,}))")  # 1,250 could be either
+_BOTH_MARKS = re.compile(
+    r"(?P<whole>-?[0-9]{1,3}(?=(?P<mark>[,.\s']))(?:(?P=mark)[0-9]{3})+)(?!(?P=mark))[.,](?P<decimals>[0-9]+)"
+)
 _CLOCK = re.compile(r"(?:([0-9]{1,4}):(?=[0-5]?[0-9]:))?([0-9]{1,6}):([0-5]?[0-9](?:[.,][0-9]+)?)")
 _UNIT = re.compile(r"(?<=[0-9]) ?(?:s|secs?|seconds?)\Z", re.IGNORECASE)
 
@@ -29,8 +32,12 @@ def read_number(value: Any) -> float:
 
 
 def with_decimal_point(text: str) -> str:
-    """`2,5` as `2.5`. Any other text stays."""
-    return text.replace(",", ".") if "," in text and _DECIMAL_COMMA.fullmatch(text.strip()) else text
+    """`2,5` as `2.5`, and `1,200.5` or `1.200,5` as `1200.5`. Any other text stays."""
+    if "," in text and _DECIMAL_COMMA.fullmatch(text.strip()):
+        return text.replace(",", ".")
+    if match := _BOTH_MARKS.fullmatch(text.strip()):
+        return f"{match['whole'].replace(match['mark'], '')}.{match['decimals']}"
+    return text
 
 
 def read_seconds(value: Any) -> float:

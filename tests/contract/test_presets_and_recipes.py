@@ -1,5 +1,6 @@
 """Every preset and recipe, composed by Hydra and checked by verl and by us."""
 
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -10,8 +11,11 @@ from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass
 
 from orarl import OraRLConfig
+from orarl.data.layouts.detection import LAYOUTS
+from orarl.data.prepare.mixture_file import read_mixture
 from orarl.integrations.verl_plugin.doctor import compose_config
 from orarl.integrations.verl_plugin.preflight import check_config
+from orarl.tasks.registry import BUILT_IN
 from tests.conftest import ROOT
 from tests.verl_config import PRESETS, launch_arguments, verl_config
 
@@ -78,7 +82,7 @@ def test_a_recipe_s_launch_line_passes_overrides_through_and_has_the_paper_s_set
     actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
     assert (rollout.n, rollout.top_p, actor.optim.weight_decay) == (8, 0.85, 0)
     assert actor.ppo_mini_batch_size == config.data.train_batch_size
-    assert actor.freeze_vision_tower == recipe.startswith("paper")
+    assert actor.freeze_vision_tower == recipe.startswith(("paper", "temporal", "seven"))
     assert actor.optim.lr == (1e-6 if config.trainer.nnodes > 1 else 2e-6)
 
 
@@ -92,6 +96,17 @@ def test_a_recipe_of_opd_alone_samples_from_the_whole_distribution_in_one_update
     assert (objective.opd.weight, objective.opd.task_weight, roles.rollout.top_p) == (1, 0, 1)
     assert roles.actor.ppo_mini_batch_size == config.data.train_batch_size
     assert (objective.teacher.path == roles.model.path) == bool(objective.teacher.template) == (name == "self_teaching")
+
+
+def test_the_seven_task_mixture_is_valid_once_its_files_exist(tmp_path):
+    text = (ROOT / "recipes/mixtures/seven_tasks.yaml").read_text()
+    (tmp_path / "mixture.yaml").write_text(text)
+    for name in re.findall(r"(?:input|media_root): ([^\s,}]+(?:\(unc\)\.p)?)", text):
+        (tmp_path / name).mkdir(parents=True, exist_ok=True)
+    mixture = read_mixture([tmp_path / "mixture.yaml"], {})
+    tasks = {source.task or LAYOUTS[source.layout].task for source in mixture.sources}
+    assert tasks == BUILT_IN.keys() - {"math"}
+    assert (sum(source.quota for source in mixture.sources), mixture.held_out) == (100_032, 512)
 
 
 def test_the_trainer_composes_what_the_doctor_does_even_beside_a_folder_named_orarl(tmp_path):

@@ -24,6 +24,7 @@ sources:
   - input: sums.jsonl
     task: math
     quota: 10
+    fps: "2"
 benchmarks:
   - bench.jsonl
 """

@@ -22,7 +22,7 @@ MODULES = (
 WORLDS = [
     pytest.param(("gloo", 1), marks=pytest.mark.slow),
     ("gloo", 2),
-    ("gloo", 4),
+    pytest.param(("gloo", 4), marks=pytest.mark.slow),
     *(pytest.param(("nccl", count), marks=pytest.mark.gpu) for count in (1, 2, 4)),
 ]
 

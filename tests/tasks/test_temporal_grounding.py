@@ -69,6 +69,7 @@ def test_the_best_window_counts():
         ("0:03 \u2013 1:00", "3 to 60"),
         ("3s to 7.5 seconds", "3 to 7.5"),
         (["3,5", "7"], "3.5 to 7"),
+        (["1,200.25", "1.300,5"], "1200.25 to 1300.5"),
     ],
 )
 def test_an_oracle_loses_no_digit_and_scores_one(truth, oracle):

@@ -1,5 +1,6 @@
 """A mixture, from a YAML file or from flags. Flags count over the file's top level, and a source's keys over both."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -29,7 +30,7 @@ def read_mixture(inputs: Sequence[Path], flags: Mapping[str, Any]) -> Mixture:
     path, *others = inputs
     if others:
         raise OraRLError("A mixture file lists all the inputs itself, so give no other.")
-    content = _load(path)
+    content = _load(path) or {}
     try:
         settings = _read_keys(content, [key for key in (*MIXTURE_KEYS, *SOURCE_KEYS) if key != "input"], path.parent)
         listed = [_read_entries(key, settings.pop(key, []), path.parent) for key in ("sources", "benchmarks")]
@@ -73,6 +74,9 @@ def _read_keys(content: Any, known: Sequence[str], folder: Path) -> dict[str, An
             if isinstance(value, bool | list | dict):
                 raise OraRLError(f"{key} must be text.")
             value = folder / Path(str(value)).expanduser() if key in _PATH_KEYS else str(value)
+        elif isinstance(value, str):  # a number in quotes
+            with contextlib.suppress(ValueError):
+                value = int(value) if value.isdecimal() else float(value)
         if value is not None:
             settings[key] = value
     return settings

@@ -1,0 +1,24 @@
+# paper.yaml on temporal grounding, for one node of 8 GPUs. It has never run on a GPU. From Charades-STA:
+#
+#   orarl data prepare charades_sta_train.txt --media-root Charades_v1 --late-spans trim --held-out 512 \
+#       --out ~/data/temporal/train.parquet
+#   orarl data check ~/data/temporal/train.parquet --val ~/data/temporal/train.held_out.parquet \
+#       --tokenizer Qwen/Qwen3-VL-4B-Instruct --max-response-length 64
+#   python -m verl.trainer.main_ppo --config-dir recipes --config-name temporal_grounding [KEY=VALUE ...]
+defaults:
+  - paper
+  - _self_
+
+data:
+  train_files: ${oc.env:HOME}/data/temporal/train.parquet
+  val_files: ${oc.env:HOME}/data/temporal/train.held_out.parquet
+  filter_overlong_prompts: false  # it would decode every video before the first step
+  max_prompt_length: 10240  # a prepared video takes at most 8,192 tokens, and under 1,000 more for its timestamps
+  max_response_length: 64
+
+actor_rollout_ref:
+  actor:
+    ppo_max_token_len_per_gpu: 20608  # two rows of the full length
+
+trainer:
+  experiment_name: temporal_grounding_orarl
