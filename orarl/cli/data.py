@@ -44,7 +44,7 @@ def run_prepare(options: argparse.Namespace) -> int:
 
     check = ["orarl", "data", "check", str(outputs.train)]
     check += ["--val", str(outputs.held_out)] * ("held_out" in manifest["files"])
-    check += ["--reward", *registered] * (len(registered) == 1)
+    check += [word for path in registered for word in ("--register", path)]
     check += ["--skip-media"] * any("missing_media" in source["notes"] for source in manifest["sources"])
     _show([*_describe_manifest(manifest, outputs), f"Next: {shlex.join(check)} --tokenizer MODEL"])
     return 0
@@ -54,6 +54,8 @@ def run_check(options: argparse.Namespace) -> int:
     if options.max_response_length and not options.tokenizer:
         raise OraRLError("--max-response-length counts tokens, so it needs --tokenizer.")
     with contextlib.redirect_stdout(sys.stderr):  # a reward function may print
+        for path in options.register:
+            load_module(path)
         scorer = load_scorer(options.reward, options.reward_name) if options.reward else None
         length = None
         if options.tokenizer:
@@ -84,6 +86,8 @@ def _describe_manifest(manifest: Mapping[str, Any], outputs: Outputs) -> Iterato
             for kind, found in source[part].items():
                 yield f"  {found['rows']} {verb}, {kind.replace('_', ' ')}. For example, {found['examples'][0]}."
     yield ""
+    for source in manifest["benchmarks"]:
+        yield f"Compared with {source['input']}: {source['rows']} rows, {source['rows_with_media']} of them with media."
     for part, file in manifest["files"].items():
         yield f"Wrote {getattr(outputs, part)} ({file['rows']} rows)."
     yield f"Wrote {outputs.manifest}."

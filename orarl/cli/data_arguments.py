@@ -40,6 +40,7 @@ def _add_prepare(parser: argparse.ArgumentParser) -> None:
     add("--split", help="keep only the rows of this split")
     add("--name", help="each row's extra_info.source (default: the file's)")
     add("--boxes", metavar="UNIT", help="thousandths, fractions, pixels or pixels-xywh")
+    add("--option-numbers", metavar="from-0|from-1|text", help="how a number names the right option")
     add("--late-spans", metavar="keep|trim|drop", help="for spans past the clip's end (default: keep)")
 
     add = parser.add_argument_group("media").add_argument
@@ -69,6 +70,7 @@ def _add_check(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("the run's settings").add_argument
     add("--reward", metavar="FILE.py", help="its reward function (default: orarl's for its tasks, else verl's)")
+    add("--register", action="append", default=[], metavar="FILE.py", help="runs first, for the tasks it registers")
     add("--reward-name", default="compute_score", metavar="NAME", help="(default: %(default)s)")
     add("--reward-kwargs", type=json_object, default={}, metavar="JSON", help="further arguments of the function")
     add("--full-score", type=float, default=1.0, metavar="X", help="(default: %(default)s)")

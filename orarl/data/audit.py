@@ -13,7 +13,7 @@ from orarl.data.media import REMOTE, Media, Shape, measure
 from orarl.data.overlap import Prompts
 from orarl.data.prepared import FORMAT_KEY, LATE_BY
 from orarl.data.records import read_rows
-from orarl.data.samples import Keys, Sample, read_prompt
+from orarl.data.samples import Keys, Sample, declares_images, read_prompt
 from orarl.data.tally import Tally
 from orarl.data.text import show_progress
 from orarl.errors import OraRLError
@@ -75,7 +75,9 @@ class Audit:
                 for kind, reason in self._find_faults(entry, part, seen):
                     self._report(entry.sample, entry.where, kind, reason)
         unchecked = [f"{self._remote} media at URLs"] * bool(self._remote)
-        unchecked += ["the media files (--skip-media)"] * (not self._opens_media)
+        unchecked += ["the media files (--skip-media), so a missing one is a leak only under the same path"] * (
+            not self._opens_media
+        )
         unchecked += ["leaks into validation (give --val)"] * (not validation)
         tasks = {
             name: {part: counts.pop(part, 0) for part in (TRAIN, VALIDATION)} | {"faults": dict(sorted(counts.items()))}
@@ -86,7 +88,7 @@ class Audit:
 
     def _read(self, path: Path, part: str) -> Iterator[_Entry]:
         """The rows that verl can read, a batch at a time, so that threads can open their media."""
-        is_empty = True
+        is_empty, has_declared_images = True, declares_images(path)
         with show_progress(path) as progress, ThreadPoolExecutor(_THREADS) as threads:
             rows = read_rows(path, (), progress)
             while batch := list(itertools.islice(rows, _AT_ONCE)):
@@ -97,7 +99,8 @@ class Audit:
                     try:
                         if row.error:
                             raise OraRLError(row.error)
-                        entries.append(_Entry(where, row.value, *read_prompt(row.value, self._keys)))
+                        text, media = read_prompt(row.value, self._keys, has_declared_images)
+                        entries.append(_Entry(where, row.value, text, media))
                     except OraRLError as error:
                         self._report(row.value, where, "unreadable_row", str(error))
                 present = (
@@ -146,7 +149,8 @@ class Audit:
         if task is None or not task.needs_media:
             return
         with contextlib.suppress(ValueError):  # the judge reports that, unless the reward function reads another form
-            annotation = read_truth(task, (sample.get("reward_model") or {}).get("ground_truth"), extra)
+            truth = (sample.get("reward_model") or {}).get("ground_truth")
+            annotation = read_truth(task, truth, extra, sample.get("data_source"))
             outside = [x for x in task.coordinates(annotation) if not 0 <= x <= SCALE] if task.coordinates else []
             if outside and self._judge.scores_with_our_tasks(sample):
                 yield "box_outside_image", f"it has the coordinate {outside[0]:g}"

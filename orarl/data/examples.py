@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from orarl.data.media import Media, MediaFinder, embed, locate
-from orarl.data.records import Values
+from orarl.data.options import read_options
+from orarl.data.records import Values, as_list
 from orarl.errors import OraRLError, excerpt
-from orarl.tasks.formats import read_annotation, read_text_annotation
 from orarl.tasks.numbers import read_number, read_optional
-from orarl.tasks.video_qa import LETTERS, find_letter
+from orarl.tasks.video_qa import LETTERS
 
 QUESTION_FIELDS = ("problem", "question", "prompt", "query", "messages")
 ANSWER_FIELDS = ("answer", "ground_truth", "oracle_label", "oracle_labels", "solution")
@@ -19,7 +19,6 @@ IMAGE_FIELDS, VIDEO_FIELDS = ("images", "image", "image_path"), ("videos", "vide
 MARKER = re.compile("<(image|video|audio)>")
 
 _ANSWER_COLUMNS = ("start", "end"), ("start_time", "end_time"), ("x1", "y1", "x2", "y2")
-_OPTION_COLUMNS = [[f"{prefix}{letter}" for letter in LETTERS.lower()] for prefix in ("", "option_")]
 
 
 class Question(NamedTuple):
@@ -31,7 +30,7 @@ class Question(NamedTuple):
     video_fps: list[float | None]
 
 
-def read_question(values: Values, finder: MediaFinder) -> Question:
+def read_question(values: Values, finder: MediaFinder, task: str | None) -> Question:
     name = _first(values, QUESTION_FIELDS)
     if name is None:
         raise OraRLError(f"it has no question. Its fields are {', '.join(values)}; --field question=NAME names one")
@@ -43,7 +42,7 @@ def read_question(values: Values, finder: MediaFinder) -> Question:
         images, videos = images or inside["image"], videos or inside["video"]
     if not (isinstance(text, str) and (text := text.strip())):
         raise OraRLError(f"its `{name}` holds no question: {excerpt(values[name])}")
-    if options := _read_options(values):
+    if options := read_options(values, task):
         lines = [f"{letter}. {option}" for letter, option in zip(LETTERS, options, strict=False)]
         text = text if all(line in text for line in lines) else "\n".join([text, *lines])
     return Question(
@@ -56,7 +55,8 @@ def read_question(values: Values, finder: MediaFinder) -> Question:
     )
 
 
-def read_ground_truth(values: Values) -> Any:
+def read_ground_truth(values: Values, has_sizes: bool) -> Any:
+    """`has_sizes` says that the caller takes boxes as x, y, w, h."""
     if name := _first(values, ANSWER_FIELDS):
         return values[name]
     if "messages" in values and (answer := _read_turns(values["messages"])[0].get("assistant")):
@@ -66,25 +66,13 @@ def read_ground_truth(values: Values) -> Any:
             return [values[column] for column in columns]
     if all(column in values for column in "xywh"):
         x, y, width, height = (read_number(values[column]) for column in "xywh")
-        return [x, y, x + width, y + height]
+        return [x, y, width, height] if has_sizes else [x, y, x + width, y + height]
     raise OraRLError(f"it has no annotation. Its fields are {', '.join(values)}; --field answer=NAME names one")
-
-
-def choose_option(ground_truth: Any, options: Sequence[str]) -> str:
-    """The letter of the option that an annotation names, by its letter or its text."""
-    text = read_text_annotation(ground_truth)
-    texts = [option.casefold() for option in options]
-    if texts.count(text.casefold()) == 1 and not (len(text) == 1 and find_letter(text)):
-        return LETTERS[texts.index(text.casefold())]
-    if (letter := find_letter(text)) is None or letter not in LETTERS[: len(options)]:
-        hint = "; a number could count from 0 or from 1, so write the letter" * text.isdecimal()
-        raise OraRLError(f"{excerpt(ground_truth)} is none of its {len(options)} options{hint}")
-    return letter
 
 
 def identify(question: str, media: Iterable[Media] = (), task: str = "") -> bytes:
     """The same for prompts that differ only in case, spacing, markers or the names of their files."""
-    words = unicodedata.normalize("NFKC", MARKER.sub(" ", question)).casefold().split()
+    words = unicodedata.normalize("NFC", MARKER.sub(" ", question)).casefold().split()
     parts = [task, " ".join(words), *[item.identity for item in media]]
     return hashlib.blake2b("\0".join(parts).encode(errors="surrogatepass"), digest_size=16).digest()
 
@@ -96,16 +84,9 @@ def _first(values: Values, names: Sequence[str]) -> str | None:
     return None
 
 
-def _as_list(value: Any) -> list[Any]:
-    """A table's cell holds a list as text."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        value = read_annotation(value)
-    return value if isinstance(value, list) else [value]
-
-
 def _entries(values: Values, names: Sequence[str]) -> list[Any]:
     for name in names:
-        if name in values and (entries := _as_list(values[name])):
+        if name in values and (entries := as_list(values[name])):
             return entries
     return []
 
@@ -125,7 +106,7 @@ def _read_turns(messages: Any) -> tuple[dict[str, str], dict[str, list[Any]]]:
     """The first user's and system's turns and the last assistant's, and the media inside the first of these."""
     turns: dict[str, str] = {}
     media: dict[str, list[Any]] = {"image": [], "video": []}
-    for message in _as_list(messages):
+    for message in as_list(messages):
         if not (isinstance(message, dict) and isinstance(message.get("content"), str | list)):
             raise OraRLError(f"{excerpt(message)} is not a message with a `role` and a `content`")
         role, content = str(message.get("role")).lower(), message["content"]
@@ -142,29 +123,3 @@ def _read_part(part: Any, media: dict[str, list[Any]]) -> str:
         raise OraRLError(f"the part {excerpt(part)} of a message is neither text nor the user's image or video")
     media[part["type"]].append(part)
     return f"<{part['type']}>"
-
-
-def _read_options(values: Values) -> list[str]:
-    given = _as_list(values["options"]) if "options" in values else []
-    for columns in _OPTION_COLUMNS:
-        if not given and columns[0] in values and columns[1] in values:
-            given = [
-                values.get(column, "") for column in columns[: 1 + columns.index(_first(values, columns[::-1]) or "")]
-            ]
-    if not given:
-        return []
-    if len(given) == 1:
-        given = _split_options(given[0])
-    if not 2 <= len(given) <= len(LETTERS):
-        raise OraRLError(f"`options` must list 2 to {len(LETTERS)} options, not {excerpt(values['options'])}")
-    options = [str(option).strip() for option in given]
-    if all(len(option) > 1 and find_letter(option) == letter for option, letter in zip(options, LETTERS, strict=False)):
-        return [re.sub(r"^\(?.\s?[-\u2013).:]+\s*", "", option) for option in options]
-    return options
-
-
-def _split_options(options: Any) -> list[Any]:
-    """Given by letter, or on a line each."""
-    if isinstance(options, dict):
-        return [f"{letter}. {text}" for letter, text in sorted(options.items())]
-    return str(options).splitlines()

@@ -22,17 +22,17 @@ def read_json_rows(path: Path, progress: Progress | None = None) -> Iterator[Row
         scanner = _Scanner(path, file)
         while first := scanner.peek():
             line = scanner.line
-            if first == "[":
-                yield from _read_array(scanner)
-                continue
+            has_records = False
             try:
-                row = Row(line, f"line {line}", scanner.read_value())
+                for row in _read_array(scanner) if first == "[" else [Row(line, f"line {line}", scanner.read_value())]:
+                    has_records |= isinstance(row.value, dict)
+                    yield row
             except _Invalid as error:
-                if not has_lines:
+                if has_records or not has_lines:
                     raise
-                row = Row(line, error.place, None, error.reason)
-                scanner.skip_line()
-            yield row
+                yield Row(line, error.place, None, error.reason)
+                if scanner.line == line:
+                    scanner.skip_line()
 
 
 def _read_array(scanner: "_Scanner") -> Iterator[Row]:

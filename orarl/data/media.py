@@ -16,6 +16,7 @@ IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp")
 VIDEO_SUFFIXES = (".mp4", ".mkv", ".webm", ".avi", ".mov")
 REMOTE = ("http://", "https://")
 _EMBEDDED = "data:image"
+_SAMPLES, _SAMPLE_BYTES = 8, 16 << 10
 
 
 class Media(NamedTuple):
@@ -132,6 +133,24 @@ def file_digest(path: str | Path) -> str:
 
 
 _content = functools.lru_cache(4096)(file_digest)
+
+
+@functools.lru_cache(4096)
+def _sample_content(path: str, size: int) -> str:
+    digest = hashlib.blake2b(b"%d" % size)
+    try:
+        with open(path, "rb", buffering=0) as file:
+            for sample in range(_SAMPLES):
+                file.seek(sample * size // _SAMPLES)
+                digest.update(file.read(min(size // _SAMPLES + 1, _SAMPLE_BYTES)))
+    except OSError as error:
+        raise OraRLError(f"{path} cannot be read: {error.strerror}") from None
+    return digest.hexdigest()
+
+
+def fingerprint(media: Media) -> str:
+    """The same for copies of a file. It reads the size and evenly spaced samples, which in a small file are all."""
+    return _sample_content(media.identity, media.size) if media.size else media.identity
 
 
 def measure(media: Media, decodes: bool = False) -> Shape:

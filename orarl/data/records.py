@@ -8,6 +8,7 @@ from orarl.data.json_rows import read_json_rows
 from orarl.data.table_rows import field_name, read_csv_rows, read_parquet_rows
 from orarl.data.text import Progress, Row
 from orarl.errors import OraRLError, excerpt
+from orarl.tasks.formats import read_annotation
 
 Values = dict[str, Any]  # under the names that `field_name` gives, without empty cells
 
@@ -51,3 +52,10 @@ def read_values(row: Row) -> Values:
                 raise OraRLError(f"it has two fields named {key}")
             values[key] = value
     return values
+
+
+def as_list(value: Any) -> list[Any]:
+    """A table's cell holds a list as text."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        value = read_annotation(value)
+    return value if isinstance(value, list) else [value]

@@ -1,7 +1,11 @@
 """A row of any verl data set, read as verl reads it, but without opening its media."""
 
+import contextlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
+
+import pyarrow.parquet
 
 from orarl.data.examples import MARKER
 from orarl.data.media import Media, embed, locate
@@ -18,7 +22,14 @@ class Keys(NamedTuple):
     video: str = "videos"
 
 
-def read_prompt(sample: Any, keys: Keys) -> tuple[str, list[Media]]:
+def declares_images(path: Path) -> bool:
+    """Whether `datasets` will open the file's entries of `bytes` and `path` itself, before verl sees them."""
+    with contextlib.suppress(OSError, ValueError):  # not Parquet
+        return b'"Image"' in (pyarrow.parquet.read_schema(path).metadata or {}).get(b"huggingface", b"")
+    return False
+
+
+def read_prompt(sample: Any, keys: Keys, has_declared_images: bool) -> tuple[str, list[Media]]:
     """The text of all its messages, and its media. Raises where verl would."""
     messages = sample.get(keys.prompt) if isinstance(sample, dict) else None
     if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
@@ -32,10 +43,8 @@ def read_prompt(sample: Any, keys: Keys) -> tuple[str, list[Media]]:
         if any(columns.values()) and markers.count(kind) != len(entries):
             raise OraRLError(f"it has {markers.count(kind)} <{kind}> marker(s) for {len(entries)} {kind}(s)")
         for entry in entries:
-            if isinstance(entry, dict) and (
-                nulls := [k for k, v in entry.items() if v is None and k not in ("bytes", "path")]
-            ):
-                raise OraRLError(f"a {kind}'s `{nulls[0]}` is null, which qwen-vl-utils takes for a value")
+            if isinstance(entry, dict) and not (kind == "image" and has_declared_images):
+                _check_entry(kind, entry)
             parts.append({"type": kind, **(entry if isinstance(entry, dict) else {kind: entry})})
     for message in messages:
         parts += [{"text": message["content"]}] if isinstance(message["content"], str) else message["content"]
@@ -55,6 +64,13 @@ def find_media(parts: list[dict[str, Any]]) -> list[Media]:
                 raise OraRLError(f"{excerpt(part)} holds no path of a file")
             found += [locate(item, is_video=kind == "video" and item is name) for item in names]
     return found
+
+
+def _check_entry(kind: str, entry: Mapping[str, Any]) -> None:
+    if nulls := [key for key, value in entry.items() if value is None and key != "path"]:
+        raise OraRLError(f"the `{nulls[0]}` of its {kind} is null, which verl or qwen-vl-utils takes for a value")
+    if not entry.keys() & {kind, "bytes"}:
+        raise OraRLError(f"verl looks for the path of {excerpt(entry)} under `{kind}`")
 
 
 def _is_message(message: Any) -> bool:

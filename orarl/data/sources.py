@@ -10,6 +10,7 @@ from orarl.errors import OraRLError, excerpt, suggest
 
 MIN_PIXELS = 4096  # what qwen-vl-utils scales a tiny image up to
 MISSING_MEDIA, LATE_SPANS = ("stop", "keep", "drop"), ("keep", "trim", "drop")
+OPTION_NUMBERS = "from-0", "from-1", "text"
 
 
 class NeedsSetting(OraRLError):
@@ -27,6 +28,7 @@ class Source:
     media_root: Path | None = None
     missing_media: str = "stop"
     boxes: str | None = None
+    option_numbers: str | None = None
     late_spans: str = "keep"
     quota: int | None = None
     fps: float | None = None
@@ -35,8 +37,9 @@ class Source:
     image_pixels: int = 1024 * 32 * 32
 
     def __post_init__(self) -> None:
-        for key, choices in (("missing_media", MISSING_MEDIA), ("late_spans", LATE_SPANS), ("boxes", UNITS)):
-            if (value := getattr(self, key)) not in choices and not (key == "boxes" and value is None):
+        open_choices = {"boxes": UNITS, "option_numbers": OPTION_NUMBERS}
+        for key, choices in {"missing_media": MISSING_MEDIA, "late_spans": LATE_SPANS, **open_choices}.items():
+            if (value := getattr(self, key)) not in choices and not (key in open_choices and value is None):
                 raise OraRLError(f"{key} cannot be {excerpt(value)}. {suggest(str(value), choices)}")
         for key, least in (("max_frames", 2), ("frame_pixels", MIN_PIXELS), ("image_pixels", MIN_PIXELS)):
             _check_count(key, getattr(self, key), least)

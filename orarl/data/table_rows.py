@@ -33,6 +33,8 @@ def read_csv_rows(path: Path, columns: Collection[str], progress: Progress | Non
 
         is_spaced = any(name.startswith(" ") for name in header[1:])  # as in `prompt, response`
         lines = itertools.chain(first[above:], lines)
+        if delimiter == "\t":
+            lines = _quote_plain_lines(lines, len(names) - 1)
         rows, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True), above + 1
         try:
             for row in rows:
@@ -45,6 +47,28 @@ def read_csv_rows(path: Path, columns: Collection[str], progress: Progress | Non
                 line = above + rows.line_num + 1
         except csv.Error as error:
             raise OraRLError(f"{path}, line {line} is not valid CSV: {error}.") from None
+
+
+def _quote_plain_lines(lines: Iterator[str], tabs: int) -> Iterator[str]:
+    """Spreadsheets quote a TSV's cells, and scripts do not. In a whole row that is not valid so, quotes are text."""
+    is_in_cell = False
+    for line, following in itertools.pairwise(itertools.chain(lines, [""])):
+        if is_in_cell:
+            is_in_cell = line.count('"') % 2 == 0
+        elif '"' in line and not _is_valid_tsv(line):
+            goes_on = _is_valid_tsv(line.rstrip("\n") + '"') and following and following.count("\t") != tabs
+            if line.count("\t") == tabs and not goes_on:
+                line = "\t".join('"' + cell.replace('"', '""') + '"' for cell in line.rstrip("\n").split("\t")) + "\n"
+            else:
+                is_in_cell = True
+        yield line
+
+
+def _is_valid_tsv(line: str) -> bool:
+    try:
+        return bool(list(csv.reader([line], delimiter="\t", strict=True)))
+    except csv.Error:
+        return False
 
 
 def _find_header(path: Path, lines: list[str], columns: Collection[str]) -> tuple[int, str, list[str]]:

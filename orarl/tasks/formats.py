@@ -76,7 +76,7 @@ def read_annotation(ground_truth: Any) -> Any:
         return plain(ground_truth)
     text = unwrap(ground_truth)
     if (value := read_strict_json(text)) is not None:
-        return value
+        return plain(value) if "null" in text else value
     if text.startswith(("[", "(", "{")):
         with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             return plain(ast.literal_eval(text))  # reads literals, and runs nothing

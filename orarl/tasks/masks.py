@@ -72,16 +72,16 @@ def read_masks(extra_info: Extra) -> Masks | None:
     if not isinstance(output, dict):
         raise OraRLError(f"segmentation_output is {excerpt(given)}, and not COCO RLE")
     value = output if "counts" in output else next((output[key] for key in _KEYS if key in output), None)
+    order = output["frames"] if isinstance(output.get("frames"), list) else None
     if isinstance(value, list):
-        value = dict(zip(map(str, output.get("frames") or range(len(value))), value, strict=True))
+        value = dict(zip(map(str, order or range(len(value))), value, strict=True))
     if not (isinstance(value, dict) and value):
         raise OraRLError(f"segmentation_output has no COCO RLE, directly or under {', '.join(_KEYS)}")
     if "counts" in value:
         return Masks([(0, _read_mask(value))], None, None)
 
     by_number = {_frame_number(key): rle and _read_mask(rle) for key, rle in value.items()}
-    order = output.get("frames")
-    numbers = [_frame_number(key) for key in order] if isinstance(order, list) and order else sorted(by_number)
+    numbers = [_frame_number(key) for key in order] if order else sorted(by_number)
     videos = read_annotation(extra_info.get("videos"))
     video = videos[0] if isinstance(videos, list) and videos and isinstance(videos[0], dict) else {}
     fps = read_optional(extra_info.get("fps")) or read_optional(video.get("fps"))

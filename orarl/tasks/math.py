@@ -13,15 +13,19 @@ from orarl.tasks.task import Extra, Task
 _HASHES, _BOXED = "####", r"\boxed{"
 _LONGER_BY = 1000  # characters: an answer that much longer than the truth is wrong, unread
 
-_BRACES = re.compile(r"\\boxed\s?\{|\\.|[{}]")
+_BRACES = re.compile(r"\\(?:boxed|fbox)\s?\{|\\boxed [^\s${}\\]{1,99}|\\.|[{}]")
+_BOX = re.compile(r"\\boxed|\\fbox")
 _DECIMAL = rf"(?:{GROUPED}|{UNSIGNED}(?:e[-+]?[0-9]{{1,3}})?)"
 _VALUES = (
     re.compile(rf"([-+]?)({_DECIMAL})(?:/({_DECIMAL}))?\.?"),
     re.compile(rf"([-+]?)\\[dt]?frac\{{(-?{_DECIMAL})\}}\{{({_DECIMAL})\}}\.?"),
 )
-_DECORATION = re.compile(r"\\?[$%]|\\[!,;]|\*\*|[\u20ac\u00a3]")
+_DECORATION = re.compile(r"\\?[$%]|\\[!,;]|\A[ $]*\*\*|\*\*(?=[ .%$]*\Z)|[\u20ac\u00a3]")
 _NUMBER_FIRST = re.compile(r"[-+$.\\* ]{0,4}[0-9]")
-_UNIT_WORDS = re.compile(r"(?<=[0-9])(?: [A-Za-z]{3,30}){1,4}\.?\Z")
+_CHANGE_A_VALUE = "hundred|thousand|[a-z]+illion|dozen|lakh|crore|squared|cubed|factorial|times|plus|minus|but|not|and"
+_UNIT_WORDS = re.compile(rf"(?<=[0-9])(?: (?!(?:{_CHANGE_A_VALUE})(?:s|ths?)?\b)[a-z]{{3,30}}){{1,3}}\.?\Z", re.I)
+_HEADING = re.compile(r"[A-Za-z]{3}[A-Za-z :!.']*")
+_SENTENCE = re.compile(r"(?<![\\\w])(?:[A-Za-z]{2,30}[,:]? ){3}[^0-9]{0,99}[0-9]")
 
 
 class Marked(NamedTuple):
@@ -40,14 +44,17 @@ def parse(ground_truth: Any, extra_info: Extra) -> Solution:
     text = read_text_annotation(ground_truth)
     marked = find_answer(text)
     answer = text if marked is None else marked.answer
+    is_prose = marked is None and r"\text" not in text and _SENTENCE.search(text)
     is_worked = marked is not None and bool((text[: marked.start] + text[marked.end :]).strip("$. \n"))
     if not is_worked:
         working = extra_info.get("solution")
         text = working.strip() if isinstance(working, str) and working.strip() != text else ""
         if find_answer(text) is None:
             text = f"{text}\n{_BOXED}{answer}}}".lstrip()
-    if not answer or answer in ("inf", "-inf") or find_answer(text) is None:
-        raise OraRLError(f"{excerpt(ground_truth)} is neither a final answer nor a solution that marks one")
+    if is_prose or not answer or answer in ("inf", "-inf") or find_answer(text) is None:
+        raise OraRLError(
+            f"{excerpt(ground_truth)} is neither a final answer nor a solution that ends in `#### N` or a box"
+        )
     if _value(answer) is None:
         symbolic.require()
     if not score(text, solution := Solution(text, answer)):
@@ -79,7 +86,10 @@ def instruction(truth: Solution) -> str:
 
 def find_answer(text: str) -> Marked | None:
     """The `#### N`, `\\boxed{...}` or answer tag that begins last."""
-    return max(filter(None, (_last_hashes(text), _last_box(text), _last_tag(text))), default=None)
+    hashes, others = _last_hashes(text), list(filter(None, (_last_box(text), _last_tag(text))))
+    if hashes is None or (others and _HEADING.fullmatch(hashes.answer)):
+        return max(others, default=None)
+    return max([hashes, *others])
 
 
 def _last_hashes(text: str) -> Marked | None:
@@ -95,18 +105,20 @@ def _last_hashes(text: str) -> Marked | None:
 
 
 def _last_box(text: str) -> Marked | None:
-    if (first := text.find(r"\boxed")) < 0:
+    if not (first := _BOX.search(text)):
         return None
     opened: list[re.Match[str]] = []
-    last = (-1, 0, 0)
-    for match in _BRACES.finditer(text, first):
+    last = (-1, 0, 0, 0)
+    for match in _BRACES.finditer(text, first.start()):
         if match[0] == "}":
             if opened and (opening := opened.pop())[0] != "{":
-                last = max(last, (opening.start(), opening.end(), match.start()))
+                last = max(last, (opening.start(), opening.end(), match.start(), match.end()))
         elif match[0][-1] == "{" and match[0] != r"\{":
             opened.append(match)
-    start, inside, end = last
-    return None if start < 0 else Marked(start, end + 1, text[inside:end].strip())
+        elif len(match[0]) > 2:  # as in `\boxed 2`
+            last = (match.start(), match.start() + len(_BOXED), match.end(), match.end())
+    start, inside, inside_end, end = last
+    return None if start < 0 else Marked(start, end, text[inside:inside_end].strip())
 
 
 def _last_tag(text: str) -> Marked | None:

@@ -75,7 +75,7 @@ def compute_score(
     """Score a response. An unusable annotation scores 0, with a warning and `annotation_ok` at 0."""
     task = _find(data_source, extra_info or {})
     try:
-        annotation = read_truth(task, ground_truth, extra_info or {})
+        annotation = read_truth(task, ground_truth, extra_info or {}, data_source)
     except ValueError as error:
         warnings.warn(f"Every response scores 0 on an unusable {data_source} annotation: {error}", stacklevel=2)
         return {"score": 0.0, "annotation_ok": 0.0}
@@ -86,15 +86,17 @@ def oracle_text(data_source: str, ground_truth: Any, extra_info: Mapping[str, An
     """The annotation written as a response. An unusable one has no oracle, and gives the empty string."""
     task = _find(data_source, extra_info or {})
     try:
-        annotation = read_truth(task, ground_truth, extra_info or {})
+        annotation = read_truth(task, ground_truth, extra_info or {}, data_source)
     except ValueError as error:
         warnings.warn(f"An unusable {data_source} annotation has no oracle: {error}", stacklevel=2)
         return ""
     return task.oracle(annotation)
 
 
-def read_truth(task: Task, ground_truth: Any, extra_info: Extra) -> Any:
-    """The annotation; ValueError for an unusable one."""
+def read_truth(task: Task, ground_truth: Any, extra_info: Extra, name: Any) -> Any:
+    """The annotation; ValueError for an unusable one. `name` is what the row calls its task, and may be a subtype."""
+    if task is spatial_intelligence.TASK:
+        extra_info = {**extra_info, "data_source": name}
     if "orarl_format" in extra_info and (record := extra_info.get(RECORD)):
         fields = json.loads(record)
         ground_truth, extra_info = fields.pop("ground_truth"), {**extra_info, **fields}

@@ -62,7 +62,7 @@ def instruction(truth: Truth) -> str:
 
 
 def _is_numeric_subtype(extra_info: Extra) -> bool | None:
-    for field in ("problem_type", "question_type"):
+    for field in ("problem_type", "question_type", "data_source"):
         name = normalise(str(extra_info.get(field)))
         if name in _NUMERIC_SUBTYPES or name in _LETTER_SUBTYPES or name.startswith(DIRECTION):
             return name in _NUMERIC_SUBTYPES

@@ -87,6 +87,15 @@ def test_images_may_be_embedded_or_frames_and_boxes_must_be_thousandths(check):
     assert faults(check(file)) == {"media_missing": ["t.jsonl, line 2"], "unreadable_row": ["t.jsonl, line 3"]}
 
 
+def test_an_image_s_bare_path_entry_needs_the_feature_of_datasets(check):
+    import datasets
+
+    rows = [row("mc", "<image>", "A") | {"images": [{"bytes": None, "path": str(write_image(Path("a.png")))}]}]
+    assert faults(check(table("t.parquet", rows))) == {"unreadable_row": ["t.parquet, row 1"]}
+    datasets.Dataset.from_list(rows).cast_column("images", datasets.List(datasets.Image())).to_parquet("t.parquet")
+    assert check("t.parquet")["ok"]
+
+
 def test_the_user_s_reward_function_scores_the_oracles(check):
     Path("reward.py").write_text(REWARD)
     file = table("t.parquet", [row("video_qa", truth, truth) for truth in ("1", "2", "0")])

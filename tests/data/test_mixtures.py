@@ -10,7 +10,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orarl.data.media import Media
 from orarl.data.prepare.selection import Candidates, Fate, digest_row, select
 from tests.annotated import write_records
 
@@ -96,6 +95,29 @@ def test_other_processes_give_the_same_rows_and_errors(prepare, refused, mixture
     assert "spans.jsonl, line 20: there is no file" in refused(mixture)
 
 
+@pytest.mark.parametrize("size", [1, 100_000])
+def test_copies_of_a_file_are_held_out_together(prepare, check, size):
+    for number in range(12):
+        Path(f"{number}.mp4").write_text(f"video {number // 2}" * size)
+    rows = [{"query": f"q{number}", "answer": [1, 2], "video": f"{number}.mp4"} for number in range(12)]
+    prepared = prepare(write_records(Path("a.jsonl"), rows), "--task", "temporal", "--held-out", 6)
+    assert (len(prepared.rows), len(prepared.held_out)) == (6, 6)
+    assert check(prepared.path, "--val", "out/train.held_out.parquet", "--skip-media")["ok"]
+
+
+def test_a_benchmark_takes_the_named_columns_and_one_that_cannot_overlap_is_refused(prepare, refused):
+    Path("test").mkdir()
+    Path("train.csv").write_text("clip,caption,answer\na.mp4,one,1-2\nb.mp4,two,1-2")
+    Path("test/same.csv").write_text("clip,question\na.mp4,other")
+    Path("other.csv").write_text("movie,question\na.mp4,other")
+    flags = "train.csv", "--task=temporal", "--missing-media=keep", "--field=video=clip", "--field=question=caption"
+    assert "Give them one --media-root" in refused(*flags, "--benchmark", "test/same.csv")
+    prepared = prepare(*flags, "--benchmark", "test/same.csv", "--media-root", "clips")
+    assert prepared.reasons["line 2"].startswith("benchmark")
+    assert "Compared with test/same.csv: 1 rows, 1 of them with media" in prepared.printed
+    assert "other.csv names no image or video" in refused(*flags, "--benchmark", "other.csv")
+
+
 def test_a_shortfall_fails_unless_allowed_and_leaves_the_earlier_output(prepare, refused, mixture):
     prepare(mixture)
     before = outputs()
@@ -125,6 +147,7 @@ def test_neither_an_input_nor_a_stranger_s_file_is_replaced(prepare, refused, mi
     assert "would replace the input link.parquet" in refused("link.parquet")
     Path("theirs.manifest.json").write_text("{}")
     assert "orarl did not write it" in refused(mixture, out="theirs.parquet")
+    assert "kept for the held-out rows" in refused(mixture, out="out/train.held_out.parquet")
     assert "must end in .parquet" in refused(mixture, out="folder")
 
 
@@ -160,7 +183,7 @@ def test_a_selection_keeps_its_bounds_and_shares_no_media(rows, cap, quota, held
     candidates = Candidates()
     for source, question, files in rows:
         identity = hashlib.md5(f"{question}{sorted(files)}".encode()).digest()
-        candidates.add(source, [digest_row(identity, "", [Media(name, name, 1, True) for name in sorted(files)])])
+        candidates.add(source, [digest_row(identity, "", sorted(files))])
     fates = select(candidates, [quota, None], held_out, cap, seed=0).fates
     train, held = (list(itertools.compress(rows, fates == fate)) for fate in (Fate.TRAIN, Fate.HELD_OUT))
     uses = [Counter(name for *_, files in part for name in files) for part in (train, held)]

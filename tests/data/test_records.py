@@ -163,6 +163,7 @@ def test_a_record_without_a_task_or_media_stops_with_the_flag(refused, prepare):
         ({"options": '["x", "a cat"]'}, "A cat"),
         ({"options": {"A": "x", "B": "a cat"}}, "(b)"),
         ({"options": "A. x\nB. a cat"}, "B. a cat"),
+        ({"choices": ["x", "a cat"]}, "B"),
         ({"A": "x", "B": "a cat"}, "b"),
     ],
 )
@@ -171,7 +172,59 @@ def test_options_join_the_question(prepare, options, answer):
     prepared = prepare(records(good, good | {"answer": "C"}, good | {"answer": 1}), *KEEP)
     assert (prepared.rows[0]["extra_info"]["question"], prepared.truths) == ("What?\nA. x\nB. a cat", ["B"])
     assert "none of its 2 options" in prepared.reasons["line 2"]
-    assert "from 0 or from 1" in prepared.reasons["line 3"]
+    assert "--option-numbers from-0, from-1 or text" in prepared.reasons["line 3"]
+
+
+def test_a_number_that_may_be_an_option_or_its_place_needs_the_flag(prepare, refused):
+    file = records({"task": "mc", "question": "How many?", "video": "a.mp4", "options": "[2, 3, 0.5]", "answer": 2})
+    assert "line 1: its answer 2 could be an option's text or its place" in refused(file, *KEEP)
+    for meaning, letter in {"text": "A", "from-1": "B", "from-0": "C"}.items():
+        prepared = prepare(file, *KEEP, "--option-numbers", meaning)
+        assert (prepared.rows[0]["extra_info"]["question"], prepared.truths) == (
+            "How many?\nA. 2\nB. 3\nC. 0.5",
+            [letter],
+        )
+
+
+def test_absent_options_are_reported_and_a_sum_s_terms_are_none(prepare, refused):
+    file = records({"task": "mc", "question": "What?", "video": "a.mp4", "candidates": ["x", "y"], "answer": "B"})
+    assert "1 kept, no options" in prepare(file, *KEEP).printed
+    assert "no options" not in prepare(file, *KEEP, "--field", "options=candidates").printed
+    assert "the column candidate, which no row of a.jsonl has" in refused(file, *KEEP, "--field", "options=candidate")
+    sums = [{"question": question, "a": 2, "b": 3, "answer": 8} for question in ("2\u00b3?", "23?")]
+    assert [row["extra_info"]["question"] for row in prepare(records(*sums), "--task", "math").rows] == [
+        "2\u00b3?",
+        "23?",
+    ]
+
+
+def test_a_box_s_width_is_not_the_image_s(prepare):
+    write_image(Path("a.png"), 200, 100)
+    file = write("a.csv", "question,image,x,y,width,height\na,a.png,20,10,80,40")
+    flags = "--task", "rec", "--boxes", "pixels", "--field", "w=width", "--field", "h=height"
+    assert prepare(file, *flags).truths == ["[100, 100, 500, 500]"]
+
+
+def test_a_tsv_may_quote_its_cells_or_hold_quotes_as_text(prepare):
+    questions = ['"Stop" he says', '"open', 'a 5" disk', "two\nlines", '"last']
+    lines = [f'{n}\t"{text}"' if "\n" in text else f"{n}\t{text}" for n, text in enumerate(questions)]
+    prepared = prepare(write("a.tsv", "\n".join(["answer\tquestion", *lines])), "--task", "math")
+    assert [row["extra_info"]["question"] for row in prepared.rows] == questions
+    assert prepared.rows[-1]["extra_info"]["origin"] == "a.tsv, line 7"
+
+
+@pytest.mark.parametrize("line", ["[INFO] saved", "[1, 2"])
+def test_a_broken_line_that_begins_like_an_array_costs_no_other_line(prepare, line):
+    prepared = prepare(write("a.jsonl", f"{line}\n{LINES}"), *SPANS)
+    assert (len(prepared.rows), {entry["line"] for entry in prepared.left_out}) == (2, {1})
+
+
+def test_prepared_data_prepared_again_is_the_same(prepare):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "When?"}]
+    [first] = prepare(records({"messages": messages, "video": "a.mp4", "answer": [1, 2]}), *SPANS, out="a.parquet").rows
+    [again] = prepare("a.parquet", *KEEP).rows
+    again["extra_info"]["origin"] = first["extra_info"]["origin"]
+    assert again == first
 
 
 @pytest.mark.parametrize(
@@ -180,6 +233,7 @@ def test_options_join_the_question(prepare, options, answer):
         ({"answer": [20, 10, 100, 50]}, "pixels"),
         ({"answer": "(20,10),(100,50)"}, "pixels"),
         ({"x": 20, "y": 10, "w": 80, "h": 40}, "pixels"),
+        ({"x": 20, "y": 10, "w": 80, "h": 40}, "pixels-xywh"),
         ({"answer": {"bbox": [40, 20, 160, 80]}, "width": "400", "height": 200}, "pixels-xywh"),
         ({"x1": 0.1, "y1": 0.1, "x2": 0.5, "y2": 0.5}, "fractions"),
         ({"answer": [100, 100, 500, 500]}, "thousandths"),
@@ -247,6 +301,9 @@ register_task("range", parse=lambda truth, extra: truth["low"] + extra["step"], 
     assert row["prompt"][0]["content"] == "Next?\nCount."
     assert oracle_text("range", row["reward_model"]["ground_truth"], row["extra_info"]) == "5"
     assert check(prepared.path, "--reward", "mine.py")["ok"]
+    TASKS.pop("range")
+    assert "Next: orarl data check out/train.parquet --register mine.py" in prepared.printed
+    assert check(prepared.path, "--register", "mine.py")["ok"]
 
 
 def test_control_characters_from_a_file_do_not_reach_the_terminal(prepare):

@@ -24,6 +24,9 @@ def score(response, truth):
         (r"<answer>\boxed{4}</answer>", 4, 1),
         ("\\boxed{4}\n#### Check\nIt holds.", 4, 1),
         (r"\boxed{4} and \boxed{5", 4, 1),
+        ("\\boxed{5}\n#### Done", 5, 1),
+        (r"so $\boxed 2$.", r"It is \fbox{2}", 1),
+        ("#### **18**.", 18, 1),
         ("4", 4, 0),
         (r"\boxed{0.3333333}", "1/3", 0),
         (r"\boxed{9007199254740993}", "9007199254740992", 0),
@@ -50,7 +53,8 @@ def test_the_oracle_is_the_worked_solution_or_else_the_boxed_answer(truth, extra
 
 
 @pytest.mark.parametrize(
-    ("truth", "extra"), [("", {}), ("{4", {}), (r"so \boxed{}", {}), ("4", {"solution": "#### 5"})]
+    ("truth", "extra"),
+    [("", {}), ("{4", {}), (r"so \boxed{}", {}), ("4", {"solution": "#### 5"}), ("So the answer is 5", {})],
 )
 def test_an_annotation_that_cannot_score_is_unusable(truth, extra):
     with pytest.warns(UserWarning, match="unusable"):
@@ -73,6 +77,11 @@ def test_symbolic_answers_are_compared_from_threads():
     with ThreadPoolExecutor(4) as threads:
         scores = threads.map(lambda case: score(rf"\boxed{{{case[0]}}}", case[1]), cases)
     assert dict(zip(cases, scores, strict=True)) == cases
+
+
+@pytest.mark.parametrize(("response", "truth"), [("5 million", 5), ("18 but maybe nineteen", 18), ("2**3", 23)])
+def test_words_and_marks_that_change_a_number_are_not_dropped(response, truth):
+    assert score(f"#### {response}", truth) == 0
 
 
 def test_an_endless_answer_is_stopped_and_code_is_not_run(tmp_path, monkeypatch):

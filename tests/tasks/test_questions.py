@@ -64,3 +64,7 @@ def test_a_quantity_is_one_plain_decimal_and_0_needs_0():
 def test_an_annotation_against_its_subtype_s_rule_is_unusable(truth, extra):
     with pytest.warns(UserWarning, match="unusable"):
         assert oracle_text(SPATIAL, truth, extra) == ""
+
+
+def test_a_subtype_may_be_the_data_source():
+    assert compute_score("object_counting", "<answer>3</answer>", "about 3")["score"] == 1

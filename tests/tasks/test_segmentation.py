@@ -110,3 +110,10 @@ def test_without_pycocotools_a_mask_is_an_error_and_no_score_of_0(monkeypatch):
     assert score({}) == 1
     with pytest.raises(ImportError, match=r"pip install '.\[masks\]'"):
         score({}, segmentation_output=mask)
+
+
+def test_masks_as_json_text_may_have_nulls_and_a_count_of_frames():
+    truth = {"boxes": [0, 0, 1000, 1000], "positive_points": [[5, 5]] * 3, "negative_points": [[2500, 5]] * 3}
+    output = '{"segmentation_rle": null, "frames": 1, "masks": [{"size": [10, 10], "counts": [0, 100]}]}'
+    response = f"<answer>{json.dumps(truth)}</answer>"
+    assert compute_score("segmentation", response, truth, {"segmentation_output": output})["score"] == 1

@@ -3,7 +3,7 @@
 from typing import Any
 
 from orarl.data.layouts.layout import Layout
-from orarl.data.records import Values
+from orarl.data.records import Values, as_list
 from orarl.errors import OraRLError, excerpt
 from orarl.tasks.numbers import read_number
 from orarl.tasks.video_qa import LETTERS
@@ -42,10 +42,13 @@ def _verl(values: Values) -> Values:
     extra_info, reward_model = values.get("extra_info") or {}, values.get("reward_model")
     if not (isinstance(extra_info, dict) and isinstance(reward_model, dict)):
         raise OraRLError("its `reward_model` or its `extra_info` is not an object")
-    source = values.get("data_source")
+    source, question = values.get("data_source"), extra_info.get("question")
+    if question is not None:  # without the instruction of another reward function
+        turns = (turn for turn in as_list(values.get("prompt")) if isinstance(turn, dict))
+        question = [*(turn for turn in turns if turn.get("role") == "system"), {"role": "user", "content": question}]
     return _with(
         _with({}, **extra_info) | values,
-        problem=extra_info.get("question"),  # without the instruction of another reward function
+        problem=question,
         answer=reward_model.get("ground_truth"),
         solution=extra_info.get("solution") or extra_info.get("answer"),
         task="math" if source == "openai/gsm8k" else source,

@@ -4,18 +4,17 @@ import functools
 from typing import Any
 
 from orarl.data import boxes
-from orarl.data.examples import Question, choose_option
+from orarl.data.examples import Question
 from orarl.data.media import Shape, measure
 from orarl.data.prepare.reading import LeftOut
 from orarl.data.prepared import LATE_BY
 from orarl.data.records import Values
 from orarl.data.sources import NeedsSetting, Source
 from orarl.errors import OraRLError
-from orarl.tasks import spatial_grounding, spatial_intelligence, temporal_grounding, video_qa
+from orarl.tasks import spatial_grounding, temporal_grounding
 from orarl.tasks.formats import read_annotation
 from orarl.tasks.geometry import SCALE
 from orarl.tasks.numbers import read_optional
-from orarl.tasks.registry import read_truth
 from orarl.tasks.task import Extra, Task
 
 _SAY_UNIT = f"Say what its boxes are in: --boxes {', '.join(boxes.UNITS[:-1])} or {boxes.UNITS[-1]}."
@@ -23,14 +22,12 @@ _SAY_UNIT = f"Say what its boxes are in: --boxes {', '.join(boxes.UNITS[:-1])} o
 _measure = functools.lru_cache(1024)(measure)
 
 
-def parse(task: Task, truth: Any, extra: Extra, values: Values, question: Question, unit: str | None) -> Any:
-    if question.options and task in (video_qa.TASK, spatial_intelligence.TASK):
-        truth = choose_option(truth, question.options)
-    if task.coordinates is not None and unit not in (None, boxes.THOUSANDTHS):
-        value = spatial_grounding.find_box(truth) if task is spatial_grounding.TASK else read_annotation(truth)
-        width, height = (1, 1) if unit == boxes.FRACTIONS else _size(values, question)
-        truth = boxes.rescale(value, width, height, unit == boxes.PIXELS_XYWH)
-    return read_truth(task, truth, extra)
+def in_thousandths(task: Task, truth: Any, values: Values, question: Question, unit: str | None) -> Any:
+    if task.coordinates is None or unit in (None, boxes.THOUSANDTHS):
+        return truth
+    value = spatial_grounding.find_box(truth) if task is spatial_grounding.TASK else read_annotation(truth)
+    width, height = (1, 1) if unit == boxes.FRACTIONS else _size(values, question)
+    return boxes.rescale(value, width, height, unit == boxes.PIXELS_XYWH)
 
 
 def check_coordinates(numbers: list[float], unit: str | None, is_published: bool) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from orarl.data.media import fingerprint
 from orarl.data.overlap import Prompts
 from orarl.data.prepare.conversion import Converter
 from orarl.data.prepare.parallel import map_in_order
@@ -26,8 +27,11 @@ class Batch(NamedTuple):
     left_out: list[tuple[int, str, str, str]]  # each one's line, place, kind and reason
 
 
-def convert_source(converter: Converter, benchmarks: Prompts, first_index: int, progress: Progress) -> Iterator[Batch]:
-    convert = functools.partial(_convert, converter, benchmarks)
+def convert_source(
+    converter: Converter, benchmarks: Prompts, finds_copies: bool, first_index: int, progress: Progress
+) -> Iterator[Batch]:
+    """`finds_copies` opens each media file, so that the selection takes its copies for one."""
+    convert = functools.partial(_convert, converter, benchmarks, finds_copies)
     return map_in_order(convert, _pack(converter.reader.rows(progress), first_index))
 
 
@@ -44,7 +48,7 @@ def _pack(rows: Iterable[Row], first_index: int) -> Iterator[list[bytes]]:
         yield packed
 
 
-def _convert(converter: Converter, benchmarks: Prompts, packed: list[bytes]) -> Batch:
+def _convert(converter: Converter, benchmarks: Prompts, finds_copies: bool, packed: list[bytes]) -> Batch:
     usable, digests, left_out = [], [], []
     for index, *fields in map(pickle.loads, packed):
         row = Row(*fields)
@@ -53,6 +57,7 @@ def _convert(converter: Converter, benchmarks: Prompts, packed: list[bytes]) -> 
             if overlap := benchmarks.find(question, media):
                 raise LeftOut("benchmark", overlap)
             _refuse_surrogates(columns)
+            files = [fingerprint(item) if finds_copies else item.identity for item in media]
         except NeedsSetting as error:
             raise NeedsSetting(f"{converter.reader.source.input}, {row.place}: {error}") from None
         except ValueError as error:
@@ -63,7 +68,7 @@ def _convert(converter: Converter, benchmarks: Prompts, packed: list[bytes]) -> 
             columns["extra_info"]["index"] = index
             columns.update(line=row.line, place=row.place, notes=notes)
             usable.append(columns)
-            digests.append(digest_row(identity, columns["reward_model"]["ground_truth"], media))
+            digests.append(digest_row(identity, columns["reward_model"]["ground_truth"], files))
     return Batch(pa.RecordBatch.from_struct_array(pa.array(usable, pa.struct(SPOOL_SCHEMA))), digests, left_out)
 
 

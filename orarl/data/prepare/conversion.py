@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from orarl.data import boxes
 from orarl.data.examples import IMAGE_FIELDS, MARKER, VIDEO_FIELDS, Question, identify, read_ground_truth
 from orarl.data.media import Media
+from orarl.data.options import CHOICE_TASKS, choose_option, lists_options
 from orarl.data.prepare import annotations
 from orarl.data.prepare.reading import LeftOut, SourceReader
 from orarl.data.prepared import FORMAT, FORMAT_KEY, NUMBER_FIELDS, TEXT_FIELDS
@@ -16,7 +17,7 @@ from orarl.errors import OraRLError, excerpt, suggest
 from orarl.tasks.formats import plain
 from orarl.tasks.names import FAMILY_FIELDS
 from orarl.tasks.numbers import read_optional
-from orarl.tasks.registry import RECORD, TASKS, find_family
+from orarl.tasks.registry import RECORD, TASKS, find_family, read_truth
 from orarl.tasks.task import Task
 
 DEFAULT_FPS = 2.0
@@ -52,18 +53,23 @@ class Converter:
             )
             notes.append(("missing_media", "it names no image or video"))
         extra = self._read_extra(values, question, row)
-        truth = read_ground_truth(values)
+        truth = read_ground_truth(values, self._unit == boxes.PIXELS_XYWH)
         if task.store is None:
             others = {name: value for name, value in values.items() if name not in IMAGE_FIELDS + VIDEO_FIELDS}
             extra[RECORD] = _as_text(others | {"ground_truth": truth})
         try:
-            annotation = annotations.parse(task, truth, extra, values, question, self._unit)
+            given = annotations.in_thousandths(task, truth, values, question, self._unit)
+            if question.options and family in CHOICE_TASKS:
+                given = choose_option(truth, question.options, self._source.option_numbers)
+            annotation = read_truth(task, given, extra, self._family or values.get("task"))
             if task.coordinates is not None:
                 annotations.check_coordinates(task.coordinates(annotation), self._unit, bool(find_family(None, values)))
         except NeedsSetting:
             raise
         except ValueError as error:
             raise LeftOut("bad_annotation", f"its {family} annotation is unusable: {error}") from None
+        if family in CHOICE_TASKS and isinstance(annotation, str) and not lists_options(question.text):
+            notes.append(("no_options", "its question lists no options; --field options=NAME names their column"))
         annotation, late = annotations.fit_to_clip(task, annotation, extra, question, self._source)
         if late:
             notes.append(("late_span" if self._source.late_spans == "keep" else "trimmed", late))
@@ -95,7 +101,7 @@ class Converter:
         """All that a reward needs. verl gives it neither `videos` nor any other column."""
         extra: dict[str, Any] = {name: _as_text(values[name]) for name in TEXT_FIELDS if name in values}
         extra |= {name: read_optional(values[name]) for name in NUMBER_FIELDS if name in values}
-        if question.videos and not extra.get("fps"):
+        if question.videos and not extra.get("fps") and FORMAT_KEY not in values:  # ours hold the sampling rate
             extra["fps"] = question.video_fps[0]
         source = _as_text(values.get("source", self._name))
         return extra | {

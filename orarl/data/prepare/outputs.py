@@ -24,6 +24,8 @@ class Outputs(NamedTuple):
     def beside(cls, train: Path) -> "Outputs":
         if train.suffix != ".parquet":
             raise OraRLError(f"--out must end in .parquet, which is how verl knows the format, and not {train}.")
+        if train.name.endswith(".held_out.parquet"):
+            raise OraRLError(f"--out cannot be {train}: that name is kept for the held-out rows of another output.")
         return cls(train, *map(train.with_suffix, (".held_out.parquet", ".left_out.jsonl", ".manifest.json")))
 
     def check(self, inputs: Iterable[Path]) -> None:

@@ -1,5 +1,6 @@
 """One source's rows, as far as their questions and media. Benchmarks need no more."""
 
+import itertools
 from collections.abc import Iterator
 
 from orarl.data.examples import ANSWER_FIELDS, IMAGE_FIELDS, QUESTION_FIELDS, VIDEO_FIELDS, Question, read_question
@@ -15,6 +16,7 @@ from orarl.errors import OraRLError, suggest
 _SYNONYMS = QUESTION_FIELDS, ANSWER_FIELDS, IMAGE_FIELDS, VIDEO_FIELDS
 _FIELDS = {name for names in _SYNONYMS for name in names} | {*TEXT_FIELDS, *NUMBER_FIELDS}
 _FIELDS |= {"task", "options", "source", "split", "width", "height", "start", "end", "x1", "y1", "x2", "y2", *"xywh"}
+_FIRST_ROWS = 100
 _GO_ON = "To go on without it, add --missing-media keep, or --missing-media drop to leave out such rows."
 
 
@@ -36,9 +38,21 @@ class SourceReader:
             raise OraRLError(f"--field cannot set {unknown[0]}. {suggest(unknown[0], _FIELDS)}")
         rivals = {name for names in _SYNONYMS if self._fields.keys() & names for name in names}
         self._hidden = rivals - {"solution"} | self._fields.keys()
+        self._hidden |= {self._fields.get(side, "") for side in "wh"} & {"width", "height"}  # then not the image's
 
-    def rows(self, progress: Progress) -> Iterator[Row]:
-        return self.layout.read(self.source, progress)
+    def rows(self, progress: Progress | None) -> Iterator[Row]:
+        unseen = set(self._fields.values())
+        for row in self.layout.read(self.source, progress):
+            if unseen:
+                unseen -= _columns(row)
+            yield row
+        if unseen:
+            raise OraRLError(f"--field names the column {min(unseen)}, which no row of {self.source.input} has.")
+
+    def fields_in_first_rows(self) -> dict[str, str]:
+        rows = itertools.islice(self.layout.read(self.source, None), _FIRST_ROWS)
+        columns = {name for row in rows for name in _columns(row)}
+        return {ours: theirs for ours, theirs in self._fields.items() if theirs in columns}
 
     def read(self, row: Row) -> tuple[Values, Question]:
         values = read_values(row)
@@ -48,7 +62,7 @@ class SourceReader:
         if self.source.split is not None and (split := str(values.get("split"))).lower() != self.source.split.lower():
             raise LeftOut("other_split", f"its split is {split}, not {self.source.split}")
         values = self.layout.convert(values)
-        question = read_question(values, self._finder)
+        question = read_question(values, self._finder, self.source.task or self.layout.task)
         for media in (*question.images, *question.videos):
             if media.is_missing:
                 self.miss_media(f"there is no file {media}", "Name the media's folder with --media-root.")
@@ -59,3 +73,7 @@ class SourceReader:
             raise NeedsSetting(f"{reason}. {fix} {_GO_ON}")
         if self.source.missing_media == "drop":
             raise LeftOut("missing_media", reason)
+
+
+def _columns(row: Row) -> set[str]:
+    return set(map(field_name, row.value)) if isinstance(row.value, dict) else set()

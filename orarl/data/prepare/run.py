@@ -2,14 +2,13 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
 from orarl.data.media import file_digest
 from orarl.data.overlap import Prompts
 from orarl.data.prepare.batches import Batch, convert_source
-from orarl.data.prepare.benchmarks import add_benchmark
+from orarl.data.prepare.benchmarks import OWN_SETTINGS, add_benchmark, open_benchmark
 from orarl.data.prepare.conversion import Converter
 from orarl.data.prepare.ledger import Ledger
 from orarl.data.prepare.outputs import Outputs
@@ -28,11 +27,11 @@ def prepare(mixture: Mixture, outputs: Outputs) -> dict[str, Any]:
     outputs.check(source.input for source in (*mixture.sources, *mixture.benchmarks))
     converters = [Converter(source) for source in mixture.sources]
     benchmarks, described = Prompts(), []
+    fields = {ours: theirs for source in mixture.sources for ours, theirs in source.field.items()}
     for source in mixture.benchmarks:
-        # A benchmark's row is never dropped: its path alone can still overlap.
-        reader = SourceReader(source if source.missing_media == "stop" else replace(source, missing_media="keep"))
-        with show_progress(source.input) as progress:
-            described.append(_describe(reader) | {"rows": add_benchmark(benchmarks, reader, progress)})
+        reader = open_benchmark(source, fields)
+        described.append(_describe(reader) | add_benchmark(benchmarks, reader, mixture.sources))
+    finds_copies = bool(mixture.held_out or mixture.max_per_media)
 
     with outputs.drafts() as drafts:
         with drafts.left_out.open("w", encoding="utf-8") as listing:
@@ -40,8 +39,10 @@ def prepare(mixture: Mixture, outputs: Outputs) -> dict[str, Any]:
             spool, candidates = Spool(drafts.train.with_suffix(".spool")), Candidates()
             for number, (converter, ledger) in enumerate(zip(converters, ledgers, strict=True)):
                 with show_progress(converter.reader.source.input) as progress:
-                    batches = convert_source(converter, benchmarks, sum(other.rows for other in ledgers), progress)
+                    first_index = sum(other.rows for other in ledgers)
+                    batches = convert_source(converter, benchmarks, finds_copies, first_index, progress)
                     _take(batches, number, ledger, spool, candidates)
+            _check_comparable(described, candidates.has_text_rows())
             quotas = [source.quota for source in mixture.sources]
             selection = select(candidates, quotas, mixture.held_out, mixture.max_per_media, mixture.seed)
             write_rows(spool, selection, [ledgers[number] for number in candidates.sources], drafts)
@@ -79,6 +80,15 @@ def _take(batches: Iterable[Batch], number: int, ledger: Ledger, spool: Spool, c
     if ledger.rows == ledger.left_out.counts.total():
         examples = [f"\n- {examples[0]}" for examples in ledger.left_out.examples.values()]
         raise OraRLError(f"None of the {ledger.rows} rows of {ledger.file} is usable.{''.join(examples)}")
+
+
+def _check_comparable(benchmarks: Sequence[dict[str, Any]], has_text_rows: bool) -> None:
+    for benchmark in benchmarks:
+        if not benchmark["rows_with_media"] and not has_text_rows:
+            raise OraRLError(
+                f"The benchmark {benchmark['input']} names no image or video, while every training row does, so no "
+                f"overlap could be found. {OWN_SETTINGS}"
+            )
 
 
 def _check_counts(mixture: Mixture, ledgers: Sequence[Ledger]) -> None:

@@ -9,8 +9,6 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from orarl.data.media import Media
-
 Ints = NDArray[np.int64]
 Digests = tuple[bytes, bytes, bytes]  # 16 bytes for a row's prompt, 8 for its annotation and 8 for each of its files
 
@@ -36,6 +34,9 @@ class Candidates:
     def __len__(self) -> int:
         return len(self.sources)
 
+    def has_text_rows(self) -> bool:
+        return not np.diff(self.media_ends).all()
+
     def add(self, source: int, rows: Iterable[Digests]) -> None:
         for identity, answer, media in rows:
             self.sources.append(source)
@@ -45,8 +46,8 @@ class Candidates:
             self.media_ends.append(len(self.media) // 8)
 
 
-def digest_row(identity: bytes, answer: str, media: Iterable[Media]) -> Digests:
-    return identity, _digest(answer), b"".join(map(_digest, dict.fromkeys([item.identity for item in media])))
+def digest_row(identity: bytes, answer: str, files: Iterable[str]) -> Digests:
+    return identity, _digest(answer), b"".join(map(_digest, dict.fromkeys(files)))
 
 
 @dataclass(frozen=True)

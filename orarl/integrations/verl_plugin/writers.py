@@ -12,8 +12,8 @@ from orarl.tasks.registry import BUILT_IN, TASKS, compute_score, find_family, re
 
 def choose_writer(sample: Sample, scorer: Any, in_think_block: bool) -> Writer | None:
     if (family := our_family(sample, scorer)) is not None:
-        task = TASKS[family]
-        return lambda sample: task.oracle(read_truth(task, ground_truth(sample), sample.get("extra_info") or {}))
+        task, name = TASKS[family], sample.get("data_source")
+        return lambda row: task.oracle(read_truth(task, ground_truth(row), row.get("extra_info") or {}, name))
     stock = find_stock_format(str(sample.get("data_source")))
     return None if stock is None else functools.partial(stock.write, in_think_block=in_think_block)
 
