@@ -6,8 +6,11 @@ import pytest
 
 import orarl
 from orarl import OraRLConfig, plan_step
+from orarl.cli.main import main
 from orarl.config import KEYS
-from orarl.tasks.registry import TASKS
+from orarl.data.audit import FIXES
+from orarl.data.layouts.detection import LAYOUTS
+from orarl.tasks.registry import BUILT_IN, TASKS
 from tests.conftest import ROOT
 
 
@@ -23,7 +26,40 @@ def test_every_setting_public_name_and_metric_of_the_plan_is_listed():
     assert [name for name in names if f"`{name}`" not in page("metrics.md")] == []
 
 
-@pytest.mark.parametrize("example", re.findall(r"```python\n(.*?)```", page("api.md"), re.DOTALL), ids=len)
+@pytest.mark.parametrize(("command", "name"), [("data prepare", "data.md"), ("data check", "check.md")])
+def test_every_flag_is_on_its_page(command, name, capsys):
+    with pytest.raises(SystemExit):
+        main([*command.split(), "--help"])
+    flags = set(re.findall(r"^  (--[a-z-]+)", capsys.readouterr().out, re.MULTILINE))
+    assert len(flags) > 3
+    assert {flag for flag in flags if flag not in page(name)} == set()
+
+
+def test_every_fault_and_layout_is_listed_and_each_family_s_example_scores_one():
+    assert [name for name in FIXES if f"`{name}`" not in page("check.md")] == []
+    assert [name for name in LAYOUTS if f"`{name}`" not in page("data.md")] == []
+    answers = dict(re.findall(r"^\| `(\w+)` \| `(.*?)`", page("tasks.md"), re.MULTILINE))
+    scores = {
+        name: orarl.compute_score(name, f"<answer>{text}</answer>", text)["score"] for name, text in answers.items()
+    }
+    assert scores == dict.fromkeys(BUILT_IN, 1)
+
+
+def test_links_lead_to_a_file_and_a_heading():
+    for source in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", source.read_text(encoding="utf-8")):
+            target = source.parent / path if path else source
+            assert target.exists(), (source.name, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], (
+                    source.name
+                )
+
+
+@pytest.mark.parametrize(
+    "example", re.findall(r"```python\n(.*?)```", page("api.md") + page("tasks.md"), re.DOTALL), ids=len
+)
 def test_the_examples_hold(example, monkeypatch):
     assert "assert " in example
     monkeypatch.setattr("orarl.tasks.registry.TASKS", dict(TASKS))
