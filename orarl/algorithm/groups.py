@@ -3,6 +3,8 @@
 A *group* is the rows with one id, adjacent or not. At most one is its *oracle*; the others are *policy rows*.
 """
 
+import itertools
+import operator
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
@@ -46,13 +48,15 @@ class Groups:
         """Number the groups by first appearance, and refuse one with two oracles or no policy row."""
         row_ids = group_ids.tolist() if hasattr(group_ids, "tolist") else group_ids
         try:
-            row_ids = [id_.item() if hasattr(id_, "item") else id_ for id_ in row_ids]  # tensors hash by identity
-            numbers = {id_: number for number, id_ in enumerate(dict.fromkeys(row_ids))}
+            row_ids = list(row_ids)
+            if any(hasattr(kind, "item") for kind in set(map(type, row_ids))):  # tensors hash by identity
+                row_ids = [id_.item() if hasattr(id_, "item") else id_ for id_ in row_ids]
+            numbers = dict(zip(dict.fromkeys(row_ids), itertools.count(), strict=False))
         except TypeError as error:
             raise OraRLError(f"group_ids must hold one string or number per row: {error}") from None
         if not numbers:
             raise OraRLError("The batch has no rows.")
-        if any(id_ is None or id_ != id_ for id_ in numbers):
+        if None in numbers or any(map(operator.ne, numbers, numbers)):
             raise OraRLError("group_ids holds None or NaN, but every row needs a group.")
         flags = as_column("is_oracle", is_oracle, len(row_ids))
         if not ((flags == 0) | (flags == 1)).all():

@@ -18,9 +18,11 @@ from orarl.config.method import min_policy_rows as min_policy_rows
 from orarl.config.method import trains_rollouts as trains_rollouts
 from orarl.config.objective import SECTIONS
 from orarl.config.objective import Objective as Objective
+from orarl.config.speed import SpeedSettings as SpeedSettings
 from orarl.errors import OraRLError, suggest
 
-_SECTIONS: dict[str, Any] = {"oracle": OracleSettings, **SECTIONS}
+TRAINER_SECTIONS: dict[str, Any] = {**SECTIONS, "speed": SpeedSettings}  # each brings our trainer, under GRPO too
+_SECTIONS: dict[str, Any] = {"oracle": OracleSettings, **TRAINER_SECTIONS}
 KEYS = (
     *(key.name for key in fields(OraRLConfig)),
     *(f"{name}.{key.name}" for name, section in _SECTIONS.items() for key in fields(section)),
@@ -35,6 +37,7 @@ class Settings:
     oracle: OracleSettings = field(default_factory=OracleSettings)
     has_reward_range: bool = False  # a range that the user set overrides the known ranges of the host's scorers
     objective: Objective = field(default_factory=Objective)
+    speed: SpeedSettings = field(default_factory=SpeedSettings)
 
 
 def read_settings(section: Any, opd_defaults: Mapping[str, float] | None = None) -> Settings:
@@ -47,7 +50,8 @@ def read_settings(section: Any, opd_defaults: Mapping[str, float] | None = None)
     sections["opd"] = {**(opd_defaults or {}), **{key: v for key, v in sections["opd"].items() if v is not None}}
     try:
         parsed = {name: _SECTIONS[name](**values) for name, values in sections.items()}
-        return Settings(OraRLConfig(**method), parsed.pop("oracle"), "reward_range" in method, Objective(**parsed))
+        oracle, speed = parsed.pop("oracle"), parsed.pop("speed")
+        return Settings(OraRLConfig(**method), oracle, "reward_range" in method, Objective(**parsed), speed)
     except OraRLError as error:
         raise OraRLError(f"{PREFIX}.{error}") from None  # each message starts with its key
 

@@ -1,10 +1,10 @@
 """Log-probabilities of response tokens, from a causal model's logits."""
 
-import torch
 from torch import Tensor
 
 from orarl.config import check_count
 from orarl.errors import OraRLError
+from orarl.losses.softmax import token_log_probs
 
 
 def response_token_logps(logits: Tensor, response_ids: Tensor, response_start: int) -> Tensor:
@@ -16,7 +16,7 @@ def response_token_logps(logits: Tensor, response_ids: Tensor, response_start: i
         response_start: the prompt's length, padding included.
 
     Returns:
-        (..., response tokens), computed in float32 (float64 for float64 logits).
+        (..., response tokens), computed in float32 (float64 for float64 logits), without a copy of the logits.
     """
     check_count("response_start", response_start, at_least=1)
     if logits.ndim < 2 or response_ids.ndim != logits.ndim - 1 or response_ids.shape[:-1] != logits.shape[:-2]:
@@ -34,6 +34,7 @@ def response_token_logps(logits: Tensor, response_ids: Tensor, response_start: i
     if response_ids.is_floating_point() or ((response_ids < 0) | (response_ids >= vocabulary)).any():
         raise OraRLError(f"response_ids must be integers from 0 to {vocabulary - 1}; pad with a real token id.")
 
-    dtype = torch.promote_types(logits.dtype, torch.float32)
-    logps = logits[..., first : first + length, :].log_softmax(-1, dtype=dtype)
-    return logps.gather(-1, response_ids.long().unsqueeze(-1)).squeeze(-1)
+    rows = logits.shape[:-2].numel()
+    tokens = response_ids.long().reshape(rows, length)
+    log_probs, _ = token_log_probs(logits.reshape(rows, positions, vocabulary), tokens, first)
+    return log_probs.reshape(response_ids.shape)

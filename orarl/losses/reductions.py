@@ -4,6 +4,7 @@ They sum in float64, so a large common offset costs no accuracy, and answer in t
 """
 
 import math
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,7 @@ from torch import Tensor
 from orarl.errors import OraRLError
 
 Axis = int | tuple[int, ...] | None
+T = TypeVar("T")
 
 
 def masked_mean(values: Tensor, mask: Tensor, axis: Axis = None) -> Tensor:
@@ -83,6 +85,13 @@ def _divide(total: Tensor, weight: Tensor) -> Tensor:
 
 def _float_type(values: Tensor) -> torch.dtype:
     return values.dtype if values.is_floating_point() else torch.get_default_dtype()
+
+
+def gather_objects(own: T, group: "dist.ProcessGroup | None" = None) -> list[T]:
+    """Each rank's, on every rank."""
+    everyone: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(everyone, own, group)
+    return everyone
 
 
 def _is_distributed() -> bool:

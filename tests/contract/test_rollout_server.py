@@ -66,7 +66,6 @@ def test_what_it_cannot_honour_is_an_error(make_server):
 
 def test_a_weight_that_was_not_sent_is_an_error(make_server):
     server, (*sent, (unsent, _)) = make_server(), make_model().state_dict().items()
-    for name, value in sent:
-        asyncio.run(server.load_weight(name, value.numpy()))
+    asyncio.run(server.load_weights({name: value.numpy() for name, value in sent}))
     with pytest.raises(OraRLError, match=f"did not send {unsent}"):
         asyncio.run(server.finish_loading(1))

@@ -63,8 +63,8 @@ def check_a_gradient_that_is_not_finite_is_traced_to_its_row(rank):
     rows[2]["prompts"][0] = POISON
 
     def poison_the_way_back(_, __, inputs, output):
-        factors = torch.where((inputs["input_ids"] == POISON).any(1), math.inf, 1)[:, None, None]
-        output.logits.register_hook(lambda gradient: gradient * factors)
+        factor = math.inf if (inputs["input_ids"] == POISON).any() else 1
+        output.logits.register_hook(lambda gradient: gradient * factor)
 
     hook = model.register_forward_hook(poison_the_way_back, with_kwargs=True)
     with hook, pytest.raises(FloatingPointError, match=r"The gradient is not .*: the term `policy` on \[row 2\]\."):

@@ -16,6 +16,7 @@ from tests.distributed.own_checks import random_values
 from tests.distributed.working import (
     ACTOR,
     MICRO_BATCHES,
+    PLAIN,
     make_rows,
     record_gradients,
     save,
@@ -163,7 +164,7 @@ def check_in_bfloat16_too_up_to_rounding(rank):
 def check_with_all_weights_0_the_gradient_is_stock_s_to_the_bit(rank):
     objective = objective_of({name: {"weight": 0} for name in ("opd", "anchor", "offline")}, "never-loaded")
     gradients = []
-    for options in ({"objective": objective}, {"kind": ActorRolloutRefWorker}):
+    for options in ({"objective": objective, "speed": PLAIN}, {"kind": ActorRolloutRefWorker}):
         worker, _ = start_worker(rank, make_model(), f"{ACTOR}.use_kl_loss=true", **options)
         recorded = record_gradients(worker)
         update(worker, rank, make_rows(8), None, objective)

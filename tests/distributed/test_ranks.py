@@ -15,7 +15,7 @@ from tests.distributed.ranks import find_checks
 
 # A GPU machine without verl can still run our own checks.
 MODULES = (
-    ["own_checks", "verl_checks", "objective_checks", "guard_checks"]
+    ["own_checks", "verl_checks", "objective_checks", "guard_checks", "speed_checks"]
     if importlib.util.find_spec("verl")
     else ["own_checks"]
 )

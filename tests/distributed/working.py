@@ -10,8 +10,9 @@ from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.metric import reduce_metrics
 from verl.workers.utils.padding import left_right_2_no_padding
 
-from orarl.config import Objective
-from orarl.integrations.verl_plugin.layout import Split, lay_out
+from orarl.config import Objective, Settings, SpeedSettings
+from orarl.integrations.verl_plugin.fast_paths import choose_fast_paths
+from orarl.integrations.verl_plugin.layout import SharedRows, Split, lay_out
 from orarl.integrations.verl_plugin.order import ORDER, Order, RowNote
 from orarl.integrations.verl_plugin.overrides import adjust_config, adjust_for_objective
 from orarl.integrations.verl_plugin.worker import OraRLWorker
@@ -20,7 +21,7 @@ from tests.verl_config import verl_config
 
 ACTOR = "actor_rollout_ref.actor"
 WIDTH = 12  # of the prompts and of the responses
-NO_TERMS = Objective()
+NO_TERMS, FAST, PLAIN = Objective(), SpeedSettings(), SpeedSettings(False, False, False)
 BASE = verl_config(
     f"{ACTOR}.strategy=fsdp2",
     f"{ACTOR}.ppo_micro_batch_size_per_gpu=1",
@@ -46,12 +47,13 @@ def save(rank, name, model, tokenizer=None):
     return str(rank.folder / name)
 
 
-def start_worker(rank, model, *overrides, objective=NO_TERMS, kind=OraRLWorker):
+def start_worker(rank, model, *overrides, objective=NO_TERMS, kind=OraRLWorker, speed=FAST, role="actor"):
     path = f"actor_rollout_ref.model.path='{save(rank, type(model).__name__, model)}'"
     config = OmegaConf.merge(BASE, OmegaConf.from_dotlist([path, *overrides]))
     adjust_config(config)
     adjust_for_objective(config, objective)
-    worker = kind(config.actor_rollout_ref, role="actor")
+    choose_fast_paths(config, Settings(objective=objective, speed=speed), model.config, None)
+    worker = kind(config.actor_rollout_ref, role=role)
     worker.init_model()
     return worker, omega_conf_to_dataclass(config.actor_rollout_ref.actor)
 
@@ -59,7 +61,11 @@ def start_worker(rank, model, *overrides, objective=NO_TERMS, kind=OraRLWorker):
 def whole(worker, attribute="data"):
     """The actor's weights, or with `grad` their gradient, as one vector."""
     return torch.cat(
-        [getattr(w, attribute).full_tensor().flatten() for w in worker.actor.engine.module.parameters()]
+        [
+            getattr(w, attribute).full_tensor().flatten()
+            for w in worker.actor.engine.module.parameters()
+            if w.requires_grad
+        ]
     ).cpu()
 
 
@@ -88,29 +94,44 @@ def make_rows(count, temperature=1.0):
     return rows
 
 
-def update(worker, rank, rows, media=None, objective=NO_TERMS, examples=(), temperature=1.0, **options):
-    """One update on `rows`, which may also hold `is_oracle` and `teacher_prompt`. Returns its metrics."""
-    lengths = np.array([len(row["prompts"] + row["responses"]) for row in rows])
-    layout = lay_out([np.arange(len(rows))], lengths, Split(rank.count), balance=True)
+def hand_out(rank, rows, media, shares):
+    """This rank's rows as RayPPOTrainer pads them, and the layout. A row may have its own `media` and `positions`."""
+    prompt_lengths = np.array([len(row["prompts"]) for row in rows])
+    lengths, prompts = prompt_lengths + [len(row["responses"]) for row in rows], [row["prompts"] for row in rows]
+    shared = SharedRows(np.array([row.get("group", prompts.index(row["prompts"])) for row in rows]), prompt_lengths)
+    layout = lay_out([np.arange(len(rows))], lengths, Split(rank.count), True, shared if shares else None)
     numbers, is_padding = (np.split(column, rank.count)[rank.number] for column in (layout.rows, layout.is_padding))
+    own, width = [rows[n] for n in numbers], max(WIDTH, *prompt_lengths, *lengths - prompt_lengths)
     columns = {
-        name: torch.tensor([rows[n][name] + [0] * (WIDTH - len(rows[n][name])) for n in numbers])
+        name: torch.tensor([row[name] + [0] * (width - len(row[name])) for row in own])
         for name in rows[0]
-        if name not in ("is_oracle", "teacher_prompt")
+        if name not in ("is_oracle", "teacher_prompt", "group", "media", "positions")
     }
-    columns["prompts"] = torch.tensor([[0] * (WIDTH - len(rows[n]["prompts"])) + rows[n]["prompts"] for n in numbers])
+    columns["prompts"] = torch.tensor([[0] * (width - len(row["prompts"])) + row["prompts"] for row in own])
     columns["response_mask"][is_padding] = 0
     tokens = torch.cat([columns["prompts"], columns["responses"]], dim=1)
     mask = (tokens != 0).long()
     positions, others = (mask.cumsum(1) - 1).clamp(min=0), {}
-    if media:
-        positions, others = positions[:, None].repeat(1, 4, 1), {"multi_modal_inputs": np.array([media] * len(mask))}
+    if media or "media" in rows[0]:
+        positions = positions[:, None].repeat(1, 4, 1)
+        others = {"multi_modal_inputs": np.array([row.get("media", media) for row in own])}
+        for place, row in enumerate(own):
+            if "positions" in row:
+                positions[place, 1:, mask[place] == 1] = row["positions"]
     columns |= {"input_ids": tokens, "attention_mask": mask, "position_ids": positions}
-    data = left_right_2_no_padding(DataProto.from_dict(columns, others).to_tensordict())
-    options = {name: value or len(numbers) for name, value in options.items()}
+    return left_right_2_no_padding(DataProto.from_dict(columns, others).to_tensordict()), layout
+
+
+def update(
+    worker, rank, rows, media=None, objective=NO_TERMS, examples=(), temperature=1.0, skipped_pass=None, **options
+):
+    """One update on `rows`, which may also hold `is_oracle` and `teacher_prompt`. Returns its metrics."""
+    data, layout = hand_out(rank, rows, media, shares=getattr(worker.actor, "_shared", None) is not None)
+    options = {name: value or len(data) for name, value in options.items()}
     notes = [RowNote(f"row {n}", row.get("is_oracle", False), row.get("teacher_prompt")) for n, row in enumerate(rows)]
     notes = [None if pads else notes[n] for n, pads in zip(layout.rows, layout.is_padding, strict=True)]
-    options[ORDER] = Order(1, objective, notes, [list(examples)], objective.offline.weight, str(rank.folder))
+    weight, folder = objective.offline.weight, str(rank.folder)
+    options[ORDER] = Order(1, objective, notes, [list(examples)], weight, folder, skipped_pass)
     options["global_batch_size"] = len(rows)
     tensordict_utils.assign_non_tensor(data, mini_batch_size=layout.update_size, temperature=temperature, **options)
     return reduce_metrics(tensordict_utils.get(worker.update_actor(data), "metrics"))

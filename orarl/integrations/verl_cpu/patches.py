@@ -12,7 +12,7 @@ from orarl.integrations.patching import apply_on_import
 from orarl.integrations.verl_cpu import PLATFORM, ROLLOUT, SAMPLE_NUMBER
 
 _ROLLOUT_MODULE = "orarl.integrations.verl_cpu.rollout"
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.02
 
 
 @functools.cache  # once in a process

@@ -10,6 +10,8 @@ from verl.workers.rollout.replica import RolloutReplica
 
 from orarl.integrations.verl_cpu.server import RolloutServer
 
+_BUCKET_BYTES = 32 << 20
+
 
 def _server_name(rank: int) -> str:
     return f"orarl_cpu_rollout_{rank}"
@@ -27,14 +29,19 @@ class Replica(RolloutReplica):
 
 
 class WeightSender(BaseRollout):
-    """The training worker's side. It sends one tensor at a time, so no third copy of the model is ever held."""
+    """The training worker's side. It sends a few tensors at a time, so no third copy of the model is ever held."""
 
     async def update_weights(
         self, weights: Iterable[tuple[str, torch.Tensor]], global_steps: int | None = None, **_: Any
     ) -> None:
         server = ray.get_actor(_server_name(torch.distributed.get_rank()))
+        bucket, size = {}, 0
         for name, tensor in weights:
-            await server.load_weight.remote(name, tensor.detach().float().numpy())
+            bucket[name] = tensor.detach().float().numpy().copy()  # verl may reuse it, as when it unmerges an adapter
+            if (size := size + bucket[name].nbytes) > _BUCKET_BYTES:
+                await server.load_weights.remote(bucket)
+                bucket, size = {}, 0
+        await server.load_weights.remote(bucket)
         await server.finish_loading.remote(global_steps)
 
     async def resume(self, tags: list[str]) -> None:

@@ -4,15 +4,20 @@
 prompt once for each of its rollouts, and mixes the model's own generation config into the settings.
 """
 
+import functools
+import itertools
 import random
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import RepetitionPenaltyLogitsProcessor, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from orarl.integrations.verl_cpu.contexts import Contexts, Media
+
+_PROMPTS_REMEMBERED = 32  # for rollouts that arrive after others of their group have begun
 
 
 @dataclass(frozen=True)
@@ -29,85 +34,92 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Media:
-    digest: int  # of the prompt and its pixels
-    inputs: dict[str, Tensor] = field(compare=False)  # for the model, each to be joined with other prompts'
-    positions: Tensor = field(compare=False)  # (3, tokens): time, height and width
-
-
-@dataclass(frozen=True)
 class Request:
     prompt_ids: tuple[int, ...]
     max_tokens: int
     seed: int
     media: Media | None = None
 
+    @property
+    def prompt(self) -> tuple[tuple[int, ...], Media | None]:
+        return self.prompt_ids, self.media
 
-@dataclass
+
+@dataclass(eq=False)
 class Response:
+    """Its tokens depend on its request's seed, and not on the rest of the batch."""
+
+    request: Request
+    settings: Sampling
     token_ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self.stream = random.Random(self.request.seed)
 
-@torch.inference_mode()
+    @property
+    def is_done(self) -> bool:
+        return self.token_ids[-1] in self.settings.stop_ids or len(self.token_ids) >= self.request.max_tokens
+
+
+class Sampler:
+    """A batch that requests join between two tokens, so that it never waits for any. It serves one set of weights."""
+
+    def __init__(self, model: Any, most_rows: int) -> None:
+        self._model, self._most_rows = model, most_rows
+        self._read = functools.lru_cache(_PROMPTS_REMEMBERED)(functools.partial(Contexts.read, model))
+        self.waiting: list[Response] = []  # another thread may append to it
+        self.running: list[Response] = []
+        self._contexts: list[Contexts] = []  # those of the running ones, if any
+
+    @torch.inference_mode()
+    def advance(self) -> list[Response]:
+        """One token for each row. Returns those that it ends."""
+        while self._admit():  # more may have arrived while a prompt was read
+            pass
+        contexts, rows = Contexts.join(self._contexts), self.running
+        seen = [itertools.chain(row.request.prompt_ids, row.token_ids) for row in rows]
+        chosen, log_probs = _choose(contexts.logits, seen, [row.stream.random() for row in rows], rows[0].settings)
+        for row, token, log_prob in zip(rows, chosen.tolist(), log_probs.tolist(), strict=True):
+            row.token_ids.append(token)
+            row.log_probs.append(log_prob)
+
+        self._contexts = []
+        if places := [place for place, row in enumerate(rows) if not row.is_done]:
+            contexts = contexts if len(places) == len(rows) else contexts.take(places)
+            self._contexts = [contexts.extend(self._model, chosen[places])]
+        self.running = [rows[place] for place in places]
+        return [row for row in rows if row.is_done]
+
+    def _admit(self) -> bool:
+        """The waiting rows of one prompt, in their turn."""
+        room = self._most_rows - len(self.running)
+        if not (room and self.waiting):
+            return False
+        first = self.waiting[0]
+        if self.running and not (first.settings == self.running[0].settings and self._contexts[0].joinable):
+            return False
+        contexts = self._read(*first.request.prompt)
+        rows = [
+            row for row in self.waiting if (row.settings, row.request.prompt) == (first.settings, first.request.prompt)
+        ]
+        for row in rows[:room]:
+            self.waiting.remove(row)
+            self.running.append(row)
+        self._contexts.append(contexts.take([0] * len(rows[:room])))
+        return True
+
+
 def sample(model: Any, requests: Sequence[Request], settings: Sampling) -> list[Response]:
-    """Answer each request. Its tokens depend on its own seed, and not on the rest of the batch."""
-    prompts = list(dict.fromkeys((request.prompt_ids, request.media) for request in requests))
-    tokens, mask, positions, inputs = _pad(prompts)
-
-    responses = [Response() for _ in requests]
-    streams = [random.Random(request.seed) for request in requests]
-    running = list(range(len(requests)))
-    logits, cache = _forward(model, tokens, mask, positions, None, **inputs)
-    last = positions.amax(-1).reshape(-1, len(prompts)).amax(0)  # an image takes fewer positions than tokens
-    rows = [prompts.index((r.prompt_ids, r.media)) for r in requests]  # where each running request is in the cache
-    logits = logits[rows]
-    while True:
-        seen = [(*requests[number].prompt_ids, *responses[number].token_ids) for number in running]
-        chosen, log_probs = _choose(logits, seen, [streams[number].random() for number in running], settings)
-        unfinished = []
-        for place, (number, token) in enumerate(zip(running, chosen.tolist(), strict=True)):
-            responses[number].token_ids.append(token)
-            responses[number].log_probs.append(log_probs[place].item())
-            if token not in settings.stop_ids and len(responses[number].token_ids) < requests[number].max_tokens:
-                unfinished.append(place)
-        if not unfinished:
-            return responses
-
-        running, rows = [running[place] for place in unfinished], [rows[place] for place in unfinished]
-        if rows != list(range(len(mask))):
-            cache.reorder_cache(torch.tensor(rows))
-        mask = torch.nn.functional.pad(mask[rows], (0, 1), value=1)
-        last = last[rows] + 1
-        logits, cache = _forward(model, chosen[unfinished].unsqueeze(1), mask, last.unsqueeze(1), cache)
-        rows = list(range(len(running)))
-
-
-def _pad(prompts: Sequence[tuple[tuple[int, ...], Media | None]]) -> tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]:
-    """On the left. Returns the tokens, their mask and positions, and the model's inputs for the media."""
-    width = max(len(ids) for ids, _ in prompts)
-    tokens = torch.tensor([[0] * (width - len(ids)) + list(ids) for ids, _ in prompts])
-    mask = torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids, _ in prompts])
-    positions, inputs = (mask.cumsum(1) - 1).clamp(min=0), defaultdict(list)
-    for row, (ids, media) in enumerate(prompts):
-        if media is not None:
-            positions = positions if positions.dim() == 3 else positions.repeat(3, 1, 1)
-            positions[:, row, width - len(ids) :] = media.positions
-            for name, value in media.inputs.items():
-                inputs[name].append(value)
-    return tokens, mask, positions, {name: torch.cat(values) for name, values in inputs.items()}
-
-
-def _forward(
-    model: Any, tokens: Tensor, mask: Tensor, positions: Tensor, cache: Any, **media: Tensor
-) -> tuple[Tensor, Any]:
-    options = {"past_key_values": cache, "use_cache": True, "logits_to_keep": 1}
-    output = model(tokens, attention_mask=mask, position_ids=positions, **options, **media)
-    return output.logits[:, -1].float(), output.past_key_values
+    sampler, responses = Sampler(model, len(requests)), [Response(request, settings) for request in requests]
+    sampler.waiting += responses
+    while sampler.waiting or sampler.running:
+        sampler.advance()
+    return responses
 
 
 def _choose(
-    logits: Tensor, seen: Sequence[Sequence[int]], draws: Sequence[float], settings: Sampling
+    logits: Tensor, seen: Sequence[Iterable[int]], draws: Sequence[float], settings: Sampling
 ) -> tuple[Tensor, Tensor]:
     """Each row's next token and its log-probability; `draws` are uniform in [0, 1)."""
     if logits.isnan().any():
@@ -116,7 +128,9 @@ def _choose(
     scores = logits
     if settings.repetition_penalty != 1:
         penalize = RepetitionPenaltyLogitsProcessor(float(settings.repetition_penalty))
-        scores = torch.cat([penalize(torch.tensor([ids]), row[None]) for ids, row in zip(seen, scores, strict=True)])
+        scores = torch.cat(
+            [penalize(torch.tensor([list(ids)]), row[None]) for ids, row in zip(seen, scores, strict=True)]
+        )
     if settings.temperature == 0:
         chosen = scores.argmax(-1, keepdim=True)
     else:

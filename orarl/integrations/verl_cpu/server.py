@@ -2,7 +2,6 @@
 
 import asyncio
 from collections import Counter
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,17 +14,9 @@ from verl.workers.rollout.utils import get_vision_placeholder_token_ids
 from orarl.errors import OraRLError
 from orarl.integrations.turns import find_stop_ids
 from orarl.integrations.verl_cpu import SAMPLE_NUMBER
-from orarl.integrations.verl_cpu.sampler import Media, Request, Response, Sampling, sample
+from orarl.integrations.verl_cpu.contexts import Media
+from orarl.integrations.verl_cpu.sampler import Request, Response, Sampler, Sampling
 from orarl.integrations.verl_cpu.vision import MediaReader
-
-_QUIET_SECONDS = 0.1  # a batch starts once no request has arrived for this long
-
-
-@dataclass(eq=False)
-class _Waiting:
-    request: Request
-    sampling: Sampling
-    response: "asyncio.Future[Response]"
 
 
 class RolloutServer:
@@ -45,14 +36,16 @@ class RolloutServer:
         self._loaded: set[str] = set()
         self._version = 0
         self._times_asked: Counter[tuple[tuple[int, ...], int]] = Counter()
-        self._waiting: list[_Waiting] = []
+        self._sampler = Sampler(self._model, config.max_num_seqs)
+        self._callers: dict[Response, asyncio.Future[None]] = {}
         self._serving: asyncio.Task[None] | None = None
 
-    async def load_weight(self, name: str, value: np.ndarray) -> None:
-        if name not in self._weights:
-            raise OraRLError(f"The CPU rollout cannot run this architecture: it has no weight named {name}.")
-        np.copyto(self._weights[name].numpy(), value)
-        self._loaded.add(name)
+    async def load_weights(self, weights: dict[str, np.ndarray]) -> None:
+        for name, value in weights.items():
+            if name not in self._weights:
+                raise OraRLError(f"The CPU rollout cannot run this architecture: it has no weight named {name}.")
+            np.copyto(self._weights[name].numpy(), value)
+            self._loaded.add(name)
 
     async def finish_loading(self, version: int | None) -> None:
         if stale := sorted(self._weights.keys() - self._loaded):
@@ -60,6 +53,7 @@ class RolloutServer:
         self._version = version or 0
         self._loaded.clear()
         self._times_asked.clear()
+        self._sampler = Sampler(self._model, self._config.max_num_seqs)
 
     async def generate(
         self, request_id: str, prompt_ids: list[int], sampling_params: dict[str, Any], **media: Any
@@ -70,11 +64,12 @@ class RolloutServer:
         options = dict(sampling_params)
         wants_log_probs = options.pop("logprobs", False)
         request = self._read_request(tuple(prompt_ids), seen, options)
-        waiting = _Waiting(request, self._read_sampling(options), asyncio.get_running_loop().create_future())
-        self._waiting.append(waiting)
+        response = Response(request, self._read_sampling(options))
+        self._callers[response] = answered = asyncio.get_running_loop().create_future()
+        self._sampler.waiting.append(response)
         if self._serving is None or self._serving.done():
             self._serving = asyncio.create_task(self._serve())
-        response = await waiting.response
+        await answered
         return TokenOutput(
             token_ids=response.token_ids,
             log_probs=response.log_probs if wants_log_probs else None,
@@ -105,19 +100,11 @@ class RolloutServer:
         return Sampling(**options, stop_ids=stop_ids, banned_ids=self._banned_ids, raw_logprobs=is_raw)
 
     async def _serve(self) -> None:
-        while self._waiting:
-            arrived = 0
-            while arrived < len(self._waiting) < self._config.max_num_seqs:
-                arrived = len(self._waiting)
-                await asyncio.sleep(_QUIET_SECONDS)
-            sampling = self._waiting[0].sampling
-            batch = [waiting for waiting in self._waiting if waiting.sampling == sampling][: self._config.max_num_seqs]
-            self._waiting = [waiting for waiting in self._waiting if waiting not in batch]
+        while self._callers:
             try:
-                responses = await asyncio.to_thread(sample, self._model, [w.request for w in batch], sampling)
+                for response in await asyncio.to_thread(self._sampler.advance):
+                    self._callers.pop(response).set_result(None)
             except Exception as error:  # every caller must hear of it, or the trainer would wait for ever
-                for waiting in batch:
-                    waiting.response.set_exception(error)
-            else:
-                for waiting, response in zip(batch, responses, strict=True):
-                    waiting.response.set_result(response)
+                self._sampler = Sampler(self._model, self._config.max_num_seqs)
+                while self._callers:
+                    self._callers.popitem()[1].set_exception(error)

@@ -25,7 +25,7 @@ def find_size_problems(config: DictConfig) -> list[str]:
     ]
 
 
-def describe_step(config: DictConfig, method: OraRLConfig) -> str:
+def describe_step(config: DictConfig, method: OraRLConfig, shares_prompts: bool) -> str:
     actor, rollouts = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout.n
     prompts, has_oracles = config.data.train_batch_size, host.uses_oracles(config)
     kept = kept_per_group(method, rollouts) if has_oracles else rollouts
@@ -36,6 +36,8 @@ def describe_step(config: DictConfig, method: OraRLConfig) -> str:
         f"and {kept} of them train: "
         f"{math.ceil(prompts / actor.ppo_mini_batch_size)} update(s) of {rows} rows on {split.ranks} rank(s)"
     )
+    if shares_prompts:  # the padding and the micro-batches then depend on the rows' lengths
+        return f"{text}."
     if padding := split.padded(rows) - rows:
         text += f", with {padding} of padding"
     if not actor.use_dynamic_bsz and actor.ppo_micro_batch_size_per_gpu:

@@ -51,6 +51,7 @@ def check_run(config: DictConfig, samples: int | None) -> Iterator[Finding]:
 
     from orarl.integrations.verl_plugin.arithmetic import describe_step
     from orarl.integrations.verl_plugin.data_check import score_first_oracles
+    from orarl.integrations.verl_plugin.fast_paths import choose_fast_paths
     from orarl.integrations.verl_plugin.orders import OrderWriter
     from orarl.integrations.verl_plugin.overrides import adjust_config, adjust_for_objective
     from orarl.integrations.verl_plugin.preflight import check_config
@@ -67,10 +68,12 @@ def check_run(config: DictConfig, samples: int | None) -> Iterator[Finding]:
     yield "ok", "Settings: verl and the method accept them."
     for change in (*adjust_config(config), *adjust_for_objective(config, settings.objective)):
         yield "ok", f"The trainer will use {change}"
-    yield "ok", f"Batches: {describe_step(config, settings.method)}"
 
     model = omega_conf_to_dataclass(config.actor_rollout_ref.model)  # reads the tokenizer and configs, and no weights
     orders = OrderWriter(config, settings.objective, model)
+    paths = choose_fast_paths(config, settings, model.hf_config, orders.teacher_config)
+    yield "ok", f"Batches: {describe_step(config, settings.method, paths.active.shared_prompt)}"
+    yield "ok", paths.line
     yield from orders.findings
     filters, config.data.filter_overlong_prompts = config.data.filter_overlong_prompts, False  # it would read every row
 

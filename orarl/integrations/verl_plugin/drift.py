@@ -1,5 +1,6 @@
 """How far a step's updates move the actor: the exact KL(before ‖ after) on a bounded sample of its own responses."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,14 +9,10 @@ from tensordict import TensorDict
 from torch import Tensor
 from verl.utils.device import get_device_id
 
-from orarl.integrations.verl_plugin.token_rows import (
-    FILLER,
-    ROW,
-    TokenRow,
-    hand_over_logits,
-    make_batch,
-    response_places,
-)
+from orarl.integrations.passes.packing import TokenRow
+from orarl.integrations.passes.response_head import Reader
+from orarl.integrations.verl_plugin.logits_loss import LogitsLoss, Outputs, hand_over_logits
+from orarl.integrations.verl_plugin.token_rows import FILLER, ROW, make_batch, response_lengths
 from orarl.losses.anchor import token_kl
 from orarl.losses.reductions import distributed_masked_mean
 
@@ -45,16 +42,28 @@ class Drift:
         return distributed_masked_mean(kl, torch.ones_like(kl), group=self._engine.get_data_parallel_group()).item()
 
     def _read_logits(self) -> dict[int, Tensor]:
-        logits = {}
+        sample = _Sample()
+        with self._engine.eval_mode():
+            self._engine.forward_backward_batch(self._batch, sample, forward_only=True)
+        return {number: torch.cat(parts) for number, parts in sample.logits.items()}
 
-        def keep(*, data: TensorDict, student_logits: Tensor | None = None, **_: Any) -> Any:
-            if student_logits is None:
-                return torch.zeros(()), {}
-            for number, places in zip(data[ROW].tolist(), response_places(data), strict=True):
-                if number != FILLER:
-                    logits[number] = student_logits[0, places[spread(len(places), _POSITIONS_PER_ROW)]].cpu()
+
+class _Sample(LogitsLoss):
+    def __init__(self) -> None:
+        self.logits: dict[int, list[Tensor]] = defaultdict(list)  # by row
+
+    def reader(self, data: TensorDict) -> Reader:
+        lengths = response_lengths(data).tolist()
+        row_of_token = torch.full((sum(lengths),), FILLER)
+        for own, number in zip(row_of_token.split(lengths), data[ROW].tolist(), strict=True):
+            own[spread(len(own), _POSITIONS_PER_ROW)] = number
+
+        def read(logits: Tensor, part: slice) -> Outputs:
+            for number in set(row_of_token[part].tolist()) - {FILLER}:
+                self.logits[number].append(logits[row_of_token[part] == number].cpu())
             return {}
 
-        with self._engine.eval_mode():
-            self._engine.forward_backward_batch(self._batch, keep, forward_only=True)
-        return logits
+        return read
+
+    def loss(self, model_output: Outputs, data: TensorDict) -> tuple[Tensor, dict[str, Any]]:
+        return torch.zeros(()), {}

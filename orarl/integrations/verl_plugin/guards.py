@@ -15,9 +15,14 @@ from verl.utils import tensordict_utils
 from verl.utils.device import get_device_id
 
 from orarl.config import PREFIX
+from orarl.integrations.passes.response_head import Reader
+from orarl.integrations.verl_plugin.fast_inputs import ONE_ROW_AT_A_TIME
+from orarl.integrations.verl_plugin.host import FSDP_ENGINES
+from orarl.integrations.verl_plugin.logits_loss import LogitsLoss, Outputs
 from orarl.integrations.verl_plugin.order import Order
 from orarl.integrations.verl_plugin.terms import OfflineTerms, Terms
 from orarl.integrations.verl_plugin.token_rows import FILLER, ROW, read_rows
+from orarl.losses.reductions import gather_objects
 
 logger = logging.getLogger(__name__)
 
@@ -31,16 +36,15 @@ Faults = dict[str, set[str]]  # the samples of each term
 class NonFiniteGuard:
     def __init__(self, engine: Any) -> None:
         self._engine, self.skipped = engine, 0
-        self._is_fsdp = engine.engine_config.strategy in ("fsdp", "fsdp2")
+        self._is_fsdp = engine.engine_config.strategy in FSDP_ENGINES
 
     def step(self, optimizer_step: Callable[[], float], passes: Sequence[Terms], order: Order, update: int) -> float:
         """Step unless any rank's loss or gradient is not finite. Returns the gradient's norm, or NaN after a skip."""
         is_bad = torch.tensor(float(not math.isfinite(sum(terms.total for terms in passes))), device=get_device_id())
         dist.all_reduce(is_bad, dist.ReduceOp.MAX)
         if not is_bad:
-            norm = (
-                optimizer_step()
-            )  # verl leaves the weights alone where the norm, the same on all ranks, is not finite
+            # verl leaves the weights alone where the norm, the same on all ranks, is not finite.
+            norm = optimizer_step()
             if norm is None or math.isfinite(norm) or getattr(self._engine, "scaler", None):  # float16 seeks its scale
                 return norm
 
@@ -79,30 +83,34 @@ class NonFiniteGuard:
 
     def _replay(self, terms: Terms, name: str) -> set[str]:
         """Run one term again, a row at a time. A row's own gradient shows at its embeddings, before ranks mix it."""
-        samples: set[str] = set()
-        row = FILLER
+        replay, data = _Replay(terms, name), terms.data.clone(recurse=False)
+        options = {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": 1, ONE_ROW_AT_A_TIME: True}
+        tensordict_utils.assign_non_tensor(data, **options)
+        with self._engine.module.get_input_embeddings().register_forward_hook(replay.watch):
+            self._engine.forward_backward_batch(data, replay)
+        return replay.samples
 
-        def check(values: Tensor) -> None:
-            if not values.isfinite().all():
-                samples.update(_name(terms, row))
 
-        def one_term(*, data: TensorDict, model_output: Any = None, student_logits: Any = None, **_: Any) -> Any:
-            nonlocal row
-            if student_logits is not None:
-                return terms.read_logits(student_logits, data)
-            row, loss = int(data[ROW]), terms.compute(model_output, data)[name]
-            check(loss)
-            return loss, {}
+class _Replay(LogitsLoss):
+    def __init__(self, terms: Terms, name: str) -> None:
+        self._terms, self._name, self._row = terms, name, FILLER
+        self.samples: set[str] = set()
 
-        def watch(_: Any, __: Any, embeddings: Tensor) -> None:
-            if embeddings.requires_grad:
-                embeddings.register_hook(check)
+    def reader(self, data: TensorDict) -> Reader:
+        return self._terms.reader(data)
 
-        data = terms.data.clone(recurse=False)
-        tensordict_utils.assign_non_tensor(data, use_dynamic_bsz=False, micro_batch_size_per_gpu=1)
-        with self._engine.module.get_input_embeddings().register_forward_hook(watch):
-            self._engine.forward_backward_batch(data, one_term)
-        return samples
+    def loss(self, model_output: Outputs, data: TensorDict) -> tuple[Tensor, dict[str, Any]]:
+        self._row, loss = int(data[ROW]), self._terms.compute(model_output, data)[self._name]
+        self._check(loss)
+        return loss, {}
+
+    def watch(self, _: Any, __: Any, embeddings: Tensor) -> None:
+        if embeddings.requires_grad:
+            embeddings.register_hook(self._check)
+
+    def _check(self, values: Tensor) -> None:
+        if not values.isfinite().all():
+            self.samples.update(_name(self._terms, self._row))
 
 
 def _name(terms: Terms, row: int) -> list[str]:
@@ -112,8 +120,7 @@ def _name(terms: Terms, row: int) -> list[str]:
 
 
 def _of_all_ranks(faults: Faults) -> Faults:
-    everyone: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, dict(faults))
+    everyone = gather_objects(dict(faults))
     merged = {name: set().union(*(theirs[name] for theirs in everyone)) for name in faults}
     return {name: samples for name, samples in merged.items() if samples}
 

@@ -12,18 +12,20 @@ OPD_LOSS = "opd"
 ORACLE_LOOP = "orarl_oracle"
 SINGLE_TURN_LOOP = "single_turn_agent"
 SUPPORTED_VERSION = "0.9.1"
-# Workers get only `actor_rollout_ref` of the config, so the trainer copies the teacher's settings to this key in it.
-TEACHER_KEY = "orarl_teacher"
+# Workers get only `actor_rollout_ref` of the config, so the trainer puts there the teacher and the fast paths.
+TEACHER_KEY, SPEED_KEY = "orarl_teacher", "orarl_speed"
+FSDP_ENGINES = ("fsdp", "fsdp2")
+LOSSES_BY_MICRO_BATCH = ("clip_cov", "kl_cov")
 # In the `multi_modal_data` of our agent loop's output: the row's `multi_modal_inputs`, already made for its group.
 ROW_INPUTS = "orarl_row_inputs"
 _ENTRY = "orarl.integrations.verl_plugin.entry"
 
 
 def is_selected(config: Any) -> bool:
-    """Whether the run needs our trainers: for the estimator, the loss or any section of the objective."""
+    """Whether the run needs our trainers: for the estimator, the loss, the objective or the fast paths."""
     section = config.algorithm.get("orarl")
-    has_objective = isinstance(section, Mapping) and any(name in section for name in _objective_sections())
-    return uses_oracles(config) or uses_opd_loss(config) or has_objective
+    has_section = isinstance(section, Mapping) and any(name in section for name in _trainer_sections())
+    return uses_oracles(config) or uses_opd_loss(config) or has_section
 
 
 def uses_oracles(config: Any) -> bool:
@@ -56,7 +58,7 @@ def require_loaded(arguments: Sequence[str]) -> None:
         return
     asks = re.compile(
         rf"\+*algorithm\.adv_estimator=['\"]?{ESTIMATOR}['\"]?|\+orarl=.*|.*\.loss_mode=['\"]?{OPD_LOSS}['\"]?"
-        rf"|\+*algorithm\.orarl\.({'|'.join(_objective_sections())})[.=].*"
+        rf"|\+*algorithm\.orarl\.({'|'.join(_trainer_sections())})[.=].*"
     )
     if any(map(asks.fullmatch, arguments)):
         require_supported()
@@ -66,10 +68,10 @@ def require_loaded(arguments: Sequence[str]) -> None:
         )
 
 
-def _objective_sections() -> list[str]:
-    from orarl.config.objective import SECTIONS  # not with every `import verl`
+def _trainer_sections() -> list[str]:
+    from orarl.config import TRAINER_SECTIONS  # not with every `import verl`
 
-    return list(SECTIONS)
+    return list(TRAINER_SECTIONS)
 
 
 def _installed_version() -> str:

@@ -4,13 +4,15 @@ divide the kept rows."""
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from verl.utils.seqlen_balancing import calculate_workload, get_seqlen_balanced_partitions, log_seqlen_unbalance
 
 from orarl.algorithm.groups import Flags, Ints
+
+_EVEN_COSTS_AT_MOST = 1.03
 
 
 @dataclass(frozen=True)
@@ -50,27 +52,71 @@ class Layout:
     metrics: dict[str, float]
 
 
-def lay_out(updates: Sequence[Ints], lengths: Ints, split: Split, balance: bool) -> Layout:
-    """Pad each update to one size and deal it to the ranks, so that it holds the same rows on any number of them.
+class SharedRows(NamedTuple):
+    """Of rows whose prompts are computed once for each rank."""
+
+    group: Ints
+    prompt_length: Ints
+
+
+def lay_out(
+    updates: Sequence[Ints], lengths: Ints, split: Split, balance: bool, shared: SharedRows | None = None
+) -> Layout:
+    """Deal each update to the ranks, so that it holds the same rows on any number of them, and pad the shares alike.
 
     Two updates on two ranks, with * for padding:
 
         updates   [0 1 2] [3 4 5]
-        rows      0 1  3 4 | 2 0*  5 3*
+        rows      0 1  3 4 | 2 2*  5 5*
 
-    Padding copies the update's shortest row, so that it has every field and takes every path of a real one.
+    Padding copies a share's shortest row, so that it has every field and takes every path of a real one.
     """
-    size = split.padded(max(map(len, updates)))
-    rows = np.array([[*update, *[update[lengths[update].argmin()]] * (size - len(update))] for update in updates])
-    is_padding = np.arange(size) >= np.array([[len(update)] for update in updates])
+    size = split.padded(max(map(len, updates))) // split.ranks
+    dealt = [
+        _deal_rows(update, lengths, split.ranks, size, balance)
+        if shared is None
+        else _deal_groups(update, lengths, split.ranks, shared, balance)
+        for update in updates
+    ]
+    size = max(size, *(len(share) for shares in dealt for share in shares))
+    rows, is_padding = np.empty((2, split.ranks, len(updates), size), np.intp)
+    for number, (update, shares) in enumerate(zip(updates, dealt, strict=True)):
+        for rank, share in enumerate(shares):
+            shortest = min(share if len(share) else update, key=lengths.__getitem__)
+            rows[rank, number] = [*share, *[shortest] * (size - len(share))]
+            is_padding[rank, number] = np.arange(size) >= len(share)
 
-    places = np.arange(rows.size).reshape(len(updates), split.ranks, -1)
+    # verl compares the ranks' tokens with those of the rows in their first order.
+    order = np.lexsort((rows.ravel(), is_padding.ravel(), np.indices(rows.shape)[1].ravel()))
+    tokens = np.where(is_padding, 0, lengths[rows]).ravel()[order]
+    metrics = log_seqlen_unbalance(tokens.tolist(), order.argsort().reshape(split.ranks, -1).tolist(), "global_seqlen")
+    return Layout(rows.ravel(), is_padding.ravel().astype(bool), size * split.ranks, metrics)
+
+
+def _deal_rows(update: Ints, lengths: Ints, ranks: int, size: int, balance: bool) -> list[Ints]:
+    places = np.arange(ranks * size).reshape(ranks, size)
     if balance:
-        for number, update in enumerate(rows):
-            work = calculate_workload(torch.as_tensor(lengths[update])).tolist()
-            places[number] = number * size + np.array(get_seqlen_balanced_partitions(work, split.ranks, True))
-    shares = places.swapaxes(0, 1).reshape(split.ranks, -1)
+        padded = np.pad(lengths[update], (0, places.size - len(update)), "minimum")
+        places = np.array(get_seqlen_balanced_partitions(_work(padded).tolist(), ranks, True))
+    return [update[share[share < len(update)]] for share in places]
 
-    tokens = np.where(is_padding, 0, lengths[rows]).ravel()
-    metrics = log_seqlen_unbalance(tokens.tolist(), shares.tolist(), prefix="global_seqlen")
-    return Layout(rows.ravel()[shares.ravel()], is_padding.ravel()[shares.ravel()], size, metrics)
+
+def _deal_groups(update: Ints, lengths: Ints, ranks: int, shared: SharedRows, balance: bool) -> list[Ints]:
+    """Whole, unless a rank would have none. As many to each rank where that costs little, since it needs no padding."""
+    groups = [update[shared.group[update] == group] for group in np.unique(shared.group[update])]
+    while len(groups) < min(ranks, len(update)):
+        groups.sort(key=len)
+        groups += np.array_split(groups.pop(), 2)
+    shares = np.array_split(np.arange(len(groups)), ranks)
+    if balance and len(groups) > ranks:
+        prompts = [_work(shared.prompt_length[group]) for group in groups]
+        costs = [int(p[0] + (_work(lengths[group]) - p).sum()) for group, p in zip(groups, prompts, strict=True)]
+        idle = [0] * (-len(costs) % ranks)
+        even, free = (get_seqlen_balanced_partitions(costs + idle, ranks, is_even) for is_even in (True, False))
+        slowest = [max(np.take(costs + idle, share).sum() for share in way) for way in (even, free)]
+        shares = even if slowest[0] <= _EVEN_COSTS_AT_MOST * slowest[1] else free
+    return [np.array([row for n in share if n < len(groups) for row in groups[n]], np.intp) for share in shares]
+
+
+def _work(lengths: Ints) -> Ints:
+    return calculate_workload(torch.as_tensor(lengths).long()).numpy()

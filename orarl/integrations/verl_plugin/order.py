@@ -1,13 +1,15 @@
 """What the trainer tells the workers beside a step's rows. It rides along with them, under `ORDER`."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from orarl.config import Objective
 from orarl.integrations.offline import Example
 
 ORDER = "orarl_order"
 # verl files every metric of an update under `actor/`. The trainers take these back out.
-OWN_METRICS = ("opd/", "anchor/", "offline/", "teacher/", "guards/")
+OWN_METRICS = ("opd/", "anchor/", "offline/", "teacher/", "guards/", "speed/")
+WHOLE_NAME = "="  # before one of verl's own names, which is taken out too
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,17 @@ class RowNote:
     name: str  # for errors
     is_oracle: bool = False
     teacher_prompt: list[int] | None = None  # where it is not the student's
+
+
+@dataclass(frozen=True)
+class SkippedPass:
+    """There was no old log-prob pass, so the update does what verl would have done with one."""
+
+    rollout_correction: dict[str, Any] | None  # verl's settings
+
+    @property
+    def bypasses(self) -> bool:
+        return bool((self.rollout_correction or {}).get("bypass_mode"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,3 +38,4 @@ class Order:
     examples: list[list[Example]]  # the demonstrations of each update
     example_weight: float  # of those without their own
     folder: str  # for a batch that is not finite
+    skipped_pass: SkippedPass | None = None

@@ -21,6 +21,7 @@ class OrderWriter:
         self._config, self._objective = config, objective
         self.findings: list[tuple[str, str]] = []  # each `ok` or `warn`, and a sentence
         self.teacher_prompts: TeacherPrompts | None = None
+        self.teacher_config: Any = None  # transformers'
         self._examples: list[Example] = []
         self._batch_size = objective.offline.batch_size or config.data.train_batch_size
         self._seed = (config.data.seed or 0) % 2**32 if config.data.shuffle else None
@@ -56,7 +57,7 @@ class OrderWriter:
     def _check_teacher(self, student: Any) -> None:
         settings, roles = self._objective.teacher, self._config.actor_rollout_ref
         teacher = read_teacher_config(str(settings.path), roles.model)
-        tokens = compare_vocabularies(student, teacher)
+        tokens, self.teacher_config = compare_vocabularies(student, teacher), teacher.hf_config
         context = getattr(teacher.hf_config.get_text_config(), "max_position_embeddings", None) or float("inf")
         if context < self._max_tokens:
             raise OraRLError(

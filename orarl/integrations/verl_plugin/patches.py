@@ -139,15 +139,35 @@ def _choose_trainer(stock: Any, our_module: str, our_class: str) -> None:
 
 
 @contextlib.contextmanager
+def micro_batches_of(batches: list[list[int]]) -> Iterator[None]:
+    """Target: the FSDP engine's `prepare_micro_batches`, during one pass of our worker. `batches` hold row numbers.
+
+    Reason: it would count a group's prompt for each row, and part its rows. Unnecessary once it is a method.
+    """
+    from verl.utils.tensordict_utils import index_select_tensor_dict
+
+    def prepare(data: Any, **_: Any) -> tuple[list[Any], list[list[int]]]:
+        return [index_select_tensor_dict(data, rows) for rows in batches], batches
+
+    with _replaced("verl.workers.engine.fsdp.transformer_impl", "prepare_micro_batches", prepare):
+        yield
+
+
+@contextlib.contextmanager
 def legacy_advantages_from(compute: Callable[[Any], Any]) -> Iterator[None]:
     """Target: `compute_advantage`, while our subclass of RayPPOTrainer trains.
 
     Reason: its `fit` calls a function, where other stages are methods. Unnecessary once that is a method too.
     """
-    module = vars(importlib.import_module("verl.trainer.ppo.ray_trainer"))
-    stock = module["compute_advantage"]
-    module["compute_advantage"] = lambda batch, **_: compute(batch)
+    with _replaced("verl.trainer.ppo.ray_trainer", "compute_advantage", lambda batch, **_: compute(batch)):
+        yield
+
+
+@contextlib.contextmanager
+def _replaced(module_name: str, name: str, ours: Callable[..., Any]) -> Iterator[None]:
+    module = vars(importlib.import_module(module_name))
+    stock, module[name] = module[name], ours
     try:
         yield
     finally:
-        module["compute_advantage"] = stock
+        module[name] = stock

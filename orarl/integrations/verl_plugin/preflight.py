@@ -6,8 +6,7 @@ import math
 
 from omegaconf import DictConfig, OmegaConf
 
-from orarl.config import PREFIX, Settings, min_policy_rows, read_settings
-from orarl.config.objective import SECTIONS
+from orarl.config import PREFIX, TRAINER_SECTIONS, Settings, min_policy_rows, read_settings
 from orarl.errors import OraRLError
 from orarl.integrations.verl_cpu import preset
 from orarl.integrations.verl_plugin import host
@@ -17,8 +16,6 @@ from orarl.integrations.verl_plugin.requirements import find_unmet
 from orarl.integrations.verl_plugin.shipping import ship_tasks
 
 logger = logging.getLogger(__name__)
-
-_LOSSES_BY_MICRO_BATCH = ("clip_cov", "kl_cov")
 
 
 def prepare_launch(config: DictConfig) -> bool:
@@ -38,7 +35,7 @@ def prepare_launch(config: DictConfig) -> bool:
         preset.activate(config)
     if is_selected:
         check_config(config)
-        if (loss := config.actor_rollout_ref.actor.policy_loss.loss_mode) in _LOSSES_BY_MICRO_BATCH:
+        if (loss := config.actor_rollout_ref.actor.policy_loss.loss_mode) in host.LOSSES_BY_MICRO_BATCH:
             logger.warning("orarl: the %s loss picks tokens within a micro-batch, so it depends on their size.", loss)
     return is_selected or preset.is_requested(config)
 
@@ -48,7 +45,7 @@ def _idle_settings(config: DictConfig) -> str:
     section = OmegaConf.select(config, PREFIX)
     if section is None or not host.is_selected(config) or not isinstance(section, DictConfig):
         return "" if section is None else PREFIX
-    used = {*SECTIONS, "oracle"} if OmegaConf.select(section, "teacher.template") else set(SECTIONS)
+    used = [*TRAINER_SECTIONS, *["oracle"] * bool(OmegaConf.select(section, "teacher.template"))]
     return ", ".join(f"{PREFIX}.{key!s}" for key in section if key not in used)
 
 
@@ -79,6 +76,6 @@ def check_config(config: DictConfig) -> Settings:
             f"++{PREFIX}.prune=false."
         )
     if problems:
-        subject = f"algorithm.adv_estimator={host.ESTIMATOR}" if host.uses_oracles(config) else "orarl's objective"
+        subject = f"algorithm.adv_estimator={host.ESTIMATOR}" if host.uses_oracles(config) else "orarl's trainer"
         raise OraRLError("\n- ".join([f"{subject} cannot start:", *problems]))
     return settings

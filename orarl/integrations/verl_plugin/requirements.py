@@ -43,11 +43,14 @@ def find_unmet(config: DictConfig, settings: Settings) -> Iterator[str]:
     """A sentence for each setting that must change, with its reason."""
     general = [*ALWAYS, *_conditional(config, settings.method)]
     if not host.uses_oracles(config):
-        general = [replace(r, because="the trainer that adds the objective's terms lacks it") for r in general]
+        general = [
+            replace(r, because="the trainer that adds the objective's terms and the fast paths lacks it")
+            for r in general
+        ]
         if config.algorithm.adv_estimator != "grpo":
             yield (
                 f"algorithm.adv_estimator={config.algorithm.adv_estimator} is not supported beside the objective's "
-                f"terms. Set it to grpo or {host.ESTIMATOR}."
+                f"terms or the fast paths. Set it to grpo or {host.ESTIMATOR}."
             )
     for requirement in (*general, *_of_objective(config, settings)):
         value = OmegaConf.select(config, requirement.key, default=requirement.value)
@@ -66,11 +69,11 @@ def _of_objective(config: DictConfig, settings: Settings) -> Iterator[Requiremen
     if objective.scaling.per_task and settings.method.advantages == "sft":
         yield Requirement(f"{PREFIX}.scaling.per_task", False, "centring would erase the advantages of `sft`")
 
-    if actor.strategy not in ("fsdp", "fsdp2"):
+    if actor.strategy not in host.FSDP_ENGINES:
         yield Requirement(f"{PREFIX}.guards.on_nonfinite", "stop", f"{actor.strategy} may step before it reports a NaN")
 
     reads_logits = objective.teacher_weights or objective.guards.kl_every
-    if (reads_logits or objective.offline.path) and actor.strategy not in ("fsdp", "fsdp2"):
+    if (reads_logits or objective.offline.path) and actor.strategy not in host.FSDP_ENGINES:
         yield Requirement(f"{_ACTOR}.strategy", "fsdp2", "a teacher, demonstrations and guards.kl_every need FSDP")
     elif reads_logits:
         because = "the teacher and guards.kl_every need whole rows of plain logits"
@@ -91,7 +94,7 @@ def _conditional(config: DictConfig, method: OraRLConfig) -> Iterator[Requiremen
     if actor.policy_loss.loss_mode == "bypass_mode":
         key = f"{_ACTOR}.policy_loss.rollout_correction.rollout_is_batch_normalize"
         yield Requirement(key, False, "the bypass loss would normalise each micro-batch on its own")
-    if actor.strategy not in ("fsdp", "fsdp2"):
+    if actor.strategy not in host.FSDP_ENGINES:
         yield Requirement(f"{_ACTOR}.freeze_vision_tower", False, f"it would have no effect on {actor.strategy}")
     if method.advantages == "grpo":
         yield Requirement("algorithm.norm_adv_by_std_in_grpo", True, "advantages=grpo always divides by the spread")

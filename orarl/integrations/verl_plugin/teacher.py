@@ -16,8 +16,11 @@ from verl.workers.engine import EngineRegistry
 
 from orarl.config import PREFIX
 from orarl.errors import OraRLError
+from orarl.integrations.passes.architectures import why_not_shared
+from orarl.integrations.passes.packing import TokenRow
+from orarl.integrations.verl_plugin.fast_inputs import SharedPrompts, find_places
 from orarl.integrations.verl_plugin.teacher_model import load_frozen, packs_rows
-from orarl.integrations.verl_plugin.token_rows import FILLER, ROW, TokenRow, make_batch, response_places
+from orarl.integrations.verl_plugin.token_rows import FILLER, ROW, make_batch, response_lengths
 from orarl.integrations.vocabulary import compare_vocabularies
 from orarl.losses.head import Head
 
@@ -32,7 +35,7 @@ class Scores:
 
 
 class Teacher:
-    def __init__(self, config: HFModelConfig, actor: Any, temperature: float, offload: bool) -> None:
+    def __init__(self, config: HFModelConfig, actor: Any, temperature: float, offload: bool, shares: bool) -> None:
         """`actor` is the student's engine, whose precision, sharding and log-prob micro-batches the teacher takes."""
         self._tokens, self._temperature = compare_vocabularies(actor.model_config, config), temperature
         like = actor.engine_config
@@ -63,6 +66,8 @@ class Teacher:
 
         self.engine._build_module = lambda: load_frozen(self.engine)
         self.engine._build_fsdp_module = shard_or_offload
+        if shares and why_not_shared(config.hf_config) is None:
+            SharedPrompts(self.engine, saves_logits=True)
         self.engine._build_model_optimizer()
         self.engine.prepare_model_outputs = self._score_micro_batch
         self._last_layer().register_forward_pre_hook(self._take_hidden_states)
@@ -113,17 +118,14 @@ class Teacher:
         self._hidden = inputs[0]
         return inputs[0][:, :1]
 
-    def _score_micro_batch(self, output: Any, micro_batch: TensorDict, **_: Any) -> dict[str, Tensor]:
+    def _score_micro_batch(self, output: Any, output_args: Any, micro_batch: TensorDict, **_: Any) -> dict[str, Tensor]:
         hidden = vars(self).pop("_hidden", None)
         if not self._is_checked:
             self._check_head(hidden, output.logits)
-        if not micro_batch["use_remove_padding"]:
-            lengths = micro_batch["input_ids"].offsets().diff()
-            hidden = hidden[torch.arange(hidden.shape[1], device=lengths.device) < lengths[:, None]]
-        hidden = hidden.flatten(end_dim=-2)
-        for number, places in zip(micro_batch[ROW].tolist(), response_places(micro_batch), strict=True):
+        hidden = hidden.flatten(end_dim=-2)[find_places(micro_batch, output_args)]
+        each = hidden.split(response_lengths(micro_batch).tolist())
+        for number, states in zip(micro_batch[ROW].tolist(), each, strict=True):
             if number != FILLER:
-                states = hidden[places]
                 log_probs, likeliest = self._head.score(states, self._rows[number].response.to(states.device))
                 kept = states.cpu() if self._keeps_hidden else None
                 self._scores[number] = Scores(log_probs.cpu(), likeliest.cpu(), kept)

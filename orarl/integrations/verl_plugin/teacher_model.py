@@ -59,7 +59,7 @@ def load_frozen(engine: Any) -> Any:
     for weight in model.requires_grad_(False).parameters():
         weight.data = weight.data.to(dtype)  # FSDP wants one precision
     if hasattr(model.config.get_text_config(), "num_key_value_heads"):  # verl's patches fail on other models
-        apply_monkey_patch(model, use_remove_padding=engine.engine_config.use_remove_padding)
+        apply_monkey_patch(model, use_remove_padding=engine.use_remove_padding)
     return model
 
 

@@ -12,23 +12,24 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch.nn.functional import pad
 from verl.utils.device import get_device_id
-from verl.utils.torch_functional import logprobs_from_logits
 from verl.workers.utils.padding import no_padding_2_padding
 
 from orarl.config import Objective
-from orarl.integrations.verl_plugin.order import RowNote
+from orarl.integrations.passes.response_head import Reader
+from orarl.integrations.verl_plugin.logits_loss import LogitsLoss, Outputs, hand_over_logits
+from orarl.integrations.verl_plugin.order import WHOLE_NAME, RowNote
+from orarl.integrations.verl_plugin.own_log_probs import OwnLogProbs
 from orarl.integrations.verl_plugin.policy_loss import compute_opd_loss
 from orarl.integrations.verl_plugin.teacher import Scores
-from orarl.integrations.verl_plugin.token_rows import FILLER, ROW, hand_over_logits, response_places
+from orarl.integrations.verl_plugin.token_rows import FILLER, ROW, response_lengths, response_places, response_tokens
 from orarl.integrations.verl_plugin.update_loss import UpdateLoss
 from orarl.losses.anchor import token_kl
 from orarl.losses.head import Head
-from orarl.losses.reductions import distributed_masked_mean
+from orarl.losses.reductions import distributed_masked_mean, gather_objects
+from orarl.losses.softmax import token_log_probs
 
-Outputs = dict[str, Tensor]
 
-
-class Terms(abc.ABC):
+class Terms(LogitsLoss):
     names: list[str]  # of the terms, the same on every rank
 
     def __init__(
@@ -40,24 +41,10 @@ class Terms(abc.ABC):
         self.engine_metrics: dict[str, Any] = {}
         self._means: dict[str, list[tuple[Tensor | float, Tensor | int]]] = defaultdict(list)
 
-    def __call__(
-        self, *, data: TensorDict, model_output: Any = None, dp_group: Any = None, student_logits: Tensor | None = None
-    ) -> Any:
-        """The engine calls this with the logits where `hand_over_logits` asks it to, and then for the loss."""
-        if student_logits is not None:
-            return self.read_logits(student_logits, data)
+    def loss(self, model_output: Outputs, data: TensorDict) -> tuple[Tensor, dict[str, Any]]:
         loss = sum(self.compute(model_output, data).values(), torch.zeros(()))
         self.total = self.total + loss.detach()
         return loss, self.engine_metrics
-
-    def read_logits(self, logits: Tensor, data: TensorDict) -> Outputs:
-        """From (1, positions, vocabulary) to the outputs that `compute` needs, each (1, positions)."""
-        logits, labels = logits.squeeze(0), data["input_ids"].values().roll(-1)
-        outputs = {"log_probs": logprobs_from_logits(logits, labels, inplace_backward=False)}
-        return {name: values[None] for name, values in (outputs | self._from_logits(logits, data)).items()}
-
-    @abc.abstractmethod
-    def _from_logits(self, logits: Tensor, data: TensorDict) -> Outputs: ...
 
     @abc.abstractmethod
     def compute(self, model_output: Outputs, data: TensorDict) -> Outputs:
@@ -65,8 +52,7 @@ class Terms(abc.ABC):
 
     def reduce_metrics(self) -> dict[str, float]:
         """Means over the tokens of all ranks, each of which must call this."""
-        everyone: list[Any] = [None] * dist.get_world_size(self._group)
-        dist.all_gather_object(everyone, list(self._means), self._group)
+        everyone = gather_objects(list(self._means), self._group)
         return {name: self._pool(self._means[name]) for name in sorted(set().union(*everyone))}
 
     def _record(self, name: str, values: Tensor) -> None:
@@ -81,16 +67,28 @@ class Terms(abc.ABC):
         rows = [None if number == FILLER else self.scores[number] for number in data[ROW].tolist()]
         return [None if scores is None else getattr(scores, field) for scores in rows]
 
+    def _by_token(self, field: str, data: TensorDict, blank: Tensor) -> Tensor:
+        """The teacher's, for all response tokens. Rows that it did not score have `blank`, and count in no term."""
+        rows = zip(self._of_teacher(field, data), response_lengths(data).tolist(), strict=True)
+        return torch.cat([blank.expand(length, *blank.shape) if row is None else row.to(blank) for row, length in rows])
+
 
 class RolloutTerms(Terms):
     """On the step's kept rows: verl's own loss (`policy`), `opd` and `anchor`."""
 
     def __init__(
-        self, *args: Any, objective: Objective, policy: UpdateLoss, actor: Any, head: Head | None, uses_ratio: bool
+        self,
+        *args: Any,
+        objective: Objective,
+        policy: UpdateLoss,
+        actor: Any,
+        head: Head | None,
+        uses_ratio: bool,
+        own: OwnLogProbs | None,
     ) -> None:
         super().__init__(*args)
         self._objective, self._policy, self._actor = objective, policy, actor
-        self._head, self._uses_ratio = head, uses_ratio
+        self._head, self._uses_ratio, self._own = head, uses_ratio, own
         weights = {"policy": 1, "opd": objective.opd.weight, "anchor": objective.anchor.weight}
         self.names = [name for name, weight in weights.items() if weight]
         if "anchor" in self.names:
@@ -100,16 +98,21 @@ class RolloutTerms(Terms):
         dist.all_reduce(counts, group=self._group)
         self._tokens, self._sampled_tokens = counts.tolist()
 
-    def _from_logits(self, logits: Tensor, data: TensorDict) -> Outputs:
-        rows = zip(response_places(data), self._of_teacher("hidden", data), strict=True)
-        scored = [(places, hidden) for places, hidden in rows if hidden is not None]
-        if not scored or (head := self._head) is None:
-            return {"anchor": 0 * logits[:, 0].float()}
-        places, hidden = (torch.cat(column).to(logits.device) for column in zip(*scored, strict=True))
-        kl = token_kl(logits, places, lambda part: head.logits(hidden[part]), self._objective.anchor.reverse)
-        return {"anchor": kl.new_zeros(len(logits)).index_copy(0, places, kl)}
+    def reader(self, data: TensorDict) -> Reader:
+        head, reverse = self._head, self._objective.anchor.reverse
+        assert head is not None
+        hidden = self._by_token("hidden", data, head.weight.new_zeros(head.weight.shape[1]))
+
+        def read(logits: Tensor, part: slice) -> Outputs:
+            places = torch.arange(len(logits), device=logits.device)
+            return {"anchor": token_kl(logits, places, lambda piece: head.logits(hidden[part][piece]), reverse)}
+
+        return read
 
     def compute(self, model_output: Outputs, data: TensorDict) -> Outputs:
+        is_oracle = self._is_oracle(data)
+        if self._own is not None:
+            data = self._own.fill(model_output, data, is_oracle)
         # PPO's loss is proportional to the advantages, and verl adds its entropy and KL terms in the same function.
         weight = self._objective.opd.task_weight
         weighted = data if weight == 1 else data.clone(recurse=False).set("advantages", data["advantages"] * weight)
@@ -118,7 +121,7 @@ class RolloutTerms(Terms):
 
         log_prob = no_padding_2_padding(model_output["log_probs"], data)
         columns = data.select("response_mask", "old_log_probs", "rollout_is_weights", strict=False).to_padded_tensor()
-        mask, is_oracle = columns["response_mask"].bool(), self._is_oracle(data)
+        mask = columns["response_mask"].bool()
         sampled = mask & ~is_oracle[:, None]
         log_ratio = (log_prob.detach() - columns["old_log_probs"])[sampled].float()
         self._record("guards/approx_kl", log_ratio.expm1() - log_ratio)
@@ -156,6 +159,10 @@ class RolloutTerms(Terms):
             variances = [(std**2 + (own - mean) ** 2, count) for (std, count), (own, _) in parts]
             metrics["opd/advantage_std"] = self._pool(variances) ** 0.5
             metrics["opd/tokens"] = float(self._sampled_tokens)
+        if self._own is not None:
+            metrics |= {
+                WHOLE_NAME + name: value for name, value in self._own.describe(self._actor, self._group).items()
+            }
         return metrics | self._policy.reduce_metrics(self._group, get_device_id())
 
     def _is_oracle(self, data: TensorDict) -> Tensor:
@@ -174,15 +181,12 @@ class OfflineTerms(Terms):
         if preferred_weight:
             hand_over_logits(self.data)
 
-    def _from_logits(self, logits: Tensor, data: TensorDict) -> Outputs:
-        labels = torch.zeros(len(logits), dtype=torch.long, device=logits.device)
-        for places, likeliest in zip(response_places(data), self._of_teacher("likeliest", data), strict=True):
-            if likeliest is not None:
-                labels[places] = likeliest.to(labels.device)
-                self._record(
-                    "offline/teacher_agreement", (labels[places] == data["input_ids"].values()[places + 1]) * 1.0
-                )
-        return {"preferred": logprobs_from_logits(logits, labels, inplace_backward=False)}
+    def reader(self, data: TensorDict) -> Reader:
+        tokens = response_tokens(data)
+        likeliest = self._by_token("likeliest", data, tokens.new_zeros(()))
+        is_real = data[ROW].repeat_interleave(response_lengths(data)) != FILLER
+        self._record("offline/teacher_agreement", (likeliest == tokens)[is_real].float())
+        return lambda logits, part: {"preferred": token_log_probs(logits[None], likeliest[None, part])[0][0]}
 
     def compute(self, model_output: Outputs, data: TensorDict) -> Outputs:
         numbers, each = data[ROW].tolist(), response_places(data)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,20 +11,10 @@ from torch import Tensor
 from verl.utils import tensordict_utils
 from verl.utils.device import get_device_id
 
+from orarl.integrations.passes.packing import TokenRow
+
 # A column that follows rows into their micro-batches: each one's number on its rank.
 ROW, FILLER = "orarl_row", -1
-
-
-@dataclass(frozen=True, eq=False)
-class TokenRow:
-    prompt: Tensor
-    response: Tensor
-    positions: Tensor | None = None  # needed only with `media`
-    media: dict[str, Any] | None = None
-
-    @property
-    def tokens(self) -> Tensor:
-        return torch.cat([self.prompt, self.response])
 
 
 def response_lengths(data: TensorDict) -> Tensor:
@@ -49,6 +38,10 @@ def response_places(data: TensorDict) -> list[Tensor]:
     ends = data["input_ids"].offsets()[1:]
     spans = zip(ends.tolist(), response_lengths(data).tolist(), strict=True)
     return [torch.arange(end - length - 1, end - 1, device=ends.device) for end, length in spans]
+
+
+def response_tokens(data: TensorDict) -> Tensor:
+    return data["input_ids"].values()[torch.cat(response_places(data)) + 1]
 
 
 def make_batch(
@@ -93,14 +86,6 @@ def make_batch(
             "micro_batch_size_per_gpu": size,
         },
     )
-
-
-def hand_over_logits(data: TensorDict) -> None:
-    """Have the engine call the loss function with the logits, and leave the log-probs to it.
-
-    The engine's own log-probs may overwrite the logits with their gradient, while another term still needs them.
-    """
-    tensordict_utils.assign_non_tensor(data, distillation_use_topk=True, distillation_only=True)
 
 
 def _positions(row: TokenRow, has_axes: bool) -> Tensor:

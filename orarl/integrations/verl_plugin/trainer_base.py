@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -16,9 +17,10 @@ from orarl.integrations.planner import Planner, Prompt, ScoredRows, name_groups
 from orarl.integrations.verl_plugin import host
 from orarl.integrations.verl_plugin.arithmetic import describe_step
 from orarl.integrations.verl_plugin.data_check import score_first_oracles
+from orarl.integrations.verl_plugin.fast_paths import choose_fast_paths
 from orarl.integrations.verl_plugin.grpo import GrpoRows
-from orarl.integrations.verl_plugin.layout import Layout, Split, lay_out
-from orarl.integrations.verl_plugin.order import ORDER, OWN_METRICS
+from orarl.integrations.verl_plugin.layout import Layout, SharedRows, Split, lay_out
+from orarl.integrations.verl_plugin.order import ORDER, OWN_METRICS, WHOLE_NAME, SkippedPass
 from orarl.integrations.verl_plugin.orders import OrderWriter
 from orarl.integrations.verl_plugin.overrides import adjust_config, adjust_for_objective, overridden
 from orarl.integrations.verl_plugin.preflight import check_config
@@ -53,7 +55,6 @@ class OraRLStages:
         self._announced: set[str] = set()
         for change in (*adjust_config(config), *adjust_for_objective(config, self._settings.objective)):
             self._announce(f"using {change}")
-        self._announce(describe_step(config, self._settings.method))
 
     def _check_data(self) -> None:
         """Check the teacher, the demonstrations and the first oracles, before any weights load."""
@@ -61,6 +62,10 @@ class OraRLStages:
         self._orders = OrderWriter(self.config, self._settings.objective, model)
         for verdict, text in self._orders.findings:
             logger.log(logging.INFO if verdict == "ok" else logging.WARNING, "orarl: %s", text)
+        paths = choose_fast_paths(self.config, self._settings, model.hf_config, self._orders.teacher_config)
+        self._speed = paths.active
+        self._announce(describe_step(self.config, self._settings.method, self._speed.shared_prompt))
+        self._announce(paths.line)
         self._builder = PromptBuilder(self.config, self._settings, model, self._orders.teacher_prompts)
         self._builder.check(self.train_dataset)
         if host.uses_oracles(self.config) and not self.config.trainer.val_only:
@@ -94,8 +99,10 @@ class OraRLStages:
         is_oracle: Sequence[bool],
         scores: Floats,
         lengths: Ints,
+        prompt_lengths: Ints,
         metrics: Metrics,
     ) -> None:
+        self._shared_rows = SharedRows(prompt_of_row, prompt_lengths) if self._speed.shared_prompt else None
         objective = self._settings.objective
         rows: ScoredRows | GrpoRows
         if host.uses_oracles(self.config):
@@ -133,12 +140,15 @@ class OraRLStages:
         ]
         order, metrics = self._orders.for_step(self.global_steps, notes, len(updates))
         self._step.metrics.update(metrics)
+        if self._speed.skip_old_pass:
+            correction: Any = self.config.algorithm.get("rollout_correction")
+            order = replace(order, skipped_pass=SkippedPass(None if correction is None else dict(correction)))
         return layout, {**options, ORDER: order}
 
     @staticmethod
     def _name_own_metrics(metrics: Metrics) -> None:
-        for name in [name for name in metrics if name.removeprefix("actor/").startswith(OWN_METRICS)]:
-            metrics[name.removeprefix("actor/")] = metrics.pop(name)
+        for name in [name for name in metrics if name.removeprefix("actor/").startswith((*OWN_METRICS, WHOLE_NAME))]:
+            metrics[name.removeprefix("actor/").removeprefix(WHOLE_NAME)] = metrics.pop(name)
 
     def _updates_of(self, layout: Layout) -> contextlib.AbstractContextManager[None]:
         """verl takes the product of these two settings as the rows in one update."""
@@ -146,9 +156,9 @@ class OraRLStages:
         return overridden(self.config.actor_rollout_ref, sizes)
 
     def _lay_out(self, updates: Sequence[Ints], split: Split, size_key: str) -> tuple[Layout, WorkerOptions]:
-        layout = lay_out(updates, self._step.lengths, split, self.config.trainer.balance_batch)
+        layout = lay_out(updates, self._step.lengths, split, self.config.trainer.balance_batch, self._shared_rows)
         limit = OmegaConf.select(self.config.actor_rollout_ref, size_key)
-        if limit is None:
+        if limit is None or self._speed.shared_prompt:  # its micro-batches need not be of one size
             return layout, {}
         size = split.micro_batch(limit, layout.update_size)  # dynamic batching does not read it
         if size != limit:

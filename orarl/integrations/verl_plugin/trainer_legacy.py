@@ -23,6 +23,7 @@ from orarl.integrations.dataproto import spread_over_tokens
 from orarl.integrations.verl_plugin import host, patches, pixels
 from orarl.integrations.verl_plugin.layout import Layout
 from orarl.integrations.verl_plugin.oracle_loop import GROUP_COLUMN, Group
+from orarl.integrations.verl_plugin.sampler_metrics import SAMPLER_METRICS
 from orarl.integrations.verl_plugin.step import KL_FIELDS
 from orarl.integrations.verl_plugin.trainer_base import Metrics, OraRLStages, WorkerOptions
 from orarl.integrations.verl_plugin.worker import COUNTED_TOKENS
@@ -108,14 +109,18 @@ class LegacyTrainer(OraRLStages, RayPPOTrainer):
         columns = self._rows.batch
         scores, lengths = columns["rm_scores"].sum(-1).numpy(), columns["attention_mask"].sum(-1).numpy()
         is_oracle = [False] * len(batch) + [True] * len(oracles)
-        self._begin_step(self._prompts, prompt_of_row, is_oracle, scores, lengths, metrics)
+        prompt_lengths = columns["attention_mask"][:, : columns["prompts"].shape[1]].sum(-1).numpy()
+        self._begin_step(self._prompts, prompt_of_row, is_oracle, scores, lengths, prompt_lengths, metrics)
         batch.reorder(torch.as_tensor(self._step.passed_rollouts))
-        if self._bypasses_old_pass:  # verl then makes no old pass, but the oracles need one
+        if self._bypasses_old_pass and not self._speed.skip_old_pass:  # verl makes no pass, but the oracles need one
             columns["old_log_probs"] = columns["rollout_log_probs"].clone()
             if len(self._step.passed_oracles):
                 self._run_old_pass(self._step.passed_oracles)
 
     def _compute_old_log_prob(self, batch: DataProto) -> tuple[DataProto, float]:
+        if self._speed.skip_old_pass:  # verl needs the columns. What it makes of them is discarded.
+            blank = batch.batch.get("rollout_log_probs", torch.zeros_like(batch.batch["rm_scores"]))
+            return DataProto.from_dict({"old_log_probs": blank, "entropys": torch.zeros_like(blank)}), 0.0
         names, mfu = self._run_old_pass(self._step.passed)
         return self._read(self._step.passed_rollouts, *names), mfu
 
@@ -130,10 +135,14 @@ class LegacyTrainer(OraRLStages, RayPPOTrainer):
         """Take over verl's rollout correction. Return every rollout, so that its metrics and dumps are GRPO's."""
         step, columns = self._step, self._rows.batch
         columns[COUNTED_TOKENS] = columns["response_mask"].clone()
-        if "rollout_is_weights" in batch.batch:
-            columns["rollout_is_weights"] = columns["response_mask"].float()  # an oracle's stay 1
-        corrected = {name: batch.batch[name] for name in ("response_mask", "rollout_is_weights") if name in columns}
-        self._write(step.passed_rollouts, corrected)
+        if self._speed.skip_old_pass:
+            for name in [name for name in step.metrics if name.startswith(SAMPLER_METRICS)]:
+                del step.metrics[name]
+        else:
+            if "rollout_is_weights" in batch.batch:
+                columns["rollout_is_weights"] = columns["response_mask"].float()  # an oracle's stay 1
+            corrected = {name: batch.batch[name] for name in ("response_mask", "rollout_is_weights") if name in columns}
+            self._write(step.passed_rollouts, corrected)
         advantages = np.zeros(len(self._rows))
         advantages[step.plan.keep] = step.plan.advantages
         columns["advantages"] = spread_over_tokens(advantages, columns["rm_scores"], columns["response_mask"])

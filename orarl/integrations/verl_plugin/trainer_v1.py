@@ -12,20 +12,20 @@ import ray
 from omegaconf import DictConfig
 from tensordict import TensorDict
 from transfer_queue import KVBatchMeta
-from verl import DataProto
-from verl.trainer.ppo.core_algos import agg_loss
 from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 from verl.utils import tensordict_utils
-from verl.utils.debug.metrics import calculate_debug_metrics
 
 from orarl.integrations.planner import Prompt
 from orarl.integrations.verl_plugin import host, pixels, rows
 from orarl.integrations.verl_plugin.layout import Layout
 from orarl.integrations.verl_plugin.oracle_loop import GROUP_COLUMN, Group
 from orarl.integrations.verl_plugin.overrides import overridden
+from orarl.integrations.verl_plugin.sampler_metrics import describe_sampler
 from orarl.integrations.verl_plugin.step import KL_FIELDS
 from orarl.integrations.verl_plugin.trainer_base import Metrics, OraRLStages, WorkerOptions
 from orarl.integrations.verl_plugin.watchdog import watching
+
+_POLL_SECONDS = 0.1  # for finished rollouts. verl's 2 s would idle every step for one on average.
 
 
 class V1Trainer(OraRLStages, PPOTrainerSync):
@@ -34,6 +34,7 @@ class V1Trainer(OraRLStages, PPOTrainerSync):
     def __init__(self, config: DictConfig) -> None:
         self._configure(config)
         super().__init__(config)
+        self.replay_buffer.poll_interval = min(self.replay_buffer.poll_interval, _POLL_SECONDS)
         self._prompts: dict[str, Prompt] = {}  # by uid, in the order of the data
         self._oracle_sessions: dict[str, int] = {}
 
@@ -96,6 +97,7 @@ class V1Trainer(OraRLStages, PPOTrainerSync):
             [session == self._oracle_sessions[uid] for _, session, uid, _ in places],
             np.array([row.sum().item() for row in rows.read(self._rows, "rm_scores")["rm_scores"]]),
             np.array([tag["seq_len"] for tag in self._rows.tags]),
+            np.array([tag["prompt_len"] for tag in self._rows.tags]),
             metrics,
         )
         self._prompts.clear()
@@ -104,6 +106,8 @@ class V1Trainer(OraRLStages, PPOTrainerSync):
 
     def _compute_old_log_prob(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
         """The actor scores the oracles, in bypass mode too, so their PPO ratio starts at 1."""
+        if self._speed.skip_old_pass:
+            return batch
         bypasses = self._bypasses_old_pass
         if bypasses:
             super()._compute_old_log_prob(batch, metrics)
@@ -125,11 +129,12 @@ class V1Trainer(OraRLStages, PPOTrainerSync):
 
     def _compute_advantage(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
         """Write the planned advantages. verl's method runs for its KL controller and its rollout correction."""
-        with overridden(self.config, {"algorithm.adv_estimator": "grpo"}):  # its advantages are replaced below
-            corrected = super()._compute_advantage(batch, metrics)
         plan, oracles = self._step.plan, rows.take(self._rows, self._step.passed_oracles)
-        if len(oracles) and "rollout_is_weights" in corrected.fields:
-            rows.write_per_token(oracles, [1.0] * len(oracles), "rollout_is_weights")
+        if not self._speed.skip_old_pass:
+            with overridden(self.config, {"algorithm.adv_estimator": "grpo"}):  # its advantages are replaced below
+                corrected = super()._compute_advantage(batch, metrics)
+            if len(oracles) and "rollout_is_weights" in corrected.fields:
+                rows.write_per_token(oracles, [1.0] * len(oracles), "rollout_is_weights")
         if len(plan.keep):
             rows.write_per_token(rows.take(self._rows, plan.keep), plan.advantages, "advantages", "returns")
         return batch
@@ -155,14 +160,7 @@ class V1Trainer(OraRLStages, PPOTrainerSync):
         rows.clear(padding)
 
     def _describe_sampler(self, rollouts: KVBatchMeta) -> Metrics:
-        """verl's entropy and sampler-against-actor metrics, without the oracles, which no sampler produced."""
-        actor, rollout = self.config.actor_rollout_ref.actor, self.config.actor_rollout_ref.rollout
-        fields = ["entropy", "response_mask"]
-        if rollout.calculate_log_probs:
+        roles, fields = self.config.actor_rollout_ref, ["entropy", "response_mask"]
+        if roles.rollout.calculate_log_probs:
             fields += ["responses", "old_log_probs", "rollout_log_probs"]
-        data = rows.read(rollouts, *fields).to_padded_tensor()
-        entropy = agg_loss(
-            data["entropy"], data["response_mask"], actor.loss_agg_mode, loss_scale_factor=actor.loss_scale_factor
-        )
-        differences = calculate_debug_metrics(DataProto(batch=data)) if rollout.calculate_log_probs else {}
-        return {"actor/entropy": entropy.item(), **differences}
+        return describe_sampler(rows.read(rollouts, *fields).to_padded_tensor(), roles.actor)

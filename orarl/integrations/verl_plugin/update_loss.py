@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from tensordict import TensorDict
 from torch import Tensor
 from verl.utils.metric import AggregationType, Metric
 
-from orarl.losses.reductions import distributed_masked_mean, distributed_mean_max_min_std
+from orarl.losses.reductions import distributed_masked_mean, distributed_mean_max_min_std, gather_objects
 
 
 @dataclass(frozen=True)
@@ -46,8 +45,7 @@ class UpdateLoss:
     def reduce_metrics(self, group: Any, device: str) -> dict[str, float]:
         """The update's metrics over all ranks of `group`, each of which must call this."""
         local = {name: _kind(name, value) for batch in self._micro_batches for name, value in batch.metrics.items()}
-        everyone: list[Any] = [None] * dist.get_world_size(group)
-        dist.all_gather_object(everyone, local, group)  # a rank with only padding knows no name
+        everyone = gather_objects(local, group)  # a rank with only padding knows no name
 
         reduced = {}
         for name, kind in sorted({name: kind for kinds in everyone for name, kind in kinds.items()}.items()):

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from omegaconf import DictConfig
 from tensordict import NonTensorData, TensorDict
 from verl.single_controller.base.decorator import Dispatch, register
@@ -14,7 +13,10 @@ from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.memory_utils import aggressive_empty_cache
 from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 
+from orarl.config import SpeedSettings
 from orarl.integrations.verl_plugin import host, pixels
+from orarl.integrations.verl_plugin.fast_inputs import SharedPrompts
+from orarl.integrations.verl_plugin.fast_outputs import ResponseOutputs
 from orarl.integrations.verl_plugin.guards import NonFiniteGuard
 from orarl.integrations.verl_plugin.order import ORDER, Order
 from orarl.integrations.verl_plugin.teacher import Teacher
@@ -24,6 +26,7 @@ from orarl.integrations.verl_plugin.token_rows import ROW, read_rows
 from orarl.integrations.verl_plugin.update_loss import UpdateLoss
 from orarl.integrations.verl_plugin.vision import freeze_vision_tower, repair_position_ids
 from orarl.integrations.verl_plugin.worker_step import WorkerStep
+from orarl.losses.reductions import gather_objects
 
 # The tokens that `token-mean` divides by. V1 counts those that rollout correction rejects; this column makes
 # RayPPOTrainer do the same.
@@ -32,6 +35,13 @@ COUNTED_TOKENS = "orarl_counted_tokens"
 
 class Model(TrainingWorker):
     """The actor or the reference."""
+
+    def __init__(self, config: Any, speed: SpeedSettings, trains_entropy: bool = False) -> None:
+        super().__init__(config)
+        saves_logits = speed.response_logits and not self.model_config.use_fused_kernels
+        self._shared = SharedPrompts(self.engine, saves_logits) if speed.shared_prompt else None
+        if speed.shared_prompt or speed.response_logits:
+            ResponseOutputs(self.engine, speed.response_logits, trains_entropy)
 
     def infer_batch(self, data: TensorDict) -> Any:
         return super().infer_batch(repair_position_ids(pixels.restore(data)))
@@ -44,8 +54,8 @@ class Actor(Model):
     _update: int  # its number in the step
     _passes: list[Terms]  # of that update
 
-    def __init__(self, config: Any, actor_config: DictConfig) -> None:
-        super().__init__(config)
+    def __init__(self, config: Any, speed: SpeedSettings, actor_config: DictConfig) -> None:
+        super().__init__(config, speed, trains_entropy=bool(actor_config.entropy_coeff))
         self._actor_config, self._guard = omega_conf_to_dataclass(actor_config), NonFiniteGuard(self.engine)
         self.optimizer_step, self.engine.optimizer_step = self.engine.optimizer_step, self._finish_update
         if actor_config.freeze_vision_tower:
@@ -82,8 +92,7 @@ class Actor(Model):
             data["loss_mask"] = data[COUNTED_TOKENS]
         rows = zip(data["input_ids"].unbind(), data["loss_mask"].unbind(), strict=True)
         group = self.engine.get_data_parallel_group()
-        shares: list[Any] = [None] * dist.get_world_size(group)
-        dist.all_gather_object(shares, [len(tokens) for tokens, mask in rows if mask.any()], group)
+        shares = gather_objects([len(tokens) for tokens, mask in rows if mask.any()], group)
         lengths = [length for share in shares for length in share]
         tensordict_utils.assign_non_tensor(
             data, global_batch_size=len(lengths), global_token_num=NonTensorData(lengths)
@@ -92,6 +101,8 @@ class Actor(Model):
         self.loss_fn = terms = self._step.rollout_terms(data, self._policy, self._actor_config, self._uses_ratio)
         self._passes = [terms]
         output = super().train_batch(data)
+        if self._shared is not None:
+            self._step.metrics["speed/computed_tokens"] += sum(gather_objects(self._computed_tokens, group))
         self._update += 1
         return output
 
@@ -112,6 +123,8 @@ class Actor(Model):
 
     def _finish_update(self) -> float:
         """Stands in for the engine's `optimizer_step`: adds the demonstrations' gradient, and guards the step."""
+        if self._shared is not None:
+            self._computed_tokens = self._shared.computed_tokens  # before any other pass
         if (offline := self._step.offline_terms(self._update)) is not None:
             self.engine.forward_backward_batch(offline.data, offline)
             self._passes.append(offline)
@@ -131,20 +144,22 @@ class Actor(Model):
 
 
 class OraRLWorker(ActorRolloutRefWorker):
-    ref_worker_cls = Model
-
     def __init__(self, config: DictConfig, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
         if config.actor.policy_loss.loss_mode == host.OPD_LOSS:
             config.actor.policy_loss.loss_mode = "vanilla"  # its PPO half; `RolloutTerms` calls it for the other
-        self.actor_worker_cls = functools.partial(Actor, actor_config=config.actor)
+        self._speed = SpeedSettings(**config[host.SPEED_KEY])
+        self.actor_worker_cls = functools.partial(Actor, speed=self._speed, actor_config=config.actor)
+        self.ref_worker_cls = functools.partial(Model, speed=self._speed)
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def init_model(self) -> None:
         super().init_model()
         if (settings := self.config.get(host.TEACHER_KEY)) and self.actor is not None:
             config = read_teacher_config(settings.path, self.config.model)
-            self.actor.teacher = Teacher(config, self.actor.engine, settings.temperature, settings.offload)
+            self.actor.teacher = Teacher(
+                config, self.actor.engine, settings.temperature, settings.offload, self._speed.shared_prompt
+            )
             aggressive_empty_cache(force_sync=True)  # the sampler starts next, and measures the free memory
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)

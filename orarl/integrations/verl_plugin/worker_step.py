@@ -1,17 +1,20 @@
 """One rank's part of an `Order`: the teacher's pass, and then the terms of each update."""
 
 import time
+from collections import defaultdict
 from typing import Any
 
 import torch
 from tensordict import TensorDict
 
 from orarl.config import PREFIX
+from orarl.integrations.passes.packing import TokenRow
 from orarl.integrations.verl_plugin.drift import Drift, spread
 from orarl.integrations.verl_plugin.order import Order, RowNote
+from orarl.integrations.verl_plugin.own_log_probs import OwnLogProbs
 from orarl.integrations.verl_plugin.teacher import Scores, Teacher
 from orarl.integrations.verl_plugin.terms import OfflineTerms, RolloutTerms
-from orarl.integrations.verl_plugin.token_rows import TokenRow, make_batch
+from orarl.integrations.verl_plugin.token_rows import make_batch
 from orarl.integrations.verl_plugin.update_loss import UpdateLoss
 from orarl.losses.head import Head
 
@@ -20,7 +23,7 @@ class WorkerStep:
     def __init__(self, order: Order, rows: list[TokenRow], engine: Any, teacher: Teacher | None) -> None:
         """`rows` are this rank's share of those that the order describes."""
         self.order, self._rows, self._engine = order, rows, engine
-        self.metrics: dict[str, float] = {}
+        self.metrics: dict[str, float] = defaultdict(float)
         rank, ranks = engine.get_data_parallel_rank(), engine.get_data_parallel_size()
         self._first = rank * len(rows)
         self._notes = order.notes[self._first : self._first + len(rows)]
@@ -58,9 +61,10 @@ class WorkerStep:
             [self._scores.get(row) for row in self._rows],
             self._engine.get_data_parallel_group(),
         )
-        objective = self.order.objective
+        objective, skipped = self.order.objective, self.order.skipped_pass
+        own = None if skipped is None else OwnLogProbs(skipped, data)
         return RolloutTerms(
-            *shared, objective=objective, policy=policy, actor=actor, head=self._head, uses_ratio=uses_ratio
+            *shared, objective=objective, policy=policy, actor=actor, head=self._head, uses_ratio=uses_ratio, own=own
         )
 
     def offline_terms(self, update: int) -> OfflineTerms | None:

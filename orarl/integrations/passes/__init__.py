@@ -1,0 +1,1 @@
+"""Cheaper passes through a transformers model, with the same gradient. Nothing here knows a trainer."""

@@ -1,0 +1,79 @@
+"""What a model has read of each row that it is answering. A prompt is read once, however many rows it has."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers import DynamicLayer
+
+
+@dataclass(frozen=True)
+class Media:
+    digest: int  # of the prompt and its pixels
+    inputs: dict[str, Tensor] = field(compare=False)  # for the model
+    positions: Tensor = field(compare=False)  # (3, tokens): time, height and width
+
+
+@dataclass(frozen=True, eq=False)
+class Contexts:
+    logits: Tensor  # (rows, vocabulary), of the next token
+    cache: Any
+    mask: Tensor  # (rows, tokens), 0 on the padding at the left
+    last: Tensor  # (rows,) the latest position. An image takes fewer positions than tokens.
+
+    @classmethod
+    def read(cls, model: Any, prompt: Sequence[int], media: Media | None) -> "Contexts":
+        positions = torch.arange(len(prompt))[None] if media is None else media.positions[:, None]
+        mask, inputs = torch.ones(1, len(prompt), dtype=torch.long), {} if media is None else media.inputs
+        return cls(
+            *_forward(model, torch.tensor([prompt]), mask, positions, None, **inputs), mask, positions.max()[None]
+        )
+
+    @classmethod
+    def join(cls, parts: Sequence["Contexts"]) -> "Contexts":
+        """Of several, each must be `joinable`."""
+        if len(parts) == 1:
+            return parts[0]
+        width, cache = max(part.mask.shape[1] for part in parts), _copy(parts[0].cache)
+        for layer, *others in zip(cache.layers, *(part.cache.layers for part in parts), strict=True):
+            for name in ("keys", "values"):
+                states = [getattr(other, name) for other in others]
+                setattr(layer, name, torch.cat([pad(each, (0, 0, width - each.shape[2], 0)) for each in states]))
+        mask = torch.cat([pad(part.mask, (width - part.mask.shape[1], 0)) for part in parts])
+        return cls(torch.cat([part.logits for part in parts]), cache, mask, torch.cat([part.last for part in parts]))
+
+    @property
+    def joinable(self) -> bool:
+        """A sliding window or a recurrent state cannot be padded."""
+        return all(type(layer) is DynamicLayer for layer in self.cache.layers)
+
+    def take(self, rows: list[int]) -> "Contexts":
+        """These stay as they are."""
+        cache = _copy(self.cache) if self.joinable else copy.deepcopy(self.cache)
+        cache.reorder_cache(torch.tensor(rows))
+        return Contexts(self.logits[rows], cache, self.mask[rows], self.last[rows])
+
+    def extend(self, model: Any, tokens: Tensor) -> "Contexts":
+        """By one token each. This uses them up."""
+        mask, last = pad(self.mask, (0, 1), value=1), self.last + 1
+        logits, _ = _forward(model, tokens[:, None], mask, last[:, None], self.cache)
+        return replace(self, logits=logits, mask=mask, last=last)
+
+
+def _copy(cache: Any) -> Any:
+    """Without its tensors, which plain layers replace and never change."""
+    copied = copy.copy(cache)
+    copied.layers = [copy.copy(layer) for layer in cache.layers]
+    return copied
+
+
+def _forward(
+    model: Any, tokens: Tensor, mask: Tensor, positions: Tensor, cache: Any, **media: Tensor
+) -> tuple[Tensor, Any]:
+    options = {"past_key_values": cache, "use_cache": True, "logits_to_keep": 1}
+    output = model(tokens, attention_mask=mask, position_ids=positions, **options, **media)
+    return output.logits[:, -1].float(), output.past_key_values

@@ -1,0 +1,108 @@
+"""Chosen tokens' log-probabilities without a copy of the logits: in chunks, or in one kernel each way on a GPU."""
+
+import functools
+import warnings
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+_MOST_ELEMENTS, _FEWEST_ELEMENTS = 2**19, 2**13  # in a chunk, which should stay in a core's cache
+_FEWEST_CHUNKS = 64
+
+
+def token_log_probs(logits: Tensor, tokens: Tensor, first: int = 0) -> tuple[Tensor, Tensor]:
+    """The log-probability of token j at position `first + j`, and the entropy there, which has no gradient.
+
+    Args:
+        logits: (rows, positions, vocabulary).
+        tokens: (rows, tokens) int64.
+
+    Returns:
+        Two of (rows, tokens), in float32, or in float64 for float64 logits.
+    """
+    is_fused = logits.is_cuda and logits.dtype != torch.float64 and tokens.numel()
+    return TokenLogProbs.apply(logits, tokens, first, _find_kernels(logits.device) if is_fused else Chunks)
+
+
+class Way(Protocol):
+    def forward(self, logits: Tensor, tokens: Tensor, results: Tensor) -> None:
+        """Fills `results`, (4, rows, tokens): log-prob, entropy, largest logit, log of the sum of exp(logit - that)."""
+
+    def backward(self, logits: Tensor, tokens: Tensor, results: Tensor, upstream: Tensor, gradient: Tensor) -> None: ...
+
+
+class TokenLogProbs(torch.autograd.Function):
+    """It takes the logits whole, because the gradient of a slice of them would be copied once more."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, tokens: Tensor, first: int, way: Way) -> tuple[Tensor, Tensor]:
+        ctx.way, ctx.window, tokens = way, slice(first, first + tokens.shape[1]), tokens.contiguous()
+        results = logits.new_empty((4, *tokens.shape), dtype=torch.promote_types(logits.dtype, torch.float32))
+        way.forward(logits[:, ctx.window], tokens, results)
+        ctx.save_for_backward(logits, tokens, results)
+        log_probs, entropy = results[0].clone(), results[1].clone()
+        ctx.mark_non_differentiable(entropy)
+        return log_probs, entropy
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor, _: Any) -> tuple[Tensor, None, None, None]:
+        (logits, tokens, results), window = ctx.saved_tensors, ctx.window
+        gradient = logits.new_empty(logits.shape)
+        gradient[:, : window.start] = gradient[:, window.stop :] = 0
+        if torch.is_grad_enabled():  # for a second derivative
+            slope = -upstream[..., None] * logits[:, window].softmax(-1, dtype=upstream.dtype)
+            gradient[:, window] = slope.scatter_add(2, tokens[..., None], upstream[..., None])
+        else:
+            ctx.way.backward(logits[:, window], tokens, results, upstream.contiguous(), gradient[:, window])
+        return gradient, None, None, None
+
+
+class Chunks:
+    @staticmethod
+    def forward(logits: Tensor, tokens: Tensor, results: Tensor) -> None:
+        for part in _parts(logits):
+            largest = logits[part].amax(-1, keepdim=True).to(results.dtype)
+            shifted = logits[part] - largest
+            chosen, weights = shifted.gather(2, tokens[part][..., None])[..., 0], shifted.exp()
+            total, mean = weights.sum(-1), weights.mul_(shifted).nansum(-1)  # 0 times -inf is 0 here
+            results[:, part[0], part[1]] = torch.stack(
+                [chosen - total.log(), total.log() - mean / total, largest[..., 0], total.log()]
+            )
+
+    @staticmethod
+    def backward(logits: Tensor, tokens: Tensor, results: Tensor, upstream: Tensor, gradient: Tensor) -> None:
+        for part in _parts(logits):
+            largest, log_total, weight = (column[part][..., None] for column in (results[2], results[3], upstream))
+            slope = (logits[part] - largest).sub_(log_total).exp_().mul_(-weight)
+            gradient[part] = slope.scatter_add_(2, tokens[part][..., None], weight)
+
+
+def _parts(logits: Tensor) -> Iterator[tuple[slice, slice]]:
+    rows, positions, vocabulary = logits.shape
+    most = _MOST_ELEMENTS if logits.is_cpu else 64 * _MOST_ELEMENTS
+    size = max(min(max(logits.numel() // _FEWEST_CHUNKS, _FEWEST_ELEMENTS), most) // vocabulary, 1)
+    whole_rows = max(size // max(positions, 1), 1)
+    for row in range(0, rows, whole_rows):
+        for start in range(0, positions, size):
+            yield slice(row, row + whole_rows), slice(start, start + size)
+
+
+@functools.cache
+def _find_kernels(device: torch.device) -> Way:
+    """Triton needs a compiler and a card that it knows, so the kernels must first agree with the chunks here."""
+    logits = torch.linspace(-9, 9, 6 * 5000, device=device).sin().reshape(2, 3, -1)
+    tokens, outputs = torch.arange(6, device=device).reshape(2, 3) * 999, []
+    try:
+        from orarl.losses.softmax_kernels import Kernels
+
+        for way in (Kernels, Chunks):
+            outputs.append((results := logits.new_empty(4, 2, 3), gradient := torch.empty_like(logits)))
+            way.forward(logits, tokens, results)
+            way.backward(logits, tokens, results, tokens / 5000, gradient)
+        torch.testing.assert_close(*outputs)
+    except Exception as error:  # Triton raises many kinds
+        warnings.warn(f"Log-probabilities are computed in chunks, as the Triton kernels failed: {error}", stacklevel=1)
+        return Chunks
+    return Kernels

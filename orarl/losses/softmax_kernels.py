@@ -1,0 +1,86 @@
+"""`softmax.Way` in Triton: each kernel reads a position's logits once.
+
+The kernels of flash-attn and Liger take a matrix, so a window of each row's positions would be copied both ways, and
+they give no entropy.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_BLOCK, _WARPS = 8192, 16
+
+
+class Kernels:
+    @staticmethod
+    def forward(logits: Tensor, tokens: Tensor, results: Tensor) -> None:
+        with torch.cuda.device_of(logits):
+            _forward[(tokens.numel(),)](
+                logits, tokens, results, *logits.stride(), *logits.shape[1:], block=_BLOCK, num_warps=_WARPS
+            )
+
+    @staticmethod
+    def backward(logits: Tensor, tokens: Tensor, results: Tensor, upstream: Tensor, gradient: Tensor) -> None:
+        sizes = *logits.stride(), gradient.stride(0), *logits.shape[1:]
+        with torch.cuda.device_of(logits):
+            _backward[(tokens.numel(), triton.cdiv(logits.shape[2], _BLOCK))](
+                logits, tokens, results, upstream, gradient, *sizes, block=_BLOCK, num_warps=_WARPS
+            )
+
+
+@triton.jit
+def _forward(
+    logits: tl.tensor,
+    tokens: tl.tensor,
+    results: tl.tensor,
+    row_stride: tl.tensor,
+    position_stride: tl.tensor,
+    id_stride: tl.tensor,
+    positions: tl.tensor,
+    vocabulary: tl.tensor,
+    block: tl.constexpr,
+) -> None:
+    number, count = tl.program_id(0).to(tl.int64), tl.num_programs(0)
+    logits += number // positions * row_stride + number % positions * position_stride
+    # The sums of exp(x - largest) and of that times (x - largest), moved whenever the largest grows.
+    largest, total, mean = -1e30, 0.0, 0.0
+    for start in range(0, vocabulary, block):
+        ids = start + tl.arange(0, block)
+        values = tl.load(logits + ids * id_stride, ids < vocabulary, float("-inf")).to(tl.float32)
+        grown = tl.maximum(largest, tl.max(values))
+        shrink, weights = tl.exp(largest - grown), tl.exp(values - grown)
+        products = weights * tl.maximum(values - grown, -1e30)
+        mean = shrink * (mean + (largest - grown) * total) + tl.sum(products)
+        total = shrink * total + tl.sum(weights)
+        largest = grown
+    chosen = tl.load(logits + tl.load(tokens + number) * id_stride).to(tl.float32)
+    tl.store(results + number, chosen - largest - tl.log(total))
+    tl.store(results + count + number, tl.log(total) - mean / total)
+    tl.store(results + 2 * count + number, largest)
+    tl.store(results + 3 * count + number, tl.log(total))
+
+
+@triton.jit
+def _backward(
+    logits: tl.tensor,
+    tokens: tl.tensor,
+    results: tl.tensor,
+    upstream: tl.tensor,
+    gradient: tl.tensor,
+    row_stride: tl.tensor,
+    position_stride: tl.tensor,
+    id_stride: tl.tensor,
+    gradient_row_stride: tl.tensor,
+    positions: tl.tensor,
+    vocabulary: tl.tensor,
+    block: tl.constexpr,
+) -> None:
+    number, count = tl.program_id(0).to(tl.int64), tl.num_programs(0)
+    row, position = number // positions, number % positions
+    ids = tl.program_id(1) * block + tl.arange(0, block)
+    values = tl.load(logits + row * row_stride + position * position_stride + ids * id_stride, ids < vocabulary, 0)
+    largest, log_total = tl.load(results + 2 * count + number), tl.load(results + 3 * count + number)
+    probabilities = tl.exp(values.to(tl.float32) - largest - log_total)
+    slope = tl.load(upstream + number) * (tl.where(ids == tl.load(tokens + number), 1.0, 0.0) - probabilities)
+    tl.store(gradient + row * gradient_row_stride + position * vocabulary + ids, slope, ids < vocabulary)

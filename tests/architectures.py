@@ -1,0 +1,98 @@
+"""A tiny random model of any architecture, and groups of ragged rows for it, with images where it reads them."""
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+from tests.tiny_model import END, IMAGE, make_tokenizer
+
+VIDEO = 2
+_TEXT = {"vocab_size": len(make_tokenizer()), "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+_TEXT |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "initializer_range": 0.1}
+_TEXT |= {"bos_token_id": None, "pad_token_id": 0, "eos_token_id": END}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_EXPERTS |= {"shared_expert_intermediate_size": 16}
+_RECURRENT = {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8}
+_RECURRENT |= {"linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+_TOWER = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+_TOWER |= {"patch_size": 4, "initializer_range": 0.1}
+_TOWERS = {
+    "qwen2_vl": {"embed_dim": 16, "hidden_size": 32},
+    "qwen2_5_vl": {"window_size": 16, "fullatt_block_indexes": [1]},
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), {"num_position_embeddings": 4, "deepstack_visual_indexes": [0]}),  # noqa: RUF024
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), {"num_position_embeddings": 4}),  # noqa: RUF024
+}
+
+
+def make_architecture(kind, is_tied=False, **changes):
+    text = _TEXT | (_EXPERTS if "moe" in kind or "next" in kind else {})
+    text |= _RECURRENT if kind.startswith(("qwen3_5", "qwen3_next")) else {}
+    text |= {"sliding_window": None} if kind == "mistral" else {}
+    text |= changes | {"tie_word_embeddings": is_tied}
+    if kind in _TOWERS:
+        text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+        text["rope_parameters"] |= {"partial_rotary_factor": 1.0} if kind.startswith("qwen3_5") else {}
+        parts = {"text_config": text, "vision_config": _TOWER | _TOWERS[kind], "tie_word_embeddings": is_tied}
+        config = AutoConfig.for_model(kind, **parts, image_token_id=IMAGE, video_token_id=VIDEO)
+    else:
+        config = AutoConfig.for_model(kind, **text)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return (AutoModelForImageTextToText if kind in _TOWERS else AutoModelForCausalLM).from_config(config).eval()
+
+
+def make_groups(model):
+    """Answers shorter and longer than their prompts, one twice, and one of a single token. Rows of groups alternate.
+
+    For a model that reads images, the first two groups have the same tokens and other pixels, and the last a video.
+    """
+    random, rows = np.random.default_rng(0), []
+    prompts = [random.integers(4, 90, length).tolist() for length in (30, 30, 1, 9)]
+    for group, (prompt, lengths) in enumerate(
+        zip(prompts, ((3, 7, 1, 4), (5, 2), (6, 9, 8), (14, 2, 11)), strict=True)
+    ):
+        extra, places = {}, torch.arange(len(prompt)).repeat(3, 1)
+        if hasattr(model.config, "vision_config"):
+            extra = {"media": {}}
+            if group != 2:
+                token, names = (
+                    (VIDEO, ("pixel_values_videos", "video")) if group == 3 else (IMAGE, ("pixel_values", "image"))
+                )
+                prompt = [7, *[token] * 4, *prompts[group // 3 * 3][5:]]
+                pixels = torch.tensor(random.normal(size=(16, 3 * 2 * 4 * 4)), dtype=torch.float32)
+                extra["media"] = {names[0]: pixels, f"{names[1]}_grid_thw": torch.tensor([[1, 4, 4]])}
+                places[:, 1:5] = torch.tensor([[1, 1, 1, 1], [1, 1, 2, 2], [1, 2, 1, 2]])
+                places[:, 5:] -= 2
+        responses = [random.integers(4, 90, length).tolist() for length in lengths]
+        for response in [*responses, *responses[:1] * (group == 0)]:
+            row = {"group": group, "prompts": prompt, "responses": response, "response_mask": [1] * len(response)}
+            row |= {"advantages": [float(np.float32(random.normal()))] * len(response), **extra}
+            if extra:
+                row["positions"] = torch.cat([places, places.max() + 1 + torch.arange(len(response)).repeat(3, 1)], 1)
+            rows.append(row)
+    return rows[::2] + rows[1::2]
+
+
+def plain_logits(model, row):
+    """Of its response, with the row alone in the model."""
+    tokens, media = torch.tensor([row["prompts"] + row["responses"]]), row.get("media", {})
+    positions = torch.arange(tokens.shape[1])[None]
+    if "positions" in row:
+        positions = torch.cat([positions, row["positions"]])[:, None]
+    return model(tokens, position_ids=positions, use_cache=False, **media).logits[0, len(row["prompts"]) - 1 : -1]
+
+
+def plain_log_probs(model, row, temperature=1.0):
+    return (plain_logits(model, row) / temperature).log_softmax(-1)[range(len(row["responses"])), row["responses"]]
+
+
+def flat_gradient(model):
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    return torch.cat([(0 * weight if weight.grad is None else weight.grad).detach().flatten() for weight in weights])
+
+
+def policy_gradient(model, rows, temperature=1.0):
+    model.zero_grad()
+    terms = [plain_log_probs(model, row, temperature) * torch.tensor(row["advantages"]) for row in rows]
+    (-torch.cat(terms).mean()).backward()
+    return flat_gradient(model)

@@ -1,0 +1,59 @@
+"""Log-probabilities without a copy of the logits, against `log_softmax` in float64."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.distributions import Categorical
+
+from orarl import response_token_logps
+from orarl.losses import softmax
+from tests.conftest import DEVICES, ROOT
+
+
+def assert_exact(device, dtype, way=None, vocabulary=9000):
+    """On logits that are far from 0, not contiguous, and rule some tokens out."""
+    random = torch.Generator().manual_seed(0)
+    wide = (300 + 8 * torch.randn(3, 8, vocabulary + 5, generator=random)).to(dtype)
+    wide[:, :, 5:8200] = -torch.inf
+    tokens, upstream = torch.randint(8200, vocabulary, (3, 4), generator=random), torch.randn(3, 4, generator=random)
+    logits, exact = wide.to(device)[:, 1:, 5:].requires_grad_(), wide[:, 1:, 5:].double().requires_grad_()
+    arguments = logits, tokens.to(device), 2
+    log_probs, entropy = softmax.TokenLogProbs.apply(*arguments, way) if way else softmax.token_log_probs(*arguments)
+    expected = Categorical(logits=exact[:, 2:6])
+    (log_probs.cpu() * upstream).sum().backward()
+    (expected.log_prob(tokens) * upstream).sum().backward()
+    torch.testing.assert_close(log_probs.cpu(), expected.log_prob(tokens).float(), rtol=0, atol=1e-5)
+    torch.testing.assert_close(entropy.cpu(), expected.entropy().float(), rtol=0, atol=1e-5)
+    torch.testing.assert_close(logits.grad.cpu(), exact.grad.to(dtype))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.filterwarnings("error:Log-probabilities are computed in chunks")
+def test_values_entropy_and_gradient(device, dtype):
+    assert_exact(device, dtype)
+
+
+def test_the_kernels_in_triton_s_interpreter():
+    pytest.importorskip("triton")
+    code = "from tests.unit.test_softmax import *; from orarl.losses.softmax_kernels import Kernels\n"
+    code += "for dtype in (torch.float32, torch.float16): assert_exact('cpu', dtype, Kernels)"
+    assert not subprocess.run(
+        [sys.executable, "-c", code], cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "1"}
+    ).returncode
+
+
+def test_the_first_and_the_second_derivative():
+    logits, tokens = torch.linspace(-2, 2, 40).double().sin().reshape(2, 4, 5), torch.tensor([[1, 4], [0, 0]])
+    for check in (torch.autograd.gradcheck, torch.autograd.gradgradcheck):
+        assert check(lambda values: response_token_logps(values, tokens, 2), logits.requires_grad_())
+
+
+def test_nothing_of_the_logits_size_is_allocated_without_a_gradient():
+    logits, tokens = torch.zeros(4, 65, 4000, dtype=torch.bfloat16)[:, :-1], torch.zeros(4, 60, dtype=torch.long)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        response_token_logps(logits, tokens, 3)
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < logits.nbytes / 16
