@@ -27,7 +27,8 @@ def select_rows(groups: Groups, advantages: Floats, config: OraRLConfig) -> Sele
     """
     steps = np.rint(advantages / RESOLUTION)
     sampled = np.flatnonzero(~groups.is_oracle)
-    ranked = sampled[np.lexsort((-np.abs(steps[sampled]), groups.of_row[sampled]))]  # stable: ties go to earlier rows
+    # By group and then by size, with ties to earlier rows. Unlike lexsort, this is linear where groups lie together.
+    ranked = sampled[np.argsort(groups.of_row[sampled] - 1j * np.abs(steps[sampled]), kind="stable")]
     by_rank, sign = groups.take(ranked), np.sign(steps[ranked])
 
     if config.prune and trains_rollouts(config):

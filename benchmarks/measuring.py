@@ -1,0 +1,52 @@
+"""Timing, peak memory, and their spread. It imports only torch."""
+
+import itertools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from statistics import median
+from typing import Any
+
+import torch
+from hardware import describe_cpu
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def describe_device() -> str:
+    return f"{torch.cuda.get_device_name() if DEVICE == 'cuda' else describe_cpu()}, torch {torch.__version__}"
+
+
+def time_in_turns(ways: Mapping[str, Callable[[], Any]], repeats: int) -> dict[str, list[float]]:
+    """Seconds, after one turn to warm up. Taking turns spreads any drift of the machine over all of them."""
+    seconds: dict[str, list[float]] = {name: [] for name in ways}
+    for _, (name, way) in itertools.product(range(repeats + 1), ways.items()):
+        start = _now()
+        way()
+        seconds[name].append(_now() - start)
+    return {name: values[1:] for name, values in seconds.items()}
+
+
+def peak_bytes(way: Callable[[], Any]) -> int:
+    """Of the tensors that it makes, above those that exist already."""
+    if DEVICE == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        way()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.profiler.profile(profile_memory=True) as profile:
+        way()
+    results: Any = profile.profiler
+    events = sorted((e.start_ns(), e.nbytes()) for e in results.kineto_results.events() if e.name() == "[memory]")
+    return max(itertools.accumulate(size for _, size in events))
+
+
+def spread(values: Sequence[float], scale: float = 1) -> str:
+    """The median, and the range."""
+    middle, low, high = (float(f"{scale * pick(values):.3g}") for pick in (median, min, max))
+    return f"{middle:g} ({low:g} to {high:g})"
+
+
+def _now() -> float:
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()

@@ -1,0 +1,106 @@
+"""The log-prob passes and the update of a step, without a trainer: time and peak activation memory.
+
+    PYTHONPATH=. python benchmarks/passes.py
+
+It needs only torch and transformers. A GPU gets a model of Qwen3-4B's shape, in bfloat16 and with gradient
+checkpointing. A CPU gets a small one, in float32 and without. Every method has the same limit on a micro-batch.
+"""
+
+import argparse
+import copy
+import functools
+from collections.abc import Sequence
+from statistics import median
+from typing import Any
+
+import torch
+from measuring import DEVICE, describe_device, peak_bytes, spread, time_in_turns
+from small_model import SIZES
+from torch import Tensor
+from transformers import AutoModelForCausalLM, Qwen3Config
+
+from orarl.integrations.passes.architectures import logits_per_activation
+from orarl.integrations.passes.attention import BranchingAttention
+from orarl.integrations.passes.micro_batches import MicroBatcher, tokens_of_micro_batch
+from orarl.integrations.passes.packing import TokenRow, pack
+from orarl.integrations.passes.response_head import ResponseHead
+from orarl.losses.softmax import token_log_probs
+
+QWEN3_4B = {"vocab_size": 151936, "hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}
+QWEN3_4B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+SHAPES = [(4096, 32), (256, 2048)] if DEVICE == "cuda" else [(1024, 16), (32, 256)]
+GROUPS = 3
+
+
+def plain_passes(model: Any, scored: Sequence[TokenRow], trained: Sequence[TokenRow], size: int) -> None:
+    """As verl's engine: logits at every position, and in the old pass their entropy."""
+    for rows, trains in ((scored, False), (trained, True)):
+        for start in range(0, len(rows), size):
+            tokens = torch.stack([row.tokens for row in rows[start : start + size]])
+            with torch.set_grad_enabled(trains):
+                logits = model(tokens, use_cache=False).logits
+                log_probs, _ = token_log_probs(logits, tokens.roll(-1, 1))  # as cheap as flash-attn's, which verl takes
+                if trains:
+                    log_probs[:, len(rows[0].prompt) - 1 : -1].mean().backward()
+                del logits, log_probs
+
+
+class FastPasses:
+    def __init__(self, model: Any) -> None:
+        self._model, self._attention, self._head = model, BranchingAttention(model), ResponseHead(model)
+
+    def __call__(self, rows: Sequence[TokenRow], size: int) -> None:
+        spare = logits_per_activation(self._model.config, self._model.is_gradient_checkpointing)
+        for numbers in MicroBatcher(rows, tokens_of_micro_batch(rows, size), spare).batches:
+            own = [rows[number] for number in numbers]
+            packed, tokens = pack(own), torch.cat([row.response for row in own])
+            self._attention.branches = packed.branches
+            self._head.ask(packed.places, functools.partial(_read, tokens))
+            output = self._model(packed.input_ids, position_ids=packed.position_ids, use_cache=False)
+            self._head.answer(output.logits)["log_probs"].mean().backward()
+
+
+def _read(tokens: Tensor, logits: Tensor, part: slice) -> dict[str, Tensor]:
+    return {"log_probs": token_log_probs(logits[None], tokens[None, part])[0][0]}
+
+
+def make_models() -> tuple[Any, Any]:
+    """Two with the same weights, since the fast paths change theirs for good."""
+    sizes: Any = QWEN3_4B if DEVICE == "cuda" else SIZES
+    with torch.device(DEVICE):
+        dtype = torch.bfloat16 if DEVICE == "cuda" else torch.float32
+        model = AutoModelForCausalLM.from_config(Qwen3Config(**sizes, tie_word_embeddings=True), dtype=dtype).train()
+    twin = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+    for each in (model, twin) if DEVICE == "cuda" else ():
+        each.gradient_checkpointing_enable({"use_reentrant": False})
+    return model, twin
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--micro-batch", type=int, default=4, help="rows (default: %(default)s)")
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    model, twin = make_models()
+    fast, size = FastPasses(twin), options.micro_batch
+    print(f"{describe_device()}; {model.num_parameters():,} parameters, {GROUPS} groups, micro-batches of {size} rows")
+
+    for prompt, response in SHAPES:
+        draw = functools.partial(torch.randint, model.config.vocab_size, device=DEVICE)
+        prompts = [draw((prompt,)) for _ in range(GROUPS)]
+        rows = {n: [TokenRow(own, draw((response,))) for own in prompts for _ in range(n)] for n in (4, 8, 9)}
+        ways = {
+            "GRPO": functools.partial(plain_passes, model, rows[8], rows[8], size),
+            "published order": functools.partial(plain_passes, model, rows[9], rows[4], size),
+            "GRPO, fast paths": functools.partial(fast, rows[8], size),
+            "OraRL": functools.partial(fast, rows[4], size),
+        }
+        seconds = time_in_turns(ways, options.repeats)
+        print(f"\nPrompts of {prompt} tokens, answers of {response}")
+        for name, values in seconds.items():
+            ratio, peak = median(values) / median(seconds["OraRL"]), peak_bytes(ways[name]) / 2**20
+            print(f"{name:<18}{spread(values) + ' s':<28}{ratio:5.2f} times OraRL's{peak:8.0f} MiB")
+
+
+if __name__ == "__main__":
+    main()

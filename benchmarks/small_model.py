@@ -1,0 +1,30 @@
+"""A random Llama with one token for each word, which needs no download."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+# Its last layer is a quarter of its weights, as in SmolLM2-135M and Qwen3-0.6B.
+SIZES = {"vocab_size": 4096, "hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+SPECIAL = ["<pad>", "<end>", "<turn>"]
+_TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}{{ '<turn>' if add_generation_prompt }}"
+
+
+def make_tokenizer(words: Sequence[str]) -> Any:
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    backend = Tokenizer(models.WordLevel({word: number for number, word in enumerate([*SPECIAL, *words])}, "<pad>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    backend.add_special_tokens(SPECIAL)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="<pad>", eos_token="<end>", chat_template=_TEMPLATE
+    )
+
+
+def make_model(sizes: Mapping[str, int], seed: int = 0) -> Any:
+    torch.manual_seed(seed)
+    ids = {"bos_token_id": None, "pad_token_id": 0, "eos_token_id": 1}
+    return LlamaForCausalLM(LlamaConfig(**sizes, **ids, tie_word_embeddings=True))
