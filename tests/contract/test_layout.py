@@ -10,7 +10,7 @@ from verl.utils.seqlen_balancing import prepare_dynamic_batch, restore_dynamic_b
 
 from orarl import OraRLConfig, plan_step
 from orarl.integrations.dataproto import spread_over_tokens
-from orarl.integrations.verl_plugin.layout import Split, lay_out
+from orarl.integrations.verl_plugin.layout import SharedRows, Split, lay_out
 
 splits = st.builds(Split, st.integers(1, 8), st.integers(1, 3))
 seeds = st.integers(0, 2**32 - 1)
@@ -38,6 +38,34 @@ def test_an_update_holds_its_own_rows_once_on_any_ranks(sizes, split, balance, s
         assert sorted(rows[:, number][~is_padding[:, number]]) == sorted(update)
     assert rows[:, 0].size == layout.update_size == split.padded(max(sizes))
     assert layout.metrics["global_seqlen/mean"] * split.ranks == pytest.approx(lengths[np.concatenate(updates)].sum())
+
+
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=12), st.integers(1, 5), st.booleans(), seeds)
+def test_shared_groups_stay_whole_where_each_rank_gets_one(sizes, ranks, balance, seed):
+    random = np.random.default_rng(seed)
+    group = random.permutation(np.repeat(range(len(sizes)), sizes))
+    prompts = random.integers(1, 5000, len(sizes))[group]
+    lengths = prompts + random.integers(1, 500, len(group))
+    layout = lay_out([np.arange(len(group))], lengths, Split(ranks), balance, SharedRows(group, prompts))
+    shares = [
+        rows[~pads]
+        for rows, pads in zip(*(c.reshape(ranks, -1) for c in (layout.rows, layout.is_padding)), strict=True)
+    ]
+    assert sorted(np.concatenate(shares)) == list(range(len(group)))
+    assert sum(len(set(group[share])) for share in shares) == len(sizes) or len(sizes) < ranks
+    for share, rows in zip(shares, layout.rows.reshape(ranks, -1), strict=True):  # padding then costs nothing
+        assert set(rows) == set(share) or not len(share)
+
+
+def test_ranks_are_balanced_by_what_they_compute():
+    """By their rows' lengths, the first group would outweigh all the others."""
+    group, prompts = np.repeat(range(4), 4), np.repeat([1000, 10, 10, 10], 4)
+    lengths = prompts + np.repeat([1, 250, 250, 250], 4)
+    layout = lay_out([np.arange(16)], lengths, Split(2), True, SharedRows(group, prompts))
+    assert (layout.update_size, layout.is_padding.sum()) == (16, 0)
+    prompts[:4], lengths[:4] = 3000, 3001
+    layout = lay_out([np.arange(16)], lengths, Split(2), True, SharedRows(group, prompts))
+    assert sorted(sorted(set(share)) for share in group[layout.rows].reshape(2, -1).tolist()) == [[0], [1, 2, 3]]
 
 
 def test_balancing_evens_out_the_ranks():

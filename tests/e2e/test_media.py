@@ -111,16 +111,18 @@ def log_probs(model, prompts, row, banned=()):
 def test_every_task_s_oracle_scores_one_and_trains_beside_three_rollouts(run):
     for step in (1, 2):
         assert run.metrics(step)["orarl/oracle_score_min"] == 1
+        assert 0 < run.metrics(step)["training/rollout_probs_diff_max"] < 0.1 < run.metrics(step)["actor/entropy"]
         [rows] = run.calls("train", step)
         assert list(Counter(tuple(row["prompts"]) for row in real(rows)).values()) == [4] * len(ALL)
         assert sum(row["session"] == N for row in real(rows)) == len(ALL)
 
 
-def test_the_sampler_and_the_actor_see_each_kept_row_s_own_media_and_positions(run, prompts):
+def test_the_sampler_and_the_reference_see_each_kept_row_s_own_media_and_positions(run, prompts):
     model, [rows] = make_model(), run.calls("train", 1)
     banned = make_processor().tokenizer.convert_tokens_to_ids([IMAGE, VIDEO])
     for row in real(rows):
-        assert row["old_log_probs"] == pytest.approx(log_probs(model, prompts, row).tolist(), abs=1e-4)
+        if "ref_log_prob" in row:
+            assert row["ref_log_prob"] == pytest.approx(log_probs(model, prompts, row).tolist(), abs=1e-4)
         if row["session"] != N:
             assert row["rollout_log_probs"] == pytest.approx(log_probs(model, prompts, row, banned).tolist(), abs=1e-4)
 

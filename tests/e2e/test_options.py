@@ -1,12 +1,22 @@
 """One launch with everything different: verl's own data and scorers, two ranks, all rows kept, KL and corrections."""
 
 import pytest
+import torch
 
 from orarl import OraRLConfig
+from tests.architectures import flat_gradient
 from tests.e2e.launching import LEGACY, V1, train_tiny_model
-from tests.e2e.reference import assert_scored_by, model_after_update, planned_advantages, real, trained_advantages
+from tests.e2e.reference import (
+    assert_scored_by,
+    log_probs,
+    model_after_update,
+    planned_advantages,
+    real,
+    trained_advantages,
+)
 from tests.tiny_model import make_model, make_tokenizer
 from tests.verl_data import STOCK_ROWS, row
+from tests.whole_batch import assert_same_gradient
 
 pytestmark = pytest.mark.slow
 
@@ -21,7 +31,7 @@ def run(tmp_path_factory, request):
         [sample for sample, _ in ROWS],
         request.param,
         f"actor_rollout_ref.rollout.n={N}",
-        "trainer.n_gpus_per_node=2",  # 5 prompts of 3 rows need a padding row
+        "trainer.n_gpus_per_node=2",  # 5 prompts of 3 rows need padding
         "actor_rollout_ref.actor.use_dynamic_bsz=true",
         "actor_rollout_ref.actor.ppo_max_token_len_per_gpu=256",
         "actor_rollout_ref.actor.use_kl_loss=true",  # its gradient is 0 at the first step
@@ -50,14 +60,11 @@ def test_all_rows_train_with_each_scorer_in_its_own_range(run):
     assert run.metrics(1)["critic/score/mean"] == pytest.approx(-2 / 5)
 
 
-def test_rollout_correction_weighs_sampled_rows_only(run):
-    for trained in real(run.calls("train", 1)[0]):
-        assert (set(trained["rollout_is_weights"]) == {1}) == (trained["session"] == N)
-
-
-def test_two_ranks_take_the_gradient_of_one_and_the_reference_stays(run):
+def test_two_ranks_take_the_gradient_of_one_with_only_rollouts_corrected_and_the_reference_stays(run):
     [first], [second] = run.calls("train", 1), run.calls("train", 2)
-    assert len(first) == len(real(first)) + 1
-    assert run.log.count("1 update(s) of 15 rows on 2 rank(s), with 1 of padding") == 1
-    assert_scored_by(model_after_update(first), real(second), "old_log_probs")
+    assert len(first) == len(real(first)) + 3  # three groups on one rank, and two on the other
+    for trained in real(first):
+        ratios = (log_probs(make_model(), trained) - torch.tensor(trained["rollout_log_probs"])).exp()
+        trained["rollout_is_weights"] = 1.0 if trained["session"] == N else ratios.clamp(max=2).tolist()
+    assert_same_gradient(*run.gradients(1), flat_gradient(model_after_update(first)))
     assert_scored_by(make_model(), real(second), "ref_log_prob")

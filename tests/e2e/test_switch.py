@@ -5,15 +5,19 @@ from pathlib import Path
 from statistics import fmean
 
 import pytest
+import torch
+from torch.distributions import Categorical
 
 from orarl import OraRLConfig
+from tests.architectures import flat_gradient
 from tests.e2e.installing import make_environment
-from tests.e2e.launching import CUSTOM_REWARD, LEGACY, V1, train_tiny_model
+from tests.e2e.launching import CUSTOM_REWARD, LEGACY, TEMPERATURE, V1, train_tiny_model
 from tests.e2e.probes.reward import grade
 from tests.e2e.reference import assert_scored_by, log_probs, model_after_update, planned_advantages, trained_advantages
-from tests.tiny_model import END, make_model, make_tokenizer
+from tests.tiny_model import END, make_model, make_tokenizer, response_logits
 from tests.verl_config import PRESETS
 from tests.verl_data import row
+from tests.whole_batch import assert_same_gradient
 
 N = 8
 # By ground truth: what the row's extra_info.oracle holds, and the oracle that should train.
@@ -71,12 +75,12 @@ def test_the_wheel_is_typed_and_has_the_command_and_the_presets(python):
 
 
 @pytest.mark.parametrize("step", [1, 2])
-def test_only_the_planned_rows_reach_the_log_prob_pass_and_the_update(run, step):
+def test_only_the_planned_rows_reach_the_update_and_no_pass_comes_before_it(run, step):
     scores = {truth: grade(text, truth) for truth, text in ORACLES.items()}
     expected = planned_advantages(run.rollouts(step), scores, OraRLConfig())
     assert len(expected) == 4 * len(CASES)
-    [scored], [trained] = run.calls("infer", step), run.calls("train", step)
-    assert sorted(row["key"] for row in scored) == sorted(expected)
+    [trained] = run.calls("train", step)
+    assert run.calls("infer", step) == []
     assert len(trained) == len(expected)
     assert trained_advantages(trained) == pytest.approx(expected, abs=1e-5)
 
@@ -89,7 +93,6 @@ def test_an_oracle_is_its_text_and_the_end_of_turn_after_its_own_prompt(run):
 
 
 def test_the_first_update_starts_at_a_ratio_of_one_for_oracles_too(run):
-    assert_scored_by(make_model(), run.calls("train", 1)[0], "old_log_probs")
     assert run.metrics(1)["actor/ppo_kl"] == pytest.approx(0, abs=1e-6)
     assert run.metrics(1)["actor/pg_clipfrac"] == 0
 
@@ -98,7 +101,7 @@ def test_the_update_is_the_policy_gradient_and_the_sampler_gets_the_new_weights(
     [first], [second] = run.calls("train", 1), run.calls("train", 2)
     model = model_after_update(first)
     assert (log_probs(model, second[0]) - log_probs(make_model(), second[0])).abs().max() > 0.01
-    assert_scored_by(model, second, "old_log_probs")
+    assert_same_gradient(*run.gradients(1), flat_gradient(model))
     assert_scored_by(model, [row for row in second if row["session"] < N], "rollout_log_probs")
 
 
@@ -133,4 +136,15 @@ def test_bad_oracles_are_counted_at_every_step_and_named_once(run):
 
 def test_changed_settings_are_announced(run):
     assert "rollout.name=transformers" in run.log
-    assert run.log.count("ppo_micro_batch_size_per_gpu=8 does not divide the kept rows; using 7") == 1
+    assert run.log.count("Fast paths: skip_old_pass is on; response_logits is on; shared_prompt is on.") == 1
+
+
+def test_the_update_describes_the_kept_rollouts_and_computes_each_prompt_once(run):
+    [rows], metrics = run.calls("train", 1), run.metrics(1)
+    logits = [response_logits(make_model(), r["prompts"], r["responses"]) for r in rows if r["session"] != N]
+    entropy = Categorical(logits=torch.cat(logits) / TEMPERATURE).entropy().mean().item()
+    assert metrics["actor/entropy"] == pytest.approx(entropy, rel=1e-5)
+    assert metrics["rollout_corr/kl"] == pytest.approx(0, abs=1e-5)
+    prompts, answers = ({(*row["prompts"], *row[part]) for row in rows} for part in ("prompts", "responses"))
+    once = sum(map(len, prompts)) / 2 + sum(len(row["responses"]) for row in rows)
+    assert (metrics["speed/computed_tokens"], len(answers)) == (once, len(rows))

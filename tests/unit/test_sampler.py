@@ -3,7 +3,8 @@ from collections import Counter
 import pytest
 import torch
 
-from orarl.integrations.verl_cpu.sampler import Request, Sampling, sample
+from orarl.integrations.verl_cpu.sampler import Request, Response, Sampler, Sampling, sample
+from tests.architectures import make_architecture
 from tests.tiny_model import make_model, response_log_probs
 
 MODEL = make_model()
@@ -44,6 +45,25 @@ def test_tokens_follow_the_requested_distribution(top_k, top_p):
     counts = Counter(response.token_ids[0] for response in responses)
     assert counts.keys() <= expected.keys()
     assert {token: counts[token] / 4000 for token in expected} == pytest.approx(expected, abs=0.025)
+
+
+@pytest.mark.parametrize(("kind", "changes"), [("llama", {}), ("mistral", {"sliding_window": 3}), ("qwen3_next", {})])
+def test_requests_join_a_running_batch_and_each_prompt_is_read_once(kind, changes):
+    model, read = make_architecture(kind, **changes), []
+    requests = [*REQUESTS, Request(PROMPTS[0], 4, seed=9)]
+    alone = [sample(model, [request], Sampling())[0] for request in requests]
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].shape))
+    sampler, responses = Sampler(model, most_rows=3), [Response(request, Sampling()) for request in requests]
+    arriving = list(responses)
+    while arriving or sampler.waiting or sampler.running:
+        sampler.waiting += [arriving.pop(0)] if arriving else []
+        sampler.advance()
+    for response, expected in zip(responses, alone, strict=True):
+        assert response.token_ids == expected.token_ids
+        plain = response_log_probs(model, response.request.prompt_ids, response.token_ids)
+        assert response.log_probs == pytest.approx(plain.tolist(), abs=1e-4)
+    assert [length for _, length in read if length > 1] == [5, 2]
+    assert max(rows for rows, _ in read) == 3 or kind != "llama"
 
 
 def test_diverged_weights_are_an_error():
