@@ -1,8 +1,9 @@
-"""Types of command-line arguments."""
+"""Types of command-line arguments, and flags that several commands have."""
 
 import argparse
 import contextlib
 import json
+from collections.abc import Callable
 from typing import Any
 
 
@@ -28,3 +29,32 @@ def pair(text: str) -> tuple[str, str]:
     if not (name and value):
         raise argparse.ArgumentTypeError(f"must be two names with = between them, not {text!r}")
     return name, value
+
+
+def listed(kind: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    def read(text: str) -> list[Any]:
+        with contextlib.suppress(ValueError):
+            if (values := list(map(kind, text.strip("[]").replace(",", " ").split()))) and len({*values}) == len(
+                values
+            ):
+                return values
+        raise argparse.ArgumentTypeError(f"must list different values with commas between them, not {text!r}")
+
+    return read
+
+
+def add_recipe_flags(add: Callable[..., Any]) -> None:
+    add("--config-dir", "-cd", "--config-path", "-cp", metavar="DIR", help="the folder of a recipe")
+    add("--config-name", "-cn", metavar="NAME", help="the recipe")
+
+
+def add_model_flags(add: Callable[..., Any], max_tokens: int) -> None:
+    add("--max-tokens", type=count, default=max_tokens, metavar="N", help="of each answer (default: %(default)s)")
+    add("--batch-size", type=count, default=16, metavar="N", help="prompts at a time (default: %(default)s)")
+    add("--chat-template-kwargs", type=json_object, default={}, metavar="JSON", help='as {"enable_thinking": false}')
+    add("--trust-remote-code", action="store_true", help="run the model's own code")
+
+
+def add_column_flags(add: Callable[..., Any]) -> None:
+    for key, default in (("prompt", "prompt"), ("image", "images"), ("video", "videos")):
+        add(f"--{key}-key", default=default, metavar="COLUMN", help=f"data.{key}_key (default: %(default)s)")

@@ -3,14 +3,14 @@
 import argparse
 import contextlib
 import json
-import re
 import shlex
-import signal
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from orarl.cli.rewards import load_reward
+from orarl.cli.terminal import show, table
 from orarl.config import OracleSettings
 from orarl.data.audit import Audit
 from orarl.data.prepare.mixture_file import MIXTURE_KEYS, SOURCE_KEYS, is_mixture_file, read_mixture
@@ -19,7 +19,9 @@ from orarl.data.prepare.run import prepare
 from orarl.data.samples import Keys
 from orarl.data.sources import NeedsSetting
 from orarl.errors import OraRLError
-from orarl.integrations.verl_plugin.oracle_judge import Length, OracleJudge, Reward, load_module, load_scorer
+from orarl.integrations.launch import interruptible
+from orarl.integrations.verl_plugin.oracle_judge import Length, OracleJudge
+from orarl.integrations.verl_plugin.scorers import load_module
 
 _VERL_RESPONSE_LENGTH = 512
 
@@ -32,21 +34,19 @@ def run_prepare(options: argparse.Namespace) -> int:
     if "field" in flags:
         flags["field"] = dict(flags["field"])
     outputs, mixture = Outputs.beside(options.out), read_mixture(options.inputs, flags)
-    on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the drafts are removed
     try:
-        manifest = prepare(mixture, outputs)
+        with interruptible():  # so that the drafts are removed
+            manifest = prepare(mixture, outputs)
     except NeedsSetting as error:
         if is_mixture_file(options.inputs[0]):
             raise OraRLError(f"{error} In the mixture file, a flag is a key of its source: `boxes: pixels`.") from None
         raise
-    finally:
-        signal.signal(signal.SIGTERM, on_terminate)
 
     check = ["orarl", "data", "check", str(outputs.train)]
     check += ["--val", str(outputs.held_out)] * ("held_out" in manifest["files"])
     check += [word for path in registered for word in ("--register", path)]
     check += ["--skip-media"] * any("missing_media" in source["notes"] for source in manifest["sources"])
-    _show([*_describe_manifest(manifest, outputs), f"Next: {shlex.join(check)} --tokenizer MODEL"])
+    show([*_describe_manifest(manifest, outputs), f"Next: {shlex.join(check)} --tokenizer MODEL"])
     return 0
 
 
@@ -54,21 +54,21 @@ def run_check(options: argparse.Namespace) -> int:
     if options.max_response_length and not options.tokenizer:
         raise OraRLError("--max-response-length counts tokens, so it needs --tokenizer.")
     with contextlib.redirect_stdout(sys.stderr):  # a reward function may print
-        for path in options.register:
-            load_module(path)
-        scorer = load_scorer(options.reward, options.reward_name) if options.reward else None
+        reward = load_reward(options)
         length = None
         if options.tokenizer:
             limit = options.max_response_length or _VERL_RESPONSE_LENGTH
             length = Length(options.tokenizer, limit, options.chat_template_kwargs, options.trust_remote_code)
         settings = OracleSettings(key=options.oracle_key, template=options.oracle_template)
-        judge = OracleJudge(Reward(scorer, options.reward_kwargs, options.full_score), settings, length)
+        judge = OracleJudge(reward, options.full_score, settings, length)
         keys = Keys(options.prompt_key, options.image_key, options.video_key)
         report = Audit(judge, keys, not options.skip_media, options.examples).run(options.files, options.val)
         judge.finish()
-    report["reward_functions"] = [f"{options.reward}:{options.reward_name}"] if scorer else sorted(judge.scorers)
+    report["reward_functions"] = (
+        [f"{options.reward}:{options.reward_name}"] if options.reward else sorted(judge.scorers)
+    )
     report["unchecked"] += ["the oracles' lengths (give --tokenizer)"] * (length is None)
-    _show([json.dumps(report, indent=2)] if options.json else list(_describe_report(report)))
+    show([json.dumps(report, indent=2)] if options.json else list(_describe_report(report)))
     return 0 if report["ok"] else 1
 
 
@@ -76,7 +76,7 @@ def _describe_manifest(manifest: Mapping[str, Any], outputs: Outputs) -> Iterato
     train, held_out = (
         sum((Counter(s[part]) for s in manifest["sources"]), Counter()) for part in ("train", "held_out")
     )
-    yield from _table(["task", "train", "held out"], [[task, train[task], held_out[task]] for task in train | held_out])
+    yield from table(["task", "train", "held out"], [[task, train[task], held_out[task]] for task in train | held_out])
     for source in manifest["sources"]:
         count = sum(source["train"].values())
         yield f"\n{source['input']} ({source['layout']}): {count} of {source['rows']} rows will train."
@@ -98,7 +98,7 @@ def _describe_report(report: Mapping[str, Any]) -> Iterator[str]:
         [name, task["train"], task["val"], ", ".join(f"{n} {kind}" for kind, n in task["faults"].items()) or "none"]
         for name, task in report["tasks"].items()
     ]
-    yield from _table(["task", "train", "val", "faults"], rows)
+    yield from table(["task", "train", "val", "faults"], rows)
     for kind, found in report["faults"].items():
         yield f"\n{kind}: {found['rows']} row(s)"
         yield from (f"  - {example}" for example in found["examples"])
@@ -111,16 +111,3 @@ def _describe_report(report: Mapping[str, Any]) -> Iterator[str]:
     if report["unchecked"]:
         yield f"Not checked: {'; '.join(report['unchecked'])}."
     yield "No fault was found." if report["ok"] else f"{sum(f['rows'] for f in report['faults'].values())} fault(s)."
-
-
-def _table(header: list[Any], rows: list[list[Any]]) -> Iterator[str]:
-    widths = [max(len(str(cell)) for cell in column) for column in zip(header, *rows, strict=True)]
-    for row in (header, *rows):
-        yield "  ".join(f"{cell!s:<{width}}" for cell, width in zip(row, widths, strict=True)).rstrip()
-
-
-def _show(lines: Sequence[str]) -> None:
-    """Names from users' files stay text: a terminal would obey their control characters."""
-    text = re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], "\n".join(lines))
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))

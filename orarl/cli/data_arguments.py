@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from orarl.cli.arguments import count, count_or_all, json_object, pair
+from orarl.cli.arguments import add_column_flags, count, count_or_all, json_object, pair
+from orarl.cli.rewards import add_reward_flags
 
 
 def add_data_commands(parser: argparse.ArgumentParser) -> None:
@@ -69,10 +70,7 @@ def _add_check(parser: argparse.ArgumentParser) -> None:
     add("--skip-media", action="store_true", help="open no image or video")
 
     add = parser.add_argument_group("the run's settings").add_argument
-    add("--reward", metavar="FILE.py", help="its reward function (default: orarl's for its tasks, else verl's)")
-    add("--register", action="append", default=[], metavar="FILE.py", help="runs first, for the tasks it registers")
-    add("--reward-name", default="compute_score", metavar="NAME", help="(default: %(default)s)")
-    add("--reward-kwargs", type=json_object, default={}, metavar="JSON", help="further arguments of the function")
+    add_reward_flags(add)
     add("--full-score", type=float, default=1.0, metavar="X", help="(default: %(default)s)")
     add("--tokenizer", metavar="MODEL", help="a Hugging Face name or folder, to find over-long oracles")
     add("--max-response-length", type=count, metavar="N", help="in tokens (default: verl's, 512)")
@@ -80,5 +78,4 @@ def _add_check(parser: argparse.ArgumentParser) -> None:
     add("--trust-remote-code", action="store_true", help="run the tokenizer's own code")
     add("--oracle-key", metavar="COLUMN", help="algorithm.orarl.oracle.key")
     add("--oracle-template", metavar="TEXT", help="algorithm.orarl.oracle.template")
-    for key, default in (("prompt", "prompt"), ("image", "images"), ("video", "videos")):
-        add(f"--{key}-key", default=default, metavar="COLUMN", help=f"data.{key}_key (default: %(default)s)")
+    add_column_flags(add)

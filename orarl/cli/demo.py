@@ -1,22 +1,31 @@
 """`orarl demo`: a whole training run that fits a laptop."""
 
+import argparse
 import importlib.util
-import itertools
 import json
 import re
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
-from orarl.cli.launch import read_json_lines, run_verl
-from orarl.errors import OraRLError
+from orarl.errors import OraRLError, import_extra
+from orarl.evaluation.report.logs import read_run
+from orarl.evaluation.report.page import write_report
+from orarl.integrations.launch import make_room, parse_overrides, quote, read_json_lines, run_verl
 
 SUMMARY_VERSION = 1
 _MODEL_KEY, _STEPS_KEY = "actor_rollout_ref.model.path", "trainer.total_training_steps"
 _OVERRIDE = re.compile(r"(?:\+{1,2}|~)?[A-Za-z_][\w.@]*=|~[A-Za-z_][\w.]*$")
-_OUTPUTS = ("summary.json", "verl.log", "metrics.jsonl", "train.parquet", "held_out.parquet", "answers", "checkpoints")
+_OUTPUTS: tuple[str, ...] = (
+    "summary.json",
+    "verl.log",
+    "metrics.jsonl",
+    "train.parquet",
+    "held_out.parquet",
+    "answers",
+    "checkpoints",
+)
+_OUTPUTS += ("metrics.groups.jsonl", "report.html")
 
 _RECIPE = (
     "+orarl=cpu",
@@ -43,12 +52,14 @@ _RECIPE = (
 )
 
 
-def run_demo(arguments: Sequence[str]) -> None:
-    """`arguments` are an optional output folder, then overrides of the recipe."""
+def run_demo(options: argparse.Namespace) -> int:
+    """Its `arguments` are an optional output folder, then overrides of the recipe."""
     if importlib.util.find_spec("verl") is None:
         raise OraRLError("The demo needs verl. Install this package with its extra: pip install '.[verl]'")
     from orarl.cli.demo_data import write_demo_data  # needs pyarrow, which comes with verl
 
+    import_extra("matplotlib", "report", "The demo's report")
+    arguments = options.arguments
     has_folder = bool(arguments) and not _OVERRIDE.match(arguments[0])
     out = Path(arguments[0] if has_folder else "outputs/demo").resolve()
     paths = {
@@ -58,38 +69,21 @@ def run_demo(arguments: Sequence[str]) -> None:
         "trainer.default_local_dir": out / "checkpoints",
         "hydra.run.dir": out,
     }
-    overrides = [*_RECIPE, *(f"{key}={_quote(path)}" for key, path in paths.items()), *arguments[has_folder:]]
-    values = _parse(overrides)
-    overrides.append(f"{_MODEL_KEY}={_quote(_fetch_model(str(values[_MODEL_KEY])))}")
+    overrides = [*_RECIPE, *(f"{key}={quote(path)}" for key, path in paths.items()), *arguments[has_folder:]]
+    values = parse_overrides(overrides)
+    overrides.append(f"{_MODEL_KEY}={quote(_fetch_model(str(values[_MODEL_KEY])))}")
 
     started = time.monotonic()
-    _make_room(out)
+    if aside := make_room(out, _OUTPUTS):
+        print(f"Moved the earlier results to {aside}.")
     write_demo_data(out / "train.parquet", out / "held_out.parquet")
     estimator = values["algorithm.adv_estimator"]
     print(f"Training {values[_MODEL_KEY]} with {estimator}. verl's output goes to {out / 'verl.log'}.", flush=True)
     run_verl(overrides, out / "verl.log", out / "metrics.jsonl", values[_STEPS_KEY])
     _report(out, Path(values["trainer.validation_data_dir"]), estimator, time.monotonic() - started)
-
-
-def _parse(overrides: Sequence[str]) -> dict[str, Any]:
-    """The last value of each key, as Hydra reads it."""
-    from hydra.core.override_parser.overrides_parser import OverridesParser
-    from hydra.errors import HydraException
-
-    values = {}
-    for text in overrides:
-        try:
-            override = OverridesParser.create().parse_override(text)
-        except HydraException as error:
-            raise OraRLError(f"{text!r} is not an override of the form KEY=VALUE: {error}") from None
-        values[override.key_or_group] = override.value()
-    return values
-
-
-def _quote(path: Path | str) -> str:
-    from hydra.core.override_parser.types import Quote, QuotedString
-
-    return QuotedString(str(path), Quote.double).with_quotes()
+    write_report([read_run(out / "metrics.jsonl")], out / "report.html")
+    print(f"Wrote {out / 'summary.json'} and {out / 'report.html'}.")
+    return 0
 
 
 def _fetch_model(name: str) -> str:
@@ -106,20 +100,6 @@ def _fetch_model(name: str) -> str:
         return str(Path(cached_file(name, "config.json")).parent)
     except (OSError, ValueError) as error:
         raise OraRLError(f"{name} is no folder, and could not be downloaded from Hugging Face: {error}") from None
-
-
-def _make_room(out: Path) -> None:
-    """Create the folder, and move an earlier run's files aside rather than over them."""
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise OraRLError(f"Cannot use {out} as the output folder: {error.strerror}.") from None
-    if earlier := [out / name for name in _OUTPUTS if (out / name).exists()]:
-        aside = next(path for number in itertools.count(1) if not (path := out / f"previous-{number}").exists())
-        aside.mkdir()
-        for path in earlier:
-            path.rename(aside / path.name)
-        print(f"Moved the earlier results to {aside}.")
 
 
 def _report(out: Path, answers: Path, estimator: str, seconds: float) -> None:
@@ -145,4 +125,3 @@ def _report(out: Path, answers: Path, estimator: str, seconds: float) -> None:
     steps = [line["data"] for line in read_json_lines(out / "metrics.jsonl") if "critic/score/max" in line["data"]]
     if steps and steps[0]["critic/score/max"] == 0:
         print("No rollout earned a reward at first. GRPO has nothing to learn from then; OraRL has the annotation.")
-    print(f"Wrote {out / 'summary.json'}.")

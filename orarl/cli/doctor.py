@@ -1,27 +1,24 @@
 """`orarl doctor`: prints a line for each check of a training command, up to the first that fails."""
 
-import contextlib
+import argparse
 import importlib.util
-import io
 import os
 import sys
 import traceback
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import TextIO
 
 from orarl.errors import OraRLError
+from orarl.integrations.launch import quiet_verl
 
 
-def run_doctor(config_dir: str | None, config_name: str | None, overrides: Sequence[str], samples: int | None) -> int:
-    """Returns the exit status."""
+def run_doctor(options: argparse.Namespace) -> int:
     report = sys.stdout
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # a reward function that calls Ray must not start one
     os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     try:
-        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():  # verl's own chatter
-            warnings.filterwarnings("ignore", module="verl|ray|torch|hydra")
-            for verdict, text in _findings(config_dir, config_name, overrides, samples):
+        with quiet_verl():
+            for verdict, text in _findings(options.config_dir, options.config_name, options.arguments, options.samples):
                 _show(report, verdict, text)
     except Exception as error:  # verl, Hydra and the user's own files refuse bad input with every kind of error
         _show(report, "FAIL", _explain(error))

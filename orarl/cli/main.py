@@ -1,46 +1,46 @@
 """Parses the command line and hands over to a command."""
 
 import argparse
+import importlib
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from orarl.cli.arguments import count, count_or_all, json_object
+from orarl.cli.arguments import add_model_flags, add_recipe_flags, count_or_all
 from orarl.cli.data_arguments import add_data_commands
+from orarl.cli.evaluation_arguments import add_evaluation_commands
+from orarl.cli.terminal import show
 from orarl.errors import MissingExtra, OraRLError
+
+# Each is imported only when it runs, since some load torch.
+_COMMANDS = {
+    "demo": ("demo", "run_demo"),
+    "doctor": ("doctor", "run_doctor"),
+    "prepare": ("data", "run_prepare"),
+    "check": ("data", "run_check"),
+    "teacher": ("teacher", "run_generate"),
+    "eval": ("evaluate", "run_eval"),
+    "compare": ("compare", "run_compare"),
+    "report": ("compare", "run_report"),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _make_parser()
     # Overrides may stand on both sides of an option, which argparse's subcommands cannot parse.
     options, rest = parser.parse_known_args(argv)
-    if unknown := [word for word in rest if word.startswith("-") or options.command in ("data", "teacher")]:
+    if unknown := [word for word in rest if word.startswith("-") or not hasattr(options, "arguments")]:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-    arguments = [*getattr(options, "arguments", ()), *rest]
+    options.arguments = [*getattr(options, "arguments", ()), *rest]
+    module, function = _COMMANDS[getattr(options, "action", options.command)]
     try:
-        if options.command == "data":
-            from orarl.cli.data import run_check, run_prepare
-
-            return (run_check if options.action == "check" else run_prepare)(options)
-        if options.command == "teacher":
-            from orarl.cli.teacher import run_generate
-
-            run_generate(options)
-            return 0
-        if options.command == "doctor":
-            from orarl.cli.doctor import run_doctor
-
-            return run_doctor(options.config_dir, options.config_name, arguments, options.samples)
-        from orarl.cli.demo import run_demo
-
-        run_demo(arguments)
+        return int(getattr(importlib.import_module(f"orarl.cli.{module}"), function)(options))
     except (OraRLError, MissingExtra) as error:
-        print(f"orarl: {error}", file=sys.stderr)
+        show([f"orarl: {error}"], sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0
 
 
 def _make_parser() -> argparse.ArgumentParser:
@@ -67,12 +67,12 @@ def _make_parser() -> argparse.ArgumentParser:
         description="Check versions, settings, batch sizes and oracles, with no GPU, Ray or model weights.",
     )
     doctor.add_argument("arguments", nargs="*", metavar="KEY=VALUE", help="the overrides of the training command")
-    doctor.add_argument("--config-dir", "-cd", "--config-path", "-cp", metavar="DIR", help="the folder of a recipe")
-    doctor.add_argument("--config-name", "-cn", metavar="NAME", help="the recipe")
+    add_recipe_flags(doctor.add_argument)
     doctor.add_argument(
         "--samples", type=count_or_all, default=1000, metavar="N|all", help="oracles to score (default: %(default)s)"
     )
     add_data_commands(commands.add_parser("data", help="prepare annotations for training, or check a data set"))
+    add_evaluation_commands(commands)
     _add_teacher(commands.add_parser("teacher", help="write a teacher's answers as demonstrations"))
     return parser
 
@@ -92,8 +92,5 @@ def _add_teacher(parser: argparse.ArgumentParser) -> None:
     add("--data", required=True, nargs="+", type=Path, metavar="FILE", help="prompts: Parquet, JSON Lines, JSON or CSV")
     add("--out", required=True, type=Path, metavar="FILE.jsonl", help="never overwritten")
     add("--prompt-key", default="prompt", metavar="COLUMN", help="holds text or messages (default: %(default)s)")
-    add("--max-tokens", type=count, default=512, metavar="N", help="of each answer (default: %(default)s)")
-    add("--batch-size", type=count, default=16, metavar="N", help="prompts at a time (default: %(default)s)")
     add("--origin", default="teacher", metavar="NAME", help="each row's origin (default: %(default)s)")
-    add("--chat-template-kwargs", type=json_object, default={}, metavar="JSON", help='as {"enable_thinking": false}')
-    add("--trust-remote-code", action="store_true", help="run the model's own code")
+    add_model_flags(add, max_tokens=512)

@@ -51,6 +51,27 @@ def read_prompt(sample: Any, keys: Keys, has_declared_images: bool) -> tuple[str
     return "\n".join(part["text"] for part in parts if part.get("text")), find_media(parts)
 
 
+def as_messages(sample: Sample, keys: Keys) -> list[dict[str, Any]]:
+    """With its media in the places of their markers, as verl gives them to a processor. Call `read_prompt` first."""
+    entries = {"image": iter(sample.get(keys.image) or ()), "video": iter(sample.get(keys.video) or ())}
+    if not (sample.get(keys.image) or sample.get(keys.video)):
+        return list(sample[keys.prompt])
+
+    def as_part(place: int, piece: str) -> dict[str, Any]:
+        if place % 2 == 0 or piece not in entries:
+            return {"type": "text", "text": f"<{piece}>" if place % 2 else piece}
+        fields = dict(entry) if isinstance(entry := next(entries[piece]), dict) else {piece: entry}
+        content, path = fields.pop("bytes", None), fields.pop("path", None)
+        return {"type": piece, **fields, piece: embed(content) if content else fields.get(piece) or path}
+
+    return [
+        {**message, "content": [as_part(*each) for each in enumerate(MARKER.split(message["content"])) if each[1]]}
+        if isinstance(message["content"], str)
+        else message
+        for message in sample[keys.prompt]
+    ]
+
+
 def find_media(parts: list[dict[str, Any]]) -> list[Media]:
     """Of the parts of messages. A relative path starts at the working directory, as it does for verl."""
     found = []

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from orarl.algorithm.diagnostics import describe_groups
 from orarl.algorithm.groups import Flags, Floats, Groups, Ints
 from orarl.algorithm.plan import StepPlan, plan_step, to_unit_range
 from orarl.config import OraRLConfig, min_policy_rows
@@ -23,6 +24,7 @@ class Prompt:
     reward_range: tuple[float, float] = (0, 1)
     task: str = ""  # its `data_source`
     teacher_prompt: list[int] | None = None  # where it is not the student's
+    text: str = ""  # of its messages
 
 
 def name_groups(prompts: Sequence[Prompt], prompt_of_row: Ints, is_oracle: Sequence[bool]) -> Groups:
@@ -55,7 +57,9 @@ class ScoredRows:
         )
         before_selection = np.zeros(len(self.scores))
         before_selection[rows] = plan.advantages_before_selection
-        return StepPlan(rows[plan.keep], plan.advantages, before_selection, self.metrics | plan.metrics)
+        metrics = describe_groups(self.groups.take(rows), to_unit_range(self.scores, *self.ranges.T)[rows], plan)
+        metrics |= self.metrics | plan.metrics | {"groups/oracle_boost": float(self.config.oracle_boost)}
+        return StepPlan(rows[plan.keep], plan.advantages, before_selection, metrics)
 
 
 class Planner:

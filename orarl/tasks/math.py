@@ -8,7 +8,7 @@ from orarl.errors import OraRLError, excerpt
 from orarl.tasks import symbolic
 from orarl.tasks.formats import CLOSE, OPEN, read_text_annotation
 from orarl.tasks.numbers import GROUPED, UNSIGNED
-from orarl.tasks.task import Extra, Task
+from orarl.tasks.task import VIOLATIONS, Extra, Task
 
 _HASHES, _BOXED = "####", r"\boxed{"
 _LONGER_BY = 1000  # characters: an answer that much longer than the truth is wrong, unread
@@ -70,6 +70,11 @@ def score(response: str, truth: Solution) -> float:
         return 1.0
     values = _value(marked.answer), _value(truth.answer)
     return float(symbolic.are_equal(truth.answer, marked.answer) if None in values else values[0] == values[1])
+
+
+def measure(response: str, truth: Solution) -> dict[str, float]:
+    marked = find_answer(response)
+    return {"accuracy": score(response, truth), VIOLATIONS: marked is None or not marked.answer}
 
 
 def oracle(truth: Solution) -> str:
@@ -138,4 +143,4 @@ def _value(answer: str) -> Fraction | None:
     return (-1 if sign == "-" else 1) * numerator / denominator if denominator else None
 
 
-TASK = Task(parse, score, oracle, instruction, store=oracle)
+TASK = Task(parse, score, oracle, instruction, store=oracle, measure=measure)

@@ -12,7 +12,7 @@ from orarl.tasks.formats import read_annotation, read_json_answer, write_answer,
 from orarl.tasks.geometry import Box, Point, box_iou
 from orarl.tasks.masks import Masks, read_masks
 from orarl.tasks.numbers import read_seconds
-from orarl.tasks.task import Extra, Task
+from orarl.tasks.task import VIOLATIONS, Extra, Task, reaches
 
 _POINTS = 3
 # Percent of the reward for the box, the time, the positive points and the negative points.
@@ -47,18 +47,22 @@ def parse(ground_truth: Any, extra_info: Extra) -> Segment:
 
 
 def score(response: str, truth: Segment) -> float:
-    def read(value: Any) -> Segment:
-        segment = _read_segment(value, geometry.answered_numbers)
-        [time] = [None] if truth.time is None else geometry.answered_numbers([value.get("time")], 1)
-        return replace(segment, time=time)
-
-    if (answer := read_json_answer(response, read)) is None:
+    if (answer := _read_answer(response, truth)) is None:
         return 0.0
     if truth.masks is not None:
         return _score_on_mask(answer, truth.masks)
     time = math.exp(-abs((answer.time or 0) - (truth.time or 0)) / _TIME_SPREAD)
     points = _nearness(answer.positives, truth.positives), _nearness(answer.negatives, truth.negatives)
     return _weigh(answer, box_iou(answer.box, truth.box), time, *points)
+
+
+def measure(response: str, truth: Segment) -> dict[str, float]:
+    answer = _read_answer(response, truth)
+    box: Box | None = truth.box
+    if answer is not None and truth.masks is not None:
+        box = mask.tight_box() if (mask := truth.masks.at(answer.time or 0)) else None
+    iou = box_iou(answer.box, box) if answer and box else 0.0
+    return {"box_mIoU": iou, "box_Acc@0.5": reaches(iou, 0.5), VIOLATIONS: answer is None}
 
 
 def store(segment: Segment) -> str:
@@ -79,6 +83,15 @@ def instruction(segment: Segment) -> str:
         f"Segment this. {geometry.COORDINATES} Give {moment}its box, x1, y1, x2, y2, three points on it and three "
         f"points off it, as in {oracle(example)}"
     )
+
+
+def _read_answer(response: str, truth: Segment) -> Segment | None:
+    def read(value: Any) -> Segment:
+        segment = _read_segment(value, geometry.answered_numbers)
+        [time] = [None] if truth.time is None else geometry.answered_numbers([value.get("time")], 1)
+        return replace(segment, time=time)
+
+    return read_json_answer(response, read)
 
 
 def _read_segment(value: Any, read_numbers: Callable[[Any, int], list[float]]) -> Segment:
@@ -124,6 +137,8 @@ TASK = Task(
     store,
     aliases=("image segmentation", "video segmentation", "referring segmentation", "mask segmentation"),
     needs_media=True,
+    measure=measure,
+    unmeasured="cIoU and J&F need SAM2's masks of the answers. Given instead are the box's IoU and the reward.",
     last_second=lambda segment: segment.time,
     coordinates=lambda segment: [*segment.box, *itertools.chain(*segment.positives, *segment.negatives)],
 )

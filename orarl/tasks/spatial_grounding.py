@@ -6,7 +6,7 @@ from typing import Any
 from orarl.tasks import formats
 from orarl.tasks.geometry import COORDINATES, Box, annotated_box, answered_box, box_iou
 from orarl.tasks.numbers import UNSIGNED
-from orarl.tasks.task import Extra, Task
+from orarl.tasks.task import VIOLATIONS, Extra, Task, reaches
 
 _KEYS = ("bbox_2d", "bbox", "box", "boxes")
 _NUMBER = rf"(-?{UNSIGNED})"
@@ -27,14 +27,24 @@ def find_box(ground_truth: Any) -> Any:
 
 
 def score(response: str, box: Box) -> float:
+    answer = _read_box(response)
+    return 0.0 if answer is None else box_iou(answer, box)
+
+
+def measure(response: str, box: Box) -> dict[str, float]:
+    iou = score(response, box)
+    return {"Acc@0.5": reaches(iou, 0.5), "mIoU": iou, VIOLATIONS: _read_box(response) is None}
+
+
+def _read_box(response: str) -> Box | None:
     if (answer := formats.read_answer(response)) is not None:
         value = _read_text(answer) or _first_box(formats.read_strict_json(answer))
     else:
         value = _read_fence(formats.after_reasoning(response))
     try:
-        return box_iou(answered_box(value), box)
+        return answered_box(value)
     except ValueError:
-        return 0.0
+        return None
 
 
 def oracle(box: Box) -> str:
@@ -82,5 +92,6 @@ TASK = Task(
         "referring expression comprehension",
     ),
     needs_media=True,
+    measure=measure,
     coordinates=list,
 )

@@ -10,7 +10,7 @@ from orarl.tasks import video_qa
 from orarl.tasks.formats import read_answer, read_text_annotation, write_answer
 from orarl.tasks.names import normalise
 from orarl.tasks.numbers import GROUPED, UNSIGNED, with_decimal_point
-from orarl.tasks.task import Extra, Task
+from orarl.tasks.task import VIOLATIONS, Extra, Task
 
 Truth = str | Decimal  # a letter or a quantity
 
@@ -45,6 +45,13 @@ def score(response: str, truth: Truth) -> float:
     with decimal.localcontext(_EXACT):
         error = abs(Decimal(answer) - truth)
         return sum(error <= tolerance * abs(truth) for tolerance in _TOLERANCES) / len(_TOLERANCES)
+
+
+def measure(response: str, truth: Truth) -> dict[str, float]:
+    """A choice counts in the accuracy, and a quantity in the mean relative accuracy."""
+    if isinstance(truth, str):
+        return video_qa.measure(response, truth)
+    return {"MRA": score(response, truth), VIOLATIONS: not _ANSWER.fullmatch(read_answer(response) or "")}
 
 
 def store(truth: Truth) -> str:
@@ -84,4 +91,5 @@ TASK = Task(
         *_NUMERIC_SUBTYPES,
     ),
     needs_media=True,
+    measure=measure,
 )

@@ -6,7 +6,7 @@ from orarl.errors import OraRLError, excerpt
 from orarl.tasks import tracking
 from orarl.tasks.formats import read_annotation, read_json_answer, write_answer, write_json
 from orarl.tasks.geometry import COORDINATES, Span, annotated_box, annotated_span, answered_box, answered_span, span_iou
-from orarl.tasks.task import Extra, Task
+from orarl.tasks.task import VIOLATIONS, Extra, Task
 
 
 class Tube(NamedTuple):
@@ -29,6 +29,12 @@ def score(response: str, tube: Tube) -> float:
     if (answer := read_json_answer(response, _read_tube)) is None:
         return 0.0
     return (span_iou(answer.span, tube.span) + 4 * tracking.mean_iou(answer.track, tube.track)) / 5
+
+
+def measure(response: str, tube: Tube) -> dict[str, float]:
+    answer = read_json_answer(response, _read_tube)
+    when, where = (span_iou(answer.span, tube.span), tracking.mean_iou(answer.track, tube.track)) if answer else (0, 0)
+    return {"tIoU": when, "sIoU": where, "mIoU": (when + where) / 2, VIOLATIONS: answer is None}
 
 
 def store(tube: Tube) -> str:
@@ -64,6 +70,7 @@ TASK = Task(
         "video spatial temporal grounding",
     ),
     needs_media=True,
+    measure=measure,
     last_second=lambda tube: max(tube.span[1], max(tube.track) - 1),
     coordinates=lambda tube: tracking.coordinates(tube.track),
 )

@@ -5,6 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 Extra = Mapping[str, Any]  # a row's `extra_info`
+VIOLATIONS = "format_violations"
+
+
+def reaches(overlap: float, threshold: float) -> float:
+    """1 or 0. An overlap that is the threshold, but for rounding, reaches it."""
+    return float(overlap >= threshold - 1e-9)
 
 
 @dataclass(frozen=True)
@@ -18,3 +24,5 @@ class Task:
     needs_media: bool = False
     last_second: Callable[[Any], float | None] = lambda annotation: None  # the clip must be this long
     coordinates: Callable[[Any], list[float]] | None = None  # of its boxes and points
+    measure: Callable[[str, Any], dict[str, float]] = lambda response, annotation: {}  # its field's metrics, of a row
+    unmeasured: str = ""  # a sentence on the published metrics that those lack

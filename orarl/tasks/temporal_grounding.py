@@ -7,7 +7,7 @@ from orarl.errors import OraRLError, excerpt
 from orarl.tasks.formats import read_annotation, read_answer, read_strict_json, write_answer, write_json
 from orarl.tasks.geometry import Span, annotated_span, answered_span, span_iou
 from orarl.tasks.numbers import UNSIGNED, write_number
-from orarl.tasks.task import Extra, Task
+from orarl.tasks.task import VIOLATIONS, Extra, Task, reaches
 
 _ANSWER = re.compile(rf"({UNSIGNED})\s+(?:to|and)\s+({UNSIGNED})")
 _TIME = r"([0-9.][0-9.:,]*(?: ?s(?:ec(?:ond)?s?)?)?)"
@@ -29,6 +29,12 @@ def parse(ground_truth: Any, extra_info: Extra) -> list[Span]:
 def score(response: str, windows: list[Span]) -> float:
     span = _read_span(response)
     return 0.0 if span is None else max(span_iou(span, window) for window in windows)
+
+
+def measure(response: str, windows: list[Span]) -> dict[str, float]:
+    iou = score(response, windows)
+    recalls = {f"R1@{threshold}": reaches(iou, threshold) for threshold in (0.3, 0.5, 0.7)}
+    return {"mIoU": iou, **recalls, VIOLATIONS: _read_span(response) is None}
 
 
 def oracle(windows: list[Span]) -> str:
@@ -66,5 +72,6 @@ TASK = Task(
         "video temporal grounding",
     ),
     needs_media=True,
+    measure=measure,
     last_second=lambda windows: max(end for _, end in windows),
 )

@@ -1,14 +1,14 @@
 """Tracking: where is the object at each second? The reward is the mean IoU over the annotated seconds."""
 
-import math
 import re
 from collections.abc import Callable
+from statistics import fmean
 from typing import Any
 
 from orarl.errors import OraRLError, excerpt
 from orarl.tasks.formats import read_annotation, read_json_answer, write_answer, write_json
 from orarl.tasks.geometry import COORDINATES, Box, annotated_box, answered_box, box_iou
-from orarl.tasks.task import Extra, Task
+from orarl.tasks.task import VIOLATIONS, Extra, Task, reaches
 
 Track = dict[int, Box]  # by second
 
@@ -21,8 +21,15 @@ def parse(ground_truth: Any, extra_info: Extra) -> Track:
 
 
 def score(response: str, track: Track) -> float:
-    answer = read_json_answer(response, lambda value: read_track(value, answered_box))
-    return 0.0 if answer is None else mean_iou(answer, track)
+    return mean_iou(_read_answer(response) or {}, track)
+
+
+def measure(response: str, track: Track) -> dict[str, float]:
+    """Average overlap, and the shares of seconds whose overlap exceeds a threshold."""
+    answer = _read_answer(response)
+    overlaps = _overlaps(answer or {}, track)
+    rates = {f"SR@{least}": fmean(1 - reaches(least, iou) for iou in overlaps) for least in (0.5, 0.75)}
+    return {"AO": fmean(overlaps), **rates, VIOLATIONS: answer is None}
 
 
 def store(track: Track) -> str:
@@ -55,8 +62,16 @@ def read_track(value: Any, read_box: Callable[[Any], Box]) -> Track:
 
 
 def mean_iou(answer: Track, track: Track) -> float:
+    return fmean(_overlaps(answer, track))
+
+
+def _overlaps(answer: Track, track: Track) -> list[float]:
     """A missing second counts 0, and an extra one nothing."""
-    return math.fsum(box_iou(answer[second], box) for second, box in track.items() if second in answer) / len(track)
+    return [box_iou(answer[second], box) if second in answer else 0.0 for second, box in track.items()]
+
+
+def _read_answer(response: str) -> Track | None:
+    return read_json_answer(response, lambda value: read_track(value, answered_box))
 
 
 def coordinates(track: Track) -> list[float]:
@@ -71,6 +86,8 @@ TASK = Task(
     store,
     aliases=("video tracking", "object tracking", "single object tracking", "sot"),
     needs_media=True,
+    measure=measure,
+    unmeasured="GOT-10k's own figures are over every frame. These are over a sequence's annotated seconds.",
     last_second=lambda track: max(track) - 1,  # counted from 1, a clip's last second begins there
     coordinates=coordinates,
 )

@@ -5,7 +5,7 @@ from typing import Any
 
 from orarl.errors import OraRLError, excerpt
 from orarl.tasks.formats import read_answer, read_text_annotation, write_answer
-from orarl.tasks.task import Extra, Task
+from orarl.tasks.task import VIOLATIONS, Extra, Task
 
 LETTERS = "ABCDEFGH"
 # A letter alone, or with a mark after it: "A chair" names no option, and "e.g." is none.
@@ -26,6 +26,10 @@ def parse(ground_truth: Any, extra_info: Extra) -> str:
 
 def score(response: str, letter: str) -> float:
     return float(read_answer(response) in (letter, letter.lower()))
+
+
+def measure(response: str, letter: str) -> dict[str, float]:
+    return {"accuracy": score(response, letter), VIOLATIONS: read_answer(response) not in [*LETTERS, *LETTERS.lower()]}
 
 
 def oracle(letter: str) -> str:
@@ -52,4 +56,5 @@ TASK = Task(
         "image sequence mc answer only",
     ),
     needs_media=True,
+    measure=measure,
 )

@@ -5,8 +5,8 @@ from pathlib import Path
 import pyarrow.parquet
 import pytest
 
-from orarl.cli.launch import read_json_lines
 from orarl.cli.main import main
+from orarl.integrations.launch import read_json_lines
 
 
 @dataclass

@@ -50,8 +50,14 @@ class Cluster:
             assert time.monotonic() < deadline, log.read_text()
             time.sleep(0.2)
 
+    @property
+    def address(self):
+        return f"http://127.0.0.1:{self._dashboard}"
+
     def submit(self, *arguments):
-        command = [ROOT / "scripts/submit.sh", "--address", f"http://127.0.0.1:{self._dashboard}", *arguments]
+        return self.run(ROOT / "scripts/submit.sh", "--address", self.address, *arguments)
+
+    def run(self, *command):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "timeout": 1500}
         job = subprocess.run(command, cwd=self.folder, env=self._with(sys.executable), **options)
         return Run(self.folder, job.returncode, job.stdout)

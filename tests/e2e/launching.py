@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas
 import torch
 
-from orarl.cli.launch import read_json_lines
+from orarl.integrations.launch import read_json_lines
 from orarl.integrations.local_ray import local_ray_environment
 from tests.tiny_model import make_tokenizer, save_tiny_model
 

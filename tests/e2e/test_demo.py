@@ -35,6 +35,7 @@ def test_it_reports_briefly_and_keeps_earlier_results(tmp_path):
     assert "GRPO has nothing to learn from" in result.stdout
     assert "2/2" in result.stderr
     assert len(result.stdout.splitlines()) < 15 < len((out / "verl.log").read_text().splitlines())
+    assert "step 2, temporal_grounding" in (out / "report.html").read_text()
     assert (out / "previous-1/summary.json").read_text() == "earlier"
 
 

@@ -130,7 +130,6 @@ def _read_videos_with_pyav(module: ModuleType) -> None:
     Reason: it prefers torchcodec, whose usual build loads only with CUDA's torch and the system's FFmpeg, and then
     falls back on a function that torchvision no longer has. Unnecessary once it reads with PyAV, which it installs.
     """
-    from orarl.integrations.verl_cpu.video import read_video
+    from orarl.integrations.video import prefer_pyav
 
-    module.VIDEO_READER_BACKENDS["torchvision"] = read_video
-    vars(module)["FORCE_QWENVL_VIDEO_READER"] = module.FORCE_QWENVL_VIDEO_READER or "torchvision"
+    prefer_pyav(module)

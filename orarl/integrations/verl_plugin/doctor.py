@@ -11,7 +11,9 @@ from statistics import fmean
 from typing import Any
 
 from hydra import compose, initialize_config_dir, initialize_config_module
+from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from orarl.errors import OraRLError
 from orarl.integrations.oracle_row import refuse_mostly_bad
@@ -42,6 +44,18 @@ def compose_config(folder: str | None, name: str, overrides: Sequence[str]) -> D
             return compose(name, list(overrides))
     with initialize_config_dir(str(Path(folder).resolve()), version_base=None):
         return compose(name, [f"hydra.searchpath=[pkg://{_VERL_CONFIGS}]", *overrides])
+
+
+def check_settings(folder: str | None, name: str | None, overrides: Sequence[str]) -> DictConfig:
+    """Only what needs no file, so that it also serves for a command that will run elsewhere."""
+    from orarl.integrations.verl_plugin.preflight import check_config
+
+    try:
+        config = compose_config(folder, name or "ppo_trainer", overrides)
+        check_config(config)
+    except (HydraException, OmegaConfBaseException) as error:
+        raise OraRLError(f"verl cannot read the overrides: {error}") from None
+    return config
 
 
 def check_run(config: DictConfig, samples: int | None) -> Iterator[Finding]:

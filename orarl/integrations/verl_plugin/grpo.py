@@ -1,13 +1,14 @@
 """A step's rows under `adv_estimator=grpo`: no oracle, none dropped, and verl's own advantages."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from verl.trainer.ppo.core_algos import compute_grpo_outcome_advantage
 
+from orarl.algorithm.diagnostics import describe_groups
 from orarl.algorithm.groups import Flags, Floats, Groups
-from orarl.algorithm.plan import StepPlan
+from orarl.algorithm.plan import StepPlan, to_unit_range
 from orarl.config import OraRLConfig
 
 
@@ -17,6 +18,7 @@ class GrpoRows:
 
     groups: Groups
     scores: Floats
+    ranges: Floats  # (rows, 2)
     divides_by_spread: bool
     config = OraRLConfig(prune=False)
 
@@ -30,4 +32,5 @@ class GrpoRows:
             rewards, torch.ones_like(rewards), self.groups.of_row, norm_adv_by_std_in_grpo=self.divides_by_spread
         )
         values = advantages[:, 0].double().numpy()
-        return StepPlan(np.arange(len(values)), values, values, {})
+        plan = StepPlan(np.arange(len(values)), values, values, {})
+        return replace(plan, metrics=describe_groups(self.groups, to_unit_range(self.scores, *self.ranges.T), plan))

@@ -11,7 +11,14 @@ from orarl.config import PREFIX, Settings
 from orarl.data.prepared import is_prepared
 from orarl.errors import OraRLError
 from orarl.integrations.oracle_row import Fault, Oracle, build_oracle
-from orarl.integrations.oracle_text import OracleText, Sample, check_oracle_key, describe, find_oracle_text
+from orarl.integrations.oracle_text import (
+    OracleText,
+    Sample,
+    check_oracle_key,
+    describe,
+    find_oracle_text,
+    message_text,
+)
 from orarl.integrations.planner import Prompt
 from orarl.integrations.teacher_prompt import TeacherPrompts
 from orarl.integrations.turns import find_turn_end, starts_in_think_block
@@ -79,7 +86,8 @@ class PromptBuilder:
         if stock is not None and self._scorer is default_compute_score and not self._settings.has_reward_range:
             reward_range = stock.reward_range
         teacher_prompt = None if self._teacher is None else self._teacher.build(sample, text)
-        return Prompt(oracle, reward_range, data_source, teacher_prompt)
+        question = "\n".join(map(message_text, sample["raw_prompt"]))
+        return Prompt(oracle, reward_range, data_source, teacher_prompt, question)
 
     def _check_scorer(self, samples: list[Sample]) -> None:
         is_rewarded = self._uses_oracles or self._settings.objective.opd.task_weight

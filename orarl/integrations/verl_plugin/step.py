@@ -1,7 +1,7 @@
 """The rows of one training step, by number, and which of them each stage takes. Both trainers follow it."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from orarl.algorithm.scaling import scale_per_task
 from orarl.config import trains_rollouts
 from orarl.config.objective import ScalingSettings
 from orarl.integrations.dataproto import token_sum
+from orarl.integrations.group_log import GroupLog
 from orarl.integrations.planner import Prompt, ScoredRows
 from orarl.integrations.verl_plugin.grpo import GrpoRows
 from orarl.integrations.verl_plugin.order import RowNote
@@ -72,6 +73,9 @@ class Step:
             name = f"{groups.ids[number]}, {'the oracle' if is_oracle else f'rollout {seen[number]}'}"
             notes.append(RowNote(name, is_oracle, self._prompts[number].teacher_prompt))
         return notes
+
+    def log_group(self, log: GroupLog, step: int, read_responses: Callable[[Ints], list[str]]) -> None:
+        log.add(step, self._prompts, self._rows.groups, self._rows.scores, self.plan, read_responses)
 
     def _make_plan(self, penalties: Floats | float) -> None:
         self.plan = self._rows.plan(penalties)

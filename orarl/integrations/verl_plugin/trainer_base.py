@@ -2,16 +2,20 @@
 
 import contextlib
 import logging
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import ray
 from omegaconf import DictConfig, OmegaConf
 from verl.utils.config import omega_conf_to_dataclass
 
 from orarl.algorithm.groups import Floats, Ints
+from orarl.integrations.group_log import GroupLog
 from orarl.integrations.oracle_row import refuse_mostly_bad
 from orarl.integrations.planner import Planner, Prompt, ScoredRows, name_groups
 from orarl.integrations.verl_plugin import host
@@ -52,6 +56,7 @@ class OraRLStages:
     def _configure(self, config: DictConfig) -> None:
         self._settings = check_config(config)  # again, for launchers that do not call verl's validate_config
         self._planner = Planner(self._settings.method, max_length_penalty(config))
+        self._group_log = _open_group_log(config.trainer)
         self._announced: set[str] = set()
         for change in (*adjust_config(config), *adjust_for_objective(config, self._settings.objective)):
             self._announce(f"using {change}")
@@ -109,7 +114,8 @@ class OraRLStages:
             rows = self._planner.screen(prompts, prompt_of_row, is_oracle, scores, self.global_steps)
         else:
             groups = name_groups(prompts, prompt_of_row, is_oracle)
-            rows = GrpoRows(groups, scores, self.config.algorithm.norm_adv_by_std_in_grpo)
+            ranges = np.array([prompt.reward_range for prompt in prompts], float)[prompt_of_row]
+            rows = GrpoRows(groups, scores, ranges, self.config.algorithm.norm_adv_by_std_in_grpo)
         self._step = Step(rows, prompts, lengths, self.config, objective.scaling, metrics)
         if self.global_steps == 1:
             metrics.update(self._warm_up_metrics)
@@ -129,6 +135,8 @@ class OraRLStages:
 
     def _lay_out_updates(self) -> tuple[Layout, WorkerOptions] | None:
         """None if no row is left to train on, which only `advantages=sft` allows."""
+        if self._group_log is not None:
+            self._step.log_group(self._group_log, self.global_steps, self._decode_responses)
         if not (updates := self._step.updates()):
             logger.warning("orarl: step %d has no usable oracle, so it makes no update.", self.global_steps)
             return None
@@ -144,6 +152,12 @@ class OraRLStages:
             correction: Any = self.config.algorithm.get("rollout_correction")
             order = replace(order, skipped_pass=SkippedPass(None if correction is None else dict(correction)))
         return layout, {**options, ORDER: order}
+
+    def _decode_responses(self, numbers: Ints) -> list[str]:
+        return list(self.tokenizer.batch_decode(self._read_responses(numbers), skip_special_tokens=True))
+
+    def _read_responses(self, numbers: Ints) -> list[list[int]]:
+        raise NotImplementedError
 
     @staticmethod
     def _name_own_metrics(metrics: Metrics) -> None:
@@ -180,3 +194,12 @@ class OraRLStages:
         if message not in self._announced:
             self._announced.add(message)
             logger.info("orarl: %s", message)
+
+
+def _open_group_log(trainer: DictConfig) -> GroupLog | None:
+    """Beside the file that verl's `FileLogger` will choose."""
+    if "file" not in trainer.logger:
+        return None
+    root = Path(os.environ.get("VERL_FILE_LOGGER_ROOT", ".")).expanduser()
+    default = root / str(trainer.project_name) / f"{trainer.experiment_name}.jsonl"
+    return GroupLog(Path(os.environ.get("VERL_FILE_LOGGER_PATH", default)))

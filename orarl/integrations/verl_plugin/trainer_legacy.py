@@ -196,6 +196,11 @@ class LegacyTrainer(OraRLStages, RayPPOTrainer):
         }
         return batch
 
+    def _read_responses(self, numbers: Ints) -> list[list[int]]:
+        columns = self._read(numbers, "responses", "attention_mask").batch
+        masks = columns["attention_mask"][:, -columns["responses"].shape[1] :].bool()
+        return [tokens[mask].tolist() for tokens, mask in zip(columns["responses"], masks, strict=True)]
+
     def _read(self, rows: Ints, *names: str) -> DataProto:
         return DataProto(self._rows.batch.select(*names)[torch.as_tensor(rows)])
 

@@ -15,6 +15,7 @@ from transfer_queue import KVBatchMeta
 from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 from verl.utils import tensordict_utils
 
+from orarl.algorithm.groups import Ints
 from orarl.integrations.planner import Prompt
 from orarl.integrations.verl_plugin import host, pixels, rows
 from orarl.integrations.verl_plugin.layout import Layout
@@ -158,6 +159,9 @@ class V1Trainer(OraRLStages, PPOTrainerSync):
         batch.extra_info = {**self._rows.extra_info, **options}
         yield batch
         rows.clear(padding)
+
+    def _read_responses(self, numbers: Ints) -> list[list[int]]:
+        return [tokens.tolist() for tokens in rows.read(rows.take(self._rows, numbers), "responses")["responses"]]
 
     def _describe_sampler(self, rollouts: KVBatchMeta) -> Metrics:
         roles, fields = self.config.actor_rollout_ref, ["entropy", "response_mask"]

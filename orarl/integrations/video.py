@@ -27,3 +27,9 @@ def read_video(entry: dict[str, Any]) -> tuple[Tensor, dict[str, Any], float]:
     video = torch.from_numpy(np.stack([frames[number] for number in numbers])).permute(0, 3, 1, 2)
     metadata = {"fps": fps, "frames_indices": numbers, "total_num_frames": total, "video_backend": "pyav"}
     return video, metadata, len(numbers) / total * fps
+
+
+def prefer_pyav(vision_process: Any) -> None:
+    """Unless the user has chosen a reader. Ours takes the place of the one that the others fall back on."""
+    vision_process.VIDEO_READER_BACKENDS["torchvision"] = read_video
+    vision_process.FORCE_QWENVL_VIDEO_READER = vision_process.FORCE_QWENVL_VIDEO_READER or "torchvision"

@@ -1,0 +1,70 @@
+"""`orarl compare` and `orarl report`: run them, and print what they found."""
+
+import argparse
+import importlib.util
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from orarl.cli.terminal import show, table
+from orarl.errors import MissingExtra, import_extra
+from orarl.evaluation.comparison.running import Start, locked, run_trials
+from orarl.evaluation.comparison.schedule import Comparison, Schedule
+from orarl.evaluation.comparison.trials import FAILED, FINISHED, LOG, METRICS, Trial
+from orarl.evaluation.report.logs import find_runs, read_run
+from orarl.evaluation.report.page import write_report
+from orarl.evaluation.report.series import RESULT_COLUMNS, describe_results, group_runs
+from orarl.integrations.launch import Launch, interruptible, quiet_verl
+
+
+def run_report(options: argparse.Namespace) -> int:
+    write_report(find_runs(options.runs), options.out)
+    show([f"Wrote {options.out}."])
+    return 0
+
+
+def run_compare(options: argparse.Namespace) -> int:
+    if importlib.util.find_spec("verl") is None:
+        raise MissingExtra("verl", "Comparing methods")
+    import_extra("matplotlib", "report", "The comparison's report")
+    folder = options.config_dir and os.path.abspath(options.config_dir)
+    comparison = Comparison(folder, options.config_name, options.arguments, options.methods, options.seeds, options.lrs)
+    with quiet_verl():
+        schedule = Schedule(comparison)
+    out, start = options.out.resolve(), _choose_start(options)
+
+    with locked(out), interruptible():
+        run_trials(sweep := schedule.sweep(), out, start, options.jobs)
+        rates = _choose_rates(comparison, sweep, out)
+        run_trials(trials := schedule.results(rates), out, start, options.jobs)
+        runs = find_runs([out / trial.name for trial in (*sweep, *trials)])
+        write_report(runs, out / "report.html")
+
+    failed = [trial for trial in (*sweep, *trials) if trial.status == FAILED]
+    lines = [f"{trial.name} failed. {trial.error}\n  Its log is {out / trial.name / LOG}." for trial in failed]
+    show([*table(RESULT_COLUMNS, describe_results(group_runs(runs))), "", *lines, f"Wrote {out / 'report.html'}."])
+    return int(bool(failed))
+
+
+def _choose_start(options: argparse.Namespace) -> Start:
+    if options.address is None:
+        return lambda arguments, log, _: Launch(arguments, log, os.environ)
+    from orarl.integrations.ray_jobs import Cluster
+
+    return Cluster(options.address, options.runtime_env_json).start
+
+
+def _choose_rates(comparison: Comparison, sweep: Sequence[Trial], out: Path) -> dict[str, float | None]:
+    """By the last validation. A method whose whole sweep failed has none."""
+    if not sweep:
+        return dict.fromkeys(comparison.methods, comparison.rates[0] if comparison.rates else None)
+    rates: dict[str, float | None] = {}
+    for method in comparison.methods:
+        finished = [trial for trial in sweep if trial.method == method and trial.status == FINISHED]
+        if scores := {trial.rate: read_run(out / trial.name / METRICS).after or 0 for trial in finished}:
+            rates[method] = best = max(scores, key=scores.__getitem__)
+            edge = " That is at an end of --lrs, so a better one may lie beyond."
+            is_edge = best in (min(comparison.rates), max(comparison.rates))
+            show([f"{method} does best at the learning rate {best:g}.{edge * is_edge}"], sys.stderr)
+    return rates

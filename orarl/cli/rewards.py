@@ -1,0 +1,25 @@
+"""The flags by which a command gets the user's reward function and tasks."""
+
+import argparse
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from orarl.cli.arguments import json_object
+
+if TYPE_CHECKING:
+    from orarl.integrations.verl_plugin.scorers import Reward
+
+
+def add_reward_flags(add: Callable[..., Any]) -> None:
+    add("--reward", metavar="FILE.py", help="a reward function (default: orarl's for its tasks, else verl's)")
+    add("--register", action="append", default=[], metavar="FILE.py", help="runs first, for the tasks it registers")
+    add("--reward-name", default="compute_score", metavar="NAME", help="(default: %(default)s)")
+    add("--reward-kwargs", type=json_object, default={}, metavar="JSON", help="further arguments of the function")
+
+
+def load_reward(options: argparse.Namespace) -> "Reward":
+    from orarl.integrations.verl_plugin.scorers import Reward, load_module, load_scorer
+
+    for path in options.register:
+        load_module(path)
+    return Reward(load_scorer(options.reward, options.reward_name) if options.reward else None, options.reward_kwargs)

@@ -1,0 +1,1 @@
+"""Whether training helped: scoring a model, comparing methods, and reporting on runs."""

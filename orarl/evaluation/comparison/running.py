@@ -1,0 +1,113 @@
+"""Runs a comparison's trials, a few at a time, and keeps those that an earlier command finished."""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from filelock import FileLock, Timeout
+from tqdm import tqdm
+
+from orarl.errors import OraRLError
+from orarl.evaluation.comparison.trials import FAILED, FINISHED, LOG, METRICS, RECORD, RUNNING, Trial
+from orarl.evaluation.report.logs import read_run
+from orarl.integrations.launch import make_room, quote
+
+_POLL_SECONDS = 0.5
+
+
+class Running(Protocol):
+    job: str
+
+    def poll(self) -> str | None:
+        """None while it runs, and then its error, which is empty after a success."""
+
+    def stop(self) -> None: ...
+
+
+Start = Callable[[Sequence[str], Path, str], Running]  # from the arguments, the log, and the job of an earlier command
+
+
+@contextlib.contextmanager
+def locked(out: Path) -> Iterator[None]:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(out / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise OraRLError(f"Another comparison is running in {out}.") from None
+    except OSError as error:
+        raise OraRLError(f"Cannot use {out} as the output folder: {error.strerror}.") from None
+    with lock:
+        yield
+
+
+def run_trials(trials: Sequence[Trial], out: Path, start: Start, jobs: int) -> None:
+    """Sets their status. An interruption stops the running ones."""
+    for trial in trials:
+        _take_over(trial, out / trial.name)
+    waiting = [trial for trial in trials if trial.status != FINISHED]
+    running: list[tuple[Trial, Running]] = []
+    with tqdm(total=len(trials), initial=len(trials) - len(waiting), unit="run", disable=not trials) as bar:
+        try:
+            while waiting or running:
+                while waiting and len(running) < jobs:
+                    trial = waiting.pop(0)
+                    running.append((trial, _start(trial, out / trial.name, start)))
+                    bar.set_description(", ".join(trial.name for trial, _ in running))
+                time.sleep(_POLL_SECONDS)
+                for trial, process in list(running):
+                    if (error := process.poll()) is not None:
+                        running.remove((trial, process))
+                        _end(trial, out / trial.name, error)
+                        bar.update()
+        finally:
+            for trial, process in running:
+                process.stop()
+                trial.status, trial.error = FAILED, "It was interrupted."
+                trial.save(out / trial.name)
+
+
+def _take_over(trial: Trial, folder: Path) -> None:
+    if (earlier := Trial.load(folder)) is None:
+        return
+    if earlier.arguments == trial.arguments:
+        trial.status = FINISHED if earlier.status == FINISHED and (folder / METRICS).exists() else trial.status
+        trial.job = earlier.job if earlier.status == RUNNING else ""
+    elif earlier.status in (FINISHED, RUNNING):
+        pairs = itertools.zip_longest(earlier.arguments, trial.arguments, fillvalue="nothing")
+        before, now = next(pair for pair in pairs if pair[0] != pair[1])
+        raise OraRLError(f"{folder} holds a run with {before} where this has {now}. Choose another --out.")
+
+
+def _start(trial: Trial, folder: Path, start: Start) -> Running:
+    if not trial.job:
+        make_room(folder, (RECORD, LOG, METRICS, "metrics.groups.jsonl", "checkpoints"))
+    paths = {
+        "++ray_kwargs.ray_init.runtime_env.env_vars.VERL_FILE_LOGGER_PATH": folder / METRICS,
+        "trainer.default_local_dir": folder / "checkpoints",
+        "hydra.run.dir": folder,
+        "trainer.experiment_name": trial.name.replace("/", "_"),
+    }
+    process = start(
+        [*trial.arguments, *(f"{key}={quote(path)}" for key, path in paths.items())], folder / LOG, trial.job
+    )
+    trial.status, trial.job = RUNNING, process.job
+    trial.save(folder)
+    return process
+
+
+def _end(trial: Trial, folder: Path, error: str) -> None:
+    """verl can end well without having trained, so the log decides."""
+    if not error and not (folder / METRICS).exists():
+        error = f"It wrote no {folder / METRICS}. A cluster's nodes must see that folder under the same path."
+    elif not error:
+        try:
+            run = read_run(folder / METRICS)
+            if not run.validation or max(run.validation) < max(1, *run.steps):
+                error = "It ended without validating a last step. Does trainer.total_epochs allow that many?"
+        except OraRLError as unreadable:
+            error = str(unreadable)
+    trial.status, trial.error = FAILED if error else FINISHED, error
+    trial.save(folder)

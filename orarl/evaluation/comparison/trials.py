@@ -1,0 +1,46 @@
+"""One run of a comparison: its folder, its command, and the record of how it went."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from orarl.data.prepared import FORMAT_KEY
+from orarl.errors import OraRLError
+
+FORMAT = 1
+RECORD, LOG, METRICS = "run.json", "verl.log", "metrics.jsonl"
+WAITING, RUNNING, FINISHED, FAILED = "waiting", "running", "finished", "failed"
+
+
+@dataclass
+class Trial:
+    method: str
+    seed: int
+    rate: float | None  # None is the user's own
+    is_sweep: bool  # it chooses the rate, and counts in no result
+    arguments: list[str]  # without the paths of its own folder, which may move
+    status: str = WAITING
+    error: str = ""
+    job: str = ""  # its id on a Ray cluster
+
+    @property
+    def name(self) -> str:
+        rate = "" if self.rate is None else f"lr-{self.rate!r}/"
+        return f"{self.method}/{rate}{'sweep-' * self.is_sweep}seed-{self.seed}"
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        (draft := folder / f".{RECORD}").write_text(json.dumps({FORMAT_KEY: FORMAT, **asdict(self)}, indent=2) + "\n")
+        draft.replace(folder / RECORD)
+
+    @classmethod
+    def load(cls, folder: Path) -> "Trial | None":
+        if not (path := folder / RECORD).exists():
+            return None
+        try:
+            fields = json.loads(path.read_bytes())
+            if (version := fields.pop(FORMAT_KEY)) == FORMAT:
+                return cls(**fields)
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise OraRLError(f"{path} is not the record of a run of orarl compare: {error!r}.") from None
+        raise OraRLError(f"{path} has {FORMAT_KEY} {version}, but this orarl reads {FORMAT}. Upgrade it.")

@@ -1,0 +1,1 @@
+"""`orarl report`: one page from verl's file logs."""

@@ -1,0 +1,94 @@
+"""From predictions to each task's metrics, with bootstrap intervals."""
+
+import math
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from orarl.data.tally import Tally
+from orarl.errors import MissingExtra, OraRLError, excerpt, suggest
+from orarl.evaluation.scoring.predictions import Prediction
+from orarl.integrations.oracle_text import ground_truth
+from orarl.integrations.verl_plugin.scorers import Reward
+from orarl.integrations.verl_plugin.stock_data import find_stock_format
+from orarl.integrations.verl_plugin.writers import our_family
+from orarl.tasks.registry import TASKS, compute_score, find_family, read_truth
+from orarl.tasks.task import VIOLATIONS
+
+REWARD, UNUSABLE = "reward", "unusable_annotations"
+RESAMPLES, CONFIDENCE = 2000, 0.95
+
+
+class Estimate(NamedTuple):
+    mean: float
+    low: float
+    high: float
+    rows: int
+
+
+class Measures:
+    def __init__(self, reward: Reward) -> None:
+        self._reward, self._rows = reward, Counter[str]()
+        self._values: dict[str, dict[str, array[float]]] = defaultdict(lambda: defaultdict(lambda: array("d")))
+        self.unusable = Tally()  # by task
+
+    def add(self, predictions: Iterable[Prediction]) -> None:
+        for prediction in predictions:
+            try:
+                task, values = self._measure(prediction)
+            except (OraRLError, MissingExtra):
+                raise
+            except Exception as error:  # the user's function may raise anything
+                raise OraRLError(f"{prediction.where}: scoring it raised {excerpt(error)}.") from error
+            if not all(map(math.isfinite, values.values())):
+                raise OraRLError(f"{prediction.where}: its score is {values[REWARD]}.")
+            self._rows[task] += 1
+            for name, value in values.items():
+                self._values[task][name].append(value)
+
+    def estimate(self) -> dict[str, dict[str, Estimate]]:
+        """A row with an unusable annotation scores 0 in each of its task's metrics, as it does in training."""
+        results = {}
+        for task, rows in sorted(self._rows.items()):
+            zeros, columns = self.unusable.counts[task], self._values[task] or {REWARD: array("d")}
+            whole = {name: [*values, *[0.0] * zeros * (name != VIOLATIONS)] for name, values in columns.items()}
+            whole |= {UNUSABLE: [1.0] * zeros + [0.0] * (rows - zeros)} if zeros else {}
+            results[task] = {name: bootstrap(values) for name, values in whole.items()}
+        return results
+
+    def _measure(self, prediction: Prediction) -> tuple[str, dict[str, float]]:
+        where, sample, response = prediction
+        name, extra_info = sample["data_source"], sample["extra_info"]
+        if self._reward.scorer is not None:
+            family = our_family(sample, self._reward.scorer)
+        elif (family := find_family(name, extra_info)) is None and find_stock_format(name) is None:
+            raise OraRLError(
+                f"{where}: no task is named {name!r}. {suggest(name, TASKS)} For one of your own, add --register or "
+                "--reward."
+            )
+        if family is None:
+            return name, {REWARD: self._reward.score(sample, response)}
+        try:
+            annotation = read_truth(task := TASKS[family], ground_truth(sample), extra_info, name)
+        except ValueError as error:
+            self.unusable.add(family, f"{where}: {error}")
+            return family, {}
+        is_ours = self._reward.scorer in (None, compute_score)
+        score = float(task.score(response, annotation)) if is_ours else self._reward.score(sample, response)
+        return family, task.measure(response, annotation) | {REWARD: score}
+
+
+def bootstrap(values: list[float]) -> Estimate:
+    """The mean, and the middle of those of resampled rows. The same values give the same interval, in any order."""
+    distinct, counts = np.unique(values, return_counts=True)
+    random, rows = np.random.RandomState(0), len(values)
+    if len(distinct) * 20 < rows:  # the same distribution, and far quicker for a share
+        means = random.multinomial(rows, counts / rows, RESAMPLES) @ distinct / rows
+    else:
+        ordered = distinct.repeat(counts)
+        means = np.array([ordered[random.randint(rows, size=rows)].mean() for _ in range(RESAMPLES)])
+    mean, (low, high) = math.fsum(values) / rows, np.quantile(means, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
+    return Estimate(mean, min(float(low), mean), max(float(high), mean), rows)

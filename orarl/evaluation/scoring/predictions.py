@@ -1,0 +1,51 @@
+"""Files of predictions: rows of `data_source`, `response`, `ground_truth` and, optionally, `extra_info`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from orarl.data.prepared import FORMAT_KEY
+from orarl.data.records import read_rows, read_values
+from orarl.data.samples import Sample
+from orarl.data.table_rows import field_name
+from orarl.data.text import Row, show_progress
+from orarl.errors import OraRLError, excerpt
+from orarl.tasks.formats import plain, read_annotation
+
+FORMAT = 1
+_COLUMNS = ("data_source", "response", "ground_truth")
+
+
+class Prediction(NamedTuple):
+    where: str
+    sample: Sample  # in verl's layout
+    response: str
+
+
+def read_predictions(path: Path) -> Iterator[Prediction]:
+    """Any row that cannot be read is an error: a score of the others would pass for that of all."""
+    with show_progress(path) as progress:
+        for row in read_rows(path, _COLUMNS, progress):
+            where = f"{path}, {row.place}"
+            try:
+                yield Prediction(where, *_read(row))
+            except OraRLError as error:
+                raise OraRLError(f"{where}: {str(error).rstrip('.')}.") from None
+
+
+def _read(row: Row) -> tuple[Sample, str]:
+    values, names = read_values(row), list(map(field_name, row.value))
+    if values.get(FORMAT_KEY, FORMAT) not in (FORMAT, str(FORMAT)):
+        raise OraRLError(f"it has {FORMAT_KEY} {values[FORMAT_KEY]}, but this orarl reads {FORMAT}. Upgrade it")
+    if absent := [name for name in _COLUMNS if name not in names]:
+        raise OraRLError(f"it has no `{absent[0]}`. Its fields are {', '.join(names)}")
+    if not isinstance(response := values.get("response", ""), str):  # tables cannot tell an empty one from none
+        raise OraRLError(f"its `response` is not text: {excerpt(response)}")
+    if not isinstance(extra_info := read_annotation(values.get("extra_info", {})), dict):
+        raise OraRLError(f"its `extra_info` is not an object: {excerpt(extra_info)}")
+    truth = {"ground_truth": plain(values.get("ground_truth"))}
+    return {
+        "data_source": str(values.get("data_source", "")).strip(),
+        "reward_model": truth,
+        "extra_info": extra_info,
+    }, response

@@ -1,0 +1,86 @@
+"""`orarl compare` through the real verl command, and `orarl eval` on the checkpoint that it leaves."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from orarl.cli.main import main
+from orarl.evaluation.report.logs import find_runs
+from orarl.integrations.launch import read_json_lines
+from orarl.integrations.local_ray import local_ray_environment
+from orarl.integrations.verl_plugin.checkpoints import find_actor, merge
+from tests.e2e.cluster import start_cluster
+from tests.e2e.launching import CUSTOM_REWARD, LEGACY, PROBES, TINY_RUN, probe_variables, write_inputs
+from tests.tiny_model import make_model
+from tests.verl_data import row
+
+ROWS = [row("mine", f"Say {truth}.", truth, index=0, split="train", oracle=f"={truth}") for truth in "abcdefgh"]
+ORARL = Path(sys.executable).with_name("orarl")
+
+
+def command(folder, *more):
+    paths = {
+        "actor_rollout_ref.model.path": "model",
+        "data.train_files": "train.parquet",
+        "data.val_files": "val.parquet",
+    }
+    recipe = ["+orarl=cpu", *TINY_RUN, *(f"{key}='{folder / name}'" for key, name in paths.items()), CUSTOM_REWARD]
+    recipe += ["data.train_batch_size=2", "data.shuffle=true", "actor_rollout_ref.rollout.n=4", LEGACY]
+    return [ORARL, "compare", *recipe, "--out", folder / "out", "--seeds", "5", *more]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    write_inputs(folder := tmp_path_factory.mktemp("compare"), ROWS)
+    with local_ray_environment() as environment:
+        arguments = command(folder, "trainer.save_freq=2", "--jobs", "2")
+        result = subprocess.run(arguments, cwd=folder, env=environment | probe_variables(folder), capture_output=True)
+    assert result.returncode == 0, result.stderr[-3000:] + result.stdout
+    return folder
+
+
+def test_both_methods_see_the_same_prompts_and_the_report_has_their_groups(folder):
+    grpo, orarl = find_runs([folder / "out"])
+    assert grpo.validation[0] == orarl.validation[0]
+    assert grpo.validation.keys() == orarl.validation.keys() == {0, 2}
+    assert grpo.steps[1]["critic/score/mean"] == orarl.steps[1]["critic/score/mean"]
+    assert [group.prompt for group in grpo.groups] == [group.prompt for group in orarl.groups]
+    theirs, (*ours, oracle) = grpo.groups[0].rows, orarl.groups[0].rows
+    assert [(row.response, row.reward) for row in theirs] == [(row.response, row.reward) for row in ours]
+    assert (oracle.response, oracle.reward, oracle.is_oracle) == (f"={orarl.groups[0].prompt[4]}", 1, True)
+    assert [sum(row.trained_with is None for row in rows) for rows in (theirs, ours)] == [0, 1]
+    assert "OraRL, step 2, mine" in (folder / "out/report.html").read_text()
+
+
+def test_eval_reads_the_checkpoint_as_verl_left_it(folder, tmp_path, capsys):
+    checkpoints, out = folder / "out/orarl/seed-5/checkpoints", tmp_path / "answers.jsonl"
+    options = ["--data", folder / "val.parquet", "--reward", PROBES / "reward.py", "--max-tokens", 40, "--out", out]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PROBE_DIR", str(tmp_path))
+        assert main(["eval", "--model", str(checkpoints), *map(str, options), "--json"]) == 0
+    [run] = find_runs([checkpoints.parent])
+    assert json.loads(capsys.readouterr().out)["mine"]["reward"] == pytest.approx(run.after, abs=0.05)  # in bfloat16
+    assert (len(read_json_lines(out)), list(tmp_path.glob(".orarl-*"))) == (len(ROWS), [])
+
+
+@pytest.mark.slow
+def test_the_merged_weights_are_the_trained_ones(folder, tmp_path):
+    actor = find_actor(str(folder / "out/orarl/seed-5/checkpoints/global_step_2"))
+    merged = type(make_model()).from_pretrained(merge(actor, tmp_path, False), dtype=torch.float32)
+    assert (merged.model.norm.weight - make_model().model.norm.weight).abs().max() > 0.005
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs another loopback address")
+def test_as_ray_jobs_with_one_that_fails(tmp_path):
+    write_inputs(tmp_path, [sample | {"extra_info": {"split": "train", "oracle": "wrong"}} for sample in ROWS])
+    with start_cluster(tmp_path, sys.executable) as cluster:
+        result = cluster.run(*command(tmp_path, "--address", cluster.address))
+    assert result.status == 1
+    assert "orarl/seed-5 failed. Its job raysubmit_" in result.log
+    assert "oracles are unusable" in result.log
+    assert [run.trial.status for run in find_runs([tmp_path / "out"])] == ["finished", "failed"]

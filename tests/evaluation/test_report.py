@@ -1,0 +1,157 @@
+"""`orarl report`, on logs in verl's format, and in a real browser where there is one."""
+
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from orarl import OraRLConfig, plan_step
+from orarl.algorithm.diagnostics import describe_groups
+from orarl.algorithm.groups import Groups
+from orarl.cli.main import main
+from orarl.integrations.group_log import GroupLog
+from orarl.integrations.launch import read_json_lines
+from orarl.integrations.planner import Prompt
+
+MARKUP = (
+    "</pre></td><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\"> {{ 7*7 }} $x^$ \ud83d"
+)
+SCORES, IS_ORACLE = np.array([0, 0, 0, 0.1, 1, 0, 0, 0.15, 0.3, 1]), np.arange(10) % 5 == 4
+GROUPS = Groups.from_rows(np.arange(10) // 5, IS_ORACLE)
+PLAN = plan_step(SCORES, GROUPS.of_row, IS_ORACLE, OraRLConfig())
+
+
+def write_log(name, final, steps=3, **metrics):
+    """With the groups of `PLAN`, if it has any `metrics`."""
+    (path := Path(name)).parent.mkdir(parents=True, exist_ok=True)
+    own = {"critic/score/mean": 0.2, "timing_s/step": 2.0, "timing_s/gen": 1.0, "actor/grad_norm": None}
+    own |= (PLAN.metrics | describe_groups(GROUPS, SCORES, PLAN) | metrics) if metrics else {}
+    lines = [{"step": step, "data": own} for step in range(1, steps + 1)]
+    for place, score in ((0, 0.1), (steps, final)):
+        data = {
+            "val-core/a/reward/mean@2": score - 0.1,
+            "val-core/é/acc/mean@2": score + 0.1,
+            "val-core/a/acc/best@2/mean": 1,
+        }
+        lines.insert(place, {"step": place, "data": data})
+    path.write_text("".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines), encoding="utf-8")
+    log, prompts = GroupLog(path), [Prompt(None, task=MARKUP, text=MARKUP)] * 2
+    for step in range(1, steps + 1) if metrics else ():
+        log.add(step, prompts, GROUPS, SCORES, PLAN, lambda rows: [f"{row} {MARKUP}" for row in rows])
+    return path
+
+
+def report(*runs):
+    """The page's text, with | after each cell."""
+    assert main(["report", *map(str, runs)]) == 0
+    page = Path("report.html").read_text(encoding="utf-8").partition("<body>")[2]
+    return html.unescape(re.sub(r"<[^>]*>", "", page.replace("</td>", "|")))
+
+
+@pytest.fixture
+def runs():
+    for seed in range(3):
+        write_log(f"runs/grpo_seed{seed}.jsonl", 0.2 + seed / 100)
+        write_log(f"runs/<b>$ours^$/seed-{seed}/metrics.jsonl", 0.5 + seed / 10, **{"orarl/oracles_too_long": 1})
+    Path("runs/train.jsonl").write_text('{"prompt": "no log"}\n')
+    return "runs"
+
+
+def test_the_diagnostics_of_a_step():
+    """The oracle lifts the groups' means to 0.22 and 0.29, past two of the three better rollouts."""
+    assert describe_groups(GROUPS, SCORES, PLAN) == pytest.approx(
+        {
+            f"groups/{name}": value
+            for name, value in {
+                "all_failed_fraction": 0.5,
+                "better_rollouts": 3,
+                "better_punished_by_plain_row": 2,
+                "better_punished_by_plain_row_fraction": 2 / 3,
+                "better_kept": 2,
+                "better_punished": 0,
+                "better_punished_fraction": 0,
+            }.items()
+        }
+    )
+
+
+def test_groups_are_logged_ever_more_seldom():
+    write_log("a.jsonl", 0.5, steps=130, any=1)
+    assert [line["step"] for line in read_json_lines(Path("a.groups.jsonl"))] == [1, 2, 4, 8, 16, 32, 50, 100]
+
+
+def test_seeds_are_pooled_and_what_is_seen_becomes_advice(runs):
+    text = report(runs)
+    assert "grpo|3|0.100|0.210|0.200 to 0.220|\u2013|2.00|" in text
+    assert "<b>$ours^$|3|0.100|0.600|0.500 to 0.700|+0.390|2.00|" in text
+    assert "<b>$ours^$|50.0%|66.7%|0.0%|" in text
+    assert "<b>$ours^$|18|0|9|0|0|" in text
+    assert "Ahead of GRPO in every seed: <b>$ours^$." in text
+    assert "Raise data.max_response_length" in text
+    assert "sparse" not in text
+    assert re.search(r"rollout\|\s0.000\|\s-0.0\d\d\|\sdropped\|", text)
+
+    failing = {"groups/all_failed_fraction": 0.8}
+    assert "Try +orarl=sparse" in report(write_log("a.jsonl", 0.1, **failing))
+    assert "sparse" not in report(write_log("a.jsonl", 0.1, **failing, **{"groups/oracle_boost": 1}))
+    assert "fewer than three seeds" in report("a.jsonl", "runs/grpo_seed0.jsonl")
+
+
+def test_logs_that_are_cut_off_or_saved_otherwise_open(refused):
+    log = write_log("a.jsonl", 0.5, any=1)
+    whole, expected = log.read_bytes(), report(log)
+    for encoding in ("utf-8-sig", "utf-16"):
+        log.write_bytes(whole.decode().replace("\n", "\r\n\r\n").encode(encoding))
+        assert report(log) == expected
+    log.write_bytes(whole[: whole.rindex("é".encode()) + 1])
+    Path("a.groups.jsonl").write_bytes(Path("a.groups.jsonl").read_bytes()[:-99])
+    assert "a.jsonl is cut off in line 4" in (text := report(log))
+    assert "a.groups.jsonl is cut off in line 2" in text
+    log.write_bytes(b"torn\n" + whole)
+    assert "a.jsonl, line 1 is not valid JSON" in refused("report", log)
+
+
+def test_it_names_what_is_no_run_and_replaces_only_a_report(refused, runs):
+    Path("empty").mkdir()
+    assert "Train with trainer.logger=[console,file]" in refused("report", "empty")
+    assert "Cannot read absent" in refused("report", "absent")
+    assert "line 1 is not a line of verl's file log" in refused("report", "runs/train.jsonl")
+    assert "is no report of orarl" in refused("report", runs, "--out", "runs/grpo_seed0.jsonl")
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
+def test_in_a_browser_the_charts_are_drawn_and_a_model_s_output_stays_text(runs, tmp_path):
+    def browse(page, *options):
+        quiet = [
+            "--disable-gpu",
+            "--disable-quic",
+            "--no-first-run",
+            "--disable-background-networking",
+            "--disable-sync",
+        ]
+        quiet += ["--disable-component-update", f"--user-data-dir={tmp_path}/profile"]
+        command = ["chromium", "--headless", *quiet, *["--no-sandbox"] * (os.geteuid() == 0), *options, page.as_uri()]
+        return subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
+
+    report(runs)
+    browse(page := tmp_path / "report.html", "--screenshot=page.png", "--window-size=1200,2400")
+    pixels = np.array(Image.open("page.png").convert("RGB"))
+    assert (pixels == (0x00, 0x9E, 0x73)).all(-1).sum() > 200  # the second method's curves
+
+    # Without the page's policy, so that the escaping alone must hold, and with a script that looks at the result.
+    probe = (
+        "<script>onload = () => document.body.dataset.seen = JSON.stringify([document.title, document.scripts.length,"
+    )
+    probe += (
+        "[...document.images].map(i => i.naturalWidth > 0), document.querySelector('td pre').textContent])</script>"
+    )
+    page.write_text(re.sub("<meta http-equiv[^>]*>", "", page.read_text(encoding="utf-8")) + probe, encoding="utf-8")
+    seen = json.loads(html.unescape(re.search(r'data-seen="(.*?)"', browse(page, "--dump-dom"))[1]))
+    assert seen == ["Training report", 1, [True] * 6, f"0 {MARKUP[:-1]}\\ud83d"]
