@@ -6,8 +6,8 @@ from typing import Any
 
 from orarl.tasks.geometry import span_iou
 
-LENGTH, LETTERS = 16, "abcdef"
-WORDS = [*map(str, range(LENGTH + 1)), *LETTERS, "+", "?"]
+LENGTH, LETTERS, DIGITS = 10, "abcd", 6
+WORDS = [*map(str, range(LENGTH + 1)), *LETTERS, "?"]
 
 Example = tuple[str, str]  # a question and its answer
 
@@ -20,19 +20,19 @@ def find_span(rng: random.Random) -> Example:
     return " ".join([*line, "?", letters[asked]]), f"{cuts[asked]} {cuts[asked + 1]}"
 
 
-def add(rng: random.Random) -> Example:
-    """`4 7 + 8 5` is answered `1 3 2`."""
-    first, second = rng.randrange(100), rng.randrange(100)
-    return " ".join(f"{first:02}+{second:02}"), " ".join(f"{first + second:03}")
+def sort_digits(rng: random.Random) -> Example:
+    """`4 7 0 4 9 1` is answered `0 1 4 4 7 9`."""
+    digits = rng.choices("0123456789", k=DIGITS)
+    return " ".join(digits), " ".join(sorted(digits))
 
 
-TASKS: dict[str, Callable[[random.Random], Example]] = {"span": find_span, "addition": add}
+TASKS: dict[str, Callable[[random.Random], Example]] = {"span": find_span, "sorting": sort_digits}
 
 
 def compute_score(data_source: str, solution_str: str, ground_truth: str, **_: Any) -> float:
-    """A span earns its IoU, and a sum all or nothing."""
+    """A span earns its IoU, and a sorting all or nothing."""
     words = solution_str.split()
-    if data_source == "addition" or len(words) != 2 or not all(map(str.isdecimal, words)):
+    if data_source == "sorting" or len(words) != 2 or not all(map(str.isdecimal, words)):
         return float(words == ground_truth.split())
     start, end, true_start, true_end = map(int, [*words, *ground_truth.split()])
     return span_iou((start, end), (true_start, true_end))

@@ -27,7 +27,7 @@ _OUTPUTS: tuple[str, ...] = (
 )
 _OUTPUTS += ("metrics.groups.jsonl", "report.html")
 
-_RECIPE = (
+RECIPE = (
     "+orarl=cpu",
     "algorithm.adv_estimator=orarl",
     f"{_MODEL_KEY}=HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -69,9 +69,9 @@ def run_demo(options: argparse.Namespace) -> int:
         "trainer.default_local_dir": out / "checkpoints",
         "hydra.run.dir": out,
     }
-    overrides = [*_RECIPE, *(f"{key}={quote(path)}" for key, path in paths.items()), *arguments[has_folder:]]
+    overrides = [*RECIPE, *(f"{key}={quote(path)}" for key, path in paths.items()), *arguments[has_folder:]]
     values = parse_overrides(overrides)
-    overrides.append(f"{_MODEL_KEY}={quote(_fetch_model(str(values[_MODEL_KEY])))}")
+    overrides.append(f"{_MODEL_KEY}={quote(fetch_model(str(values[_MODEL_KEY])))}")
 
     started = time.monotonic()
     if aside := make_room(out, _OUTPUTS):
@@ -86,7 +86,7 @@ def run_demo(options: argparse.Namespace) -> int:
     return 0
 
 
-def _fetch_model(name: str) -> str:
+def fetch_model(name: str) -> str:
     """The model's folder. Downloading it here keeps Ray's workers off the network."""
     if (folder := Path(name).expanduser()).is_dir():
         return str(folder.resolve())

@@ -65,8 +65,8 @@ def test_the_command_checks_a_cpu_run_and_leaves_nothing_behind(write, tmp_path)
     command = [Path(sys.executable).with_name("orarl"), "doctor", "actor_rollout_ref.rollout.n=3", *RUN, *overrides]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert [line.split()[0] for line in result.stdout.splitlines()] == ["ok"] * 7
-    assert "1 update(s) of 9 rows on 2 rank(s), with 1 of padding" in result.stdout
+    assert [line.split()[0] for line in result.stdout.splitlines()] == ["ok"] * 8
+    assert "1 update(s) of 9 rows on 2 rank(s).\nok    Fast paths: skip_old_pass is on;" in result.stdout
     assert "4 of all 4 are usable, with a mean score of 1." in result.stdout
     assert not (tmp_path / "outputs").exists()
 

@@ -78,7 +78,10 @@ def test_the_anchored_preset_s_values():
         (f"{OPD} algorithm.adv_estimator=rloo", "adv_estimator=rloo is not supported beside the objective's terms"),
         (f"{OURS}.guards.kl_every=1", "adv_estimator=gae is not supported beside the objective's terms"),
         (f"{OPD} critic.enable=true", "critic.enable=True is not supported"),
-        (f"{OPD} reward.reward_model.enable=true", "the trainer that adds the objective's terms lacks it"),
+        (
+            f"{OPD} reward.reward_model.enable=true",
+            "the trainer that adds the objective's terms and the fast paths lacks it",
+        ),
         (f"{OPD} model_engine=megatron", "strategy=megatron is not supported"),
         (f"{OPD} actor_rollout_ref.model.use_fused_kernels=true", "use_fused_kernels=True is not supported"),
         (f"{OPD} {ACTOR}.fsdp_config.ulysses_sequence_parallel_size=2", "parallel_size=2 is not supported"),

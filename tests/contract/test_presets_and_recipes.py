@@ -22,6 +22,7 @@ from tests.verl_config import PRESETS, launch_arguments, verl_config
 OPD_ALONE = ["opd", "opd_cpu", "self_teaching"]
 RECIPES = sorted(path.stem for path in ROOT.glob("recipes/*.yaml") if path.stem not in OPD_ALONE)
 NEEDS = {
+    "fast": ["algorithm.adv_estimator=orarl"],
     "tasks": ["algorithm.adv_estimator=orarl"],
     "opd": ["algorithm.adv_estimator=orarl", "algorithm.orarl.teacher.path=big"],
     "anchored": ["algorithm.adv_estimator=orarl", "algorithm.orarl.teacher.path=big", "algorithm.orarl.offline.path=a"],

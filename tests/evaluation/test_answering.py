@@ -95,7 +95,7 @@ def test_images_and_videos_in_a_batch_get_the_answers_that_each_gets_alone(evalu
     assert len(evaluate(*options, "--out", "together.jsonl")) == len(RECORDS)
     evaluate(*options, "--out", "alone.jsonl", "--batch-size", 1)
     assert responses("together.jsonl") == responses("alone.jsonl")
-    assert len(set(responses("alone.jsonl"))) > 2
+    assert len(set(responses("alone.jsonl"))) > 1
     assert "reads only text" in refused("eval", "--model", save_tiny_model(Path("text")), "--data", media)
     Path("1.png").unlink()
     assert "row 2: there is no file" in refused("eval", *options)

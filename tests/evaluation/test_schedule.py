@@ -12,7 +12,16 @@ from orarl.evaluation.comparison.trials import Trial
 from orarl.integrations.launch import parse_overrides
 from tests.verl_config import verl_config
 
-COMMAND = ["compare", "actor_rollout_ref.rollout.n=8", "algorithm.adv_estimator=grpo", "--out", "out", "--seeds", "0,1"]
+COMMAND = [
+    "compare",
+    "+orarl=cpu",
+    "actor_rollout_ref.rollout.n=8",
+    "algorithm.adv_estimator=grpo",
+    "--out",
+    "out",
+    "--seeds",
+    "0,1",
+]
 
 
 @pytest.fixture

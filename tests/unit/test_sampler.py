@@ -58,11 +58,11 @@ def test_requests_join_a_running_batch_and_each_prompt_is_read_once(kind, change
     while arriving or sampler.waiting or sampler.running:
         sampler.waiting += [arriving.pop(0)] if arriving else []
         sampler.advance()
+    assert [length for _, length in read if length > 1] == [5, 2]
     for response, expected in zip(responses, alone, strict=True):
         assert response.token_ids == expected.token_ids
         plain = response_log_probs(model, response.request.prompt_ids, response.token_ids)
         assert response.log_probs == pytest.approx(plain.tolist(), abs=1e-4)
-    assert [length for _, length in read if length > 1] == [5, 2]
     assert max(rows for rows, _ in read) == 3 or kind != "llama"
 
 

@@ -84,7 +84,7 @@ def _take_over(trial: Trial, folder: Path) -> None:
 def _start(trial: Trial, folder: Path, start: Start) -> Running:
     if not trial.job:
         make_room(folder, (RECORD, LOG, METRICS, "metrics.groups.jsonl", "checkpoints"))
-    paths = {
+    paths: dict[str, Path | str] = {
         "++ray_kwargs.ray_init.runtime_env.env_vars.VERL_FILE_LOGGER_PATH": folder / METRICS,
         "trainer.default_local_dir": folder / "checkpoints",
         "hydra.run.dir": folder,

@@ -54,6 +54,20 @@ def is_requested(config: DictConfig) -> bool:
 
 def activate(config: DictConfig) -> None:
     """Make this process and the run's config those of a CPU run, and say what was replaced."""
+    replaced = replace_hardware(config)
+    config.trainer.device = "cpu"  # verl has already replaced it by the accelerator that it assumed
+    ranks = config.trainer.n_gpus_per_node
+    is_launcher = not ray.is_initialized()  # RayPPOTrainer's runner validates the config once more
+    if is_launcher or replaced:
+        changes = " ".join(replaced) or "no setting replaced"
+        logger.info("orarl: running %d rank(s) on the CPU, with %s.", ranks * config.trainer.nnodes, changes)
+    if is_launcher:
+        _size_ray(config, ranks)
+    patches.install_in_launcher()
+
+
+def replace_hardware(config: DictConfig) -> list[str]:
+    """Returns what it replaced."""
     for key, value in _NEEDS_A_GPU.items():
         if OmegaConf.select(config, key) != value:
             raise OraRLError(f"+orarl=cpu cannot run {key}={OmegaConf.select(config, key)}. Set it to {value}.")
@@ -65,15 +79,7 @@ def activate(config: DictConfig) -> None:
         if OmegaConf.select(config, key) != value:
             OmegaConf.update(config, key, value, force_add=True)
             replaced.append(f"{key.removeprefix('actor_rollout_ref.')}={value}")
-    config.trainer.device = "cpu"  # verl has already replaced it by the accelerator that it assumed
-    ranks = config.trainer.n_gpus_per_node
-    is_launcher = not ray.is_initialized()  # RayPPOTrainer's runner validates the config once more
-    if is_launcher or replaced:
-        changes = " ".join(replaced) or "no setting replaced"
-        logger.info("orarl: running %d rank(s) on the CPU, with %s.", ranks * config.trainer.nnodes, changes)
-    if is_launcher:
-        _size_ray(config, ranks)
-    patches.install_in_launcher()
+    return replaced
 
 
 def _hardware_settings(config: DictConfig) -> dict[str, Any]:

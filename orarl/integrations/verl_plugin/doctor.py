@@ -48,10 +48,13 @@ def compose_config(folder: str | None, name: str, overrides: Sequence[str]) -> D
 
 def check_settings(folder: str | None, name: str | None, overrides: Sequence[str]) -> DictConfig:
     """Only what needs no file, so that it also serves for a command that will run elsewhere."""
+    from orarl.integrations.verl_cpu import preset
     from orarl.integrations.verl_plugin.preflight import check_config
 
     try:
         config = compose_config(folder, name or "ppo_trainer", overrides)
+        if preset.is_requested(config):
+            preset.replace_hardware(config)
         check_config(config)
     except (HydraException, OmegaConfBaseException) as error:
         raise OraRLError(f"verl cannot read the overrides: {error}") from None
