@@ -22,31 +22,37 @@ from toy_tasks import TASKS, WORDS, Example, compute_score
 
 from orarl.cli.demo import RECIPE, fetch_model
 from orarl.cli.demo_data import write_demo_data
+from orarl.cli.terminal import show, table
 from orarl.evaluation.report.logs import find_runs
+from orarl.evaluation.report.page import write_report
 from orarl.evaluation.report.plots import add_legend, as_svg, canvas, draw_curves
-from orarl.evaluation.report.series import group_runs
+from orarl.evaluation.report.series import RESULT_COLUMNS, describe_results, group_runs
 from orarl.integrations.launch import parse_overrides, quote
 from orarl.integrations.local_ray import local_ray_environment
 
 HERE, OUT = Path(__file__).resolve().parent, Path("outputs/learning").resolve()
 SIZES = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
-WARM_UP_TO = {"span": 0.4, "sorting": 0.06}  # the greedy reward, on training examples
-HELD_OUT, TRAIN = 256, 2048
+WARM_UP_TO = {"span": 0.45, "sorting": 0.4}  # the greedy reward, on training examples
+HELD_OUT, TRAIN = 256, 1024
 TOY_RECIPE = (
     "+orarl=cpu",
     f"reward.custom_reward_function.path={quote(HERE / 'toy_tasks.py')}",
-    "data.train_batch_size=16",
+    "data.train_batch_size=8",
     "data.max_prompt_length=16",
-    "data.max_response_length=8",
+    "data.max_response_length=6",
     "actor_rollout_ref.rollout.n=8",
     "actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=256",
-    "actor_rollout_ref.actor.ppo_mini_batch_size=16",
+    "actor_rollout_ref.actor.ppo_mini_batch_size=8",
     "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=256",
-    "actor_rollout_ref.actor.optim.lr=1e-4",
-    "trainer.total_training_steps=60",
-    "trainer.test_freq=20",
+    "trainer.total_training_steps=48",
+    "trainer.test_freq=24",
     "trainer.use_v1=false",  # fewer processes to start
     "trainer.logger=[file]",
+)
+# GRPO gets the best of three learning rates, and the methods that use the annotations share one.
+TOY_COMPARISONS = (
+    ("--methods", "grpo", "--lrs", "2e-5,1e-4,5e-4"),
+    ("--methods", "naive,sft,orarl,unpruned,boosted", "--lrs", "5e-4"),
 )
 
 
@@ -76,36 +82,37 @@ def warm_up(task: str, tokenizer: Any, examples: list[Example]) -> Any:
     tokens = torch.tensor([tokenizer.encode(f"{question} <turn> {answer} <end>") for question, answer in examples])
     start = tokens[0].tolist().index(tokenizer.convert_tokens_to_ids("<turn>")) + 1
     while True:
-        for batch in torch.randint(len(tokens), (3, 64)):
-            optimizer.zero_grad()
-            model(
-                tokens[batch], labels=tokens[batch].masked_fill(torch.arange(tokens.shape[1]) < start, -100)
-            ).loss.backward()
-            optimizer.step()
+        batch = tokens[torch.randint(len(tokens), (64,))]
+        optimizer.zero_grad()
+        model(batch, labels=batch.masked_fill(torch.arange(tokens.shape[1]) < start, -100)).loss.backward()
+        optimizer.step()
         answers = model.generate(tokens[:HELD_OUT, :start], max_length=tokens.shape[1], do_sample=False)[:, start:]
         pairs = zip(tokenizer.batch_decode(answers, skip_special_tokens=True), examples, strict=False)
         if fmean(compute_score(task, answer, truth) for answer, (_, truth) in pairs) >= WARM_UP_TO[task]:
             return model
 
 
-def compare(task: str, arguments: list[str]) -> int:
+def compare(task: str, arguments: list[str]) -> None:
     folder, key = OUT / "inputs" / task, "actor_rollout_ref.model.path"
     if not (folder / "train.parquet").exists():
         folder.mkdir(parents=True, exist_ok=True)
-        write_toy(task, folder) if task in TASKS else write_demo_data(
-            folder / "train.parquet", folder / "held_out.parquet"
-        )
+        if task in TASKS:
+            write_toy(task, folder)
+        else:
+            write_demo_data(folder / "train.parquet", folder / "held_out.parquet")
     model = folder if task in TASKS else fetch_model(parse_overrides(RECIPE)[key])
     paths = {key: model, "data.train_files": folder / "train.parquet", "data.val_files": folder / "held_out.parquet"}
     recipe = [*(TOY_RECIPE if task in TASKS else RECIPE), *(f"{name}={quote(path)}" for name, path in paths.items())]
-    command = [str(Path(sys.executable).with_name("orarl")), "compare", "--out", str(OUT / task), *recipe, *arguments]
-    print(describe_cpu(), flush=True)
+    command = [str(Path(sys.executable).with_name("orarl")), "compare", "--out", str(OUT / task), *recipe]
     with local_ray_environment() as environment:
-        return subprocess.run(command, env=environment).returncode
+        for options in TOY_COMPARISONS if task in TASKS else [()]:
+            subprocess.run([*command, *options, *arguments], env=environment, check=True)
+    write_report(runs := find_runs([OUT / task]), OUT / task / "report.html")
+    show([describe_cpu(), *table(RESULT_COLUMNS, describe_results(group_runs(runs)))])
 
 
 def plot() -> None:
-    titles = {"span": "Graded: find a span (IoU)", "sorting": "Sparse: sort six digits (exact)"}
+    titles = {"span": "Graded: find a span (IoU)", "sorting": "Sparse: sort four digits (exact)"}
     with canvas(9, 3.4) as figure:
         figure.set_facecolor("white")
         for axes, (task, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
@@ -122,6 +129,6 @@ if __name__ == "__main__":
         case ["plot"]:
             plot()
         case [task, *rest] if task in (*TASKS, "demo"):
-            sys.exit(compare(task, rest))
+            compare(task, rest)
         case _:
             sys.exit(__doc__)

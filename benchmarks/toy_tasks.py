@@ -6,22 +6,20 @@ from typing import Any
 
 from orarl.tasks.geometry import span_iou
 
-LENGTH, LETTERS, DIGITS = 10, "abcd", 6
-WORDS = [*map(str, range(LENGTH + 1)), *LETTERS, "?"]
+LENGTH, DIGITS = 10, 4
+WORDS = [*map(str, range(LENGTH + 1)), "a", "b", "x"]
 
 Example = tuple[str, str]  # a question and its answer
 
 
 def find_span(rng: random.Random) -> Example:
-    """`a a c c c b ... ? c` is answered `2 5`."""
-    cuts, letters = [0, *sorted(rng.sample(range(1, LENGTH), 3)), LENGTH], rng.sample(LETTERS, 4)
-    line = [letter for letter, start, end in zip(letters, cuts, cuts[1:], strict=False) for _ in range(start, end)]
-    asked = rng.randrange(len(letters))
-    return " ".join([*line, "?", letters[asked]]), f"{cuts[asked]} {cuts[asked + 1]}"
+    """`a b x x x b a a b a` is answered `2 5`."""
+    start, end = sorted(rng.sample(range(LENGTH + 1), 2))
+    return " ".join("x" if start <= place < end else rng.choice("ab") for place in range(LENGTH)), f"{start} {end}"
 
 
 def sort_digits(rng: random.Random) -> Example:
-    """`4 7 0 4 9 1` is answered `0 1 4 4 7 9`."""
+    """`4 7 0 4` is answered `0 4 4 7`."""
     digits = rng.choices("0123456789", k=DIGITS)
     return " ".join(digits), " ".join(sorted(digits))
 
