@@ -94,12 +94,11 @@ def warm_up(task: str, tokenizer: Any, examples: list[Example]) -> Any:
 
 def compare(task: str, arguments: list[str]) -> None:
     folder, key = OUT / "inputs" / task, "actor_rollout_ref.model.path"
-    if not (folder / "train.parquet").exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        if task in TASKS:
-            write_toy(task, folder)
-        else:
-            write_demo_data(folder / "train.parquet", folder / "held_out.parquet")
+    folder.mkdir(parents=True, exist_ok=True)
+    if task in TASKS:
+        write_toy(task, folder)
+    else:
+        write_demo_data(folder / "train.parquet", folder / "held_out.parquet")
     model = folder if task in TASKS else fetch_model(parse_overrides(RECIPE)[key])
     paths = {key: model, "data.train_files": folder / "train.parquet", "data.val_files": folder / "held_out.parquet"}
     recipe = [*(TOY_RECIPE if task in TASKS else RECIPE), *(f"{name}={quote(path)}" for name, path in paths.items())]
