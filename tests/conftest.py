@@ -1,11 +1,14 @@
+import contextlib
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import settings
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
-settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # tests/easyr1 runs in another environment, and needs none
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
+    settings.load_profile("seeded")
 
 ROOT = Path(__file__).resolve().parents[1]
 _ON_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]

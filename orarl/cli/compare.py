@@ -1,20 +1,20 @@
 """`orarl compare` and `orarl report`: run them, and print what they found."""
 
 import argparse
-import importlib.util
 import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from orarl.cli.terminal import show, table
-from orarl.errors import MissingExtra, import_extra
+from orarl.errors import import_extra
 from orarl.evaluation.comparison.running import Start, locked, run_trials
 from orarl.evaluation.comparison.schedule import Comparison, Schedule
 from orarl.evaluation.comparison.trials import FAILED, FINISHED, LOG, METRICS, Trial
 from orarl.evaluation.report.logs import find_runs, read_run
 from orarl.evaluation.report.page import write_report
 from orarl.evaluation.report.series import RESULT_COLUMNS, describe_results, group_runs
+from orarl.integrations.hosts import require_verl
 from orarl.integrations.launch import Launch, interruptible, quiet_verl
 
 
@@ -25,8 +25,7 @@ def run_report(options: argparse.Namespace) -> int:
 
 
 def run_compare(options: argparse.Namespace) -> int:
-    if importlib.util.find_spec("verl") is None:
-        raise MissingExtra("verl", "Comparing methods")
+    require_verl("Comparing methods")
     import_extra("matplotlib", "report", "The comparison's report")
     folder = options.config_dir and os.path.abspath(options.config_dir)
     comparison = Comparison(folder, options.config_name, options.arguments, options.methods, options.seeds, options.lrs)

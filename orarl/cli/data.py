@@ -5,23 +5,27 @@ import contextlib
 import json
 import shlex
 import sys
-from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from orarl.cli.rewards import load_reward
 from orarl.cli.terminal import show, table
 from orarl.config import OracleSettings
-from orarl.data.audit import Audit
+from orarl.data.audit import Audit, FileOpener
+from orarl.data.easyr1_layout import EASYR1, has_layout
+from orarl.data.easyr1_rows import EasyR1Rows
 from orarl.data.prepare.mixture_file import MIXTURE_KEYS, SOURCE_KEYS, is_mixture_file, read_mixture
 from orarl.data.prepare.outputs import Outputs
 from orarl.data.prepare.run import prepare
+from orarl.data.prepare.summary import count_tasks, describe_manifest
 from orarl.data.samples import Keys
 from orarl.data.sources import NeedsSetting
 from orarl.errors import OraRLError
 from orarl.integrations.launch import interruptible
-from orarl.integrations.verl_plugin.oracle_judge import Length, OracleJudge
-from orarl.integrations.verl_plugin.scorers import load_module
+from orarl.integrations.rewards.easyr1_scorer import EasyR1Scorer
+from orarl.integrations.rewards.oracle_judge import Length, OracleJudge
+from orarl.integrations.rewards.scorers import Reward, load_module
 
 _VERL_RESPONSE_LENGTH = 512
 
@@ -46,7 +50,8 @@ def run_prepare(options: argparse.Namespace) -> int:
     check += ["--val", str(outputs.held_out)] * ("held_out" in manifest["files"])
     check += [word for path in registered for word in ("--register", path)]
     check += ["--skip-media"] * any("missing_media" in source["notes"] for source in manifest["sources"])
-    show([*_describe_manifest(manifest, outputs), f"Next: {shlex.join(check)} --tokenizer MODEL"])
+    counts = table(["task", "train", "held out"], count_tasks(manifest))
+    show([*counts, *describe_manifest(manifest, outputs), f"Next: {shlex.join(check)} --tokenizer MODEL"])
     return 0
 
 
@@ -54,15 +59,19 @@ def run_check(options: argparse.Namespace) -> int:
     if options.max_response_length and not options.tokenizer:
         raise OraRLError("--max-response-length counts tokens, so it needs --tokenizer.")
     with contextlib.redirect_stdout(sys.stderr):  # a reward function may print
-        reward = load_reward(options)
+        keys = Keys(options.prompt_key, options.image_key, options.video_key)
+        trainer = options.trainer or (EASYR1 if has_layout(options.files[0]) else "verl")
+        if trainer != EASYR1 and (options.answer_key or options.image_dir):
+            raise OraRLError("--answer-key and --image-dir are EasyR1's settings. Add --trainer easyr1.")
+        reward, open_file = _read_as_easyr1(options, keys) if trainer == EASYR1 else (load_reward(options), None)
         length = None
         if options.tokenizer:
             limit = options.max_response_length or _VERL_RESPONSE_LENGTH
             length = Length(options.tokenizer, limit, options.chat_template_kwargs, options.trust_remote_code)
         settings = OracleSettings(key=options.oracle_key, template=options.oracle_template)
         judge = OracleJudge(reward, options.full_score, settings, length)
-        keys = Keys(options.prompt_key, options.image_key, options.video_key)
-        report = Audit(judge, keys, not options.skip_media, options.examples).run(options.files, options.val)
+        audit = Audit(judge, Keys() if open_file else keys, not options.skip_media, options.examples, open_file)
+        report = audit.run(options.files, options.val)
         judge.finish()
     report["reward_functions"] = (
         [f"{options.reward}:{options.reward_name}"] if options.reward else sorted(judge.scorers)
@@ -72,25 +81,20 @@ def run_check(options: argparse.Namespace) -> int:
     return 0 if report["ok"] else 1
 
 
-def _describe_manifest(manifest: Mapping[str, Any], outputs: Outputs) -> Iterator[str]:
-    train, held_out = (
-        sum((Counter(s[part]) for s in manifest["sources"]), Counter()) for part in ("train", "held_out")
-    )
-    yield from table(["task", "train", "held out"], [[task, train[task], held_out[task]] for task in train | held_out])
-    for source in manifest["sources"]:
-        count = sum(source["train"].values())
-        yield f"\n{source['input']} ({source['layout']}): {count} of {source['rows']} rows will train."
-        if count < (source["quota"] or 0):
-            yield f"  That is short of its quota of {source['quota']}."
-        for part, verb in (("left_out", "left out"), ("notes", "kept")):
-            for kind, found in source[part].items():
-                yield f"  {found['rows']} {verb}, {kind.replace('_', ' ')}. For example, {found['examples'][0]}."
-    yield ""
-    for source in manifest["benchmarks"]:
-        yield f"Compared with {source['input']}: {source['rows']} rows, {source['rows_with_media']} of them with media."
-    for part, file in manifest["files"].items():
-        yield f"Wrote {getattr(outputs, part)} ({file['rows']} rows)."
-    yield f"Wrote {outputs.manifest}."
+def _read_as_easyr1(options: argparse.Namespace, keys: Keys) -> tuple[Reward, FileOpener]:
+    for path in options.register:
+        load_module(path)
+    scorer = None
+    if options.reward not in (None, "orarl"):
+        path, name = (
+            options.reward.rsplit(":", 1) if ".py:" in options.reward else (options.reward, options.reward_name)
+        )
+        scorer, options.reward, options.reward_name = EasyR1Scorer.load(path, name), path, name
+    task = options.reward_kwargs.get("task") if scorer is None or scorer.is_ours else None
+    rows = EasyR1Rows(keys, options.answer_key, options.image_dir, scorer is None, task)
+    if scorer is not None and scorer.is_ours and has_layout(options.files[0]):
+        rows = replace(rows, uses_tasks=True)
+    return Reward(scorer, options.reward_kwargs if scorer else {}), rows.open
 
 
 def _describe_report(report: Mapping[str, Any]) -> Iterator[str]:

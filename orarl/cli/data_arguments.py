@@ -12,18 +12,18 @@ def add_data_commands(parser: argparse.ArgumentParser) -> None:
     _add_prepare(
         commands.add_parser(
             "prepare",
-            help="write annotations as the Parquet that verl reads",
-            description="Write annotations as the Parquet that verl reads, with a manifest and a list of the rows "
-            "left out. In a mixture file, each flag is a key: --media-root is media_root.",
+            help="write annotations as the Parquet that a trainer reads",
+            description="Write annotations as the Parquet that verl or EasyR1 reads, with a manifest and a list of the "
+            "rows left out. In a mixture file, each flag is a key: --media-root is media_root.",
             argument_default=argparse.SUPPRESS,  # the settings have the defaults
         )
     )
     _add_check(
         commands.add_parser(
             "check",
-            help="find the faults of a verl data set",
-            description="Check the oracles, media, spans, duplicates and leaks of any verl data set. The exit status "
-            "is 1 if it has faults.",
+            help="find the faults of a data set",
+            description="Check the oracles, media, spans, duplicates and leaks of any verl or EasyR1 data set. The "
+            "exit status is 1 if it has faults.",
         )
     )
 
@@ -32,6 +32,7 @@ def _add_prepare(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("inputs", nargs="+", type=Path, metavar="INPUT", help="annotation files, a GOT-10k folder or one MIXTURE.yaml")
     add("--out", required=True, type=Path, metavar="FILE.parquet", help="the other outputs go beside it")
+    add("--trainer", metavar="verl|easyr1", help="whose layout to write (default: verl)")
 
     add = parser.add_argument_group("reading").add_argument
     add("--task", help="the family, where neither the layout nor the records name it")
@@ -79,3 +80,12 @@ def _add_check(parser: argparse.ArgumentParser) -> None:
     add("--oracle-key", metavar="COLUMN", help="algorithm.orarl.oracle.key")
     add("--oracle-template", metavar="TEXT", help="algorithm.orarl.oracle.template")
     add_column_flags(add)
+
+    add = parser.add_argument_group("EasyR1").add_argument
+    add(
+        "--trainer",
+        choices=("verl", "easyr1"),
+        help="whose layout and reward function (default: verl, unless prepared)",
+    )
+    add("--answer-key", metavar="COLUMN", help="data.answer_key (default: answer)")
+    add("--image-dir", type=Path, metavar="DIR", help="data.image_dir")

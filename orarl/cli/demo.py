@@ -1,7 +1,6 @@
 """`orarl demo`: a whole training run that fits a laptop."""
 
 import argparse
-import importlib.util
 import json
 import re
 import time
@@ -11,6 +10,7 @@ from statistics import fmean
 from orarl.errors import OraRLError, import_extra
 from orarl.evaluation.report.logs import read_run
 from orarl.evaluation.report.page import write_report
+from orarl.integrations.hosts import require_verl
 from orarl.integrations.launch import make_room, parse_overrides, quote, read_json_lines, run_verl
 
 SUMMARY_VERSION = 1
@@ -54,8 +54,7 @@ RECIPE = (
 
 def run_demo(options: argparse.Namespace) -> int:
     """Its `arguments` are an optional output folder, then overrides of the recipe."""
-    if importlib.util.find_spec("verl") is None:
-        raise OraRLError("The demo needs verl. Install this package with its extra: pip install '.[verl]'")
+    require_verl("The demo")
     from orarl.cli.demo_data import write_demo_data  # needs pyarrow, which comes with verl
 
     import_extra("matplotlib", "report", "The demo's report")

@@ -1,14 +1,14 @@
 """`orarl doctor`: prints a line for each check of a training command, up to the first that fails."""
 
 import argparse
-import importlib.util
 import os
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from typing import TextIO
 
-from orarl.errors import OraRLError
+from orarl.errors import MissingExtra, OraRLError
+from orarl.integrations.hosts import require_verl
 from orarl.integrations.launch import quiet_verl
 
 
@@ -31,8 +31,7 @@ def run_doctor(options: argparse.Namespace) -> int:
 def _findings(
     config_dir: str | None, config_name: str | None, overrides: Sequence[str], samples: int | None
 ) -> Iterator[tuple[str, str]]:
-    if importlib.util.find_spec("verl") is None:
-        raise OraRLError("verl is not installed. Install this package with its extra: pip install '.[verl]'")
+    require_verl("The doctor")
     from orarl.integrations.verl_plugin import doctor
 
     yield from doctor.check_installation()
@@ -45,7 +44,7 @@ def _findings(
 
 def _explain(error: BaseException) -> str:
     """Hydra wraps the error that says what is wrong in one that says where."""
-    text = str(error) if isinstance(error, OraRLError) else f"{type(error).__name__}: {error}"
+    text = str(error) if isinstance(error, OraRLError | MissingExtra) else f"{type(error).__name__}: {error}"
     cause = error.__cause__
     return text if cause is None or str(cause) in text else f"{text}\n{_explain(cause)}"
 

@@ -17,7 +17,7 @@ from orarl.data.samples import Keys
 from orarl.errors import OraRLError
 from orarl.evaluation.scoring.measures import CONFIDENCE, Estimate, Measures
 from orarl.evaluation.scoring.predictions import FORMAT, read_predictions
-from orarl.integrations.verl_plugin.scorers import Reward
+from orarl.integrations.rewards.scorers import Reward
 from orarl.tasks.registry import TASKS
 
 Results = Mapping[str, Mapping[str, Estimate]]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from orarl.cli.arguments import json_object
 
 if TYPE_CHECKING:
-    from orarl.integrations.verl_plugin.scorers import Reward
+    from orarl.integrations.rewards.scorers import Reward
 
 
 def add_reward_flags(add: Callable[..., Any]) -> None:
@@ -18,7 +18,7 @@ def add_reward_flags(add: Callable[..., Any]) -> None:
 
 
 def load_reward(options: argparse.Namespace) -> "Reward":
-    from orarl.integrations.verl_plugin.scorers import Reward, load_module, load_scorer
+    from orarl.integrations.rewards.scorers import Reward, load_module, load_scorer
 
     for path in options.register:
         load_module(path)

@@ -1,6 +1,6 @@
 """Settings of the OraRL method and of its oracles."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from orarl.config.checks import PREFIX, check_choice, check_count, check_number, check_switch, is_finite_number
@@ -86,6 +86,15 @@ def trains_rollouts(config: OraRLConfig) -> bool:
 def min_policy_rows(config: OraRLConfig) -> int:
     """How many sampled rows a group needs."""
     return config.keep_positive + config.keep_negative if config.prune and trains_rollouts(config) else 1
+
+
+def find_too_few_rollouts(config: OraRLConfig, rollouts: int, key: str) -> Iterator[str]:
+    """A sentence, if the host's setting `key` is too low."""
+    if rollouts < (needed := min_policy_rows(config)):
+        yield (
+            f"{key}={rollouts} is too few to keep keep_positive + keep_negative = {needed} rows. Raise it to at least "
+            f"{needed} (the paper uses 8), lower those two, or keep all rows with ++{PREFIX}.prune=false."
+        )
 
 
 def kept_per_group(config: OraRLConfig, policy_rows: int) -> int:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -15,7 +15,7 @@ from orarl.data.prepared import FORMAT_KEY, LATE_BY
 from orarl.data.records import read_rows
 from orarl.data.samples import Keys, Sample, declares_images, read_prompt
 from orarl.data.tally import Tally
-from orarl.data.text import show_progress
+from orarl.data.text import Row, show_progress
 from orarl.errors import OraRLError
 from orarl.tasks.geometry import SCALE
 from orarl.tasks.numbers import read_optional
@@ -24,7 +24,8 @@ from orarl.tasks.registry import TASKS, find_family, read_truth
 REPORT_FORMAT = 1
 TRAIN, VALIDATION = "train", "val"
 FIXES = {
-    "unreadable_row": "Repair the rows, or name their columns with --prompt-key, --image-key and --video-key.",
+    "unreadable_row": "Repair the rows, or name their columns with --prompt-key, --image-key and --video-key. For "
+    "EasyR1's layout, add --trainer easyr1.",
     "oracle_missing": "Repair the annotations, or put the response in extra_info.oracle.",
     "oracle_too_long": "Raise data.max_response_length, or shorten the oracles: they are never cut.",
     "oracle_below_full_score": "Repair the annotations, or write the oracles as the reward function expects, in "
@@ -40,6 +41,7 @@ FIXES = {
 _AT_ONCE, _THREADS = 256, 8
 
 Fault = tuple[str, str]  # a key of FIXES, and the reason
+FileOpener = Callable[[Path], Callable[[Row], Any]]  # for another layout: what reads a file's rows as verl's
 
 
 class Judge(Protocol):
@@ -56,7 +58,15 @@ class _Entry(NamedTuple):
 
 
 class Audit:
-    def __init__(self, judge: Judge, keys: Keys, opens_media: bool, most_examples: int | None) -> None:
+    def __init__(
+        self,
+        judge: Judge,
+        keys: Keys,
+        opens_media: bool,
+        most_examples: int | None,
+        open_file: FileOpener | None = None,
+    ) -> None:
+        self._open_file = open_file
         self._judge, self._keys, self._opens_media = judge, keys, opens_media
         self._faults = Tally(most_examples)
         self._tasks: dict[str, Counter[str]] = defaultdict(Counter)
@@ -89,20 +99,21 @@ class Audit:
     def _read(self, path: Path, part: str) -> Iterator[_Entry]:
         """The rows that verl can read, a batch at a time, so that threads can open their media."""
         is_empty, has_declared_images = True, declares_images(path)
+        translate = self._open_file and self._open_file(path)
         with show_progress(path) as progress, ThreadPoolExecutor(_THREADS) as threads:
             rows = read_rows(path, (), progress)
             while batch := list(itertools.islice(rows, _AT_ONCE)):
                 entries, is_empty = [], False
                 for row in batch:
-                    where = f"{path}, {row.place}"
-                    self._tasks[_task_of(row.value)][part] += 1
+                    where, sample = f"{path}, {row.place}", row.value
                     try:
                         if row.error:
                             raise OraRLError(row.error)
-                        text, media = read_prompt(row.value, self._keys, has_declared_images)
-                        entries.append(_Entry(where, row.value, text, media))
-                    except OraRLError as error:
-                        self._report(row.value, where, "unreadable_row", str(error))
+                        sample = sample if translate is None else translate(row)
+                        entries.append(_Entry(where, sample, *read_prompt(sample, self._keys, has_declared_images)))
+                    except ValueError as error:
+                        self._report(sample, where, "unreadable_row", str(error))
+                    self._tasks[_task_of(sample)][part] += 1
                 present = (
                     item for entry in entries for item in entry.media if self._opens_media and not item.is_missing
                 )

@@ -11,6 +11,7 @@ from orarl.errors import OraRLError, excerpt, suggest
 MIN_PIXELS = 4096  # what qwen-vl-utils scales a tiny image up to
 MISSING_MEDIA, LATE_SPANS = ("stop", "keep", "drop"), ("keep", "trim", "drop")
 OPTION_NUMBERS = "from-0", "from-1", "text"
+TRAINERS = "verl", "easyr1"
 
 
 class NeedsSetting(OraRLError):
@@ -69,10 +70,13 @@ class Mixture:
     held_out: int = 0
     max_per_media: int | None = None
     allow_shortfall: bool = False
+    trainer: str = "verl"  # whose layout the output has
 
     def __post_init__(self) -> None:
         if not self.sources:
             raise OraRLError("sources must list at least one input.")
+        if self.trainer not in TRAINERS:
+            raise OraRLError(f"trainer cannot be {excerpt(self.trainer)}. {suggest(str(self.trainer), TRAINERS)}")
         _check_count("seed", self.seed, 0)
         _check_count("held_out", self.held_out, 0)
         if self.max_per_media is not None:

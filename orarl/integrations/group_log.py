@@ -16,6 +16,7 @@ from orarl.integrations.planner import Prompt
 logger = logging.getLogger(__name__)
 
 FORMAT, SUFFIX = 1, ".groups.jsonl"
+EASYR1_LOG = "experiment_log.jsonl"
 _EVERY = 50  # steps. Before that, at the powers of two.
 
 

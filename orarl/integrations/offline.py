@@ -36,10 +36,8 @@ class Encoder:
 
     def encode(self, row: Demonstration, weight: float | None) -> Example:
         prompt = encode_prompt(self.tokenizer, row.prompt, self.template_options, row.where)
-        response = self.tokenizer.encode(row.response, add_special_tokens=False)
-        if row.finished and response[-1:] != [self.turn_end.token_id]:
-            response.append(self.turn_end.token_id)
-        if not response or not self.turn_end.stop_ids.isdisjoint(response[:-1]):
+        response = self.turn_end.encode(self.tokenizer, row.response, row.finished)
+        if not response or self.turn_end.comes_early(response):
             raise OraRLError(f"{row.where}: the response is empty, or ends the model's turn before its own end.")
         if (length := len(prompt) + len(response)) > self.max_tokens:
             raise OraRLError(

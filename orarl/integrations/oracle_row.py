@@ -63,10 +63,8 @@ def build_oracle(sample: str, source: OracleText, tokenizer: Any, turn_end: Turn
     """Tokenize the text as a response that the model could have sampled."""
     if not source.text:
         return Oracle(sample, source, [], fault=Fault.MISSING)
-    token_ids = tokenizer.encode(source.text, add_special_tokens=False)
-    if token_ids[-1:] != [turn_end.token_id]:
-        token_ids.append(turn_end.token_id)
-    if len(token_ids) == 1 or not turn_end.stop_ids.isdisjoint(token_ids[:-1]):
+    token_ids = turn_end.encode(tokenizer, source.text)
+    if len(token_ids) == 1 or turn_end.comes_early(token_ids):
         return Oracle(sample, source, [], fault=Fault.MISSING, reason="ends the model's turn before its own end")
     if len(token_ids) > max_tokens:
         reason = f"takes {len(token_ids)} tokens, over the response limit of {max_tokens}"

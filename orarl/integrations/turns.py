@@ -1,6 +1,6 @@
 """How a model's turn starts, and which tokens end it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,14 @@ _MARKER = "0123456789"
 class TurnEnd:
     token_id: int  # the one that the model is trained to end its turn with
     stop_ids: frozenset[int]  # all that stop the sampler
+
+    def encode(self, tokenizer: Any, response: str, is_finished: bool = True) -> list[int]:
+        token_ids = list(tokenizer.encode(response, add_special_tokens=False))
+        return token_ids + [self.token_id] * (is_finished and token_ids[-1:] != [self.token_id])
+
+    def comes_early(self, token_ids: Sequence[int]) -> bool:
+        """Whether the sampler would have stopped before the last of these."""
+        return not self.stop_ids.isdisjoint(token_ids[:-1])
 
 
 def find_stop_ids(tokenizer: Any, generation_config: Any) -> frozenset[int]:
@@ -43,20 +51,28 @@ def find_turn_end(tokenizer: Any, generation_config: Any) -> TurnEnd:
 
 def starts_in_think_block(tokenizer: Any, template_options: Mapping[str, Any]) -> bool:
     """Whether the chat template ends each prompt with <think>, as those of many reasoning models do."""
-    if not tokenizer.chat_template:
-        return False
-    chat = [{"role": "user", "content": "?"}]
-    prompt = tokenizer.apply_chat_template(
-        chat, **{**template_options, "add_generation_prompt": True, "tokenize": False}
-    )
-    return bool(prompt.rstrip().endswith(THINK))
+    chat, where = [{"role": "user", "content": "?"}], "A prompt of one question"
+    return bool(tokenizer.chat_template) and _render(tokenizer, chat, template_options, where).rstrip().endswith(THINK)
 
 
 def encode_prompt(tokenizer: Any, messages: Any, template_options: Mapping[str, Any], where: str) -> list[int]:
     """The tokens after which the model answers `messages`. `where` names them in an error."""
+    return list(tokenizer.encode(_render(tokenizer, messages, template_options, where), add_special_tokens=False))
+
+
+def read_generation_config(model: str) -> Any:
+    """None for a model that has none."""
+    from transformers import GenerationConfig
+
+    try:
+        return GenerationConfig.from_pretrained(model)
+    except OSError:
+        return None
+
+
+def _render(tokenizer: Any, messages: Any, template_options: Mapping[str, Any], where: str) -> str:
     options = {**template_options, "add_generation_prompt": True, "tokenize": False}
     try:
-        text = tokenizer.apply_chat_template(list(messages), **options)
+        return str(tokenizer.apply_chat_template(list(messages), **options))
     except Exception as error:  # a template may raise anything
         raise OraRLError(f"{where}: the model's chat template cannot render this prompt. {error}") from error
-    return list(tokenizer.encode(text, add_special_tokens=False))

@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
 from orarl.config import PREFIX
 from orarl.errors import OraRLError, excerpt
 from orarl.integrations.turns import encode_prompt, find_turn_end
@@ -26,6 +28,11 @@ class TokenMap:
         """For each of the student's ids, the teacher's that means the same."""
         swap = {self.student_end: self.teacher_end, self.teacher_end: self.student_end}
         return [swap.get(id_, id_) for id_ in range(self.width)]
+
+    def readable(self, ids: Tensor, is_prompt: bool) -> Tensor:
+        """As the teacher's input. The student can sample the padding of its vocabulary, which the teacher may lack."""
+        ids = ids.masked_fill(ids >= self.width, self.teacher_end)
+        return ids.masked_fill(ids == self.student_end, self.teacher_end) if is_prompt and self.maps_prompts else ids
 
 
 def compare_vocabularies(student: Any, teacher: Any) -> TokenMap:
@@ -86,6 +93,6 @@ def _refusal(differences: list[str]) -> OraRLError:
     more = f"; and {len(differences) - _IDS_SHOWN} more" * (len(differences) > _IDS_SHOWN)
     return OraRLError(
         f"The teacher's tokens are not the student's: {'; '.join(differences[:_IDS_SHOWN])}{more}. "
-        f"Set {PREFIX}.teacher.path to a model with the student's tokenizer. To learn from this one, write its answers "
-        f"with `orarl teacher generate` and set {PREFIX}.offline.path."
+        f"Set {PREFIX}.teacher.path to a model with the student's tokenizer. To learn from this one under verl, write "
+        f"its answers with `orarl teacher generate` and set {PREFIX}.offline.path."
     )

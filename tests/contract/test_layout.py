@@ -10,7 +10,7 @@ from verl.utils.seqlen_balancing import prepare_dynamic_batch, restore_dynamic_b
 
 from orarl import OraRLConfig, plan_step
 from orarl.integrations.dataproto import spread_over_tokens
-from orarl.integrations.verl_plugin.layout import SharedRows, Split, lay_out
+from orarl.integrations.layout import SharedRows, Split, lay_out
 
 splits = st.builds(Split, st.integers(1, 8), st.integers(1, 3))
 seeds = st.integers(0, 2**32 - 1)

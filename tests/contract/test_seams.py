@@ -9,7 +9,8 @@ import pytest
 from verl.trainer.ppo.ray_trainer import RayPPOTrainer
 from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 
-from orarl.integrations.verl_plugin.layout import Split
+from orarl.integrations.layout import Split
+from orarl.integrations.verl_plugin.arithmetic import split_of_role
 from orarl.integrations.verl_plugin.trainer_base import OraRLStages
 from orarl.integrations.verl_plugin.trainer_legacy import LegacyTrainer
 from orarl.integrations.verl_plugin.trainer_v1 import V1Trainer
@@ -91,7 +92,7 @@ def test_the_objective_chooses_it_under_grpo_too(override):
 def test_megatron_s_groups_of_micro_batches_are_read_from_the_config(settings, group):
     overrides = [f"++actor_rollout_ref.actor.megatron.{item}" for item in ["pipeline_model_parallel_size=4", *settings]]
     roles = verl_config("model_engine=megatron", *overrides).actor_rollout_ref
-    assert Split.of_role(roles.actor, 2) == Split.of_role(roles.ref, 2) == Split(2, group)
+    assert split_of_role(roles.actor, 2) == split_of_role(roles.ref, 2) == Split(2, group)
 
 
 def test_importing_verl_loads_little_and_never_the_cpu_back_end():

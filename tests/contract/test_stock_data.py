@@ -10,7 +10,7 @@ from verl.utils.reward_score import default_compute_score
 
 from orarl import OraRLError
 from orarl.config import read_settings
-from orarl.integrations.verl_plugin.prompts import PromptBuilder, max_length_penalty
+from orarl.integrations.verl_plugin.prompts import VerlPrompts, max_length_penalty
 from tests.tiny_model import make_tokenizer
 from tests.verl_config import verl_config
 from tests.verl_data import STOCK_ROWS, gsm8k_row, row
@@ -38,7 +38,7 @@ def student(tokenizer):
 def builder(*overrides, after_prompt=""):
     tokenizer = make_tokenizer()
     tokenizer.chat_template += after_prompt
-    prompts = PromptBuilder(verl_config(SELECTED, *overrides), read_settings(None), student(tokenizer))
+    prompts = VerlPrompts(verl_config(SELECTED, *overrides), read_settings(None), student(tokenizer))
     return lambda sample: prompts.build(sample | {"raw_prompt": sample["prompt"]})
 
 
@@ -114,11 +114,11 @@ def test_the_oracle_s_column_may_be_missing_from_one_of_the_files(tmp_path):
     config = verl_config(SELECTED, "data.filter_overlong_prompts=false", "data.train_batch_size=2")
     dataset = RLHFDataset(files, make_tokenizer(), config.data)
 
-    prompts = PromptBuilder(config, read_settings({"oracle": {"key": "extra_info.worked"}}), student(make_tokenizer()))
+    prompts = VerlPrompts(config, read_settings({"oracle": {"key": "extra_info.worked"}}), student(make_tokenizer()))
     prompts.check(dataset)
     assert [prompts.build(dataset[number]).oracle.source.text for number in (0, 1)] == ["4", "2+3=5"]
     with pytest.raises(OraRLError, match=r"Did you mean extra_info\.worked"):
-        PromptBuilder(config, read_settings({"oracle": {"key": "worked"}}), student(make_tokenizer())).check(dataset)
+        VerlPrompts(config, read_settings({"oracle": {"key": "worked"}}), student(make_tokenizer())).check(dataset)
 
 
 @pytest.mark.parametrize(

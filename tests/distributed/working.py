@@ -11,9 +11,10 @@ from verl.utils.metric import reduce_metrics
 from verl.workers.utils.padding import left_right_2_no_padding
 
 from orarl.config import Objective, Settings, SpeedSettings
+from orarl.integrations.layout import SharedRows, Split, lay_out
+from orarl.integrations.step import RowNote
 from orarl.integrations.verl_plugin.fast_paths import choose_fast_paths
-from orarl.integrations.verl_plugin.layout import SharedRows, Split, lay_out
-from orarl.integrations.verl_plugin.order import ORDER, Order, RowNote
+from orarl.integrations.verl_plugin.order import ORDER, Order
 from orarl.integrations.verl_plugin.overrides import adjust_config, adjust_for_objective
 from orarl.integrations.verl_plugin.worker import OraRLWorker
 from tests.tiny_model import make_model, response_log_probs, save_tiny_model

@@ -15,8 +15,11 @@ from orarl.integrations.local_ray import local_ray_environment
 from orarl.integrations.verl_plugin.checkpoints import find_actor, merge
 from tests.e2e.cluster import start_cluster
 from tests.e2e.launching import CUSTOM_REWARD, LEGACY, PROBES, TINY_RUN, probe_variables, write_inputs
+from tests.e2e.probes.reward import grade
 from tests.tiny_model import make_model
 from tests.verl_data import row
+
+pytestmark = pytest.mark.slow
 
 ROWS = [row("mine", f"Say {truth}.", truth, index=0, split="train", oracle=f"={truth}") for truth in "abcdefgh"]
 ORARL = Path(sys.executable).with_name("orarl")
@@ -62,19 +65,22 @@ def test_eval_reads_the_checkpoint_as_verl_left_it(folder, tmp_path, capsys):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PROBE_DIR", str(tmp_path))
         assert main(["eval", "--model", str(checkpoints), *map(str, options), "--json"]) == 0
-    [run] = find_runs([checkpoints.parent])
-    assert json.loads(capsys.readouterr().out)["mine"]["reward"] == pytest.approx(run.after, abs=0.05)  # in bfloat16
-    assert (len(read_json_lines(out)), list(tmp_path.glob(".orarl-*"))) == (len(ROWS), [])
+    answers = [line["response"] for line in read_json_lines(out)]
+    rewards = [
+        grade(answer, sample["reward_model"]["ground_truth"]) for answer, sample in zip(answers, ROWS, strict=True)
+    ]
+    assert json.loads(capsys.readouterr().out)["mine"]["reward"] == pytest.approx(sum(rewards) / len(ROWS))
+    validated = {line["response"] for line in read_json_lines(folder / "scored.jsonl")}
+    assert sum(answer in validated for answer in answers) > len(ROWS) / 2  # merging rounds to bfloat16
+    assert list(tmp_path.glob(".orarl-*")) == []
 
 
-@pytest.mark.slow
 def test_the_merged_weights_are_the_trained_ones(folder, tmp_path):
     actor = find_actor(str(folder / "out/orarl/seed-5/checkpoints/global_step_2"))
     merged = type(make_model()).from_pretrained(merge(actor, tmp_path, False), dtype=torch.float32)
     assert (merged.model.norm.weight - make_model().model.norm.weight).abs().max() > 0.005
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs another loopback address")
 def test_as_ray_jobs_with_one_that_fails(tmp_path):
     write_inputs(tmp_path, [sample | {"extra_info": {"split": "train", "oracle": "wrong"}} for sample in ROWS])

@@ -1,12 +1,13 @@
 import os
 import subprocess
 import sys
+from types import FunctionType
 
 import pytest
 
 import orarl
 from orarl import OraRLError, compute_score, oracle_text, register_task
-from orarl.integrations.verl_plugin.writers import our_family
+from orarl.integrations.rewards.writers import our_family
 from orarl.tasks.registry import TASKS, find_family
 
 
@@ -44,7 +45,7 @@ def test_a_registered_task_scores_and_writes_oracles(monkeypatch):
 
 
 def test_a_user_s_own_reward_keeps_its_own_format_under_our_names():
-    own, wrapper = eval("lambda: 0", {}), eval("lambda: 0", {"orarl": orarl})
+    own, wrapper = (FunctionType((lambda: 0).__code__, names) for names in ({}, {"orarl": orarl}))
     names = "video_qa", "math", "temporal_grounding"
 
     def are_ours(scorer, **extra):

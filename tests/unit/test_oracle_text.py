@@ -4,7 +4,7 @@ import pytest
 from orarl import OraRLError
 from orarl.config import OracleSettings
 from orarl.integrations.oracle_text import check_oracle_key, describe, find_oracle_text
-from orarl.integrations.verl_plugin.writers import choose_writer
+from orarl.integrations.rewards.writers import choose_writer
 from tests.verl_data import row
 
 

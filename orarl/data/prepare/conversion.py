@@ -4,6 +4,7 @@ import json
 from typing import Any, NamedTuple
 
 from orarl.data import boxes
+from orarl.data.easyr1_layout import EASYR1, why_unreadable
 from orarl.data.examples import IMAGE_FIELDS, MARKER, VIDEO_FIELDS, Question, identify, read_ground_truth
 from orarl.data.media import Media
 from orarl.data.options import CHOICE_TASKS, choose_option, lists_options
@@ -33,8 +34,8 @@ class Converted(NamedTuple):
 
 
 class Converter:
-    def __init__(self, source: Source) -> None:
-        self.reader, self._source = SourceReader(source), source
+    def __init__(self, source: Source, trainer: str) -> None:
+        self.reader, self._source, self._trainer = SourceReader(source), source, trainer
         self._name, self._file = source.name or source.input.stem, source.input.name
         self._family = source.task or self.reader.layout.task
         if self._family is not None and find_family(self._family, {}) is None:
@@ -46,6 +47,8 @@ class Converter:
         values, question = self.reader.read(row)
         family = self._find_family(values)
         task, media = TASKS[family], [*question.images, *question.videos]
+        if self._trainer == EASYR1 and (reason := why_unreadable(question.images, question.videos)):
+            raise LeftOut("not_for_easyr1", reason)
         notes = [("missing_media", f"there is no file {item}") for item in media if item.is_missing][:1]
         if task.needs_media and not media:
             self.reader.miss_media(

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from typing import Any
 
+from orarl.data.easyr1_layout import EASYR1, rewrite
 from orarl.data.media import file_digest
 from orarl.data.overlap import Prompts
 from orarl.data.prepare.batches import Batch, convert_source
@@ -25,7 +26,7 @@ from orarl.errors import OraRLError
 def prepare(mixture: Mixture, outputs: Outputs) -> dict[str, Any]:
     """Returns the manifest."""
     outputs.check(source.input for source in (*mixture.sources, *mixture.benchmarks))
-    converters = [Converter(source) for source in mixture.sources]
+    converters = [Converter(source, mixture.trainer) for source in mixture.sources]
     benchmarks, described = Prompts(), []
     fields = {ours: theirs for source in mixture.sources for ours, theirs in source.field.items()}
     for source in mixture.benchmarks:
@@ -47,6 +48,8 @@ def prepare(mixture: Mixture, outputs: Outputs) -> dict[str, Any]:
             selection = select(candidates, quotas, mixture.held_out, mixture.max_per_media, mixture.seed)
             write_rows(spool, selection, [ledgers[number] for number in candidates.sources], drafts)
         _check_counts(mixture, ledgers)
+        if mixture.trainer == EASYR1:
+            rewrite([path for path in (drafts.train, drafts.held_out) if path.exists()])
 
         rows = {
             "train": sum(ledger.train.total() for ledger in ledgers),

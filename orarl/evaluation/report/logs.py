@@ -1,4 +1,4 @@
-"""Reads runs: verl's file log, and beside it any sampled groups and the record of a comparison."""
+"""Reads runs: verl's or EasyR1's file log, and beside it any sampled groups and the record of a comparison."""
 
 import json
 import math
@@ -12,9 +12,10 @@ from orarl.data.prepared import FORMAT_KEY
 from orarl.data.text import unreadable
 from orarl.errors import OraRLError, excerpt
 from orarl.evaluation.comparison.trials import METRICS, RECORD, Trial
-from orarl.integrations.group_log import FORMAT, SUFFIX, GroupRow, LoggedGroup, beside
+from orarl.integrations.group_log import EASYR1_LOG, FORMAT, SUFFIX, GroupRow, LoggedGroup, beside
 
 SAMPLED_REWARD = "critic/score/mean"
+_FROM_EASYR1 = {"val/reward_score": "val-core/all/reward/mean@1", "timing_s/old": "timing_s/old_log_prob"}
 _OTHER_OUTPUTS = ("previous-", "checkpoints", "answers")  # how the names of folders begin that hold no run's log
 
 
@@ -66,6 +67,7 @@ def read_run(path: Path) -> Run:
     if run.trial is not None and not path.exists():  # it failed at its start
         return run
     for where, line in _read_lines(path, run.notes):
+        line = _as_verls(line) if path.name == EASYR1_LOG else line
         if not (isinstance(line, dict) and type(line.get("step")) is int and isinstance(line.get("data"), dict)):
             raise OraRLError(f"{where} is not a line of verl's file log, with a `step` and `data`: {excerpt(line)}.")
         numbers = {name: value for name, value in line["data"].items() if type(value) in (int, float)}
@@ -82,9 +84,25 @@ def read_run(path: Path) -> Run:
     return run
 
 
+def _as_verls(line: Any) -> Any:
+    """EasyR1 nests the parts of a metric's name, and has other names for some."""
+    if not isinstance(line, dict):
+        return line
+    flat, nested = {}, list(line.items())
+    for name, value in nested:
+        if isinstance(value, dict):
+            nested += [(f"{name}/{part}", inner) for part, inner in value.items()]
+        else:
+            flat[_FROM_EASYR1.get(name, name)] = value
+    return {"step": flat.pop("step", None), "data": flat}
+
+
 def _find_logs(folder: Path) -> Iterator[Path]:
     if (folder / RECORD).exists() or (folder / METRICS).exists():
         yield folder / METRICS
+        return
+    if (folder / EASYR1_LOG).exists():
+        yield folder / EASYR1_LOG
         return
     for path in sorted(folder.iterdir()):
         if path.is_dir() and not path.is_symlink() and not path.name.startswith((".", *_OTHER_OUTPUTS)):

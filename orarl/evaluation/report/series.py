@@ -10,6 +10,7 @@ from statistics import fmean
 from orarl.evaluation.comparison.methods import METHODS
 from orarl.evaluation.comparison.trials import FAILED, FINISHED, METRICS
 from orarl.evaluation.report.logs import Run
+from orarl.integrations.group_log import EASYR1_LOG
 
 RESULT_COLUMNS = ("Method", "Runs", "Before", "After", "Over the seeds", "Against GRPO", "Seconds a step")
 NOTHING = "\u2013"
@@ -43,7 +44,10 @@ class Series:
 
 def group_runs(runs: Sequence[Run]) -> list[Series]:
     """By a comparison's method, or else by the log's path without its seed. A sweep's runs are in none."""
-    places = [(run.path.parent if run.path.name == METRICS else run.path.with_suffix("")).absolute() for run in runs]
+    places = [
+        (run.path.parent if run.path.name in (METRICS, EASYR1_LOG) else run.path.with_suffix("")).absolute()
+        for run in runs
+    ]
     root = Path(os.path.commonpath([place.parent for place in places]))
     comparisons = {_comparison_of(run) for run in runs if run.trial}
     series: dict[str, Series] = {}

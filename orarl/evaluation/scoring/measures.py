@@ -12,9 +12,9 @@ from orarl.data.tally import Tally
 from orarl.errors import MissingExtra, OraRLError, excerpt, suggest
 from orarl.evaluation.scoring.predictions import Prediction
 from orarl.integrations.oracle_text import ground_truth
-from orarl.integrations.verl_plugin.scorers import Reward
-from orarl.integrations.verl_plugin.stock_data import find_stock_format
-from orarl.integrations.verl_plugin.writers import our_family
+from orarl.integrations.rewards.scorers import Reward
+from orarl.integrations.rewards.stock_data import find_stock_format
+from orarl.integrations.rewards.writers import our_family
 from orarl.tasks.registry import TASKS, compute_score, find_family, read_truth
 from orarl.tasks.task import VIOLATIONS
 

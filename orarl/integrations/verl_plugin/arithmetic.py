@@ -5,8 +5,8 @@ import math
 from omegaconf import DictConfig
 
 from orarl.config import OraRLConfig, kept_per_group
+from orarl.integrations.layout import Split
 from orarl.integrations.verl_plugin import host
-from orarl.integrations.verl_plugin.layout import Split
 
 
 def find_size_problems(config: DictConfig) -> list[str]:
@@ -29,7 +29,7 @@ def describe_step(config: DictConfig, method: OraRLConfig, shares_prompts: bool)
     actor, rollouts = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout.n
     prompts, has_oracles = config.data.train_batch_size, host.uses_oracles(config)
     kept = kept_per_group(method, rollouts) if has_oracles else rollouts
-    split = Split.of_role(actor, max(_gpus(config) // _gpus_per_rank(actor), 1))
+    split = split_of_role(actor, max(_gpus(config) // _gpus_per_rank(actor), 1))
     rows = min(actor.ppo_mini_batch_size, prompts) * kept
     text = (
         f"each of a step's {prompts} prompts gets {rollouts} rollout(s){' and an oracle' * has_oracles}, "
@@ -43,6 +43,15 @@ def describe_step(config: DictConfig, method: OraRLConfig, shares_prompts: bool)
     if not actor.use_dynamic_bsz and actor.ppo_micro_batch_size_per_gpu:
         text += f", in micro-batches of {split.micro_batch(actor.ppo_micro_batch_size_per_gpu, split.padded(rows))}"
     return f"{text}."
+
+
+def split_of_role(role_config: DictConfig, ranks: int) -> Split:
+    """Only Megatron's virtual pipeline runs micro-batches in groups, by default as large as the pipeline."""
+    megatron = role_config.get("megatron") or {}
+    if (megatron.get("virtual_pipeline_model_parallel_size") or 1) == 1:
+        return Split(ranks)
+    group = megatron["override_transformer_config"].get("microbatch_group_size_per_vp_stage")
+    return Split(ranks, group or megatron["pipeline_model_parallel_size"])
 
 
 def _gpus(config: DictConfig) -> int:

@@ -19,8 +19,9 @@ from verl.utils.dataset.rl_dataset import collate_fn
 from orarl.errors import OraRLError
 from orarl.integrations.oracle_text import Sample, message_text
 from orarl.integrations.planner import Prompt
+from orarl.integrations.prompts import PromptBuilder
 from orarl.integrations.verl_plugin.overrides import overridden
-from orarl.integrations.verl_plugin.prompts import PromptBuilder, read_sample
+from orarl.integrations.verl_plugin.prompts import read_sample
 
 logger = logging.getLogger(__name__)
 

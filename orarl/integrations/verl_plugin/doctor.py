@@ -72,7 +72,7 @@ def check_run(config: DictConfig, samples: int | None) -> Iterator[Finding]:
     from orarl.integrations.verl_plugin.orders import OrderWriter
     from orarl.integrations.verl_plugin.overrides import adjust_config, adjust_for_objective
     from orarl.integrations.verl_plugin.preflight import check_config
-    from orarl.integrations.verl_plugin.prompts import PromptBuilder
+    from orarl.integrations.verl_plugin.prompts import VerlPrompts
 
     if not host.is_selected(config):
         raise OraRLError(
@@ -102,7 +102,7 @@ def check_run(config: DictConfig, samples: int | None) -> Iterator[Finding]:
             raise OraRLError(f"verl cannot read data.{part}_files={files}. It needs Parquet or JSON rows.") from error
 
     dataset, validation = load("train"), load("val")
-    builder = PromptBuilder(config, settings, model, orders.teacher_prompts)
+    builder = VerlPrompts(config, settings, model, orders.teacher_prompts)
     builder.check(dataset)
     note = ", before overlong prompts are filtered" * filters
     yield "ok", f"Data: {len(dataset)} training and {len(validation)} validation samples{note}."

@@ -5,18 +5,12 @@ from typing import Any
 
 from orarl.config import Objective
 from orarl.integrations.offline import Example
+from orarl.integrations.step import RowNote
 
 ORDER = "orarl_order"
 # verl files every metric of an update under `actor/`. The trainers take these back out.
 OWN_METRICS = ("opd/", "anchor/", "offline/", "teacher/", "guards/", "speed/")
 WHOLE_NAME = "="  # before one of verl's own names, which is taken out too
-
-
-@dataclass(frozen=True)
-class RowNote:
-    name: str  # for errors
-    is_oracle: bool = False
-    teacher_prompt: list[int] | None = None  # where it is not the student's
 
 
 @dataclass(frozen=True)

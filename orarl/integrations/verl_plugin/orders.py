@@ -8,18 +8,19 @@ from omegaconf import DictConfig
 from orarl.config import PREFIX, Objective
 from orarl.errors import OraRLError
 from orarl.integrations.offline import Encoder, Example, load_examples, take
+from orarl.integrations.step import RowNote
+from orarl.integrations.teacher_check import check_teacher, find_idle_teacher
 from orarl.integrations.teacher_prompt import TeacherPrompts
 from orarl.integrations.turns import find_turn_end
-from orarl.integrations.verl_plugin.order import Order, RowNote
-from orarl.integrations.verl_plugin.teacher_model import read_teacher_config, reads_media
-from orarl.integrations.vocabulary import compare_vocabularies
+from orarl.integrations.verl_plugin.order import Order
+from orarl.integrations.verl_plugin.teacher_model import read_teacher_config
 
 
 class OrderWriter:
     def __init__(self, config: DictConfig, objective: Objective, student: Any) -> None:
         """Raises for a wrong teacher or file, without reading any weights. `student` is verl's model config."""
         self._config, self._objective = config, objective
-        self.findings: list[tuple[str, str]] = []  # each `ok` or `warn`, and a sentence
+        self.findings = find_idle_teacher(objective)
         self.teacher_prompts: TeacherPrompts | None = None
         self.teacher_config: Any = None  # transformers'
         self._examples: list[Example] = []
@@ -29,11 +30,10 @@ class OrderWriter:
         rollout = config.actor_rollout_ref.rollout
         self._max_tokens = rollout.prompt_length + rollout.response_length
         if objective.teacher_weights:
-            self._check_teacher(student)
-        elif objective.teacher.path is not None:
-            self.findings.append(
-                ("warn", f"Teacher: not loaded, as no term needs it. Set {PREFIX}.opd.weight or another.")
-            )
+            teacher = read_teacher_config(str(objective.teacher.path), config.actor_rollout_ref.model)
+            lengths = rollout.prompt_length, rollout.response_length
+            checked = check_teacher(objective, student, teacher, config.data.apply_chat_template_kwargs, lengths)
+            self.teacher_prompts, self.teacher_config, self.findings = checked.prompts, checked.config, checked.findings
         if objective.offline.path is not None:
             self._read_demonstrations(student)
 
@@ -53,27 +53,6 @@ class OrderWriter:
     def _order(self, step: int, notes: list[RowNote | None], examples: list[list[Example]], weight: float) -> Order:
         folder = os.path.abspath(os.path.join(self._config.trainer.default_local_dir, "nonfinite"))
         return Order(step, self._objective, notes, examples, weight, folder)
-
-    def _check_teacher(self, student: Any) -> None:
-        settings, roles = self._objective.teacher, self._config.actor_rollout_ref
-        teacher = read_teacher_config(str(settings.path), roles.model)
-        tokens, self.teacher_config = compare_vocabularies(student, teacher), teacher.hf_config
-        context = getattr(teacher.hf_config.get_text_config(), "max_position_embeddings", None) or float("inf")
-        if context < self._max_tokens:
-            raise OraRLError(
-                f"The teacher reads {context} tokens, but data.max_prompt_length + data.max_response_length = "
-                f"{self._max_tokens}. Lower one of them."
-            )
-        self.teacher_prompts = TeacherPrompts(
-            settings.template,
-            student.tokenizer,
-            self._config.data.apply_chat_template_kwargs,
-            context - roles.rollout.response_length,
-            reads_media(teacher, student),
-        )
-        terms = ", ".join(f"{key}={weight:g}" for key, weight in self._objective.teacher_weights.items())
-        self.findings.append(("ok", f"Teacher: {settings.path} has the student's tokens, and serves {terms}."))
-        self.findings += [("warn", f"Teacher: {note}") for note in tokens.notes]
 
     def _read_demonstrations(self, student: Any) -> None:
         offline, turn_end = self._objective.offline, find_turn_end(student.tokenizer, student.generation_config)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from orarl.integrations.patching import apply_on_import
+from orarl.integrations.patching import apply_on_import, replaced
 from orarl.integrations.verl_plugin import host
 
 
@@ -145,11 +145,12 @@ def micro_batches_of(batches: list[list[int]]) -> Iterator[None]:
     Reason: it would count a group's prompt for each row, and part its rows. Unnecessary once it is a method.
     """
     from verl.utils.tensordict_utils import index_select_tensor_dict
+    from verl.workers.engine.fsdp import transformer_impl
 
     def prepare(data: Any, **_: Any) -> tuple[list[Any], list[list[int]]]:
         return [index_select_tensor_dict(data, rows) for rows in batches], batches
 
-    with _replaced("verl.workers.engine.fsdp.transformer_impl", "prepare_micro_batches", prepare):
+    with replaced(transformer_impl, prepare_micro_batches=prepare):
         yield
 
 
@@ -159,15 +160,7 @@ def legacy_advantages_from(compute: Callable[[Any], Any]) -> Iterator[None]:
 
     Reason: its `fit` calls a function, where other stages are methods. Unnecessary once that is a method too.
     """
-    with _replaced("verl.trainer.ppo.ray_trainer", "compute_advantage", lambda batch, **_: compute(batch)):
-        yield
+    from verl.trainer.ppo import ray_trainer
 
-
-@contextlib.contextmanager
-def _replaced(module_name: str, name: str, ours: Callable[..., Any]) -> Iterator[None]:
-    module = vars(importlib.import_module(module_name))
-    stock, module[name] = module[name], ours
-    try:
+    with replaced(ray_trainer, compute_advantage=lambda batch, **_: compute(batch)):
         yield
-    finally:
-        module[name] = stock

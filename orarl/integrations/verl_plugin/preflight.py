@@ -6,7 +6,7 @@ import math
 
 from omegaconf import DictConfig, OmegaConf
 
-from orarl.config import PREFIX, TRAINER_SECTIONS, Settings, min_policy_rows, read_settings
+from orarl.config import PREFIX, TRAINER_SECTIONS, Settings, find_too_few_rollouts, read_settings
 from orarl.errors import OraRLError
 from orarl.integrations.verl_cpu import preset
 from orarl.integrations.verl_plugin import host
@@ -67,14 +67,9 @@ def check_config(config: DictConfig) -> Settings:
     settings = read_settings(config.algorithm.get("orarl"), opd_defaults)
     problems = [*find_unmet(config, settings), *find_size_problems(config)]
 
-    rollouts, needed = config.actor_rollout_ref.rollout.n, min_policy_rows(settings.method)
-    only_validates = config.trainer.val_only and config.trainer.val_before_train
-    if host.uses_oracles(config) and rollouts < needed and not only_validates:
-        problems.append(
-            f"actor_rollout_ref.rollout.n={rollouts} is too few to keep keep_positive + keep_negative = {needed} rows. "
-            f"Raise it to at least {needed} (the paper uses 8), lower those two, or keep all rows with "
-            f"++{PREFIX}.prune=false."
-        )
+    if host.uses_oracles(config) and not (config.trainer.val_only and config.trainer.val_before_train):
+        key = "actor_rollout_ref.rollout.n"
+        problems += find_too_few_rollouts(settings.method, OmegaConf.select(config, key), key)
     if problems:
         subject = f"algorithm.adv_estimator={host.ESTIMATOR}" if host.uses_oracles(config) else "orarl's trainer"
         raise OraRLError("\n- ".join([f"{subject} cannot start:", *problems]))

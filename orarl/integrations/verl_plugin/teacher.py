@@ -104,14 +104,8 @@ class Teacher:
         return self.engine.module.get_output_embeddings()
 
     def _readable(self, row: TokenRow) -> TokenRow:
-        """In the teacher's ids. The student can sample the padding of its vocabulary, which the teacher may lack."""
         tokens = self._tokens
-        prompt, response = (
-            ids.masked_fill(ids >= tokens.width, tokens.teacher_end) for ids in (row.prompt, row.response)
-        )
-        if tokens.maps_prompts:
-            prompt = prompt.masked_fill(prompt == tokens.student_end, tokens.teacher_end)
-        return replace(row, prompt=prompt, response=response)
+        return replace(row, prompt=tokens.readable(row.prompt, True), response=tokens.readable(row.response, False))
 
     def _take_hidden_states(self, _: Any, inputs: tuple[Tensor]) -> Tensor:
         """Leave the model only its first position to make logits of."""

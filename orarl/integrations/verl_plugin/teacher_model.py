@@ -15,7 +15,6 @@ from orarl.errors import OraRLError
 
 # Attention alone, which finds the rows of a packed batch by their position ids. A recurrent layer would not.
 _PACKABLE = ("llama", "mistral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
-_IMAGE_SETTINGS = ("patch_size", "merge_size", "temporal_patch_size", "image_mean", "image_std")
 
 
 def read_teacher_config(path: str, student: DictConfig) -> HFModelConfig:
@@ -39,13 +38,6 @@ def packs_rows(teacher: HFModelConfig, student: HFModelConfig) -> bool:
     return bool(
         student.use_remove_padding and teacher.hf_config.model_type in (*_PACKABLE, student.hf_config.model_type)
     )
-
-
-def reads_media(teacher: HFModelConfig, student: HFModelConfig) -> bool:
-    """Whether the teacher can take images and video as the student's processor prepared them."""
-    processors = [getattr(model.processor, "image_processor", None) for model in (teacher, student)]
-    theirs, ours = ([getattr(processor, name, None) for name in _IMAGE_SETTINGS] for processor in processors)
-    return theirs == ours and any(hasattr(teacher.hf_config, f"{kind}_config") for kind in ("vision", "audio"))
 
 
 def load_frozen(engine: Any) -> Any:

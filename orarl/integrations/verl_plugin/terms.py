@@ -16,8 +16,9 @@ from verl.workers.utils.padding import no_padding_2_padding
 
 from orarl.config import Objective
 from orarl.integrations.passes.response_head import Reader
+from orarl.integrations.step import RowNote
 from orarl.integrations.verl_plugin.logits_loss import LogitsLoss, Outputs, hand_over_logits
-from orarl.integrations.verl_plugin.order import WHOLE_NAME, RowNote
+from orarl.integrations.verl_plugin.order import WHOLE_NAME
 from orarl.integrations.verl_plugin.own_log_probs import OwnLogProbs
 from orarl.integrations.verl_plugin.policy_loss import compute_opd_loss
 from orarl.integrations.verl_plugin.teacher import Scores

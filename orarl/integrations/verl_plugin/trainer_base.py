@@ -3,33 +3,34 @@
 import contextlib
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import ray
 from omegaconf import DictConfig, OmegaConf
+from torch import Tensor
+from verl.trainer.ppo.core_algos import compute_grpo_outcome_advantage, kl_penalty
 from verl.utils.config import omega_conf_to_dataclass
 
-from orarl.algorithm.groups import Floats, Ints
+from orarl.algorithm.groups import Ints
 from orarl.integrations.group_log import GroupLog
+from orarl.integrations.layout import Layout, SharedRows, Split, lay_out
 from orarl.integrations.oracle_row import refuse_mostly_bad
-from orarl.integrations.planner import Planner, Prompt, ScoredRows, name_groups
+from orarl.integrations.prompts import SAMPLES_CHECKED
+from orarl.integrations.step import Rows, Step, Steps
+from orarl.integrations.teacher_check import log_findings
 from orarl.integrations.verl_plugin import host
-from orarl.integrations.verl_plugin.arithmetic import describe_step
+from orarl.integrations.verl_plugin.arithmetic import describe_step, split_of_role
 from orarl.integrations.verl_plugin.data_check import score_first_oracles
 from orarl.integrations.verl_plugin.fast_paths import choose_fast_paths
-from orarl.integrations.verl_plugin.grpo import GrpoRows
-from orarl.integrations.verl_plugin.layout import Layout, SharedRows, Split, lay_out
 from orarl.integrations.verl_plugin.order import ORDER, OWN_METRICS, WHOLE_NAME, SkippedPass
 from orarl.integrations.verl_plugin.orders import OrderWriter
 from orarl.integrations.verl_plugin.overrides import adjust_config, adjust_for_objective, overridden
 from orarl.integrations.verl_plugin.preflight import check_config
-from orarl.integrations.verl_plugin.prompts import PromptBuilder, max_length_penalty
-from orarl.integrations.verl_plugin.step import Step
+from orarl.integrations.verl_plugin.prompts import VerlPrompts, max_length_penalty
 from orarl.integrations.verl_plugin.worker import OraRLWorker
 
 logger = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ logger = logging.getLogger(__name__)
 Metrics = dict[str, Any]
 WorkerOptions = dict[str, Any]  # for one call to the workers
 
-_ORACLES_CHECKED_AT_START = 64
+KL_FIELDS = ("old_log_probs", "ref_log_prob", "response_mask")
 
 
 class OraRLStages:
@@ -50,12 +51,20 @@ class OraRLStages:
     ref_policy_wg: Any
     ref_in_actor: bool
     global_steps: int
+    kl_ctrl_in_reward: Any
 
     _step: Step
 
     def _configure(self, config: DictConfig) -> None:
         self._settings = check_config(config)  # again, for launchers that do not call verl's validate_config
-        self._planner = Planner(self._settings.method, max_length_penalty(config))
+        grpo = partial(compute_grpo_outcome_advantage, norm_adv_by_std_in_grpo=config.algorithm.norm_adv_by_std_in_grpo)
+        self._steps = Steps(
+            self._settings,
+            None if host.uses_oracles(config) else grpo,
+            config.actor_rollout_ref.actor.ppo_mini_batch_size,
+            bool(config.algorithm.use_kl_in_reward),
+            max_length_penalty(config),
+        )
         self._group_log = _open_group_log(config.trainer)
         self._announced: set[str] = set()
         for change in (*adjust_config(config), *adjust_for_objective(config, self._settings.objective)):
@@ -65,16 +74,15 @@ class OraRLStages:
         """Check the teacher, the demonstrations and the first oracles, before any weights load."""
         model = omega_conf_to_dataclass(self.config.actor_rollout_ref.model)
         self._orders = OrderWriter(self.config, self._settings.objective, model)
-        for verdict, text in self._orders.findings:
-            logger.log(logging.INFO if verdict == "ok" else logging.WARNING, "orarl: %s", text)
+        log_findings(self._orders.findings)
         paths = choose_fast_paths(self.config, self._settings, model.hf_config, self._orders.teacher_config)
         self._speed = paths.active
         self._announce(describe_step(self.config, self._settings.method, self._speed.shared_prompt))
         self._announce(paths.line)
-        self._builder = PromptBuilder(self.config, self._settings, model, self._orders.teacher_prompts)
+        self._builder = VerlPrompts(self.config, self._settings, model, self._orders.teacher_prompts)
         self._builder.check(self.train_dataset)
         if host.uses_oracles(self.config) and not self.config.trainer.val_only:
-            count = min(self.config.data.train_batch_size, _ORACLES_CHECKED_AT_START)
+            count = min(self.config.data.train_batch_size, SAMPLES_CHECKED)
             prompts = score_first_oracles(self.config, self._builder, self.train_dataset, self.tokenizer, count)
             refuse_mostly_bad([prompt.oracle for prompt in prompts])
 
@@ -97,30 +105,17 @@ class OraRLStages:
                 self._warm_up_metrics.setdefault("offline/warmup_nll_first", metrics["offline/nll"])
                 self._warm_up_metrics["offline/warmup_nll_last"] = metrics["offline/nll"]
 
-    def _begin_step(
-        self,
-        prompts: Sequence[Prompt],
-        prompt_of_row: Ints,
-        is_oracle: Sequence[bool],
-        scores: Floats,
-        lengths: Ints,
-        prompt_lengths: Ints,
-        metrics: Metrics,
-    ) -> None:
-        self._shared_rows = SharedRows(prompt_of_row, prompt_lengths) if self._speed.shared_prompt else None
-        objective = self._settings.objective
-        rows: ScoredRows | GrpoRows
-        if host.uses_oracles(self.config):
-            rows = self._planner.screen(prompts, prompt_of_row, is_oracle, scores, self.global_steps)
-        else:
-            groups = name_groups(prompts, prompt_of_row, is_oracle)
-            ranges = np.array([prompt.reward_range for prompt in prompts], float)[prompt_of_row]
-            rows = GrpoRows(groups, scores, ranges, self.config.algorithm.norm_adv_by_std_in_grpo)
-        self._step = Step(rows, prompts, lengths, self.config, objective.scaling, metrics)
+    def _begin_step(self, rows: Rows, prompt_lengths: Ints, metrics: Metrics) -> None:
+        self._shared_rows = SharedRows(rows.prompt_of_row, prompt_lengths) if self._speed.shared_prompt else None
+        self._step = self._steps.begin(self.global_steps, rows, metrics)
         if self.global_steps == 1:
             metrics.update(self._warm_up_metrics)
-        if objective.teacher_weights and objective.teacher.template is not None:
-            metrics["teacher/annotations_missing"] = float(sum(prompt.teacher_prompt is None for prompt in prompts))
+
+    def _plan_with_kl(self, passed: Mapping[str, Tensor]) -> None:
+        """`passed` holds `KL_FIELDS` of the passed rows."""
+        old, reference, mask = (passed[name] for name in KL_FIELDS)
+        kl = kl_penalty(old, reference, self.config.algorithm.kl_penalty)
+        self._step.plan_with_kl(kl, mask, self.kl_ctrl_in_reward.value)
 
     @property
     def _bypasses_old_pass(self) -> bool:
@@ -182,13 +177,13 @@ class OraRLStages:
     @cached_property  # asking for the ranks is a call to every worker
     def _actor(self) -> Split:
         ranks = max(self.actor_rollout_wg._query_dispatch_info("actor")) + 1
-        return Split.of_role(self.config.actor_rollout_ref.actor, ranks)
+        return split_of_role(self.config.actor_rollout_ref.actor, ranks)
 
     @cached_property
     def _reference(self) -> Split:
         if self.ref_in_actor:
             return self._actor
-        return Split.of_role(self.config.actor_rollout_ref.ref, max(self.ref_policy_wg._query_dispatch_info("ref")) + 1)
+        return split_of_role(self.config.actor_rollout_ref.ref, max(self.ref_policy_wg._query_dispatch_info("ref")) + 1)
 
     def _announce(self, message: str) -> None:
         if message not in self._announced:

@@ -20,12 +20,12 @@ from verl.utils.checkpoint.checkpoint_manager import find_latest_ckpt_path
 
 from orarl.algorithm.groups import Ints
 from orarl.integrations.dataproto import spread_over_tokens
+from orarl.integrations.layout import Layout
+from orarl.integrations.step import Rows
 from orarl.integrations.verl_plugin import host, patches, pixels
-from orarl.integrations.verl_plugin.layout import Layout
 from orarl.integrations.verl_plugin.oracle_loop import GROUP_COLUMN, Group
 from orarl.integrations.verl_plugin.sampler_metrics import SAMPLER_METRICS
-from orarl.integrations.verl_plugin.step import KL_FIELDS
-from orarl.integrations.verl_plugin.trainer_base import Metrics, OraRLStages, WorkerOptions
+from orarl.integrations.verl_plugin.trainer_base import KL_FIELDS, Metrics, OraRLStages, WorkerOptions
 from orarl.integrations.verl_plugin.worker import COUNTED_TOKENS
 
 logger = logging.getLogger(__name__)
@@ -110,7 +110,7 @@ class LegacyTrainer(OraRLStages, RayPPOTrainer):
         scores, lengths = columns["rm_scores"].sum(-1).numpy(), columns["attention_mask"].sum(-1).numpy()
         is_oracle = [False] * len(batch) + [True] * len(oracles)
         prompt_lengths = columns["attention_mask"][:, : columns["prompts"].shape[1]].sum(-1).numpy()
-        self._begin_step(self._prompts, prompt_of_row, is_oracle, scores, lengths, prompt_lengths, metrics)
+        self._begin_step(Rows(self._prompts, prompt_of_row, is_oracle, scores, lengths), prompt_lengths, metrics)
         batch.reorder(torch.as_tensor(self._step.passed_rollouts))
         if self._bypasses_old_pass and not self._speed.skip_old_pass:  # verl makes no pass, but the oracles need one
             columns["old_log_probs"] = columns["rollout_log_probs"].clone()
@@ -128,7 +128,7 @@ class LegacyTrainer(OraRLStages, RayPPOTrainer):
         layout, options = self._lay_out_reference_pass()
         self._write_output(layout, super()._compute_ref_log_prob(self._laid_out(layout, options)))
         if self._step.awaits_kl:
-            self._step.plan_with_kl(self._read(self._step.passed, *KL_FIELDS).batch, self.kl_ctrl_in_reward.value)
+            self._plan_with_kl(self._read(self._step.passed, *KL_FIELDS).batch)
         return self._read(self._step.passed_rollouts, "ref_log_prob")
 
     def _compute_advantage(self, batch: DataProto) -> DataProto:

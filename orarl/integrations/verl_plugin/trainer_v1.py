@@ -16,14 +16,14 @@ from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 from verl.utils import tensordict_utils
 
 from orarl.algorithm.groups import Ints
+from orarl.integrations.layout import Layout
 from orarl.integrations.planner import Prompt
+from orarl.integrations.step import Rows
 from orarl.integrations.verl_plugin import host, pixels, rows
-from orarl.integrations.verl_plugin.layout import Layout
 from orarl.integrations.verl_plugin.oracle_loop import GROUP_COLUMN, Group
 from orarl.integrations.verl_plugin.overrides import overridden
 from orarl.integrations.verl_plugin.sampler_metrics import describe_sampler
-from orarl.integrations.verl_plugin.step import KL_FIELDS
-from orarl.integrations.verl_plugin.trainer_base import Metrics, OraRLStages, WorkerOptions
+from orarl.integrations.verl_plugin.trainer_base import KL_FIELDS, Metrics, OraRLStages, WorkerOptions
 from orarl.integrations.verl_plugin.watchdog import watching
 
 _POLL_SECONDS = 0.1  # for finished rollouts. verl's 2 s would idle every step for one on average.
@@ -92,15 +92,14 @@ class V1Trainer(OraRLStages, PPOTrainerSync):
             (number_of[uid], session, uid, key) for key in batch.keys for uid, session in [rows.split_key(key)]
         )
         self._rows = batch.select_keys([key for *_, key in places])
-        self._begin_step(
+        scored = Rows(
             list(self._prompts.values()),
             np.array([place[0] for place in places]),
             [session == self._oracle_sessions[uid] for _, session, uid, _ in places],
             np.array([row.sum().item() for row in rows.read(self._rows, "rm_scores")["rm_scores"]]),
             np.array([tag["seq_len"] for tag in self._rows.tags]),
-            np.array([tag["prompt_len"] for tag in self._rows.tags]),
-            metrics,
         )
+        self._begin_step(scored, np.array([tag["prompt_len"] for tag in self._rows.tags]), metrics)
         self._prompts.clear()
         self._oracle_sessions.clear()
         return rows.take(self._rows, self._step.passed_rollouts)
@@ -125,7 +124,7 @@ class V1Trainer(OraRLStages, PPOTrainerSync):
             super()._compute_ref_log_prob(passed, metrics)
         if self._step.awaits_kl:
             columns = rows.read(rows.take(self._rows, self._step.passed), *KL_FIELDS).to_padded_tensor()
-            self._step.plan_with_kl(columns, self.kl_ctrl_in_reward.value)
+            self._plan_with_kl(columns)
         return batch
 
     def _compute_advantage(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:

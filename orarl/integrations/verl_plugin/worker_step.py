@@ -9,8 +9,9 @@ from tensordict import TensorDict
 
 from orarl.config import PREFIX
 from orarl.integrations.passes.packing import TokenRow
+from orarl.integrations.step import RowNote
 from orarl.integrations.verl_plugin.drift import Drift, spread
-from orarl.integrations.verl_plugin.order import Order, RowNote
+from orarl.integrations.verl_plugin.order import Order
 from orarl.integrations.verl_plugin.own_log_probs import OwnLogProbs
 from orarl.integrations.verl_plugin.teacher import Scores, Teacher
 from orarl.integrations.verl_plugin.terms import OfflineTerms, RolloutTerms

@@ -1,4 +1,4 @@
-"""verl's own data sets: the answer format that each of its scorers accepts, and the range that it scores in."""
+"""The hosts' own reward functions: the answer format that each accepts, and the range that it scores in."""
 
 import re
 from dataclasses import dataclass, replace
@@ -49,6 +49,12 @@ _FORMATS = {
     "math_dapo": _DAPO,
     "math_dapo_reasoning": _DAPO,
     "hiyouga/geometry3k": replace(_BOXED, needs_think_tags=True),
+}
+# By the REWARD_NAME in EasyR1's examples.
+EASYR1_FORMATS = {
+    "math": replace(_BOXED, needs_think_tags=True),
+    "r1v": StockFormat("<answer>{answer}</answer>", "<answer>", needs_think_tags=True),
+    "dapo": _DAPO,
 }
 
 

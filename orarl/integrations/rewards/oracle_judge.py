@@ -9,26 +9,22 @@ from orarl.data.audit import Fault
 from orarl.errors import MissingExtra, OraRLError, excerpt
 from orarl.integrations.oracle_row import build_oracle
 from orarl.integrations.oracle_text import Sample, check_oracle_key, find_oracle_text
-from orarl.integrations.turns import find_turn_end, starts_in_think_block
-from orarl.integrations.verl_plugin.scorers import Reward
-from orarl.integrations.verl_plugin.writers import choose_writer, our_family
+from orarl.integrations.rewards.scorers import Reward
+from orarl.integrations.rewards.writers import choose_writer, our_family
+from orarl.integrations.turns import find_turn_end, read_generation_config, starts_in_think_block
 
 
 class Length:
     """A model's tokenizer, and the response limit of its run."""
 
     def __init__(self, model: str, max_tokens: int, template_options: Mapping[str, Any], runs_code: bool) -> None:
-        from transformers import AutoTokenizer, GenerationConfig
+        from transformers import AutoTokenizer
 
         try:
             self.tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=runs_code)
         except (OSError, ValueError) as error:
             raise OraRLError(f"Cannot load the tokenizer of {model}: {error}") from None
-        try:
-            generation = GenerationConfig.from_pretrained(model)
-        except OSError:  # not every model has one
-            generation = None
-        self.turn_end, self.max_tokens = find_turn_end(self.tokenizer, generation), max_tokens
+        self.turn_end, self.max_tokens = find_turn_end(self.tokenizer, read_generation_config(model)), max_tokens
         self.in_think_block = starts_in_think_block(self.tokenizer, template_options)
 
 

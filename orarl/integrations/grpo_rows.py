@@ -1,15 +1,18 @@
-"""A step's rows under `adv_estimator=grpo`: no oracle, none dropped, and verl's own advantages."""
+"""A step's rows under `adv_estimator=grpo`: no oracle, none dropped, and the host's own advantages."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from verl.trainer.ppo.core_algos import compute_grpo_outcome_advantage
+from torch import Tensor
 
 from orarl.algorithm.diagnostics import describe_groups
-from orarl.algorithm.groups import Flags, Floats, Groups
+from orarl.algorithm.groups import Flags, Floats, Groups, Ints
 from orarl.algorithm.plan import StepPlan, to_unit_range
 from orarl.config import OraRLConfig
+
+Estimator = Callable[[Tensor, Tensor, Ints], tuple[Tensor, Tensor]]  # (rewards, mask, groups) to (advantages, returns)
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +22,7 @@ class GrpoRows:
     groups: Groups
     scores: Floats
     ranges: Floats  # (rows, 2)
-    divides_by_spread: bool
+    estimate: Estimator
     config = OraRLConfig(prune=False)
 
     @property
@@ -28,9 +31,7 @@ class GrpoRows:
 
     def plan(self, penalties: Floats | float = 0.0) -> StepPlan:
         rewards = torch.tensor(self.groups.finite_column("rewards", self.scores - penalties)).float()[:, None]
-        advantages, _ = compute_grpo_outcome_advantage(
-            rewards, torch.ones_like(rewards), self.groups.of_row, norm_adv_by_std_in_grpo=self.divides_by_spread
-        )
+        advantages, _ = self.estimate(rewards, torch.ones_like(rewards), self.groups.of_row)
         values = advantages[:, 0].double().numpy()
         plan = StepPlan(np.arange(len(values)), values, values, {})
         return replace(plan, metrics=describe_groups(self.groups, to_unit_range(self.scores, *self.ranges.T), plan))

@@ -15,9 +15,10 @@ from typing import Any
 
 from orarl.data.prepared import is_prepared
 from orarl.data.samples import Sample
-from orarl.errors import MissingExtra, OraRLError, suggest
+from orarl.errors import OraRLError, suggest
+from orarl.integrations.hosts import require_verl
 from orarl.integrations.oracle_text import ground_truth
-from orarl.integrations.verl_plugin.stock_data import find_stock_format
+from orarl.integrations.rewards.stock_data import find_stock_format
 from orarl.tasks.registry import compute_score, find_family
 
 Scorer = Callable[..., Any]
@@ -53,7 +54,10 @@ class Reward:
 
 def load_scorer(path: str, name: str) -> Scorer:
     """`path` and `name` as in verl's `reward.custom_reward_function`."""
-    module = load_module(path)
+    return find_function(load_module(path), path, name)
+
+
+def find_function(module: Any, path: str, name: str) -> Scorer:
     if not callable(scorer := getattr(module, name, None)):
         functions = [key for key, value in vars(module).items() if inspect.isfunction(value)]
         raise OraRLError(f"{path} has no function {name}. Set --reward-name. {suggest(name, functions)}")
@@ -77,8 +81,7 @@ def load_module(path: str) -> Any:
 
 @functools.cache
 def _verl_scorer() -> Scorer:
-    if importlib.util.find_spec("verl") is None:
-        raise MissingExtra("verl", "Without --reward, scoring data that has none of orarl's tasks")
+    require_verl("Without --reward, scoring data that has none of orarl's tasks")
     from verl.utils.reward_score import default_compute_score
 
     return default_compute_score

@@ -2,17 +2,17 @@
 divide the kept rows."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from verl.utils.seqlen_balancing import calculate_workload, get_seqlen_balanced_partitions, log_seqlen_unbalance
+from verl.utils.seqlen_balancing import get_seqlen_balanced_partitions, log_seqlen_unbalance  # EasyR1 has both too
 
 from orarl.algorithm.groups import Flags, Ints
 
 _EVEN_COSTS_AT_MOST = 1.03
+_ATTENTION_DOUBLES_AT = 6 * 4096  # the tokens at which attention costs a 7B model as much as the rest, as verl assumes
 
 
 @dataclass(frozen=True)
@@ -21,15 +21,6 @@ class Split:
 
     ranks: int  # data-parallel ones
     micro_batch_group: int = 1  # a rank's micro-batches must number a multiple of this
-
-    @classmethod
-    def of_role(cls, role_config: Mapping[str, Any], ranks: int) -> "Split":
-        """Only Megatron's virtual pipeline runs micro-batches in groups, by default as large as the pipeline."""
-        megatron = role_config.get("megatron") or {}
-        if (megatron.get("virtual_pipeline_model_parallel_size") or 1) == 1:
-            return cls(ranks)
-        group = megatron["override_transformer_config"].get("microbatch_group_size_per_vp_stage")
-        return cls(ranks, group or megatron["pipeline_model_parallel_size"])
 
     def padded(self, rows: int) -> int:
         """`rows`, rounded up until the model can divide them."""
@@ -44,7 +35,7 @@ class Split:
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """One call to the workers. verl gives each rank an equal slice of `rows`, and cuts that into the updates."""
+    """One call to the workers. The host gives each rank an equal slice of `rows`, and cuts that into the updates."""
 
     rows: Ints
     is_padding: Flags  # true on a second copy of a row, whose tokens must be masked
@@ -119,4 +110,4 @@ def _deal_groups(update: Ints, lengths: Ints, ranks: int, shared: SharedRows, ba
 
 
 def _work(lengths: Ints) -> Ints:
-    return calculate_workload(torch.as_tensor(lengths).long()).numpy()
+    return lengths.astype(np.int64) * (lengths + _ATTENTION_DOUBLES_AT)

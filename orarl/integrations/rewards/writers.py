@@ -6,7 +6,8 @@ from typing import Any
 import orarl
 from orarl.data.prepared import is_prepared
 from orarl.integrations.oracle_text import Sample, Writer, ground_truth
-from orarl.integrations.verl_plugin.stock_data import find_stock_format
+from orarl.integrations.rewards.easyr1_scorer import EasyR1Scorer
+from orarl.integrations.rewards.stock_data import find_stock_format
 from orarl.tasks.registry import BUILT_IN, TASKS, compute_score, find_family, read_truth
 
 
@@ -14,8 +15,16 @@ def choose_writer(sample: Sample, scorer: Any, in_think_block: bool) -> Writer |
     if (family := our_family(sample, scorer)) is not None:
         task, name = TASKS[family], sample.get("data_source")
         return lambda row: task.oracle(read_truth(task, ground_truth(row), row.get("extra_info") or {}, name))
-    stock = find_stock_format(str(sample.get("data_source")))
+    stock = scorer.stock if isinstance(scorer, EasyR1Scorer) else find_stock_format(str(sample.get("data_source")))
     return None if stock is None else functools.partial(stock.write, in_think_block=in_think_block)
+
+
+def known_range(sample: Sample, scorer: Any) -> tuple[float, float] | None:
+    """Of a host's own reward function."""
+    if isinstance(scorer, EasyR1Scorer):
+        return scorer.stock.reward_range if scorer.stock else None
+    is_verls = getattr(scorer, "__module__", None) == "verl.utils.reward_score"
+    return stock.reward_range if is_verls and (stock := find_stock_format(str(sample.get("data_source")))) else None
 
 
 def our_family(sample: Sample, scorer: Any) -> str | None:
@@ -27,6 +36,8 @@ def our_family(sample: Sample, scorer: Any) -> str | None:
     family = find_family(name, sample.get("extra_info") or {})
     if family is None or is_prepared(sample) or scorer is compute_score:
         return family
+    if isinstance(scorer, EasyR1Scorer):
+        return family if scorer.is_ours else None
     if find_stock_format(name) is not None:
         return None
     is_registered = name in TASKS and (TASKS[name] is not BUILT_IN.get(name) or name == "temporal_grounding")

@@ -1,0 +1,62 @@
+"""Reads EasyR1's data sets as verl's, for `orarl data check`."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orarl.data.easyr1_layout import ANNOTATION, ANSWER, EASYR1, PROBLEM, as_sample, has_layout, why_unreadable
+from orarl.data.media import locate
+from orarl.data.prepare.conversion import Converter
+from orarl.data.samples import Keys
+from orarl.data.sources import Source
+from orarl.data.text import Row
+from orarl.errors import OraRLError, excerpt, suggest
+
+
+@dataclass(frozen=True)
+class EasyR1Rows:
+    keys: Keys  # the prompt's is `problem` in a row that lacks it, as in EasyR1's examples
+    answer_key: str | None
+    image_dir: Path | None
+    uses_tasks: bool  # as with worker.reward.reward_function=orarl
+    task: str | None
+
+    def open(self, path: Path) -> Callable[[Row], dict[str, Any]]:
+        """The reader of this file's rows. It raises for one that the run could not read."""
+        if self.uses_tasks and not has_layout(path):
+            source = Source(path, task=self.task, media_root=self.image_dir, missing_media="keep")
+            convert = Converter(source, EASYR1).convert
+            return lambda row: convert(row).row
+        return self._read
+
+    def _read(self, row: Row) -> dict[str, Any]:
+        if not isinstance(columns := row.value, dict):
+            raise OraRLError(f"it must hold an object with named fields, not {excerpt(columns)}")
+        prompt_key = self.keys.prompt if self.keys.prompt in columns else PROBLEM
+        answer_key = self.answer_key or (ANNOTATION if self.uses_tasks else ANSWER)
+        if answer_key not in columns:
+            raise OraRLError(f"it has no `{answer_key}` (--answer-key). {suggest(answer_key, columns)[:-1]}")
+        if not isinstance(text := columns.get(prompt_key), str):
+            raise OraRLError(f"its `{prompt_key}` is not text (--prompt-key)")
+        images, videos = (self._locate(columns.get(key) or [], key) for key in self.keys[1:])
+        paths = ([locate(item, False) for item in each if isinstance(item, str)] for each in (images, videos))
+        if reason := why_unreadable(*paths):
+            raise OraRLError(reason)
+        others = {name: value for name, value in columns.items() if name not in self.keys[1:]}
+        sample = as_sample(others, answer_key, row.line, self.task)
+        return sample | {"prompt": [{"role": "user", "content": text}], "images": images, "videos": videos}
+
+    def _locate(self, entries: Any, key: str) -> list[Any]:
+        if not isinstance(entries, list):
+            raise OraRLError(f"its `{key}` is not a list: {excerpt(entries)}")
+        located: list[Any] = []
+        for entry in entries:
+            if isinstance(entry, dict) and not entry.get("bytes"):  # `datasets` opens the path of a declared image
+                entry = entry.get("path")
+            if isinstance(entry, str):
+                located.append(entry if "://" in entry else os.path.join(self.image_dir or "", entry))
+            else:
+                located.append({"bytes": entry["bytes"] if isinstance(entry, dict) else entry})
+        return located

@@ -1,0 +1,24 @@
+"""`python -m orarl.easyr1` takes the arguments of EasyR1's `verl.trainer.main`. This file is also a reward function."""
+
+import sys
+
+from orarl.errors import MissingExtra, OraRLError
+from orarl.integrations.hosts import require_easyr1
+from orarl.integrations.rewards.easyr1_scorer import compute_score
+
+__all__ = ["compute_score"]
+REWARD_NAME, REWARD_TYPE = "orarl", "batch"  # EasyR1 reads these
+
+
+def _main() -> None:
+    try:
+        require_easyr1()
+        from orarl.integrations.easyr1.launcher import launch
+
+        launch()
+    except (OraRLError, MissingExtra) as error:
+        sys.exit(f"orarl: {getattr(error, 'cause', error)}")  # Ray wraps an error of the trainer's process
+
+
+if __name__ == "__main__":
+    _main()

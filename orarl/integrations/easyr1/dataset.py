@@ -1,0 +1,49 @@
+"""EasyR1's data set, with rows that can be found again, and with images and videos in one file."""
+
+import functools
+from typing import Any
+
+from verl.utils.dataset import RLHFDataset
+
+from orarl.data.easyr1_layout import as_sample
+from orarl.errors import OraRLError, suggest
+from orarl.integrations.oracle_text import Sample
+
+NUMBER = "orarl_number"  # a column of each batch
+
+
+class Dataset(RLHFDataset):
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return dict(super().__getitem__(index)) | {NUMBER: index}
+
+    @property
+    def mixes_media(self) -> bool:
+        return {self.image_key, self.video_key} <= set(self.dataset.column_names)
+
+    def read_sample(self, number: int, task: str | None) -> Sample:
+        """As verl would give it, without opening its media. `task` replaces the row's own."""
+        row = self._without_media[number]
+        if self.answer_key not in row:
+            raise OraRLError(f"data.answer_key={self.answer_key} is not a column. {suggest(self.answer_key, row)}")
+        markers = {self.image_key: "<image>", self.video_key: "<video>"}
+        media = {key: [marker] for key, marker in markers.items() if marker in row[self.prompt_key]}
+        messages = self._build_messages(row | {key: media[key] for key in media if key in self.dataset.column_names})
+        return as_sample(row, self.answer_key, number, task) | {"raw_prompt": messages}
+
+    def _build_messages(self, example: Any) -> Any:
+        """EasyR1 calls this first on each row, and then takes any row with a column of images for one of images."""
+        if self.prompt_key not in example:
+            raise OraRLError(f"data.prompt_key={self.prompt_key} is not a column. {suggest(self.prompt_key, example)}")
+        for key in (self.image_key, self.video_key):
+            if key in example and example[key] is None:  # the row lacks the field
+                example[key] = []
+        if self.image_key in example and self.video_key in example:
+            if example[self.image_key] and example[self.video_key]:
+                raise OraRLError(f"EasyR1 reads no row with both images and videos: {example[self.prompt_key]!r}.")
+            del example[self.image_key if example[self.video_key] else self.video_key]
+        return super()._build_messages(example)
+
+    @functools.cached_property
+    def _without_media(self) -> Any:
+        self._build_messages(self.dataset[0])  # raises for a wrong key
+        return self.dataset.remove_columns(list({self.image_key, self.video_key} & {*self.dataset.column_names}))

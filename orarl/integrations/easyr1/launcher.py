@@ -1,0 +1,66 @@
+"""Runs EasyR1's own `main`, with our config and trainer where the command asks for any of ours."""
+
+import logging
+import sys
+from importlib.metadata import version
+from typing import Any
+
+from omegaconf import OmegaConf, ValidationError
+from verl.trainer import main as stock
+
+from orarl.config import PREFIX
+from orarl.errors import OraRLError
+from orarl.integrations.easyr1 import patches
+from orarl.integrations.easyr1.config import ESTIMATOR, TASKS, Config
+from orarl.integrations.easyr1.dataset import Dataset
+from orarl.integrations.easyr1.trainer import Trainer
+from orarl.integrations.easyr1.worker import OraRLWorker
+
+
+def launch() -> None:
+    try:
+        OmegaConf.structured(stock.PPOConfig())
+    except ValidationError as error:
+        raise OraRLError(
+            f"omegaconf {version('omegaconf')} refuses EasyR1's own defaults ({error.full_key}), with or without "
+            "orarl. Run: pip install 'omegaconf<2.4'"
+        ) from None
+    if any(word.startswith("+orarl=") for word in sys.argv):
+        raise OraRLError(f"The presets of +orarl are verl's. Set their keys instead, as in {PREFIX}.oracle_boost=1.")
+    sys.argv = [word.lstrip("+") if word.lstrip("+").startswith(PREFIX) else word for word in sys.argv]  # as in Hydra
+    if not _asks_for_ours():
+        stock.main()
+        return
+    _show_our_log()
+    with patches.main_with(Config, Runner):
+        stock.main()
+
+
+class Runner:
+    def run(self, config: Config) -> None:
+        _show_our_log()
+        classes = {"RayPPOTrainer": Trainer, "FSDPWorker": OraRLWorker} if config.needs_our_trainer else {}
+        with patches.runner_with(Dataset, config.fit_to_data, **classes):
+            stock.Runner.__ray_actor_class__().run(config)
+
+
+def _asks_for_ours() -> bool:
+    given: Any = OmegaConf.from_cli()
+    if "config" in given:
+        try:
+            given = OmegaConf.merge(OmegaConf.load(given.config), given)
+        except OSError as error:
+            raise OraRLError(f"Cannot read config={given.config}: {error.strerror}.") from None
+    keys = "algorithm.adv_estimator", "worker.reward.reward_function", PREFIX
+    estimator, reward, section = (OmegaConf.select(given, key) for key in keys)
+    if section is not None and not OmegaConf.is_dict(section):
+        raise OraRLError(f"{PREFIX} is a section, so it cannot be {section!r}. Set its keys: {PREFIX}.KEY=VALUE.")
+    return str(estimator).lower() == ESTIMATOR or reward == TASKS or section is not None
+
+
+def _show_our_log() -> None:
+    """EasyR1 prints, and sets up no logging."""
+    logger = logging.getLogger("orarl")
+    logger.addHandler(logging.StreamHandler(sys.stdout))
+    logger.setLevel(logging.INFO)
+    logger.propagate = False

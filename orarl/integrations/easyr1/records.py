@@ -1,0 +1,43 @@
+"""Gives a run on our tasks prepared data. It prepares files of records, such as the published fork's, itself."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from orarl.data.easyr1_layout import ANNOTATION, EASYR1, PROBLEM, has_layout
+from orarl.data.prepare.outputs import Outputs
+from orarl.data.prepare.run import prepare
+from orarl.data.prepare.summary import describe_manifest
+from orarl.data.sources import Mixture, NeedsSetting, Source
+from orarl.errors import OraRLError
+
+logger = logging.getLogger(__name__)
+
+_PREPARE = f"`orarl data prepare --trainer {EASYR1}`"
+
+
+def use_prepared_data(data: Any, task: str | None, run_folder: str) -> None:
+    """Changes `data`, EasyR1's section of that name."""
+    for key in ("train_files", "val_files"):
+        if not (path := Path(getattr(data, key).removesuffix("@train")).expanduser().absolute()).is_file():
+            raise OraRLError(f"For orarl's tasks, data.{key} must be a file of records or from {_PREPARE}, not {path}.")
+        if not has_layout(path):
+            path = _prepare(path, data, task, Path(run_folder, "orarl_data", f"{key.partition('_')[0]}.parquet"))
+        setattr(data, key, str(path))
+    if data.format_prompt is not None:
+        logger.info("orarl: using data.format_prompt=null, because each task has its own instruction.")
+    data.prompt_key, data.answer_key, data.image_key, data.video_key = PROBLEM, ANNOTATION, "images", "videos"
+    data.format_prompt = None
+
+
+def _prepare(path: Path, data: Any, task: str | None, out: Path) -> Path:
+    source, outputs = Source(path, task=task, media_root=data.image_dir and Path(data.image_dir)), Outputs.beside(out)
+    try:
+        manifest = prepare(Mixture((source,), trainer=EASYR1), outputs)
+    except NeedsSetting as error:
+        raise OraRLError(
+            f"{error} Those are flags of {_PREPARE}, whose output can train. Here, --media-root is data.image_dir, and "
+            "--task is worker.reward.reward_function_kwargs.task."
+        ) from None
+    logger.info("orarl: prepared %s.\n%s", path, "\n".join(describe_manifest(manifest, outputs)))
+    return out

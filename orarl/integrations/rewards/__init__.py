@@ -1,0 +1,1 @@
+"""The hosts' reward functions: calling them, and writing the oracles that each expects."""

@@ -1,0 +1,40 @@
+# Qwen3-4B on MATH under EasyR1, for one node of 8 GPUs. It has never run on a GPU. In EasyR1's checkout:
+#
+#   python -m orarl.easyr1 config=ORARL/recipes/easyr1/math.yaml [KEY=VALUE ...]
+#
+# These rows hold only final answers, and a bare answer as oracle teaches the model to skip its reasoning. A column
+# `solution` of worked solutions is used if the data has one.
+data:
+  train_files: hiyouga/math12k@train
+  val_files: hiyouga/math12k@test
+  prompt_key: problem
+  format_prompt: examples/format_prompt/math.jinja
+  max_prompt_length: 2048
+  max_response_length: 4096
+  rollout_batch_size: 64
+
+algorithm:
+  adv_estimator: orarl
+  disable_kl: true
+
+worker:
+  actor:
+    global_batch_size: ${data.rollout_batch_size}  # one update for each batch, so no old log-prob pass
+    clip_ratio_high: 0.2
+    model:
+      model_path: Qwen/Qwen3-4B
+    optim:
+      lr: 2.0e-6
+      weight_decay: 0.0
+  rollout:
+    n: 8
+    val_override_config: {n: 1, temperature: 0.0}
+  reward:
+    reward_function: examples/reward_function/math.py:compute_score
+
+trainer:
+  experiment_name: math_orarl
+  logger: [console, file]
+  total_epochs: 1
+  val_freq: 20
+  save_freq: 20

@@ -1,0 +1,20 @@
+import importlib.util
+from pathlib import Path
+
+import pytest
+
+from orarl.integrations.hosts import has_easyr1
+
+
+@pytest.fixture(scope="session", autouse=True)
+def needs_easyr1():
+    if not has_easyr1():
+        pytest.skip("EasyR1 is not installed. It needs an environment of its own: see docs/easyr1.md")
+
+
+@pytest.fixture(scope="session")
+def examples():
+    folder = Path(importlib.util.find_spec("verl").origin).parents[1] / "examples"
+    if not (folder / "config.yaml").exists():
+        pytest.skip("EasyR1 is installed without its examples: install its checkout with pip install -e")
+    return folder

@@ -1,0 +1,33 @@
+"""One step's rollouts, written down, which both verl and EasyR1 are made to sample. A response's score is its digit."""
+
+from orarl import OraRLConfig, plan_step
+
+N = 6
+# Each prompt's oracle, and its responses.
+GROUPS = {
+    "Graded.": ("9 best", ["1 a", "7 bb", "3 ccc", "2 d", "5 eeee", "0 f"]),
+    "All fail.": ("9 right", ["0 a", "0 bb", "0 c", "0 ddd", "0 e", "0 ff"]),
+    "The oracle is beaten.": ("6 fair", ["8 aa", "2 b", "9 c", "4 ddd", "4 e", "1 f"]),
+    "The oracle is rejected.": ("0 wrong", ["3 a", "6 b", "1 ccccc", "8 d", "2 ee", "2 f"]),
+    "The reward function raises.": ("raise", ["9 a", "9 bb", "5 c", "9 d", "9 e", "7 fff"]),
+    "The oracle is too long.": ("9" + " long" * 20, ["4 a", "0 b", "0 cc", "6 d", "0 e", "3 f"]),
+}
+USABLE = list(GROUPS)[:3]
+FAULTS = {"orarl/oracles_rejected": 2, "orarl/oracles_too_long": 1, "orarl/oracles_beaten": 1}
+
+
+def grade(response):
+    return int(response[0]) / 9
+
+
+def rows():
+    """Each as (prompt, response)."""
+    return [(p, text) for p, (oracle, texts) in GROUPS.items() for text in [*texts, *[oracle] * (p in USABLE)]]
+
+
+def planned_advantages(penalties=None, **settings):
+    """Of the rows that should train."""
+    scores, is_oracle = [grade(text) for _, text in rows()], [text == GROUPS[prompt][0] for prompt, text in rows()]
+    rewards = [score - (penalties[row] if penalties else 0) for row, score in zip(rows(), scores, strict=True)]
+    plan = plan_step(rewards, [prompt for prompt, _ in rows()], is_oracle, OraRLConfig(**settings), scores=scores)
+    return {rows()[row]: advantage for row, advantage in zip(plan.keep, plan.advantages, strict=True)}
