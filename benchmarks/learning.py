@@ -50,10 +50,12 @@ TOY_RECIPE = (
     "trainer.logger=[file]",
 )
 # GRPO gets the best of three learning rates, and the methods that use the annotations share one.
-TOY_COMPARISONS = (
-    ("--methods", "grpo", "--lrs", "2e-5,1e-4,5e-4"),
-    ("--methods", "naive,sft,orarl,unpruned,boosted", "--lrs", "5e-4"),
-)
+_GRPO, _RATE = ("--methods", "grpo", "--lrs", "2e-5,1e-4,5e-4"), ("--lrs", "5e-4")
+COMPARISONS = {
+    "span": [_GRPO, ("--methods", "sft,orarl,boosted", *_RATE)],
+    "sorting": [_GRPO, ("--methods", "naive,sft,orarl,unpruned,boosted", *_RATE)],
+    "demo": [("--methods", "grpo,orarl")],
+}
 
 
 def write_toy(task: str, folder: Path) -> None:
@@ -104,7 +106,7 @@ def compare(task: str, arguments: list[str]) -> None:
     recipe = [*(TOY_RECIPE if task in TASKS else RECIPE), *(f"{name}={quote(path)}" for name, path in paths.items())]
     command = [str(Path(sys.executable).with_name("orarl")), "compare", "--out", str(OUT / task), *recipe]
     with local_ray_environment() as environment:
-        for options in TOY_COMPARISONS if task in TASKS else [()]:
+        for options in COMPARISONS[task]:
             subprocess.run([*command, *options, *arguments], env=environment, check=True)
     write_report(runs := find_runs([OUT / task]), OUT / task / "report.html")
     show([describe_cpu(), *table(RESULT_COLUMNS, describe_results(group_runs(runs)))])
@@ -127,7 +129,7 @@ if __name__ == "__main__":
     match sys.argv[1:]:
         case ["plot"]:
             plot()
-        case [task, *rest] if task in (*TASKS, "demo"):
+        case [task, *rest] if task in COMPARISONS:
             compare(task, rest)
         case _:
             sys.exit(__doc__)
