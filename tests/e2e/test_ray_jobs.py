@@ -39,6 +39,7 @@ def prepare(folder):
         *(f"{key}='{folder / name}'" for key, name in paths.items()),
         "algorithm.adv_estimator=orarl",
         f'++algorithm.orarl.oracle.template="{TEMPLATE}"',
+        "++algorithm.orarl.speed.skip_old_pass=false",  # its log-probs show the weights of both nodes
         CUSTOM_REWARD,
         "data.train_batch_size=3",
         "actor_rollout_ref.rollout.n=4",

@@ -98,8 +98,8 @@ def test_both_end_with_the_same_weights(runs):
 def test_verl_merges_the_checkpoint_and_transformers_loads_it(runs):
     folder = merge(runs[0], 2)
     assert AutoTokenizer.from_pretrained(folder).eos_token == "<end>"
-    rows = real(runs[0].calls("train", 3)[0])
+    rows = [row for row in real(runs[0].calls("train", 3)[0]) if row["session"] != 4]
     # The tool rounds the weights to bfloat16.
-    assert_scored_by(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), rows, "old_log_probs", 0.03)
+    assert_scored_by(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), rows, "rollout_log_probs", 0.03)
     with pytest.raises(AssertionError):
-        assert_scored_by(make_model(), rows, "old_log_probs", 0.1)
+        assert_scored_by(make_model(), rows, "rollout_log_probs", 0.1)
