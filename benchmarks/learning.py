@@ -44,16 +44,20 @@ TOY_RECIPE = (
     "actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=256",
     "actor_rollout_ref.actor.ppo_mini_batch_size=8",
     "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=256",
-    "trainer.total_training_steps=48",
-    "trainer.test_freq=24",
     "trainer.use_v1=false",  # fewer processes to start
     "trainer.logger=[file]",
 )
-# GRPO gets the best of three learning rates, and the methods that use the annotations share one.
+# GRPO and OraRL get the best of several learning rates. The methods that train hard on the annotations share one.
 _GRPO, _RATE = ("--methods", "grpo", "--lrs", "2e-5,1e-4,5e-4"), ("--lrs", "5e-4")
+_SHORT = ("trainer.total_training_steps=48", "trainer.test_freq=16")
+_LONG = ("trainer.total_training_steps=120", "trainer.test_freq=40")
 COMPARISONS = {
-    "span": [_GRPO, ("--methods", "sft,orarl,boosted", *_RATE)],
-    "sorting": [_GRPO, ("--methods", "naive,sft,orarl,unpruned,boosted", *_RATE)],
+    "span": [("--methods", "sft,orarl,boosted", *_RATE, *_SHORT), (*_GRPO, *_SHORT)],
+    "sorting": [
+        ("--methods", "boosted,sft", *_RATE, *_LONG),
+        (*_GRPO, *_LONG),
+        ("--methods", "orarl", "--lrs", "2e-5,1e-4", *_LONG),
+    ],
     "demo": [("--methods", "grpo,orarl")],
 }
 
