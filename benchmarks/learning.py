@@ -48,14 +48,14 @@ TOY_RECIPE = (
     "trainer.logger=[file]",
 )
 # GRPO and OraRL get the best of several learning rates. The methods that train hard on the annotations share one.
-_GRPO, _RATE = ("--methods", "grpo", "--lrs", "2e-5,1e-4,5e-4"), ("--lrs", "5e-4")
+_SWEEP, _RATE = ("--lrs", "2e-5,1e-4,5e-4"), ("--lrs", "5e-4")
 _SHORT = ("trainer.total_training_steps=48", "trainer.test_freq=16")
 _LONG = ("trainer.total_training_steps=120", "trainer.test_freq=40")
 COMPARISONS = {
-    "span": [("--methods", "sft,orarl,boosted", *_RATE, *_SHORT), (*_GRPO, *_SHORT)],
+    "span": [("--methods", "boosted,sft", *_RATE, *_SHORT), ("--methods", "grpo,orarl", *_SWEEP, *_SHORT)],
     "sorting": [
         ("--methods", "boosted,sft", *_RATE, *_LONG),
-        (*_GRPO, *_LONG),
+        ("--methods", "grpo", *_SWEEP, *_LONG),
         ("--methods", "orarl", "--lrs", "2e-5,1e-4", *_LONG),
     ],
     "demo": [("--methods", "grpo,orarl")],
