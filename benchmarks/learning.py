@@ -51,7 +51,7 @@ TOY_RECIPE = (
 _SWEEP, _RATE = ("--lrs", "2e-5,1e-4,5e-4"), ("--lrs", "5e-4")
 _SHORT = ("trainer.total_training_steps=48", "trainer.test_freq=16")
 _LONG = ("trainer.total_training_steps=120", "trainer.test_freq=40")
-COMPARISONS = {
+COMPARISONS: dict[str, list[tuple[str, ...]]] = {
     "span": [("--methods", "boosted,sft", *_RATE, *_SHORT), ("--methods", "grpo,orarl", *_SWEEP, *_SHORT)],
     "sorting": [
         ("--methods", "boosted,sft", *_RATE, *_LONG),
