@@ -78,7 +78,10 @@ def test_eval_reads_the_checkpoint_as_verl_left_it(folder, tmp_path, capsys):
 def test_the_merged_weights_are_the_trained_ones(folder, tmp_path):
     actor = find_actor(str(folder / "out/orarl/seed-5/checkpoints/global_step_2"))
     merged = type(make_model()).from_pretrained(merge(actor, tmp_path, False), dtype=torch.float32)
-    assert (merged.model.norm.weight - make_model().model.norm.weight).abs().max() > 0.005
+    shard = torch.load(actor / "model_world_size_1_rank_0.pt", weights_only=False)
+    trained = {name: weight.to_local().bfloat16().float() for name, weight in shard.items()}
+    torch.testing.assert_close(merged.state_dict(), trained, rtol=0, atol=0)
+    assert not torch.equal(merged.lm_head.weight, make_model().lm_head.weight.bfloat16().float())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs another loopback address")
