@@ -1,6 +1,7 @@
 """Loaded as `model.external_lib`. The process that PROBE_CRASH names is killed in the middle of step 3."""
 
 import functools
+import inspect
 import os
 import signal
 
@@ -24,7 +25,7 @@ def crash_in(owner, method, is_due, kill):
 
     @functools.wraps(original)
     def crashing(self, *args, **kwargs):
-        if is_due(self, kwargs):
+        if is_due(self, dict(zip(inspect.signature(original).parameters, (self, *args), strict=False)) | kwargs):
             kill()
         return original(self, *args, **kwargs)
 
