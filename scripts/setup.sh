@@ -32,26 +32,27 @@ trap '[ $? -eq 0 ] || { tail -n 20 "$log"; echo "The installation failed; its lo
 install() { .venv/bin/python -m pip install --no-deps --disable-pip-version-check "$@" >>"$log" 2>&1; }
 
 pinned() { grep -o "^$1==[0-9.]*" requirements.lock; }
-from_pytorch() {
-  install uv
-  .venv/bin/uv pip install --python .venv/bin/python --no-deps --compile-bytecode --torch-backend cpu "$1" >>"$log" 2>&1
+# From the user's own index if that has them, and else from PyTorch's, which uv knows.
+install_cpu_builds() {
+  install "$@" || {
+    install uv &&
+      .venv/bin/uv pip install --python .venv/bin/python --no-deps --compile-bytecode --torch-backend cpu "$@" >>"$log" 2>&1
+  }
 }
 
 left_out='#'
-if [ "$scope" = text ]; then left_out+='|torchvision==|pycocotools==|math-verify==|latex2sympy2'; fi
+builds=("$(pinned torch)+cpu")
+if [ "$scope" = text ]; then
+  left_out+='|torchvision==|pycocotools==|math-verify==|latex2sympy2'
+else
+  builds+=("$(pinned torchvision)+cpu")
+fi
 if [ "$device" = cpu ] && [ "$(uname -s)" = Linux ]; then
-  # The usual Linux build of torch brings gigabytes of CUDA. Take the CPU build from the user's own index if that
-  # has it, and else from PyTorch's, which uv knows.
-  left_out+='|torch==|torchvision==|triton==|nvidia-|cuda-'
-  if ! install "$(pinned torch)+cpu"; then
-    from_pytorch "$(pinned torch)+cpu"
-    [ "$scope" = text ] || from_pytorch "$(pinned torchvision)+cpu"
-  elif [ "$scope" = all ] && ! install "$(pinned torchvision)+cpu"; then
-    # The usual torchvision's compiled operators do not load beside this torch. Processors need none of them, and only
-    # this file, which describes them to torch.compile, stops the import.
-    install "$(pinned torchvision)"
-    : >"$(echo .venv/lib/python*/site-packages)/torchvision/_meta_registrations.py"
-    echo "Your index has no CPU build of torchvision, so .venv has the usual one without its compiled operators." >&2
+  # The usual Linux build of torch runs on a CPU too, but it brings gigabytes of CUDA.
+  if install_cpu_builds "${builds[@]}"; then
+    left_out+='|torch==|torchvision==|nvidia-|cuda-'
+  else
+    echo "No index in reach has ${builds[*]}, so .venv gets the CUDA build: a download of about 3 GB." >&2
   fi
 fi
 grep -Ev "^($left_out)" requirements.lock >.venv/requirements.txt
