@@ -1,46 +1,19 @@
-"""What `+orarl=cpu` does at launch, beyond the defaults in its YAML file."""
+"""What `+orarl=cpu` and `+orarl=rehearsal` do at launch, beyond the defaults in their YAML files."""
 
 import logging
 import os
 from typing import Any
 
-import psutil
 import ray
 from omegaconf import DictConfig, OmegaConf
-from verl.trainer.ppo.utils import need_reference_policy
 
 from orarl.errors import OraRLError
-from orarl.integrations.verl_cpu import PLATFORM, ROLLOUT, patches
+from orarl.integrations.verl_cpu import PLATFORM, REHEARSAL, hardware, patches
 
 logger = logging.getLogger(__name__)
 
 _RAY_INIT = "ray_kwargs.ray_init"
 _ENVIRONMENT = f"{_RAY_INIT}.runtime_env.env_vars"
-
-_MODEL = {
-    "override_config.attn_implementation": "sdpa",
-    "use_remove_padding": False,
-    "use_fused_kernels": False,
-    "use_liger": False,
-    "enable_activation_offload": False,
-}
-_ENGINE = {
-    "param_offload": False,
-    "optimizer_offload": False,
-    "use_torch_compile": False,
-    "ulysses_sequence_parallel_size": 1,
-    "model_dtype": "fp32",
-    "mixed_precision.param_dtype": "fp32",
-}
-_ROLE = {"strategy": "fsdp2", "ulysses_sequence_parallel_size": 1}
-_ROLLOUT = {
-    "name": ROLLOUT,
-    "dtype": "float32",
-    "tensor_model_parallel_size": 1,
-    "data_parallel_size": 1,
-    "pipeline_model_parallel_size": 1,
-    "expert_parallel_size": 1,
-}
 _NEEDS_A_GPU = {
     "trainer.v1.trainer_mode": "sync",
     "reward.reward_model.enable": False,
@@ -62,53 +35,59 @@ def activate(config: DictConfig) -> None:
         changes = " ".join(replaced) or "no setting replaced"
         logger.info("orarl: running %d rank(s) on the CPU, with %s.", ranks * config.trainer.nnodes, changes)
     if is_launcher:
+        if _is_rehearsal(config):
+            _describe_rehearsal(config)
         _size_ray(config, ranks)
     patches.install_in_launcher()
 
 
 def replace_hardware(config: DictConfig) -> list[str]:
     """Returns what it replaced."""
+    name = "+orarl=rehearsal" if _is_rehearsal(config) else "+orarl=cpu"
     for key, value in _NEEDS_A_GPU.items():
         if OmegaConf.select(config, key) != value:
-            raise OraRLError(f"+orarl=cpu cannot run {key}={OmegaConf.select(config, key)}. Set it to {value}.")
+            raise OraRLError(f"{name} cannot run {key}={OmegaConf.select(config, key)}. Set it to {value}.")
     if OmegaConf.select(config, "actor_rollout_ref.actor.fsdp_config") is None:
-        raise OraRLError("+orarl=cpu trains with verl's FSDP2 engine. Remove model_engine and its overrides.")
+        raise OraRLError(f"{name} trains with verl's FSDP engines. Remove model_engine and its overrides.")
 
+    if _is_rehearsal(config):
+        values = hardware.rehearsal_values(config, _starts_ray(config) and not ray.is_initialized())
+    else:
+        values = hardware.quick_values(config)
     replaced = []
-    for key, value in _hardware_settings(config).items():
+    for key, value in values.items():
         if OmegaConf.select(config, key) != value:
             OmegaConf.update(config, key, value, force_add=True)
             replaced.append(f"{key.removeprefix('actor_rollout_ref.')}={value}")
     return replaced
 
 
-def _hardware_settings(config: DictConfig) -> dict[str, Any]:
-    """Settings that describe a GPU and not the recipe. They override the command line, so that it need not change."""
-    sections = {
-        "actor_rollout_ref.model": _MODEL,
-        "actor_rollout_ref.actor": _ROLE,
-        "actor_rollout_ref.actor.fsdp_config": _ENGINE,
-        "actor_rollout_ref.rollout": _ROLLOUT,
-    }
-    if need_reference_policy(config):
-        sections |= {"actor_rollout_ref.ref": _ROLE, "actor_rollout_ref.ref.fsdp_config": _ENGINE}
-    if config.critic.enable or config.algorithm.adv_estimator == "gae":
-        sections |= {"critic.model": _MODEL, "critic": _ROLE, "critic.fsdp": _ENGINE}
-    if config.actor_rollout_ref.model.lora_rank > 0:  # the rollout takes whole weights, not adapters
-        sections["actor_rollout_ref.model.lora"] = {"merge": True}
-    return {f"{section}.{key}": value for section, values in sections.items() for key, value in values.items()}
+def _is_rehearsal(config: DictConfig) -> bool:
+    return bool(OmegaConf.select(config, f"{_ENVIRONMENT}.{REHEARSAL}"))
+
+
+def _starts_ray(config: DictConfig) -> bool:
+    return (OmegaConf.select(config, f"{_RAY_INIT}.address") or os.environ.get("RAY_ADDRESS")) in (None, "local")
+
+
+def _describe_rehearsal(config: DictConfig) -> None:
+    actor, model = config.actor_rollout_ref.actor, config.actor_rollout_ref.model
+    precision = OmegaConf.select(actor.fsdp_config, "mixed_precision.param_dtype", default="bf16")
+    kept = f"{actor.strategy} in {precision}, with {'packed' if model.use_remove_padding else 'padded'} rows"
+    logger.info("orarl: this rehearsal keeps %s.", "; ".join([kept, *hardware.describe_stand_ins(config)]))
+    if config.trainer.save_freq > 0 and config.trainer.resume_mode == "auto":
+        logger.warning(
+            "orarl: this rehearsal saves checkpoints in %s, and the same command on GPUs would resume from them. "
+            "Give one of the two another trainer.default_local_dir.",
+            config.trainer.default_local_dir,
+        )
 
 
 def _size_ray(config: DictConfig, ranks: int) -> None:
     """Share the cores among the ranks, and give a Ray that this run starts the slots that verl will ask for."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    cores = min(cores, psutil.cpu_count(logical=False) or cores)
-    # Left alone, Ray gives each worker one thread.
-    defaults: dict[str, Any] = {
-        f"{_ENVIRONMENT}.OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(cores // ranks, 1)))
-    }
-    address = OmegaConf.select(config, f"{_RAY_INIT}.address") or os.environ.get("RAY_ADDRESS")
-    if address in (None, "local"):
+    threads = os.environ.get("OMP_NUM_THREADS", str(max(hardware.count_cores() // ranks, 1)))
+    defaults: dict[str, Any] = {f"{_ENVIRONMENT}.OMP_NUM_THREADS": threads}  # left alone, Ray gives each worker one
+    if _starts_ray(config):
         if config.trainer.nnodes != 1:
             raise OraRLError(
                 f"+orarl=cpu starts Ray on one machine, not {config.trainer.nnodes}. "

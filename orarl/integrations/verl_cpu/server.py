@@ -30,6 +30,7 @@ class RolloutServer:
             model_config.local_path,
             config=model_config.hf_config,
             dtype=torch.float32,
+            attn_implementation=None,  # transformers' default for the model, whichever the trainer has
             trust_remote_code=model_config.trust_remote_code,
         )
         self._weights = self._model.eval().state_dict()
@@ -59,7 +60,7 @@ class RolloutServer:
         self, request_id: str, prompt_ids: list[int], sampling_params: dict[str, Any], **media: Any
     ) -> TokenOutput:
         if media.get("audio_data"):
-            raise OraRLError("The CPU rollout reads no audio. Train on it without +orarl=cpu.")
+            raise OraRLError("The CPU rollout reads no audio. Train on it with a GPU.")
         seen = self._media.read(prompt_ids, *map(media.get, ("image_data", "video_data", "mm_processor_kwargs")))
         options = dict(sampling_params)
         wants_log_probs = options.pop("logprobs", False)

@@ -26,7 +26,7 @@ class MediaReader:
         if not (images or videos):
             return None
         if not hasattr(self._processor, "get_rope_index"):
-            raise OraRLError("The CPU rollout reads images and videos only for models like Qwen-VL. Remove +orarl=cpu.")
+            raise OraRLError("The CPU rollout reads images and videos only for models like Qwen-VL. Use a GPU.")
         content = hashlib.blake2b(np.array(prompt).tobytes(), digest_size=8)
         for item in (*(images or ()), *(video[0] if isinstance(video, tuple) else video for video in videos or ())):
             content.update(np.ascontiguousarray(item).data)

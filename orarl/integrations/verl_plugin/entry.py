@@ -7,7 +7,7 @@ from orarl.integrations.verl_plugin import patches
 
 patches.install()
 
-if os.environ.get("VERL_PLATFORM") == PLATFORM:  # a Ray worker of a run with +orarl=cpu
+if os.environ.get("VERL_PLATFORM") == PLATFORM:  # a Ray worker of a run on the CPU back end
     from orarl.integrations.verl_cpu import patches as cpu_patches
 
     cpu_patches.install()
