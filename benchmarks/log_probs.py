@@ -8,12 +8,14 @@ from collections.abc import Callable
 from statistics import median
 
 import torch
-from measuring import DEVICE, describe_device, peak_bytes, spread, time_in_turns
+from measuring import DEVICE, card_gib, describe_device, make_parser, peak_bytes, save_speed_ups, spread, time_in_turns
 from torch import Tensor
 
 from orarl import response_token_logps
 
-SHAPE = (8, 2048, 151936) if DEVICE == "cuda" else (4, 256, 151936)
+# The plain formula needs about 8 GiB for each row on a GPU.
+SHAPE = (min(max(int(card_gib() // 9), 1), 8), 2048, 151936) if DEVICE == "cuda" else (4, 256, 151936)
+TINY_SHAPE = (2, 64, 3000)
 
 
 def plain(logits: Tensor, tokens: Tensor, start: int) -> Tensor:
@@ -21,9 +23,11 @@ def plain(logits: Tensor, tokens: Tensor, start: int) -> Tensor:
 
 
 def main() -> None:
-    logits = torch.empty(SHAPE, dtype=torch.bfloat16, device=DEVICE).normal_(0, 3).requires_grad_()
-    tokens = torch.randint(SHAPE[2], SHAPE[:2], device=DEVICE)
-    upstream = torch.randn(SHAPE[:2], device=DEVICE)
+    options = make_parser(__doc__).parse_args()
+    shape = TINY_SHAPE if options.tiny else SHAPE
+    logits = torch.empty(shape, dtype=torch.bfloat16, device=DEVICE).normal_(0, 3).requires_grad_()
+    tokens = torch.randint(shape[2], shape[:2], device=DEVICE)
+    upstream = torch.randn(shape[:2], device=DEVICE)
 
     def both_ways(function: Callable[..., Tensor]) -> None:
         torch.autograd.grad(function(logits, tokens, 1), logits, upstream)
@@ -34,7 +38,7 @@ def main() -> None:
     seconds = time_in_turns(ways | {"copy": copy}, repeats=20 if DEVICE == "cuda" else 5)
     exact = logits.detach()[0, :64].double().log_softmax(-1).gather(-1, tokens[0, :64, None])[:, 0]
 
-    print(f"{describe_device()}; bfloat16 logits of {list(SHAPE)}")
+    print(f"{describe_device()}; bfloat16 logits of {list(shape)}")
     for name, function in functions.items():
         with torch.no_grad():
             forward = functools.partial(function, logits, tokens, 1)
@@ -45,6 +49,7 @@ def main() -> None:
         )
     slow, ours, floor = median(seconds["plain"]), median(seconds["ours"]), 1.5 * median(seconds["copy"])
     print(f"{slow / ours:.1f} times as fast, and {ours / floor:.2f} times the floor of two reads and a write.")
+    save_speed_ups(options.save, {"Log-probs": slow / ours}, f"logits of {list(shape)}")
 
 
 if __name__ == "__main__":

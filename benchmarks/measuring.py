@@ -1,8 +1,11 @@
 """Timing, peak memory, and their spread. It imports only torch."""
 
+import argparse
 import itertools
+import json
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -14,6 +17,24 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 def describe_device() -> str:
     return f"{torch.cuda.get_device_name() if DEVICE == 'cuda' else describe_cpu()}, torch {torch.__version__}"
+
+
+def card_gib() -> float:
+    """The GPU's memory, or 0 on a CPU."""
+    return torch.cuda.get_device_properties(0).total_memory / 2**30 if DEVICE == "cuda" else 0
+
+
+def make_parser(description: str | None) -> argparse.ArgumentParser:
+    """With the options that scripts/test_gpu.sh gives every benchmark."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--tiny", action="store_true", help="take sizes that only show that it runs")
+    parser.add_argument("--save", type=Path, metavar="FILE", help="write the speed-ups there too, as JSON")
+    return parser
+
+
+def save_speed_ups(path: Path | None, speed_ups: Mapping[str, float], size: str) -> None:
+    if path is not None:
+        path.write_text(json.dumps({name: {"speed_up": value, "size": size} for name, value in speed_ups.items()}))
 
 
 def time_in_turns(ways: Mapping[str, Callable[[], Any]], repeats: int) -> dict[str, list[float]]:

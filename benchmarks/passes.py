@@ -3,10 +3,10 @@
     PYTHONPATH=. python benchmarks/passes.py
 
 It needs only torch and transformers. A GPU gets a model of Qwen3-4B's shape, in bfloat16 and with gradient
-checkpointing. A CPU gets a small one, in float32 and without. Every method has the same limit on a micro-batch.
+checkpointing, or of Qwen3-0.6B's if it has less than 39 GiB. A CPU gets a small one, in float32 and without. Every
+method has the same limit on a micro-batch.
 """
 
-import argparse
 import copy
 import functools
 from collections.abc import Sequence
@@ -14,13 +14,13 @@ from statistics import median
 from typing import Any
 
 import torch
-from measuring import DEVICE, describe_device, peak_bytes, spread, time_in_turns
+from measuring import DEVICE, card_gib, describe_device, make_parser, peak_bytes, save_speed_ups, spread, time_in_turns
 from small_model import SIZES
 from torch import Tensor
 from transformers import AutoModelForCausalLM, Qwen3Config
 
-from orarl.integrations.passes.architectures import logits_per_activation
 from orarl.integrations.passes.attention import BranchingAttention
+from orarl.integrations.passes.footprint import estimate_footprint
 from orarl.integrations.passes.micro_batches import MicroBatcher, tokens_of_micro_batch
 from orarl.integrations.passes.packing import TokenRow, pack
 from orarl.integrations.passes.response_head import ResponseHead
@@ -28,7 +28,11 @@ from orarl.losses.softmax import token_log_probs
 
 QWEN3_4B = {"vocab_size": 151936, "hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}
 QWEN3_4B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+QWEN3_06B = QWEN3_4B | {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28}
+QWEN3_06B |= {"num_attention_heads": 16}
+CASES = "long prompts", "long answers"
 SHAPES = [(4096, 32), (256, 2048)] if DEVICE == "cuda" else [(1024, 16), (32, 256)]
+TINY_SHAPES = [(32, 2), (2, 16)]
 GROUPS = 3
 
 
@@ -39,7 +43,8 @@ def plain_passes(model: Any, scored: Sequence[TokenRow], trained: Sequence[Token
             tokens = torch.stack([row.tokens for row in rows[start : start + size]])
             with torch.set_grad_enabled(trains):
                 logits = model(tokens, use_cache=False).logits
-                log_probs, _ = token_log_probs(logits, tokens.roll(-1, 1))  # as cheap as flash-attn's, which verl takes
+                # This is as cheap as flash-attn's kernel, which verl takes.
+                log_probs, _ = token_log_probs(logits, tokens.roll(-1, 1), overwrites=True)
                 if trains:
                     log_probs[:, len(rows[0].prompt) - 1 : -1].mean().backward()
                 del logits, log_probs
@@ -50,8 +55,9 @@ class FastPasses:
         self._model, self._attention, self._head = model, BranchingAttention(model), ResponseHead(model)
 
     def __call__(self, rows: Sequence[TokenRow], size: int) -> None:
-        spare = logits_per_activation(self._model.config, self._model.is_gradient_checkpointing)
-        for numbers in MicroBatcher(rows, tokens_of_micro_batch(rows, size), spare).batches:
+        is_checkpointed = self._model.is_gradient_checkpointing
+        footprint = estimate_footprint(self._model.config, trains=True, is_checkpointed=is_checkpointed)
+        for numbers in MicroBatcher(rows, tokens_of_micro_batch(rows, size), footprint).batches:
             own = [rows[number] for number in numbers]
             packed, tokens = pack(own), torch.cat([row.response for row in own])
             self._attention.branches = packed.branches
@@ -61,12 +67,12 @@ class FastPasses:
 
 
 def _read(tokens: Tensor, logits: Tensor, part: slice) -> dict[str, Tensor]:
-    return {"log_probs": token_log_probs(logits[None], tokens[None, part])[0][0]}
+    return {"log_probs": token_log_probs(logits[None], tokens[None, part], overwrites=True)[0][0]}
 
 
 def make_models() -> tuple[Any, Any]:
-    """Two with the same weights, since the fast paths change theirs for good."""
-    sizes: Any = QWEN3_4B if DEVICE == "cuda" else SIZES
+    """Two with the same weights, one for the plain path and one for the fast paths."""
+    sizes: Any = SIZES if DEVICE == "cpu" else QWEN3_4B if card_gib() >= 39 else QWEN3_06B
     with torch.device(DEVICE):
         dtype = torch.bfloat16 if DEVICE == "cuda" else torch.float32
         model = AutoModelForCausalLM.from_config(Qwen3Config(**sizes, tie_word_embeddings=True), dtype=dtype).train()
@@ -77,7 +83,8 @@ def make_models() -> tuple[Any, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = make_parser(__doc__)
+    parser.add_argument("--brief", action="store_true", help="compare only GRPO and OraRL")
     parser.add_argument("--micro-batch", type=int, default=4, help="rows (default: %(default)s)")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
@@ -85,7 +92,8 @@ def main() -> None:
     fast, size = FastPasses(twin), options.micro_batch
     print(f"{describe_device()}; {model.num_parameters():,} parameters, {GROUPS} groups, micro-batches of {size} rows")
 
-    for prompt, response in SHAPES:
+    speed_ups = {}
+    for case, (prompt, response) in zip(CASES, TINY_SHAPES if options.tiny else SHAPES, strict=True):
         draw = functools.partial(torch.randint, model.config.vocab_size, device=DEVICE)
         prompts = [draw((prompt,)) for _ in range(GROUPS)]
         rows = {n: [TokenRow(own, draw((response,))) for own in prompts for _ in range(n)] for n in (4, 8, 9)}
@@ -95,11 +103,15 @@ def main() -> None:
             "GRPO, fast paths": functools.partial(fast, rows[8], size),
             "OraRL": functools.partial(fast, rows[4], size),
         }
-        seconds = time_in_turns(ways, options.repeats)
+        seconds = time_in_turns(
+            {name: ways[name] for name in ("GRPO", "OraRL")} if options.brief else ways, options.repeats
+        )
+        speed_ups[f"Passes, {case}"] = median(seconds["GRPO"]) / median(seconds["OraRL"])
         print(f"\nPrompts of {prompt} tokens, answers of {response}")
         for name, values in seconds.items():
             ratio, peak = median(values) / median(seconds["OraRL"]), peak_bytes(ways[name]) / 2**20
             print(f"{name:<18}{spread(values) + ' s':<28}{ratio:5.2f} times OraRL's{peak:8.0f} MiB")
+    save_speed_ups(options.save, speed_ups, f"{model.num_parameters():,} parameters")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,8 @@
 #!/usr/bin/env bash
-# scripts/test_gpu.sh [pytest arguments]: runs every test that needs a GPU, and fails if there is none.
+# scripts/test_gpu.sh [--cpu] [pytest arguments]: runs the GPU tests and benchmarks that need no verl, within 8 minutes.
+# It installs nothing, and needs only torch, transformers, triton and pytest. --cpu runs the same on the CPU, at tiny
+# sizes. Set PYTHON to choose the interpreter; the default is that of .venv if there is one, and else python3.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
-if ! nvidia-smi -L 2>/dev/null | grep '^GPU'; then
-  echo "No GPU found: nvidia-smi lists none." >&2
-  exit 1
-fi
-scripts/setup.sh
-.venv/bin/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "No GPU found: torch sees none.")'
-exec .venv/bin/python -m pytest -m gpu "$@"
+if [ -x .venv/bin/python ]; then default=.venv/bin/python; else default=python3; fi
+exec "${PYTHON:-$default}" -m tests.gpu_kit "$@"

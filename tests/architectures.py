@@ -24,10 +24,11 @@ _TOWERS = {
 }
 
 
-def make_architecture(kind, is_tied=False, **changes):
+def make_architecture(kind, is_tied=False, seed=0, **changes):
     text = _TEXT | (_EXPERTS if "moe" in kind or "next" in kind else {})
     text |= _RECURRENT if kind.startswith(("qwen3_5", "qwen3_next")) else {}
     text |= {"sliding_window": None} if kind == "mistral" else {}
+    text |= {"sliding_window": 12, "attn_logit_softcapping": 1.0} if kind == "gemma2" else {}
     text |= changes | {"tie_word_embeddings": is_tied}
     if kind in _TOWERS:
         text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
@@ -37,8 +38,10 @@ def make_architecture(kind, is_tied=False, **changes):
     else:
         config = AutoConfig.for_model(kind, **text)
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        return (AutoModelForImageTextToText if kind in _TOWERS else AutoModelForCausalLM).from_config(config).eval()
+        torch.manual_seed(seed)
+        loader = AutoModelForImageTextToText if kind in _TOWERS else AutoModelForCausalLM
+        # SDPA leaves out Gemma 2's cap on the attention's scores.
+        return loader.from_config(config, attn_implementation="eager" if kind == "gemma2" else None).eval()
 
 
 def make_groups(model):
@@ -73,12 +76,27 @@ def make_groups(model):
     return rows[::2] + rows[1::2]
 
 
+def make_mixed_groups(model):
+    """Those, with an oracle each, and a group of long answers whose prompt has a video and then an image."""
+    rows, random = make_groups(model), np.random.default_rng(1)
+    prompt, extra = [7, *[VIDEO] * 4, 8, *[IMAGE] * 4, 9], {}
+    if "media" in rows[0]:
+        media = {row["group"]: row["media"] for row in rows}
+        extra = {"media": media[0] | media[3]}
+    for length in (31, 24):
+        row = {"group": 4, "prompts": prompt, "responses": random.integers(4, 90, length).tolist(), **extra}
+        row |= {"response_mask": [1] * length, "advantages": [float(np.float32(random.normal()))] * length}
+        rows.append(row | ({"positions": torch.arange(len(prompt) + length).repeat(3, 1)} if extra else {}))
+    firsts = {row["group"]: row for row in reversed(rows)}
+    return [row | {"is_oracle": row is firsts[row["group"]]} for row in rows]
+
+
 def plain_logits(model, row):
     """Of its response, with the row alone in the model."""
     tokens, media = torch.tensor([row["prompts"] + row["responses"]]), row.get("media", {})
     positions = torch.arange(tokens.shape[1])[None]
-    if "positions" in row:
-        positions = torch.cat([positions, row["positions"]])[:, None]
+    if hasattr(model.config, "vision_config"):
+        positions = torch.cat([positions, row.get("positions", positions.repeat(3, 1))])[:, None]
     return model(tokens, position_ids=positions, use_cache=False, **media).logits[0, len(row["prompts"]) - 1 : -1]
 
 

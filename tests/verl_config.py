@@ -7,7 +7,8 @@ from hydra import compose, initialize_config_module
 
 from tests.conftest import ROOT
 
-PRESETS = ["anchored", "cpu", "fast", "naive", "no_correction", "no_pruning", "opd", "paper", "sft", "sparse", "tasks"]
+PRESETS = ["anchored", "cpu", "fast", "naive", "no_correction", "no_pruning", "opd", "paper", "rehearsal", "sft"]
+PRESETS += ["sparse", "tasks"]
 
 
 def verl_config(*overrides):

@@ -12,18 +12,26 @@ _MOST_ELEMENTS, _FEWEST_ELEMENTS = 2**19, 2**13  # in a chunk, which should stay
 _FEWEST_CHUNKS = 64
 
 
-def token_log_probs(logits: Tensor, tokens: Tensor, first: int = 0) -> tuple[Tensor, Tensor]:
+def token_log_probs(logits: Tensor, tokens: Tensor, first: int = 0, overwrites: bool = False) -> tuple[Tensor, Tensor]:
     """The log-probability of token j at position `first + j`, and the entropy there, which has no gradient.
 
     Args:
         logits: (rows, positions, vocabulary).
         tokens: (rows, tokens) int64.
+        overwrites: the logits' gradient may take their place, because no other part of the backward pass reads them.
 
     Returns:
         Two of (rows, tokens), in float32, or in float64 for float64 logits.
     """
     is_fused = logits.is_cuda and logits.dtype != torch.float64 and tokens.numel()
-    return TokenLogProbs.apply(logits, tokens, first, _find_kernels(logits.device) if is_fused else Chunks)
+    return TokenLogProbs.apply(logits, tokens, first, _find_kernels(logits.device) if is_fused else Chunks, overwrites)
+
+
+@torch.no_grad()
+def token_entropy(logits: Tensor, temperature: float) -> Tensor:
+    """At each position of (positions, vocabulary). Only a small part of the logits is ever divided at once."""
+    parts = [logits] if temperature == 1 else (part / temperature for part in logits.chunk(_FEWEST_CHUNKS))
+    return torch.cat([token_log_probs(p[None], p.new_zeros(1, len(p), dtype=torch.long))[1][0] for p in parts])
 
 
 class Way(Protocol):
@@ -37,7 +45,10 @@ class TokenLogProbs(torch.autograd.Function):
     """It takes the logits whole, because the gradient of a slice of them would be copied once more."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, tokens: Tensor, first: int, way: Way) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, logits: Tensor, tokens: Tensor, first: int, way: Way, overwrites: bool
+    ) -> tuple[Tensor, Tensor]:
+        ctx.overwrites = overwrites
         ctx.way, ctx.window, tokens = way, slice(first, first + tokens.shape[1]), tokens.contiguous()
         results = logits.new_empty((4, *tokens.shape), dtype=torch.promote_types(logits.dtype, torch.float32))
         way.forward(logits[:, ctx.window], tokens, results)
@@ -47,16 +58,17 @@ class TokenLogProbs(torch.autograd.Function):
         return log_probs, entropy
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, _: Any) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, upstream: Tensor, _: Any) -> tuple[Tensor, None, None, None, None]:
         (logits, tokens, results), window = ctx.saved_tensors, ctx.window
-        gradient = logits.new_empty(logits.shape)
+        in_place = ctx.overwrites and logits.is_contiguous() and not torch.is_grad_enabled()
+        gradient = logits.detach() if in_place else logits.new_empty(logits.shape)
         gradient[:, : window.start] = gradient[:, window.stop :] = 0
         if torch.is_grad_enabled():  # for a second derivative
             slope = -upstream[..., None] * logits[:, window].softmax(-1, dtype=upstream.dtype)
             gradient[:, window] = slope.scatter_add(2, tokens[..., None], upstream[..., None])
         else:
             ctx.way.backward(logits[:, window], tokens, results, upstream.contiguous(), gradient[:, window])
-        return gradient, None, None, None
+        return gradient, None, None, None, None
 
 
 class Chunks:

@@ -38,7 +38,7 @@ def _forward(
     position_stride: tl.tensor,
     id_stride: tl.tensor,
     positions: tl.tensor,
-    vocabulary: tl.tensor,
+    vocabulary: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
     number, count = tl.program_id(0).to(tl.int64), tl.num_programs(0)

@@ -41,7 +41,7 @@ def choose(*overrides, kind="llama", teacher=None, **changes):
         ([f"{CORRECTION}.rollout_rs=token_k1", TEACHER], {OLD}, "rollout_rs leaves"),
         (["++algorithm.orarl.speed.response_logits=false"], {LOGITS}, "speed.response_logits=false"),
         ([f"{ACTOR}.ulysses_sequence_parallel_size=2"], {LOGITS, SHARED}, "sequence parallelism"),
-        (["model_engine=megatron"], {LOGITS, SHARED}, "not for megatron"),
+        (["model_engine=megatron"], {OLD, LOGITS, SHARED}, "not for megatron"),
         ([f"{ACTOR}.policy_loss.loss_mode=kl_cov"], {SHARED}, "which rows share a micro-batch"),
     ],
 )

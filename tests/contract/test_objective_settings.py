@@ -20,6 +20,7 @@ from tests.verl_config import verl_config
 
 ACTOR, OURS = "actor_rollout_ref.actor", "++algorithm.orarl"
 OPD = "+orarl=opd algorithm.orarl.teacher.path=big"
+ANCHOR = f"{OPD} {OURS}.anchor.weight=1"
 
 
 def launch(command):
@@ -83,8 +84,8 @@ def test_the_anchored_preset_s_values():
             "the trainer that adds the objective's terms and the fast paths lacks it",
         ),
         (f"{OPD} model_engine=megatron", "strategy=megatron is not supported"),
-        (f"{OPD} actor_rollout_ref.model.use_fused_kernels=true", "use_fused_kernels=True is not supported"),
-        (f"{OPD} {ACTOR}.fsdp_config.ulysses_sequence_parallel_size=2", "parallel_size=2 is not supported"),
+        (f"{ANCHOR} actor_rollout_ref.model.use_fused_kernels=true", "use_fused_kernels=True is not supported"),
+        (f"{ANCHOR} {ACTOR}.fsdp_config.ulysses_sequence_parallel_size=2", "parallel_size=2 is not supported"),
         (f"+orarl=paper {OURS}.opd.task_weight=0", "task_weight weighs the PPO half of that loss alone. Set it to opd"),
         (f"+orarl=sparse model_engine=megatron {OURS}.guards.on_nonfinite=skip", "may step before it reports a NaN"),
         (f"+orarl=sft {OURS}.scaling.per_task=true", "centring would erase"),

@@ -65,7 +65,7 @@ def test_a_preset_selects_the_method_and_changes_only_its_own_settings(presets, 
     assert validate(verl_config(f"+orarl={presets}", *GRPO_COMMAND)) == replace(OraRLConfig(), **changes)
 
 
-@pytest.mark.parametrize("preset", [name for name in PRESETS if name != "cpu"])
+@pytest.mark.parametrize("preset", [name for name in PRESETS if name not in ("cpu", "rehearsal")])
 def test_every_preset_composes_with_the_cpu_and_yields_to_the_command_line(preset):
     tensor_parallel = "actor_rollout_ref.rollout.tensor_model_parallel_size=1"  # the launch sets it
     overrides = *GRPO_COMMAND, *NEEDS.get(preset, []), tensor_parallel, "++algorithm.orarl.prune=true"

@@ -1,14 +1,16 @@
 """`python -m tests.distributed.ranks BACKEND RANKS FOLDER MODULE...` runs each `check_*` of the modules on all ranks.
 
-A check is the same code on every rank, and gets a `Rank`. Its outcome goes to FOLDER/RANK.json.
+A check is the same code on every rank, and gets a `Rank`. One with the attribute `ranks` runs on that many alone.
+The outcomes go to FOLDER/outcomes.json. RANKS_ONLY, a regular expression, picks checks by name.
 """
 
 import gc
 import importlib
 import json
 import os
+import re
+import subprocess
 import sys
-import traceback
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -16,6 +18,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
+
+from tests.conftest import ROOT
 
 
 @dataclass(frozen=True)
@@ -30,36 +34,69 @@ class Rank:
         return tensor.tensor_split(self.count)[self.number].to(self.device)
 
 
-def find_checks(module_names):
-    modules = [importlib.import_module(f"tests.distributed.{name}") for name in module_names]
-    return {name: check for module in modules for name, check in vars(module).items() if name.startswith("check_")}
+def find_checks(module_names, count=None):
+    return {
+        name: check
+        for module in map(importlib.import_module, module_names)
+        for name, check in vars(module).items()
+        if name.startswith("check_") and count in (None, getattr(check, "ranks", count))
+        if re.search(os.environ.get("RANKS_ONLY", ""), name)
+    }
 
 
-def run_rank(number, backend, count, folder, module_names):
+def run_checks(backend, count, folder, module_names, **variables):
+    """In new processes. Returns "passed", or the error, by the name of each check."""
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    variables |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
+    variables |= {"RAY_ENABLE_AUTO_CONNECT": "0", "VERL_DISABLE_FLASH_ATTN_CE": "1", "NVIDIA_TF32_OVERRIDE": "0"}
+    variables["PYTHONPATH"] = os.pathsep.join(sys.path)
+    if backend == "gloo":
+        variables |= {"VERL_PLATFORM": "orarl_cpu", "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", __name__, backend, str(count), folder, *module_names]
+    result = subprocess.run(command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True, timeout=1800)
+    assert result.returncode == 0, result.stderr[-4000:]
+    return read_outcomes(folder)
+
+
+def read_outcomes(folder):
+    return json.loads((folder / "outcomes.json").read_text())
+
+
+def record(folder, name, outcome):
+    (folder / "outcomes.new").write_text(json.dumps(read_outcomes(folder) | {name: outcome}, indent=1))
+    (folder / "outcomes.new").replace(folder / "outcomes.json")
+
+
+def run_rank(number, backend, count, folder, module_names, names):
     os.environ.update(RANK=str(number), LOCAL_RANK=str(number), WORLD_SIZE=str(count))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")  # verl's worker reads them; the file below connects
     device = "cuda" if backend == "nccl" else "cpu"
     if device == "cuda":
         torch.cuda.set_device(number)
-    store = f"file://{folder / 'rendezvous'}"
+    store = f"file://{folder / f'rendezvous-{len(names)}'}"
     dist.init_process_group(backend, store, timedelta(seconds=120), world_size=count, rank=number)
-    outcomes = {}
-    for name, check in find_checks(module_names).items():
-        try:
-            check(Rank(number, count, device, folder))
-            outcomes[name] = "passed"
-        except Exception:
-            outcomes[name] = traceback.format_exc()
-            raise  # the other ranks may be waiting in a collective; this ends them
-        finally:
-            (folder / f"{number}.json").write_text(json.dumps(outcomes))
+    for name in names:
+        find_checks(module_names)[name](Rank(number, count, device, folder))
+        dist.barrier()
+        if number == 0:
+            record(folder, name, "passed")
+        dist.barrier()
     dist.destroy_process_group()
 
 
-if __name__ == "__main__":
-    backend, count, folder, *module_names = sys.argv[1:]
-    find_checks(module_names)  # imported once, where the ranks can fork
+def main(backend, count, folder, module_names):
+    """A failure ends all ranks, since the others may be waiting in a collective. New ones take the next check."""
+    names = list(find_checks(module_names, count))  # imported once, where the ranks can fork
     gc.freeze()  # verl collects garbage whenever a worker starts
-    arguments = backend, int(count), Path(folder), module_names
     method = "fork" if backend == "gloo" and sys.platform == "linux" else "spawn"
-    torch.multiprocessing.start_processes(run_rank, arguments, int(count), start_method=method)
+    (folder / "outcomes.json").write_text("{}")
+    while names := [name for name in names if name not in read_outcomes(folder)]:
+        try:
+            arguments = backend, count, folder, module_names, names
+            torch.multiprocessing.start_processes(run_rank, arguments, count, start_method=method)
+        except (torch.multiprocessing.ProcessRaisedException, torch.multiprocessing.ProcessExitedException) as error:
+            record(folder, next((name for name in names if name not in read_outcomes(folder)), names[-1]), str(error))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]), sys.argv[4:])

@@ -28,8 +28,8 @@ ONE_UPDATE = {"temperature": TEMPERATURE, "skipped_pass": SkippedPass(None)}
 SIZES = [*MICRO_BATCHES[:2], {"use_dynamic_bsz": True, "max_token_len_per_gpu": 60}]
 
 
-def assert_policy_gradient(rank, model, *overrides, speed, sizes=SIZES[1:2], rows=None):
-    rows = rows or make_groups(model)
+def assert_policy_gradient(rank, model, *overrides, speed, sizes=SIZES[1:2]):
+    rows = make_groups(model)
     expected = policy_gradient(model, rows, TEMPERATURE)
     worker, _ = start_worker(rank, model, *overrides, speed=speed)
     gradients = record_gradients(worker)
@@ -48,8 +48,7 @@ def check_every_combination_of_the_switches_and_any_micro_batch(rank):
 def check_images_and_video(rank):
     for kind in ("qwen3_vl", "qwen2_5_vl"):
         model = make_architecture(kind, is_tied=kind == "qwen3_vl")
-        rows = [row for row in make_groups(model) if row["media"] or kind == "qwen3_vl"]  # verl's Qwen2-VL needs some
-        assert_policy_gradient(rank, model, PACKED, speed=SpeedSettings(), sizes=SIZES[:2], rows=rows)
+        assert_policy_gradient(rank, model, PACKED, speed=SpeedSettings(), sizes=SIZES[:2])
 
 
 def check_each_prompt_and_each_distinct_response_is_computed_once(rank):
@@ -66,15 +65,8 @@ def check_models_that_cannot_share_still_get_logits_at_their_responses_only(rank
 
 def check_verl_s_fused_kernels_get_the_response_positions(rank):
     model = make_architecture("qwen3", is_tied=True)
-    with pytest.MonkeyPatch.context() as patch:  # verl changes the class
-        rows, stock = make_groups(model), type(model).forward
-        patch.setattr(type(model), "forward", stock)
-        expected = policy_gradient(model, rows, TEMPERATURE)
-        for shares in (True, False):
-            worker, _ = start_worker(rank, model, FUSED, speed=SpeedSettings(shared_prompt=shares))
-            gradients = record_gradients(worker)
-            update(worker, rank, rows, **ONE_UPDATE, micro_batch_size_per_gpu=None)
-            assert_same_gradient(gradients.pop(), expected)
+    for logits, shares in ((True, True), (True, False), (False, True)):
+        assert_policy_gradient(rank, model, FUSED, speed=SpeedSettings(True, logits, shares))
 
 
 def check_a_log_prob_pass_returns_each_row_s_own_values_in_order(rank):

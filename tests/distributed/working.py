@@ -1,4 +1,6 @@
-"""Starts our worker on verl's real FSDP2 engine, without Ray, and hands it rows as the trainers do."""
+"""Starts our worker on verl's real FSDP engines, without Ray, and hands it rows as the trainers do."""
+
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -8,15 +10,19 @@ from verl import DataProto
 from verl.utils import tensordict_utils
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.metric import reduce_metrics
-from verl.workers.utils.padding import left_right_2_no_padding
+from verl.workers.utils.padding import left_right_2_no_padding, no_padding_2_padding
 
 from orarl.config import Objective, Settings, SpeedSettings
 from orarl.integrations.layout import SharedRows, Split, lay_out
+from orarl.integrations.passes.packing import TokenRow
 from orarl.integrations.step import RowNote
 from orarl.integrations.verl_plugin.fast_paths import choose_fast_paths
+from orarl.integrations.verl_plugin.model_needs import adjust_for_model
 from orarl.integrations.verl_plugin.order import ORDER, Order
 from orarl.integrations.verl_plugin.overrides import adjust_config, adjust_for_objective
+from orarl.integrations.verl_plugin.self_check import choose_rows
 from orarl.integrations.verl_plugin.worker import OraRLWorker
+from tests.e2e.probes.gathering import gather_gradients
 from tests.tiny_model import make_model, response_log_probs, save_tiny_model
 from tests.verl_config import verl_config
 
@@ -28,10 +34,12 @@ BASE = verl_config(
     f"{ACTOR}.ppo_micro_batch_size_per_gpu=1",
     f"{ACTOR}.fsdp_config.use_torch_compile=false",
     f"+{ACTOR}.fsdp_config.mixed_precision.param_dtype=fp32",
+    "+actor_rollout_ref.ref.fsdp_config.mixed_precision.param_dtype=fp32",
     "+actor_rollout_ref.model.override_config.attn_implementation=sdpa",
     "actor_rollout_ref.model.use_remove_padding=false",
     "actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=2",
     f"data.max_response_length={WIDTH}",
+    f"data.train_batch_size=${{{ACTOR}.ppo_mini_batch_size}}",  # one update, which may skip the old pass
 )
 MICRO_BATCHES = [
     {"micro_batch_size_per_gpu": 1},
@@ -53,21 +61,18 @@ def start_worker(rank, model, *overrides, objective=NO_TERMS, kind=OraRLWorker, 
     config = OmegaConf.merge(BASE, OmegaConf.from_dotlist([path, *overrides]))
     adjust_config(config)
     adjust_for_objective(config, objective)
+    adjust_for_model(config, model.config)
     choose_fast_paths(config, Settings(objective=objective, speed=speed), model.config, None)
     worker = kind(config.actor_rollout_ref, role=role)
+    worker.role, worker._is_rollout = role.replace("_rollout", ""), False  # there is no sampler to send weights to
     worker.init_model()
     return worker, omega_conf_to_dataclass(config.actor_rollout_ref.actor)
 
 
-def whole(worker, attribute="data"):
-    """The actor's weights, or with `grad` their gradient, as one vector."""
-    return torch.cat(
-        [
-            getattr(w, attribute).full_tensor().flatten()
-            for w in worker.actor.engine.module.parameters()
-            if w.requires_grad
-        ]
-    ).cpu()
+def whole(worker):
+    """The actor's trained weights under FSDP2, as one vector."""
+    weights = worker.actor.engine.module.parameters()
+    return torch.cat([weight.full_tensor().flatten() for weight in weights if weight.requires_grad]).detach().cpu()
 
 
 def record_gradients(worker):
@@ -75,7 +80,7 @@ def record_gradients(worker):
     gradients = []
 
     def record():
-        gradients.append(whole(worker, "grad"))
+        gradients.append(torch.cat([part.flatten() for part in gather_gradients(worker.actor.engine.module).values()]))
         return 0.0
 
     (worker.actor if isinstance(worker, OraRLWorker) else worker.actor.engine).optimizer_step = record
@@ -123,16 +128,52 @@ def hand_out(rank, rows, media, shares):
     return left_right_2_no_padding(DataProto.from_dict(columns, others).to_tensordict()), layout
 
 
+def hand_to(worker, rank, rows, media, options, model=None):
+    """Ranks that share their sequences get the same rows. A size of None in `options` is the rank's whole share."""
+    model = model or worker.actor
+    engine, passes = model.engine, getattr(model, "passes", None)
+    rank = replace(rank, number=engine.get_data_parallel_rank(), count=engine.get_data_parallel_size())
+    data, layout = hand_out(rank, rows, media, shares=passes is not None and passes.speed.shared_prompt)
+    options = {name: len(data) if value is None else value for name, value in options.items()}
+    tensordict_utils.assign_non_tensor(data, **options)
+    return data, layout, np.split(layout.rows, rank.count)[rank.number]
+
+
+def log_prob_pass(worker, rank, rows, temperature, of_reference=False, **options):
+    """Each row's log-probs, on every rank. Under LoRA the reference is the actor without its adapter."""
+    model = worker.ref if of_reference and worker.ref else worker.actor
+    options |= {"temperature": temperature, "compute_loss": False, "calculate_entropy": not of_reference}
+    options["no_lora_adapter"] = of_reference and model is worker.actor
+    data, _, numbers = hand_to(worker, rank, rows, None, options, model)
+    output, shares = model.infer_batch(data), [None] * rank.count
+    own = {} if output is None else dict(zip(numbers, no_padding_2_padding(output["log_probs"], data), strict=True))
+    dist.all_gather_object(shares, {number: values.tolist() for number, values in own.items()})
+    found = {number: values for share in shares for number, values in share.items()}
+    return [found[number][: len(row["responses"])] for number, row in enumerate(rows)]
+
+
+def self_check(worker, rows):
+    """On the group of the first row. Returns the verdicts."""
+    group = []
+    for row in (row for row in rows if row["group"] == rows[0]["group"]):
+        positions = row.get("positions")
+        positions = None if positions is None else torch.cat([torch.arange(positions.shape[1])[None], positions])
+        group.append(
+            TokenRow(torch.tensor(row["prompts"]), torch.tensor(row["responses"]), positions, row.get("media"))
+        )
+    return worker.check_fast_paths(choose_rows(group))
+
+
 def update(
     worker, rank, rows, media=None, objective=NO_TERMS, examples=(), temperature=1.0, skipped_pass=None, **options
 ):
     """One update on `rows`, which may also hold `is_oracle` and `teacher_prompt`. Returns its metrics."""
-    data, layout = hand_out(rank, rows, media, shares=getattr(worker.actor, "_shared", None) is not None)
-    options = {name: value or len(data) for name, value in options.items()}
+    data, layout, _ = hand_to(worker, rank, rows, media, options)
     notes = [RowNote(f"row {n}", row.get("is_oracle", False), row.get("teacher_prompt")) for n, row in enumerate(rows)]
     notes = [None if pads else notes[n] for n, pads in zip(layout.rows, layout.is_padding, strict=True)]
     weight, folder = objective.offline.weight, str(rank.folder)
-    options[ORDER] = Order(1, objective, notes, [list(examples)], weight, folder, skipped_pass)
+    options = {ORDER: Order(1, objective, notes, [list(examples)], weight, folder, skipped_pass)}
     options["global_batch_size"] = len(rows)
     tensordict_utils.assign_non_tensor(data, mini_batch_size=layout.update_size, temperature=temperature, **options)
-    return reduce_metrics(tensordict_utils.get(worker.update_actor(data), "metrics"))
+    output = worker.update_actor(data)
+    return {} if output is None else reduce_metrics(tensordict_utils.get(output, "metrics"))

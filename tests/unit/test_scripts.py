@@ -10,14 +10,6 @@ import pytest
 from tests.conftest import ROOT
 
 
-def test_the_gpu_tests_fail_without_a_gpu(tmp_path):
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'No devices were found'\n")
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    environment = os.environ | {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
-    result = subprocess.run([ROOT / "scripts/test_gpu.sh"], env=environment, capture_output=True, text=True)
-    assert (result.returncode, result.stderr) == (1, "No GPU found: nvidia-smi lists none.\n")
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

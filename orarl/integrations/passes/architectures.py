@@ -11,12 +11,31 @@ SHARING_TYPES = (
 # Their logits are their last layer's output as it is, where others scale or cap it.
 PLAIN_HEAD_TYPES = (*SHARING_TYPES, "qwen3_next", "qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text")
 
+_RECURRENT_LAYERS = ("linear_attention", "conv", "mamba", "hybrid", "recurrent")
 _NOISE = re.compile(r".*(dropout|pdrop|drop_path|jitter_noise|layerdrop).*")
 _OF_OTHER_HEADS = ("classifier", "summary")
 
 
 def has_plain_head(config: Any) -> bool:
     return config.model_type in PLAIN_HEAD_TYPES and _is_transformers_own(config)
+
+
+def find_logit_changes(config: Any) -> tuple[float, float | None]:
+    """The factor by which a model multiplies its last layer's output, and then the soft cap on that."""
+    text = config.get_text_config()
+
+    def setting(*names: str) -> Any:
+        return next(filter(None, (getattr(text, name, None) for name in names)), None)
+
+    scale = (setting("logit_scale", "lm_head_multiplier") or 1) / (setting("logits_scaling") or 1)
+    return scale, setting("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+
+
+def is_recurrent(config: Any) -> bool:
+    """Whether some layers carry a state along the tokens, and so cannot tell rows apart by their position ids."""
+    text = config.get_text_config()
+    kinds = getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or ()
+    return any(kind in _RECURRENT_LAYERS for kind in kinds)
 
 
 def why_not_shared(config: Any) -> str | None:
@@ -39,14 +58,6 @@ def why_random(config: Any) -> str | None:
             if _NOISE.fullmatch(name) and not name.startswith(_OF_OTHER_HEADS) and isinstance(value, float) and value:
                 return f"the model trains with {name}={value:g}"
     return None
-
-
-def logits_per_activation(config: Any, is_checkpointed: bool) -> float:
-    """For one token, a low estimate of the memory of its logits and their gradient over that of its activations."""
-    text = config.get_text_config()
-    layer = 12 * text.hidden_size + 4 * text.intermediate_size
-    kept = text.num_hidden_layers * (text.hidden_size if is_checkpointed else layer) + layer * is_checkpointed
-    return float(min(2 * text.vocab_size / kept, 1))
 
 
 def _is_transformers_own(config: Any) -> bool:

@@ -15,23 +15,30 @@ _MASK_ROWS = 512
 
 
 class BranchingAttention:
-    """Gives a model's text layers this attention for good. Set `branches` before each call of the model."""
+    """Gives a model's text layers this attention, until it is switched off. Set `branches` before each call."""
 
     branches: Branches
 
     def __init__(self, model: Any) -> None:
         from transformers import AttentionInterface
 
-        AttentionInterface.register(
-            _NAME, _attend
-        )  # transformers builds no mask for an attention that it does not know
+        AttentionInterface.register(_NAME, _attend)  # transformers builds no mask for a name that it does not know
         decoder = model.get_decoder()
-        decoder.config._attn_implementation = _NAME
+        self._config, self._plain = decoder.config, decoder.config._attn_implementation
         decoder.register_forward_pre_hook(self._add_branches, with_kwargs=True)
+        self.switch(True)
 
-    def _add_branches(self, _: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    @property
+    def is_on(self) -> bool:
+        return bool(self._config._attn_implementation == _NAME)
+
+    def switch(self, on: bool) -> None:
+        """Not between a forward pass and its backward pass."""
+        self._config._attn_implementation = _NAME if on else self._plain
+
+    def _add_branches(self, _: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
         """As an argument of the layers, they are there again when a checkpointed layer is recomputed."""
-        return args, {**kwargs, "branches": vars(self).pop("branches")}
+        return (args, {**kwargs, "branches": vars(self).pop("branches")}) if self.is_on else None
 
 
 def _attend(
@@ -45,17 +52,17 @@ def _attend(
 
 
 def attend_in_turn(query: Tensor, key: Tensor, value: Tensor, scale: float, branches: Branches) -> Tensor:
-    """One call of PyTorch's attention for each sequence."""
+    """One call of PyTorch's attention for each sequence, where no fused kernel serves: on a GPU, in float32."""
     sizes, outputs = [own for _, own in branches.sequences], []
     pieces = zip(*(states.split(sizes, 2) for states in (query, key, value)), strict=True)
-    for (borrowed, own), (queries, keys, values) in zip(branches.sequences, pieces, strict=True):
+    for (borrowed, _), (queries, keys, values) in zip(branches.sequences, pieces, strict=True):
         if not borrowed:
             trunk, prompt = (keys, values), list[Tensor]()
             outputs.append(_fused(queries, keys, values, scale))
             continue
         prompt = prompt or [states[:, :, :borrowed] for states in trunk]
         arguments = queries, prompt[0], keys, prompt[1], values, scale
-        if own < borrowed and torch.is_grad_enabled():  # or each branch would keep a copy of the prompt's keys
+        if torch.is_grad_enabled():  # or each branch would keep a copy of the prompt's keys
             outputs.append(checkpoint(_attend_branch, *arguments, use_reentrant=False, preserve_rng_state=False))
         else:
             outputs.append(_attend_branch(*arguments))

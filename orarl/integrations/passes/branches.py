@@ -1,7 +1,7 @@
 """Which tokens of a packed sequence see which.
 
-A prompt and its first response are one causal sequence. Each further response is a *branch*: its queries are the last
-ones of a causal sequence whose keys are the prompt's and its own.
+A prompt and its first response are one causal sequence. Each further response is a *branch*: a causal sequence of its
+own, whose tokens also see the whole prompt.
 """
 
 import itertools
@@ -12,29 +12,51 @@ import torch
 from torch import Tensor
 
 
+class Spans(NamedTuple):
+    """Sequences laid end to end, for one call of a kernel."""
+
+    queries: list[int]  # each one's number of them
+    keys: list[int]
+    bounds: tuple[Tensor, Tensor]  # the running totals of both, from 0
+    is_causal: bool
+
+
 class Ragged(NamedTuple):
-    keys: Tensor  # where each sequence's keys are in the pack
-    sizes: tuple[Tensor, Tensor, int, int]  # the bounds of the sequences' queries and keys, and the most of each
+    own: Spans  # every token, with the keys of its own sequence
+    borrowed: Spans  # each group's branches together, with the keys of its prompt
+    branches: Tensor  # where the queries of `borrowed` are in the pack
+    prompts: Tensor  # where its keys are
 
 
 class Branches:
     """Not a dataclass, which FSDP would copy at every layer."""
 
-    def __init__(self, spans: Sequence[tuple[int, Sequence[int]]]) -> None:
+    def __init__(self, groups: Sequence[tuple[int, Sequence[int]]]) -> None:
         """Each prompt's length and those of its responses, in the order of the pack."""
+        self._groups = groups
         self.sequences: list[tuple[int, int]] = []  # each one's borrowed keys, which a branch has, and own tokens
-        for prompt, (first, *others) in spans:
+        for prompt, (first, *others) in groups:
             self.sequences += [(0, prompt + first), *((prompt, size) for size in others if size)]
         self._ragged: Ragged | None = None
 
     def ragged(self, device: torch.device) -> Ragged:
         if self._ragged is None:
-            keys, start, trunk = [], 0, 0
-            for borrowed, own in self.sequences:
-                trunk = trunk if borrowed else start
-                keys += [torch.arange(trunk, trunk + borrowed), torch.arange(start, start + own)]
-                start += own
-            lengths = [own for _, own in self.sequences], [borrowed + own for borrowed, own in self.sequences]
-            queries, all_keys = (torch.tensor([0, *itertools.accumulate(each)]).int().to(device) for each in lengths)
-            self._ragged = Ragged(torch.cat(keys).to(device), (queries, all_keys, max(lengths[0]), max(lengths[1])))
+            branches, prompts, start = [], [], 0
+            for prompt, sizes in self._groups:
+                end = start + prompt + sum(sizes)
+                if any(sizes[1:]):
+                    branches.append(torch.arange(start + prompt + sizes[0], end))
+                    prompts.append(torch.arange(start, start + prompt))
+                start = end
+            own = [size for _, size in self.sequences]
+            self._ragged = Ragged(
+                _spans(own, own, device, is_causal=True),
+                _spans(list(map(len, branches)), list(map(len, prompts)), device, is_causal=False),
+                *(torch.cat([torch.arange(0), *places]).to(device) for places in (branches, prompts)),
+            )
         return self._ragged
+
+
+def _spans(queries: list[int], keys: list[int], device: torch.device, is_causal: bool) -> Spans:
+    first, second = (torch.tensor([0, *itertools.accumulate(sizes)]).int().to(device) for sizes in (queries, keys))
+    return Spans(queries, keys, (first, second), is_causal)

@@ -1,7 +1,8 @@
-"""Micro-batches of whole groups, whose size is the tokens that they compute and not their rows."""
+"""Micro-batches of whole groups, whose size is the memory that they take and not their rows."""
 
 from collections.abc import Sequence
 
+from orarl.integrations.passes.footprint import Footprint
 from orarl.integrations.passes.packing import TokenRow, find_firsts
 
 Rows = list[int]
@@ -14,20 +15,20 @@ def tokens_of_micro_batch(rows: Sequence[TokenRow], size: int) -> int:
 
 
 class MicroBatcher:
-    def __init__(self, rows: Sequence[TokenRow], budget: int, spare: float) -> None:
-        """`budget` is in tokens. A group may pass it by its prompt's absent logits, each worth `spare` of one."""
+    def __init__(self, rows: Sequence[TokenRow], budget: int, footprint: Footprint) -> None:
+        """`budget` is in tokens of the plain path. Only a lone group may compute more, where its footprint allows."""
         self._rows, self._firsts = rows, find_firsts(rows)
+        self._budget, self._footprint = budget, footprint
         groups: dict[int, Rows] = {}
         for number, first in enumerate(self._firsts):
             groups.setdefault(first.prompt, []).append(number)
-        pieces = [piece for group in groups.values() for piece in self._cut(group, budget * (1 + spare), 1 + spare)]
+        pieces = [piece for group in groups.values() for piece in self._cut(group)]
 
         self.batches: list[Rows] = []
-        room: list[int] = []
+        room: list[float] = []
         for piece in sorted(pieces, key=self.tokens, reverse=True):
-            size, kind = self.tokens(piece), self._has_video(piece)
-            fits = (n for n, batch in enumerate(self.batches) if size <= room[n] and self._has_video(batch) == kind)
-            if (place := next(fits, len(room))) == len(room):
+            size = max(self.tokens(piece), self._memory(piece))
+            if (place := next((n for n, left in enumerate(room) if size <= left), len(room))) == len(room):
                 self.batches.append([])
                 room.append(budget)
             self.batches[place] += piece
@@ -44,28 +45,22 @@ class MicroBatcher:
         return sorted(batches, key=self.tokens, reverse=True)  # ranks wait for each other at every layer
 
     def tokens(self, rows: Rows) -> int:
+        """Those that are computed."""
         prompts, responses = ({self._firsts[row][part] for row in rows} for part in (0, 1))
         return sum(len(self._rows[n].prompt) for n in prompts) + sum(len(self._rows[n].response) for n in responses)
 
-    def _cut(self, group: Rows, most: float, response_weight: float) -> list[Rows]:
+    def _memory(self, rows: Rows) -> float:
+        return self._footprint.tokens(self.tokens(rows), sum(len(self._rows[row].response) for row in rows))
+
+    def _cut(self, group: Rows) -> list[Rows]:
         pieces: list[Rows] = []
-        piece_of: dict[int, Rows] = {}  # by response, so that a repeat joins its first
-        used = most
-        for number in group:
-            row, first = self._rows[number], self._firsts[number].response
-            if first == number:
-                if not pieces or used + response_weight * len(row.response) > most:
-                    pieces.append([])
-                    used = len(row.prompt)
-                piece_of[number] = pieces[-1]
-                used += response_weight * len(row.response)
-            piece_of[first].append(number)
+        for row in sorted(group, key=lambda row: self._firsts[row].response):  # a repeat follows its first
+            if pieces and self._memory([*pieces[-1], row]) <= self._budget:
+                pieces[-1].append(row)
+            else:
+                pieces.append([row])
         return pieces
 
     def _bounds(self, batch: Rows) -> list[int]:
         prompts = [self._firsts[row].prompt for row in batch]
         return [place for place in range(1, len(batch)) if prompts[place] != prompts[place - 1]]
-
-    def _has_video(self, rows: Rows) -> bool:
-        """A model calls its vision tower once for images and once for videos, and sharded ranks must call it alike."""
-        return "pixel_values_videos" in (self._rows[rows[0]].media or ())

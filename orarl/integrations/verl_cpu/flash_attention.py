@@ -59,7 +59,7 @@ def flash_attn_varlen_func(
     queries, keys = cu_seqlens_q.diff().tolist(), cu_seqlens_k.diff().tolist()
     sequences = zip(q[None].split(queries, 1), k[None].split(keys, 1), v[None].split(keys, 1), strict=True)
     options = dropout_p, softmax_scale, causal, window_size, softcap, s_aux
-    return torch.cat([flash_attn_func(*states, *options)[0] for states in sequences])
+    return torch.cat([flash_attn_func(query, key, value, *options)[0] for query, key, value in sequences])
 
 
 def _visible(queries: int, keys: int, causal: bool, window: tuple[int, int]) -> Tensor:

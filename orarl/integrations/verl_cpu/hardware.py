@@ -123,8 +123,8 @@ def _missing_micro_batch_sizes(config: DictConfig) -> list[str]:
         return []
     keys = [f"{_ROLES}.actor.ppo", f"{_ROLES}.rollout.log_prob"]
     keys += [f"{_ROLES}.ref.log_prob"] * need_reference_policy(config) + ["critic.ppo"] * _has_critic(config)
-    sizes = [f"{key}_micro_batch_size" for key in keys]
-    return [f"{k}_per_gpu" for k in sizes if not (OmegaConf.select(config, k) or OmegaConf.select(config, f"{k}_per_gpu"))]
+    pairs = [(f"{key}_micro_batch_size_per_gpu", f"{key}_micro_batch_size") for key in keys]  # verl takes either
+    return [pair[0] for pair in pairs if not any(OmegaConf.select(config, key) for key in pair)]
 
 
 def _ranks_that_fit(config: DictConfig) -> int:

@@ -69,6 +69,7 @@ def check_run(config: DictConfig, samples: int | None) -> Iterator[Finding]:
     from orarl.integrations.verl_plugin.arithmetic import describe_step
     from orarl.integrations.verl_plugin.data_check import score_first_oracles
     from orarl.integrations.verl_plugin.fast_paths import choose_fast_paths
+    from orarl.integrations.verl_plugin.model_needs import adjust_for_model
     from orarl.integrations.verl_plugin.orders import OrderWriter
     from orarl.integrations.verl_plugin.overrides import adjust_config, adjust_for_objective
     from orarl.integrations.verl_plugin.preflight import check_config
@@ -88,6 +89,8 @@ def check_run(config: DictConfig, samples: int | None) -> Iterator[Finding]:
 
     model = omega_conf_to_dataclass(config.actor_rollout_ref.model)  # reads the tokenizer and configs, and no weights
     orders = OrderWriter(config, settings.objective, model)
+    for change in adjust_for_model(config, model.hf_config):
+        yield "ok", f"The trainer will use {change}"
     paths = choose_fast_paths(config, settings, model.hf_config, orders.teacher_config)
     yield "ok", f"Batches: {describe_step(config, settings.method, paths.active.shared_prompt)}"
     yield "ok", paths.line

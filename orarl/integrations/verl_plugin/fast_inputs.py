@@ -11,8 +11,8 @@ from verl.utils import tensordict_utils
 from verl.utils.device import get_device_id
 from verl.utils.model import extract_multi_modal_inputs
 
-from orarl.integrations.passes.architectures import logits_per_activation
 from orarl.integrations.passes.attention import BranchingAttention
+from orarl.integrations.passes.footprint import estimate_footprint
 from orarl.integrations.passes.micro_batches import MicroBatcher, tokens_of_micro_batch
 from orarl.integrations.passes.packing import pack
 from orarl.integrations.verl_plugin import patches
@@ -36,14 +36,17 @@ def find_places(micro_batch: TensorDict, output_args: dict[str, Any]) -> Tensor:
 class SharedPrompts:
     """Make this before the engine builds its model."""
 
-    def __init__(self, engine: Any, saves_logits: bool) -> None:
-        """`saves_logits` says that the plain path would hold the prompts' logits, and that this one does not."""
-        self._engine, self._saves_logits = engine, saves_logits
+    is_on = True  # change it only between passes
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
         self.computed_tokens = 0  # in the latest batch on this rank
         self._build, engine._build_module = engine._build_module, self._build_module
         self._run, engine.forward_backward_batch = engine.forward_backward_batch, self._run_batch
-        engine.prepare_model_inputs = self._prepare_inputs
-        engine.use_remove_padding = False  # with it, verl replaces Qwen2-VL's attention by one of its own
+        self._inputs, engine.prepare_model_inputs = engine.prepare_model_inputs, self._prepare_inputs
+        # With this, verl would replace Qwen2-VL's attention by one that cannot be switched. transformers' own also
+        # keeps packed rows apart, and verl's is needed only for sequence parallelism.
+        engine.use_remove_padding = False
 
     def _build_module(self) -> Any:
         model = self._build()
@@ -51,13 +54,20 @@ class SharedPrompts:
         return model
 
     def _run_batch(self, data: TensorDict, loss_function: Callable[..., Any], forward_only: bool = False) -> Any:
+        self._attention.switch(self.is_on)
+        if not self.is_on:
+            return self._run(data, loss_function, forward_only=forward_only)
         rows, model, get = read_rows(data), self._engine.model_config, tensordict_utils.get
-        is_checkpointed = forward_only or model.enable_gradient_checkpointing
-        spare = logits_per_activation(model.hf_config, is_checkpointed) if self._saves_logits else 0
+        footprint = estimate_footprint(
+            model.hf_config,
+            trains=not forward_only,
+            is_checkpointed=model.enable_gradient_checkpointing,
+            has_logits=not model.use_fused_kernels,
+        )
         if data["use_dynamic_bsz"]:
-            batcher = MicroBatcher(rows, data["max_token_len_per_gpu"], spare)
+            batcher = MicroBatcher(rows, data["max_token_len_per_gpu"], footprint)
         else:
-            batcher = MicroBatcher(rows, tokens_of_micro_batch(rows, data["micro_batch_size_per_gpu"]), spare)
+            batcher = MicroBatcher(rows, tokens_of_micro_batch(rows, data["micro_batch_size_per_gpu"]), footprint)
         count = torch.tensor(len(rows) if get(data, ONE_ROW_AT_A_TIME) else len(batcher.batches)).to(get_device_id())
         dist.all_reduce(count, dist.ReduceOp.MAX, self._engine.get_data_parallel_group())
         batches = batcher.spread(int(count))
@@ -66,9 +76,11 @@ class SharedPrompts:
         data = data.clone(recurse=False)
         tensordict_utils.assign_non_tensor(data, use_dynamic_bsz=True)  # so that verl puts the outputs back in order
         with patches.micro_batches_of(batches):
-            return self._run(data, loss_function, forward_only)
+            return self._run(data, loss_function, forward_only=forward_only)
 
     def _prepare_inputs(self, micro_batch: TensorDict) -> tuple[dict[str, Any], dict[str, Any]]:
+        if not self.is_on:
+            return self._inputs(micro_batch=micro_batch)
         packed = pack(read_rows(micro_batch))
         self._attention.branches = packed.branches
         inputs = {"input_ids": packed.input_ids, "attention_mask": None, "position_ids": packed.position_ids}

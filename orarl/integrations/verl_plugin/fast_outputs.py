@@ -10,61 +10,62 @@ from verl.utils import tensordict_utils, torch_functional
 from orarl.integrations.passes.response_head import Reader, ResponseHead
 from orarl.integrations.verl_plugin.fast_inputs import find_places
 from orarl.integrations.verl_plugin.logits_loss import HANDS_OVER, Outputs, spread_over_rows
-from orarl.integrations.verl_plugin.token_rows import response_tokens
+from orarl.integrations.verl_plugin.plain_entropy import DESCRIBES_ENTROPY
+from orarl.integrations.verl_plugin.token_rows import read_temperature, response_tokens
 from orarl.losses.softmax import token_log_probs
-
-_LOWEST_TEMPERATURE = 1e-8  # verl's
 
 
 class ResponseOutputs:
     """Make this before the engine builds its model, and after any `SharedPrompts`."""
 
-    def __init__(self, engine: Any, selects: bool, trains_entropy: bool) -> None:
-        """Without `selects`, the model makes logits at every position, as under verl. Fused kernels need it."""
-        self._selects, self._trains_entropy = selects, trains_entropy
-        self._is_fused = engine.model_config.use_fused_kernels
+    is_on = in_chunks = True  # change them only between passes
+
+    def __init__(self, engine: Any, trains_entropy: bool) -> None:
+        self._trains_entropy, self._is_fused = trains_entropy, engine.model_config.use_fused_kernels
         self._shard, engine._build_fsdp_module = engine._build_fsdp_module, self._attach_and_shard
-        self._step, engine.forward_step = engine.forward_step, self._forward_step
+        self._run, engine.forward_backward_batch = engine.forward_backward_batch, self._run_batch
         self._inputs, engine.prepare_model_inputs = engine.prepare_model_inputs, self._prepare_inputs
-        engine.prepare_model_outputs = self._prepare_outputs
+        self._outputs, engine.prepare_model_outputs = engine.prepare_model_outputs, self._prepare_outputs
 
     def _attach_and_shard(self, model: Any) -> Any:
         if not self._is_fused:
-            self._head = ResponseHead(model, self._selects)
+            self._head = ResponseHead(model)
         else:  # verl's kernels read the last layer's weights, and never call it
             model.get_decoder().norm.register_forward_pre_hook(self._select)
         return self._shard(model)
 
-    def _select(self, _: Any, inputs: tuple[Tensor]) -> Tensor:
-        return inputs[0].flatten(end_dim=-2)[self._places][None]
+    def _select(self, _: Any, inputs: tuple[Tensor]) -> Tensor | None:
+        return inputs[0].flatten(end_dim=-2)[self._places][None] if self.is_on else None
 
-    def _forward_step(self, micro_batch: TensorDict, loss_function: Any, forward_only: bool) -> Any:
+    def _run_batch(self, data: TensorDict, loss_function: Any, forward_only: bool = False) -> Any:
         self._loss = loss_function
         try:
-            return self._step(micro_batch, loss_function, forward_only)
-        finally:
-            del self._loss  # it may hold the teacher's last layer
+            return self._run(data, loss_function, forward_only=forward_only)
+        finally:  # both may hold the teacher's last layer
+            del self._loss
+            if not self._is_fused:
+                self._head.forget()
 
     def _prepare_inputs(self, micro_batch: TensorDict) -> tuple[dict[str, Any], dict[str, Any]]:
         inputs, output_args = self._inputs(micro_batch=micro_batch)
+        if not self.is_on:
+            return inputs, output_args
         self._places, tokens = find_places(micro_batch, output_args), response_tokens(micro_batch)
         if not self._is_fused:
-            self._head.ask(self._places, self._reader(micro_batch, tokens))
+            self._head.ask(self._places, self._reader(micro_batch, tokens), self.in_chunks)
             return inputs, output_args
         options = {"temperature": micro_batch["temperature"], "return_dict": True}
         return inputs | options | {"shift_labels": tokens[None]}, output_args
 
     def _reader(self, data: TensorDict, tokens: Tensor) -> Reader:
-        temperature, trains_entropy = max(data["temperature"], _LOWEST_TEMPERATURE), self._trains_entropy
-        wants_entropy, wants_squares, hands_over = (
-            tensordict_utils.get(data, option)
-            for option in ("calculate_entropy", "calculate_sum_pi_squared", HANDS_OVER)
-        )
-        read_more = self._loss.reader(data) if hands_over else None
+        temperature, wants_entropy, get = read_temperature(data), _wants_entropy(data), tensordict_utils.get
+        trains_entropy, wants_squares = self._trains_entropy and wants_entropy, get(data, "calculate_sum_pi_squared")
+        read_more = self._loss.reader(data) if get(data, HANDS_OVER) else None
+        is_only_reader = not (trains_entropy or wants_squares or read_more)
 
         def read(logits: Tensor, part: slice) -> Outputs:
             logits = logits if temperature == 1 else logits / logits.new_tensor(temperature)
-            log_probs, entropy = token_log_probs(logits[None], tokens[None, part])
+            log_probs, entropy = token_log_probs(logits[None], tokens[None, part], overwrites=is_only_reader)
             values = {"log_probs": log_probs[0]}
             if wants_entropy:
                 needs_gradient = trains_entropy and logits.requires_grad
@@ -75,14 +76,18 @@ class ResponseOutputs:
 
         return read
 
-    def _prepare_outputs(self, output: Any, micro_batch: TensorDict, **_: Any) -> Outputs:
+    def _prepare_outputs(self, output: Any, micro_batch: TensorDict, **others: Any) -> Outputs:
+        if not self.is_on:
+            return self._outputs(output=output, micro_batch=micro_batch, **others)
         if self._is_fused:
-            names = (
-                ["log_probs", "entropy"] if tensordict_utils.get(micro_batch, "calculate_entropy") else ["log_probs"]
-            )
+            names = ["log_probs", "entropy"] if _wants_entropy(micro_batch) else ["log_probs"]
             values = {name: getattr(output, name)[0] for name in names}
         else:
             values = self._head.answer(output.logits)
         bounds = micro_batch["input_ids"].offsets()
         columns = spread_over_rows(values, micro_batch).items()
         return {name: torch.nested.nested_tensor_from_jagged(column, bounds) for name, column in columns}
+
+
+def _wants_entropy(data: TensorDict) -> bool:
+    return any(tensordict_utils.get(data, option) for option in ("calculate_entropy", DESCRIBES_ENTROPY))

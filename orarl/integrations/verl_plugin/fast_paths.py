@@ -1,9 +1,7 @@
 """Which fast paths a run takes, and why not the others."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -11,6 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from orarl.config import PREFIX, Settings, SpeedSettings, trains_rollouts
 from orarl.integrations.passes.architectures import has_plain_head, why_not_shared, why_random
 from orarl.integrations.verl_plugin import host
+from orarl.integrations.verl_plugin.adapters import why_adapter_is_random
 
 Reasons = Iterator[str | None]
 
@@ -26,13 +25,13 @@ def choose_fast_paths(config: DictConfig, settings: Settings, model: Any, teache
     candidates = {
         "skip_old_pass": _against_skipping(config, settings, model),
         "response_logits": _against_response_logits(config, model),
-        "shared_prompt": _against_sharing(config, settings, model),
+        "shared_prompt": _against_sharing(config, model),
     }
     reasons = {
         name: next(filter(None, against), None) if getattr(settings.speed, name) else f"{PREFIX}.speed.{name}=false"
         for name, against in candidates.items()
     }
-    active = SpeedSettings(**{name: reason is None for name, reason in reasons.items()})
+    active = settings.speed.only(*(name for name, reason in reasons.items() if reason is None))
     states = {name: "on" if reason is None else f"off, because {reason}" for name, reason in reasons.items()}
     if active.response_logits and not has_plain_head(model):
         states["response_logits"] += f", but not in chunks, because {model.model_type} models may rescale their logits"
@@ -55,9 +54,9 @@ def _against_skipping(config: DictConfig, settings: Settings, model: Any) -> Rea
             yield "the teacher's terms divide by the tokens that rollout_rs leaves"
     if host.uses_oracles(config) and not trains_rollouts(settings.method):
         yield "advantages=sft trains no rollout, so only that pass measures their entropy"
-    if (OmegaConf.select(actor, f"{actor.strategy}.router_replay.mode") or "disabled") != "disabled":
-        yield "routing replay records its routes in that pass"
-    yield why_random(model) or _why_adapter_is_random(config)
+    if actor.strategy not in host.FSDP_ENGINES:
+        yield f"the entropy would take more memory in an update of {actor.strategy}"
+    yield why_random(model) or why_adapter_is_random(config.actor_rollout_ref.model)
 
 
 def _against_response_logits(config: DictConfig, model: Any) -> Reasons:
@@ -66,13 +65,11 @@ def _against_response_logits(config: DictConfig, model: Any) -> Reasons:
         yield f"verl's fused kernels make those of {model.model_type} models"
 
 
-def _against_sharing(config: DictConfig, settings: Settings, model: Any) -> Reasons:
+def _against_sharing(config: DictConfig, model: Any) -> Reasons:
     yield from _against_the_engine(config)
-    if config.actor_rollout_ref.model.use_fused_kernels and not settings.speed.response_logits:
-        yield "with verl's fused kernels it needs response_logits"
     if (loss := config.actor_rollout_ref.actor.policy_loss.loss_mode) in host.LOSSES_BY_MICRO_BATCH:
         yield f"the {loss} loss depends on which rows share a micro-batch"
-    yield why_not_shared(model) or _why_adapter_is_random(config)
+    yield why_not_shared(model) or why_adapter_is_random(config.actor_rollout_ref.model)
 
 
 def _against_the_engine(config: DictConfig) -> Reasons:
@@ -86,14 +83,3 @@ def _against_the_engine(config: DictConfig) -> Reasons:
             yield "it is not proven exact under sequence parallelism"
         elif role.fsdp_config.get("pad_to_length"):
             yield "pad_to_length asks for fixed shapes"
-
-
-def _why_adapter_is_random(config: DictConfig) -> str | None:
-    """verl's own adapters have no dropout, but one that it loads may."""
-    if not (folder := config.actor_rollout_ref.model.get("lora_adapter_path")):
-        return None
-    try:
-        dropout = json.loads(Path(folder, "adapter_config.json").read_bytes()).get("lora_dropout")
-    except (OSError, ValueError):
-        return "the adapter may train with dropout, and its config is not on this node"
-    return f"the adapter trains with lora_dropout={dropout}" if dropout else None

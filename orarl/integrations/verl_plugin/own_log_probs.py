@@ -14,6 +14,7 @@ from verl.workers.utils.padding import no_padding_2_padding
 
 from orarl.integrations.verl_plugin.logits_loss import Outputs
 from orarl.integrations.verl_plugin.order import SkippedPass
+from orarl.integrations.verl_plugin.plain_entropy import DESCRIBES_ENTROPY
 from orarl.integrations.verl_plugin.sampler_metrics import describe_sampler
 from orarl.integrations.verl_plugin.token_rows import ROW, response_lengths
 from orarl.losses.reductions import gather_objects
@@ -28,7 +29,7 @@ class OwnLogProbs:
         self._loss_has_entropy = bool(tensordict_utils.get(data, "calculate_entropy"))
         self._rollouts: dict[int, Outputs] = {}
         if not self._bypasses:
-            tensordict_utils.assign_non_tensor(data, calculate_entropy=True)
+            tensordict_utils.assign_non_tensor(data, **{DESCRIBES_ENTROPY: True})
 
     def fill(self, model_output: Outputs, data: TensorDict, is_oracle: Tensor) -> TensorDict:
         """The micro-batch with its old log-probs and its rollout correction. Pops an entropy that no loss wants."""

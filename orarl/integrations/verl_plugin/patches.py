@@ -154,6 +154,51 @@ def micro_batches_of(batches: list[list[int]]) -> Iterator[None]:
         yield
 
 
+def one_model_at_a_time() -> contextlib.AbstractContextManager[None]:
+    """Target: the FSDP engine's `apply_monkey_patch`, while our worker builds a model.
+
+    Reason: it changes classes, and so every other model of theirs. Unnecessary once it changes only its argument.
+    """
+    from verl.workers.engine.fsdp import transformer_impl
+
+    from orarl.integrations.verl_plugin.isolation import patch_one_model
+
+    return replaced(transformer_impl, apply_monkey_patch=patch_one_model)
+
+
+def sharded_with_the_root(layer: Any) -> contextlib.AbstractContextManager[None]:
+    """Target: verl's choice of the modules that FSDP2 shards on their own, while our worker shards a model.
+
+    Reason: it takes an untied last layer. Fused kernels never call that, so they fail on its shard or, for Qwen3-VL,
+    give it one rank's gradient; and with an adapter it cannot be wrapped. Unnecessary once verl leaves it out then.
+    """
+    from verl.utils import fsdp_utils
+
+    select = fsdp_utils._select_fsdp2_wrap_targets
+
+    def select_others(*args: Any) -> list[Any]:
+        return [module for module in select(*args) if module is not layer]
+
+    return replaced(fsdp_utils, _select_fsdp2_wrap_targets=select_others)
+
+
+def offload_handlers_into(found: list[Any]) -> contextlib.AbstractContextManager[None]:
+    """Target: `get_activation_offload_context`, while our worker shards a model.
+
+    Reason: verl keeps the handler in a closure, and we must reset it. Unnecessary once each forward pass resets it.
+    """
+    from verl.utils import activation_offload
+
+    make = activation_offload.get_activation_offload_context
+
+    def make_and_note(*args: Any, **kwargs: Any) -> Any:
+        context, commit = make(*args, **kwargs)
+        found.append(context.offload_handler)
+        return context, commit
+
+    return replaced(activation_offload, get_activation_offload_context=make_and_note)
+
+
 @contextlib.contextmanager
 def legacy_advantages_from(compute: Callable[[Any], Any]) -> Iterator[None]:
     """Target: `compute_advantage`, while our subclass of RayPPOTrainer trains.

@@ -5,7 +5,7 @@ so they are stored once, and each row holds their key until it reaches a trainin
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -44,16 +44,20 @@ async def store(uid: str, inputs: Inputs) -> Inputs:
 
 
 def restore(data: TensorDict) -> TensorDict:
+    restore_inputs(tensordict_utils.get(data, "multi_modal_inputs") or ())
+    return data
+
+
+def restore_inputs(rows: Iterable[Inputs | None]) -> None:
     """Give the rows their stored pixels, in place."""
 
     @functools.cache
     def fetch(uid: str) -> Inputs:
         return tensordict_utils.get(tq.kv_batch_get(keys=[uid], partition_id=PARTITION), "pixels")[0]
 
-    for inputs in tensordict_utils.get(data, "multi_modal_inputs") or ():
+    for inputs in rows:
         if inputs and _KEY in inputs:
             inputs.update(fetch(inputs.pop(_KEY)))
-    return data
 
 
 def clear() -> None:

@@ -72,11 +72,12 @@ def _of_objective(config: DictConfig, settings: Settings) -> Iterator[Requiremen
     if actor.strategy not in host.FSDP_ENGINES:
         yield Requirement(f"{PREFIX}.guards.on_nonfinite", "stop", f"{actor.strategy} may step before it reports a NaN")
 
-    reads_logits = objective.teacher_weights or objective.guards.kl_every
-    if (reads_logits or objective.offline.path) and actor.strategy not in host.FSDP_ENGINES:
+    reads_logits = objective.anchor.weight or objective.offline.preferred_weight or objective.guards.kl_every
+    adds_passes = objective.teacher_weights or objective.offline.path or objective.guards.kl_every
+    if adds_passes and actor.strategy not in host.FSDP_ENGINES:
         yield Requirement(f"{_ACTOR}.strategy", "fsdp2", "a teacher, demonstrations and guards.kl_every need FSDP")
     elif reads_logits:
-        because = "the teacher and guards.kl_every need whole rows of plain logits"
+        because = "the anchor, offline.preferred_weight and guards.kl_every need whole rows of plain logits"
         yield Requirement("actor_rollout_ref.model.use_fused_kernels", False, because)
         yield Requirement(f"{_ACTOR}.fsdp_config.pad_to_length", False, because)
         for section in (_ACTOR, f"{_ACTOR}.fsdp_config"):

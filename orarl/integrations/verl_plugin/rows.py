@@ -37,6 +37,12 @@ def read(batch: KVBatchMeta, *fields: str) -> TensorDict:
     return tq.kv_batch_get(keys=batch.keys, partition_id=batch.partition_id, select_fields=list(fields))
 
 
+def read_whole(batch: KVBatchMeta, number: int) -> dict[str, Any]:
+    """Every field of one row."""
+    stored = tq.kv_batch_get(keys=[batch.keys[number]], partition_id=batch.partition_id)[0]
+    return {name: stored[name] for name in stored.keys()}  # noqa: SIM118 (a TensorDict iterates over rows)
+
+
 def write_per_token(batch: KVBatchMeta, values: Iterable[float], *fields: str) -> None:
     """Give each row's response tokens its value in all of `fields`."""
     masks = read(batch, "response_mask")["response_mask"].unbind()
@@ -53,8 +59,7 @@ def copy_as_padding(batch: KVBatchMeta, numbers: Sequence[int]) -> KVBatchMeta:
     tags = [{**batch.tags[number], "is_padding": True} for number in numbers]
     padding = KVBatchMeta(keys=keys, tags=tags, partition_id=partition)
     for number in set(numbers):  # one at a time, because oracles and rollouts have different fields
-        stored = tq.kv_batch_get(keys=[batch.keys[number]], partition_id=partition)[0]
-        row = {name: stored[name] for name in stored.keys()}  # noqa: SIM118 (a TensorDict iterates over rows)
+        row = read_whole(batch, number)
         nothing = torch.zeros_like(row["response_mask"])
         row |= {"uid": uid, "response_mask": nothing, "loss_mask": nothing}
         copies = take(padding, [place for place, source in enumerate(numbers) if source == number])

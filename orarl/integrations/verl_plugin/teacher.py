@@ -14,13 +14,15 @@ from verl.utils.device import get_device_id
 from verl.workers.config import FSDPEngineConfig, HFModelConfig
 from verl.workers.engine import EngineRegistry
 
-from orarl.config import PREFIX
+from orarl.config import PREFIX, SpeedSettings
 from orarl.errors import OraRLError
-from orarl.integrations.passes.architectures import why_not_shared
+from orarl.integrations.passes.architectures import find_logit_changes, why_not_shared
 from orarl.integrations.passes.packing import TokenRow
 from orarl.integrations.verl_plugin.fast_inputs import SharedPrompts, find_places
+from orarl.integrations.verl_plugin.self_check import Verdict, check_paths
 from orarl.integrations.verl_plugin.teacher_model import load_frozen, packs_rows
-from orarl.integrations.verl_plugin.token_rows import FILLER, ROW, make_batch, response_lengths
+from orarl.integrations.verl_plugin.token_rows import FILLER, ROW, make_batch, make_trial_batch, response_lengths
+from orarl.integrations.verl_plugin.towers import call_tower_once
 from orarl.integrations.vocabulary import compare_vocabularies
 from orarl.losses.head import Head
 
@@ -66,8 +68,9 @@ class Teacher:
 
         self.engine._build_module = lambda: load_frozen(self.engine)
         self.engine._build_fsdp_module = shard_or_offload
-        if shares and why_not_shared(config.hf_config) is None:
-            SharedPrompts(self.engine, saves_logits=True)
+        self.engine.use_remove_padding = settings.use_remove_padding
+        self._shared = SharedPrompts(self.engine) if shares and why_not_shared(config.hf_config) is None else None
+        call_tower_once(self.engine)
         self.engine._build_model_optimizer()
         self.engine.prepare_model_outputs = self._score_micro_batch
         self._last_layer().register_forward_pre_hook(self._take_hidden_states)
@@ -75,25 +78,37 @@ class Teacher:
     def gather_head(self) -> Head:
         """The last layer, whole on this rank and in the student's ids. All ranks must call this."""
         columns = torch.tensor(self._tokens.columns(), device=get_device_id())
-        layer, config = self._last_layer(), self.engine.model_config.hf_config.get_text_config()
+        layer, config = self._last_layer(), self.engine.model_config.hf_config
 
         def whole(shard: Any) -> Tensor:
             return shard.to(get_device_id()).full_tensor()[columns]
 
-        def setting(*names: str) -> Any:
-            return next(filter(None, (getattr(config, name, None) for name in names)), None)
-
         bias = None if layer.bias is None else whole(layer.bias)
-        scale = (setting("logit_scale", "lm_head_multiplier") or 1) / (setting("logits_scaling") or 1)
-        soft_cap = setting("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
-        return Head(whole(layer.weight), bias, scale, soft_cap, self._temperature)
+        return Head(whole(layer.weight), bias, *find_logit_changes(config), self._temperature)
 
     def score(self, rows: Sequence[TokenRow], head: Head, keep_hidden: bool, spare: Sequence[TokenRow]) -> list[Scores]:
         """All ranks must call this, with or without rows. `make_batch` explains `spare`."""
+        readable, spare = ([self._readable(row) for row in each] for each in (rows, spare))
+        return self._score(rows, make_batch(readable, self.engine, trains=False, spare=spare), head, keep_hidden)
+
+    def check_sharing(self, rows: Sequence[TokenRow]) -> Verdict | None:
+        """The self-check of its one fast path, if it has that. All ranks must call this, with the same rows."""
+        if (shared := self._shared) is None or not shared.is_on:
+            return None
+        head, readable = self.gather_head(), [self._readable(row) for row in rows]
+
+        def run(speed: SpeedSettings) -> list[Tensor]:
+            shared.is_on = speed.shared_prompt
+            batch = make_trial_batch(readable, self.engine, together=speed.shared_prompt)
+            return [scores.log_probs for scores in self._score(rows, batch, head, keep_hidden=False)]
+
+        verdict = check_paths("teacher", run, SpeedSettings().only("shared_prompt"), self.engine._autocast_dtype)
+        shared.is_on = verdict.speed.shared_prompt
+        return verdict
+
+    def _score(self, rows: Sequence[TokenRow], batch: TensorDict, head: Head, keep_hidden: bool) -> list[Scores]:
         self._rows, self._head, self._keeps_hidden, self._is_checked = rows, head, keep_hidden, False
         self._scores: dict[int, Scores] = {}
-        readable, spare = ([self._readable(row) for row in each] for each in (rows, spare))
-        batch = make_batch(readable, self.engine, trains=False, spare=spare)
         with self.engine.eval_mode():
             self.engine.forward_backward_batch(batch, None, forward_only=True)
         self.engine.module.reshard()

@@ -4,7 +4,6 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 from transformers import AutoModelForCausalLM
-from verl.models.transformers.monkey_patch import apply_monkey_patch
 from verl.utils.fsdp_utils import get_init_weight_context_manager
 from verl.utils.model import get_hf_auto_model_class
 from verl.utils.torch_dtypes import PrecisionType
@@ -12,6 +11,7 @@ from verl.workers.config import HFModelConfig
 
 from orarl.config import PREFIX
 from orarl.errors import OraRLError
+from orarl.integrations.verl_plugin.isolation import patch_one_model
 
 # Attention alone, which finds the rows of a packed batch by their position ids. A recurrent layer would not.
 _PACKABLE = ("llama", "mistral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
@@ -51,7 +51,7 @@ def load_frozen(engine: Any) -> Any:
     for weight in model.requires_grad_(False).parameters():
         weight.data = weight.data.to(dtype)  # FSDP wants one precision
     if hasattr(model.config.get_text_config(), "num_key_value_heads"):  # verl's patches fail on other models
-        apply_monkey_patch(model, use_remove_padding=engine.use_remove_padding)
+        patch_one_model(model, use_remove_padding=engine.use_remove_padding)
     return model
 
 

@@ -15,6 +15,11 @@ from orarl.integrations.passes.packing import TokenRow
 
 # A column that follows rows into their micro-batches: each one's number on its rank.
 ROW, FILLER = "orarl_row", -1
+LOWEST_TEMPERATURE = 1e-8  # verl's
+
+
+def read_temperature(data: TensorDict) -> float:
+    return float(max(data["temperature"], LOWEST_TEMPERATURE))
 
 
 def response_lengths(data: TensorDict) -> Tensor:
@@ -63,8 +68,23 @@ def make_batch(
     size = 1 if settings.use_dynamic_bsz else min(size, count)
     fillers = size * math.ceil(count / size) - len(rows)
     numbers = [*range(len(rows)), *[FILLER] * fillers]
-    rows = [*rows, *[filler] * fillers]
+    sizes = {"use_dynamic_bsz": settings.use_dynamic_bsz, "micro_batch_size_per_gpu": size}
+    sizes["max_token_len_per_gpu"] = max(budget or 0, longest)
+    return _as_batch([*rows, *[filler] * fillers], numbers, engine, temperature, sizes)
 
+
+def make_trial_batch(rows: Sequence[TokenRow], engine: Any, together: bool) -> TensorDict:
+    """Of a few rows that every rank has: all in one micro-batch, or each in its own.
+
+    The temperature is 1, because a lower one would magnify rounding errors.
+    """
+    sizes = {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": len(rows) if together else 1}
+    return _as_batch(rows, list(range(len(rows))), engine, 1.0, sizes)
+
+
+def _as_batch(
+    rows: Sequence[TokenRow], numbers: list[int], engine: Any, temperature: float, sizes: dict[str, Any]
+) -> TensorDict:
     text_config = engine.model_config.hf_config.get_text_config()
     rope = getattr(text_config, "rope_parameters", None) or getattr(text_config, "rope_scaling", None) or {}
     columns = {
@@ -79,11 +99,9 @@ def make_batch(
         {**nested, ROW: torch.tensor(numbers), "multi_modal_inputs": [row.media or {} for row in rows]},
         {
             "temperature": temperature,
-            "use_remove_padding": settings.use_remove_padding,
-            "use_fused_kernels": settings.use_fused_kernels,
-            "use_dynamic_bsz": settings.use_dynamic_bsz,
-            "max_token_len_per_gpu": max(budget or 0, longest),
-            "micro_batch_size_per_gpu": size,
+            "use_remove_padding": engine.engine_config.use_remove_padding,
+            "use_fused_kernels": engine.engine_config.use_fused_kernels,
+            **sizes,
         },
     )
 

@@ -3,13 +3,16 @@
 import contextlib
 import logging
 import os
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import ray
+import torch
 from omegaconf import DictConfig, OmegaConf
 from torch import Tensor
 from verl.trainer.ppo.core_algos import compute_grpo_outcome_advantage, kl_penalty
@@ -19,6 +22,7 @@ from orarl.algorithm.groups import Ints
 from orarl.integrations.group_log import GroupLog
 from orarl.integrations.layout import Layout, SharedRows, Split, lay_out
 from orarl.integrations.oracle_row import refuse_mostly_bad
+from orarl.integrations.passes.packing import TokenRow
 from orarl.integrations.prompts import SAMPLES_CHECKED
 from orarl.integrations.step import Rows, Step, Steps
 from orarl.integrations.teacher_check import log_findings
@@ -26,11 +30,13 @@ from orarl.integrations.verl_plugin import host
 from orarl.integrations.verl_plugin.arithmetic import describe_step, split_of_role
 from orarl.integrations.verl_plugin.data_check import score_first_oracles
 from orarl.integrations.verl_plugin.fast_paths import choose_fast_paths
+from orarl.integrations.verl_plugin.model_needs import adjust_for_model
 from orarl.integrations.verl_plugin.order import ORDER, OWN_METRICS, WHOLE_NAME, SkippedPass
 from orarl.integrations.verl_plugin.orders import OrderWriter
 from orarl.integrations.verl_plugin.overrides import adjust_config, adjust_for_objective, overridden
 from orarl.integrations.verl_plugin.preflight import check_config
 from orarl.integrations.verl_plugin.prompts import VerlPrompts, max_length_penalty
+from orarl.integrations.verl_plugin.self_check import choose_rows
 from orarl.integrations.verl_plugin.worker import OraRLWorker
 
 logger = logging.getLogger(__name__)
@@ -75,8 +81,10 @@ class OraRLStages:
         model = omega_conf_to_dataclass(self.config.actor_rollout_ref.model)
         self._orders = OrderWriter(self.config, self._settings.objective, model)
         log_findings(self._orders.findings)
+        for change in adjust_for_model(self.config, model.hf_config):
+            self._announce(f"using {change}")
         paths = choose_fast_paths(self.config, self._settings, model.hf_config, self._orders.teacher_config)
-        self._speed = paths.active
+        self._speed, self._is_checked = paths.active, False
         self._announce(describe_step(self.config, self._settings.method, self._speed.shared_prompt))
         self._announce(paths.line)
         self._builder = VerlPrompts(self.config, self._settings, model, self._orders.teacher_prompts)
@@ -98,7 +106,12 @@ class OraRLStages:
             0 if self.global_steps or self.config.trainer.val_only else self._settings.objective.offline.warmup_steps
         )
         for number in range(steps):
-            metrics = self.actor_rollout_wg.warm_up(self._orders.for_warm_up(number), number)[0]
+            order = self._orders.for_warm_up(number)
+            if not number:  # the first step checks again, on rows that may have media
+                example = order.examples[0][0]
+                row = TokenRow(torch.tensor(example.prompt).long(), torch.tensor(example.response).long())
+                self._check_fast_paths([row], self._warm_up_metrics)
+            metrics = self.actor_rollout_wg.warm_up(order, number)[0]
             figures = " ".join(f"{name}={value:.4g}" for name, value in metrics.items())
             logger.info("orarl: warm-up step %d of %d: %s", number + 1, steps, figures or "skipped")
             if "offline/nll" in metrics:
@@ -106,10 +119,26 @@ class OraRLStages:
                 self._warm_up_metrics["offline/warmup_nll_last"] = metrics["offline/nll"]
 
     def _begin_step(self, rows: Rows, prompt_lengths: Ints, metrics: Metrics) -> None:
+        if not self._is_checked:
+            metrics.update(self._warm_up_metrics)
+            longest = np.flatnonzero(rows.prompt_of_row == rows.prompt_of_row[prompt_lengths.argmax()])
+            self._check_fast_paths(map(self._read_token_row, longest.tolist()), metrics)
+            self._is_checked = True
         self._shared_rows = SharedRows(rows.prompt_of_row, prompt_lengths) if self._speed.shared_prompt else None
         self._step = self._steps.begin(self.global_steps, rows, metrics)
-        if self.global_steps == 1:
-            metrics.update(self._warm_up_metrics)
+
+    def _check_fast_paths(self, group: Iterable[TokenRow], metrics: Metrics) -> None:
+        """Call this before any other pass, so that a faulty path has given no result."""
+        if not (self._speed.self_check and self._speed.paths):
+            return
+        start = time.perf_counter()
+        verdicts = self.actor_rollout_wg.check_fast_paths(choose_rows(list(group)))[0]
+        self._speed = verdicts[0].speed
+        for verdict in verdicts:
+            verdict.log()
+        name = "speed/self_check_error"
+        metrics[name] = max(metrics.get(name, 0.0), *(verdict.error for verdict in verdicts))
+        metrics["speed/self_check_seconds"] = time.perf_counter() - start
 
     def _plan_with_kl(self, passed: Mapping[str, Tensor]) -> None:
         """`passed` holds `KL_FIELDS` of the passed rows."""
@@ -152,6 +181,9 @@ class OraRLStages:
         return list(self.tokenizer.batch_decode(self._read_responses(numbers), skip_special_tokens=True))
 
     def _read_responses(self, numbers: Ints) -> list[list[int]]:
+        raise NotImplementedError
+
+    def _read_token_row(self, number: int) -> TokenRow:
         raise NotImplementedError
 
     @staticmethod

@@ -21,6 +21,7 @@ from verl.utils.checkpoint.checkpoint_manager import find_latest_ckpt_path
 from orarl.algorithm.groups import Ints
 from orarl.integrations.dataproto import spread_over_tokens
 from orarl.integrations.layout import Layout
+from orarl.integrations.passes.packing import TokenRow
 from orarl.integrations.step import Rows
 from orarl.integrations.verl_plugin import host, patches, pixels
 from orarl.integrations.verl_plugin.oracle_loop import GROUP_COLUMN, Group
@@ -200,6 +201,12 @@ class LegacyTrainer(OraRLStages, RayPPOTrainer):
         columns = self._read(numbers, "responses", "attention_mask").batch
         masks = columns["attention_mask"][:, -columns["responses"].shape[1] :].bool()
         return [tokens[mask].tolist() for tokens, mask in zip(columns["responses"], masks, strict=True)]
+
+    def _read_token_row(self, number: int) -> TokenRow:
+        row, media = self._rows.batch[number], self._rows.non_tensor_batch["multi_modal_inputs"][number]
+        is_token = row["attention_mask"].bool()
+        tokens, prompt = row["input_ids"][is_token], int(is_token[: len(row["prompts"])].sum())
+        return TokenRow(tokens[:prompt], tokens[prompt:], row["position_ids"][..., is_token], media or None)
 
     def _read(self, rows: Ints, *names: str) -> DataProto:
         return DataProto(self._rows.batch.select(*names)[torch.as_tensor(rows)])

@@ -17,6 +17,7 @@ from verl.utils import tensordict_utils
 
 from orarl.algorithm.groups import Ints
 from orarl.integrations.layout import Layout
+from orarl.integrations.passes.packing import TokenRow
 from orarl.integrations.planner import Prompt
 from orarl.integrations.step import Rows
 from orarl.integrations.verl_plugin import host, pixels, rows
@@ -161,6 +162,10 @@ class V1Trainer(OraRLStages, PPOTrainerSync):
 
     def _read_responses(self, numbers: Ints) -> list[list[int]]:
         return [tokens.tolist() for tokens in rows.read(rows.take(self._rows, numbers), "responses")["responses"]]
+
+    def _read_token_row(self, number: int) -> TokenRow:
+        row = rows.read_whole(self._rows, number)
+        return TokenRow(row["prompts"], row["responses"], row["position_ids"], row.get("multi_modal_inputs") or None)
 
     def _describe_sampler(self, rollouts: KVBatchMeta) -> Metrics:
         roles, fields = self.config.actor_rollout_ref, ["entropy", "response_mask"]

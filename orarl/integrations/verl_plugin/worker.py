@@ -14,11 +14,12 @@ from verl.utils.memory_utils import aggressive_empty_cache
 from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 
 from orarl.config import SpeedSettings
+from orarl.integrations.passes.packing import TokenRow
 from orarl.integrations.verl_plugin import host, pixels
-from orarl.integrations.verl_plugin.fast_inputs import SharedPrompts
-from orarl.integrations.verl_plugin.fast_outputs import ResponseOutputs
+from orarl.integrations.verl_plugin.fsdp_passes import FsdpPasses
 from orarl.integrations.verl_plugin.guards import NonFiniteGuard
 from orarl.integrations.verl_plugin.order import ORDER, Order
+from orarl.integrations.verl_plugin.self_check import Verdict, check_paths
 from orarl.integrations.verl_plugin.teacher import Teacher
 from orarl.integrations.verl_plugin.teacher_model import read_teacher_config
 from orarl.integrations.verl_plugin.terms import Terms
@@ -36,12 +37,12 @@ COUNTED_TOKENS = "orarl_counted_tokens"
 class Model(TrainingWorker):
     """The actor or the reference."""
 
+    passes: FsdpPasses | None = None  # other engines stay as they are
+
     def __init__(self, config: Any, speed: SpeedSettings, trains_entropy: bool = False) -> None:
         super().__init__(config)
-        saves_logits = speed.response_logits and not self.model_config.use_fused_kernels
-        self._shared = SharedPrompts(self.engine, saves_logits) if speed.shared_prompt else None
-        if speed.shared_prompt or speed.response_logits:
-            ResponseOutputs(self.engine, speed.response_logits, trains_entropy)
+        if self.engine_config.strategy in host.FSDP_ENGINES:
+            self.passes = FsdpPasses(self.engine, speed, trains_entropy)
 
     def infer_batch(self, data: TensorDict) -> Any:
         return super().infer_batch(repair_position_ids(pixels.restore(data)))
@@ -53,6 +54,7 @@ class Actor(Model):
     _step: WorkerStep
     _update: int  # its number in the step
     _passes: list[Terms]  # of that update
+    _computed_tokens: int | None  # in its pass of the rollouts, on this rank
 
     def __init__(self, config: Any, speed: SpeedSettings, actor_config: DictConfig) -> None:
         super().__init__(config, speed, trains_entropy=bool(actor_config.entropy_coeff))
@@ -101,7 +103,7 @@ class Actor(Model):
         self.loss_fn = terms = self._step.rollout_terms(data, self._policy, self._actor_config, self._uses_ratio)
         self._passes = [terms]
         output = super().train_batch(data)
-        if self._shared is not None:
+        if self._computed_tokens is not None:
             self._step.metrics["speed/computed_tokens"] += sum(gather_objects(self._computed_tokens, group))
         self._update += 1
         return output
@@ -123,8 +125,7 @@ class Actor(Model):
 
     def _finish_update(self) -> float:
         """Stands in for the engine's `optimizer_step`: adds the demonstrations' gradient, and guards the step."""
-        if self._shared is not None:
-            self._computed_tokens = self._shared.computed_tokens  # before any other pass
+        self._computed_tokens = self.passes.computed_tokens if self.passes else None  # before any other pass
         if (offline := self._step.offline_terms(self._update)) is not None:
             self.engine.forward_backward_batch(offline.data, offline)
             self._passes.append(offline)
@@ -161,6 +162,20 @@ class OraRLWorker(ActorRolloutRefWorker):
                 config, self.actor.engine, settings.temperature, settings.offload, self._speed.shared_prompt
             )
             aggressive_empty_cache(force_sync=True)  # the sampler starts next, and measures the free memory
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def check_fast_paths(self, rows: list[TokenRow]) -> list[Verdict]:
+        """Turns off any that fail. The actor's verdict comes first, and holds for the reference, which is its copy."""
+        pixels.restore_inputs([row.media for row in rows])
+        passes, engine = self.actor.passes, self.actor.engine
+        run = functools.partial(passes.try_out, rows=rows)
+        verdicts = [check_paths("actor", run, passes.speed, engine._autocast_dtype)]
+        for model in filter(None, (self.actor, self.ref)):
+            if model.passes is not None:
+                model.passes.switch(verdicts[0].speed)
+        if self.actor.teacher is not None and (verdict := self.actor.teacher.check_sharing(rows)):
+            verdicts.append(verdict)
+        return verdicts
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def warm_up(self, order: Order, number: int) -> dict[str, float]:

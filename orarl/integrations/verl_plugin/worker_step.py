@@ -39,7 +39,7 @@ class WorkerStep:
             self._ask(teacher)
 
     def _ask(self, teacher: Teacher) -> None:
-        """One pass over every row that some term needs."""
+        """For every row that some term needs."""
         objective, start = self.order.objective, time.perf_counter()
         anchors = bool(objective.anchor.weight and self._rows)
         asked = {
@@ -47,11 +47,13 @@ class WorkerStep:
             for row, note in zip(self._rows, self._notes, strict=True)
             if note is not None and (anchors or (objective.opd.weight and not note.is_oracle))
         }
-        if objective.offline.preferred_weight:
-            asked |= {row: row for rows in self._example_rows for row in rows}
         head = teacher.gather_head()
-        scores = teacher.score(list(asked.values()), head, anchors, spare=self._rows[:1])
-        self._scores = dict(zip(asked, scores, strict=True))
+        if self._rows and (anchors or objective.opd.weight):
+            scores = teacher.score(list(asked.values()), head, anchors, spare=self._rows[:1])
+            self._scores |= zip(asked, scores, strict=True)
+        if objective.offline.preferred_weight:  # apart, so that no rank skips a vision tower that another calls
+            examples = [row for rows in self._example_rows for row in rows]
+            self._scores |= zip(examples, teacher.score(examples, head, keep_hidden=False, spare=()), strict=True)
         self._head = head if anchors else None
         self.metrics["teacher/seconds"] = time.perf_counter() - start
 

@@ -5,6 +5,7 @@ import json
 import os
 
 import torch
+from gathering import gather_gradients
 from verl.workers.engine.base import BaseEngine
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngine
 
@@ -45,9 +46,10 @@ def record_rows(kind):
 
 def record_gradient(self, step=FSDPEngine.optimizer_step):
     """A warm-up's are those of step 0."""
-    gradients = [weight.grad.full_tensor().flatten() for weight in self.module.parameters() if weight.grad is not None]
+    gradients = [gradient.flatten() for gradient in gather_gradients(self.module).values()]
     if torch.distributed.get_rank() == 0:
-        append("gradients", {"step": getattr(self, "spied_step", 0), "gradient": torch.cat(gradients).tolist()})
+        line = {"step": getattr(self, "spied_step", 0), "module": type(self.module).__name__}
+        append("gradients", line | {"gradient": torch.cat(gradients).tolist()})
     return step(self)
 
 

@@ -1,0 +1,35 @@
+"""What is known of a run's LoRA adapter before any model loads."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig
+
+_HEAD = "lm_head"
+
+
+def why_adapter_is_random(model: DictConfig) -> str | None:
+    """verl's own adapters have no dropout, but one that it loads may."""
+    if not model.get("lora_adapter_path"):
+        return None
+    if (saved := _read_saved_config(model)) is None:
+        return "the adapter may train with dropout, and its config is not on this node"
+    return f"the adapter trains with lora_dropout={saved['lora_dropout']}" if saved.get("lora_dropout") else None
+
+
+def adapts_last_layer(model: DictConfig) -> bool:
+    """peft reads a list as the names of layers, and a string as a pattern."""
+    if not model.lora_rank:
+        return False
+    saved = _read_saved_config(model) if model.get("lora_adapter_path") else None
+    targets = (saved or model).get("target_modules") or ()
+    return bool(re.fullmatch(targets, _HEAD)) if isinstance(targets, str) else _HEAD in targets
+
+
+def _read_saved_config(model: DictConfig) -> dict[str, Any] | None:
+    try:
+        return dict(json.loads(Path(model.lora_adapter_path, "adapter_config.json").read_bytes()))
+    except (OSError, ValueError):
+        return None

@@ -1,0 +1,17 @@
+"""Loaded into verl's workers in place of the spy. It breaks the shared prompt on the second rank."""
+
+import os
+
+import spy  # noqa: F401
+
+from orarl.integrations.passes.packing import pack
+from orarl.integrations.verl_plugin import fast_inputs
+
+
+def pack_one_place_off(rows):
+    packed = pack(rows)
+    return packed._replace(places=packed.places.roll(1))
+
+
+if os.environ.get("RANK") == "1":
+    fast_inputs.pack = pack_one_place_off

@@ -1,0 +1,98 @@
+"""Attention over a packed sequence, on each kernel, against each row alone in float64."""
+
+import functools
+
+import pytest
+import torch
+from torch.nn.attention import varlen
+
+from orarl.integrations.passes import attention, ragged
+from orarl.integrations.passes.branches import Branches
+from orarl.integrations.passes.flash_kernels import CpuKernel, GpuKernel
+from tests.conftest import DEVICES
+from tests.flash_on_cpu import flash_on_cpu
+
+CPU = torch.device("cpu")
+# A prompt's length and its responses'. Some are longer than a kernel's block, and some have one token or none.
+PACKS = {
+    "ragged": [(3, [9, 7, 2, 0]), (4, [2]), (300, [140, 135, 1]), (1, [20, 20])],
+    "one_branch_of_one_token": [(5, [1, 1])],
+    "no_branch": [(40, [3])],
+}
+
+
+def attend_row_by_row(query, key, value, scale, groups):
+    """Each response follows a copy of its prompt."""
+    outputs, start = [], 0
+    for prompt, sizes in groups:
+        shared, start = list(range(start, start + prompt)), start + prompt
+        for number, size in enumerate(sizes):
+            row, start = shared + list(range(start, start + size)), start + size
+            k, v = (states[0, :, row].repeat_interleave(query.shape[1] // key.shape[1], 0) for states in (key, value))
+            scores = scale * query[0, :, row] @ k.mT + torch.full((len(row), len(row)), -torch.inf).triu(1)
+            outputs.append((scores.softmax(-1) @ v)[:, prompt if number else 0 :])
+    return torch.cat(outputs, 1).transpose(0, 1)[None]
+
+
+def assert_exact(attend, groups, device, dtype, size=16):
+    random, tokens = torch.Generator().manual_seed(1), sum(prompt + sum(sizes) for prompt, sizes in groups)
+    states = [torch.randn(1, heads, tokens, size, generator=random).to(dtype) for heads in (8, 2, 2)]
+    upstream = torch.randn(1, tokens, 8, size, generator=random).to(dtype)
+    ours, exact = ([each.to(*kind).requires_grad_() for each in states] for kind in ([device], [torch.float64]))
+    outputs = attend(*ours, size**-0.5, Branches(groups)), attend_row_by_row(*exact, size**-0.5, groups)
+    found, expected = (
+        [output, *torch.autograd.grad(output, inputs, upstream.to(output))]
+        for output, inputs in zip(outputs, (ours, exact), strict=True)
+    )
+    for one, other in zip(found, expected, strict=True):
+        assert (one.cpu() - other).norm() <= max(1.5 * torch.finfo(dtype).eps, 1e-5) * other.norm()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 64), (torch.bfloat16, 128), (torch.float16, 16)])
+@pytest.mark.parametrize("pack", PACKS)
+def test_the_device_s_fused_kernel_is_taken_and_is_exact(device, dtype, size, pack):
+    kernel = ragged.find_ragged_kernel(torch.empty(0, device=device).device, dtype, size)
+    assert kernel is (CpuKernel if device == "cpu" else GpuKernel)
+    assert_exact(functools.partial(ragged.attend_at_once, kernel), PACKS[pack], device, dtype, size)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("pack", PACKS)
+def test_a_call_for_each_sequence_is_exact(device, pack, monkeypatch):
+    monkeypatch.setattr(attention, "_MASK_ROWS", 50)
+    assert_exact(attention.attend_in_turn, PACKS[pack], device, torch.float32)
+
+
+@pytest.mark.parametrize("pack", PACKS)
+def test_our_calls_of_the_gpu_s_operators_are_exact_by_their_definition(pack):
+    with flash_on_cpu():
+        assert_exact(functools.partial(ragged.attend_at_once, GpuKernel), PACKS[pack], "cpu", torch.bfloat16)
+
+
+def test_that_definition_serves_torch_s_own_caller_too():
+    def attend(query, key, value, scale, branches):
+        spans = branches.ragged(CPU).own
+        states = [each[0].repeat_interleave(8 // each.shape[1], 0).transpose(0, 1) for each in (query, key, value)]
+        sizes = *spans.bounds, max(spans.queries), max(spans.keys)
+        return varlen.varlen_attn(*states, *sizes, scale=scale, window_size=(-1, 0))[None]
+
+    with flash_on_cpu():
+        assert_exact(attend, [(9, [4]), (30, [1])], "cpu", torch.bfloat16)
+
+
+def test_a_kernel_that_disagrees_is_not_taken(monkeypatch, caplog):
+    def in_base_two(states, spans, scale, forward=CpuKernel.forward):
+        output, log_total = forward(states, spans, scale)
+        return output, log_total * 1.4427
+
+    monkeypatch.setattr(CpuKernel, "forward", in_base_two)
+    assert ragged.find_ragged_kernel.__wrapped__(CPU, torch.bfloat16, 16) is None
+    assert "fused kernel failed: its result is off by" in caplog.text
+
+
+def test_a_layer_keeps_no_copy_of_the_prompt_s_keys_for_its_responses():
+    states, saved = [torch.zeros(1, heads, 500 + 16 * 4, 16, requires_grad=True) for heads in (8, 2, 2)], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.numel()), lambda _: None):
+        output = ragged.attend_at_once(CpuKernel, *states, 1.0, Branches([(500, [4] * 16)]))
+    assert sum(saved) == sum(each.numel() for each in (*states, output, output[..., 0]))

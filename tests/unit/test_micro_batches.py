@@ -1,0 +1,57 @@
+"""How rows are shared out over micro-batches."""
+
+import itertools
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import Qwen3Config
+
+from orarl.integrations.passes.footprint import Footprint, estimate_footprint
+from orarl.integrations.passes.micro_batches import MicroBatcher, tokens_of_micro_batch
+from orarl.integrations.passes.packing import TokenRow, pack
+
+# Of a model with the sizes of Qwen3-0.6B, whose logits take far more than a layer does.
+SMALL = Qwen3Config(hidden_size=1024, intermediate_size=3072, num_hidden_layers=28, num_attention_heads=16)
+SMALL.num_key_value_heads = 8
+ROOMY = estimate_footprint(SMALL, trains=True, is_checkpointed=True)
+
+
+def plain_rows(shapes):
+    return [TokenRow(torch.full((prompt,), 5), torch.full((response,), token)) for prompt, response, token in shapes]
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from([1, 7, 40]), st.integers(0, 20), st.integers(6, 7)), min_size=1, max_size=20),
+    st.integers(1, 6),
+    st.integers(0, 20),
+    st.sampled_from([Footprint(), ROOMY]),
+)
+def test_micro_batches_hold_each_row_once_within_the_budget_in_any_number(shapes, size, more, footprint):
+    rows = plain_rows(shapes)
+    batcher = MicroBatcher(rows, budget := tokens_of_micro_batch(rows, size), footprint)
+    batches = batcher.spread(count := min(len(batcher.batches) + more, len(rows)))
+    assert (len(batches), sorted(itertools.chain(*batches))) == (count, list(range(len(rows))))
+    assert all(batches)
+    for batch in batches:
+        packed = pack([rows[number] for number in batch])
+        assert footprint.tokens(packed.input_ids.numel(), len(packed.places)) <= budget + 1e-9
+
+
+def test_groups_are_packed_whole_and_one_of_short_answers_fits_where_one_row_did():
+    rows = plain_rows((prompt, 4, token) for token in (6, 7, 8, 9) for prompt in (256, 255, 254, 253))
+    assert [len(batch) for batch in MicroBatcher(rows, tokens_of_micro_batch(rows, 1), ROOMY).batches] == [4] * 4
+    batcher = MicroBatcher(rows, tokens_of_micro_batch(rows, 4), ROOMY)
+    assert [len(batch) for batch in batcher.batches] == [12, 4]
+    assert [len({row % 4 for row in batch}) for batch in batcher.spread(4)] == [1] * 4
+
+
+def test_the_logits_of_repeated_responses_count_although_they_are_computed_once():
+    rows = plain_rows([(2, 50, 6)] * 8)
+    assert [len(batch) for batch in MicroBatcher(rows, tokens_of_micro_batch(rows, 2), Footprint()).batches] == [2] * 4
+
+
+def test_without_checkpointing_or_with_fused_kernels_there_is_little_room_to_borrow():
+    assert ROOMY.in_layer < 0.6
+    assert estimate_footprint(SMALL, trains=True, is_checkpointed=False).in_layer > 0.85
+    assert estimate_footprint(SMALL, trains=True, is_checkpointed=True, has_logits=False).in_layer == 1
