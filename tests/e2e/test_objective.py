@@ -20,8 +20,6 @@ from tests.verl_config import verl_config
 from tests.verl_data import row
 from tests.whole_batch import assert_same_gradient, whole_batch_gradient
 
-pytestmark = pytest.mark.slow
-
 ACTOR, OURS = "actor_rollout_ref.actor", "++algorithm.orarl"
 N, RATE, STEPS = 4, 0.05, (1, 2)
 TASK_OF = {"a": "letters", "bb": "letters", "7": "digits"}
@@ -77,7 +75,11 @@ def with_notes(rows):
     ]
 
 
-@pytest.fixture(scope="module", params=[[V1], [LEGACY, "trainer.n_gpus_per_node=2"]], ids=["v1", "legacy"])
+@pytest.fixture(
+    scope="module",
+    params=[[V1], pytest.param([LEGACY, "trainer.n_gpus_per_node=2"], marks=pytest.mark.slow)],
+    ids=["v1", "legacy"],
+)
 def run(tmp_path_factory, request):
     folder = tmp_path_factory.mktemp("objective")
     save_tiny_model(folder / "teacher", make_teacher())

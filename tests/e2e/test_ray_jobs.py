@@ -17,7 +17,7 @@ from tests.e2e.reference import assert_scored_by, model_after_update, planned_ad
 from tests.tiny_model import make_tokenizer
 from tests.verl_data import row
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="needs several loopback addresses")]
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs several loopback addresses")
 
 TRUTHS = ("a", "bb", "ccc")
 # No shell on the way may touch this.
@@ -81,6 +81,7 @@ def test_with_the_plugin_on_the_nodes_and_then_with_nodes_that_differ(tmp_path, 
     assert "TaskRunner" not in run.log.partition("ray init kwargs")[2].partition("Traceback")[0]
 
 
+@pytest.mark.slow
 def test_with_the_wheel_and_a_recipe_shipped_in_the_runtime_environment(tmp_path, wheel):
     arguments, bare = prepare(tmp_path), make_environment(tmp_path / "bare")
     recipe = "--config-dir", ".", "--config-name", "gsm8k"
