@@ -3,7 +3,7 @@
     PYTHONPATH=. python benchmarks/passes.py
 
 It needs only torch and transformers. A GPU gets a model of Qwen3-4B's shape, in bfloat16 and with gradient
-checkpointing, or of Qwen3-0.6B's if it has less than 39 GiB. A CPU gets a small one, in float32 and without. Every
+checkpointing, or of Qwen3-0.6B's if it has less than 70 GiB. A CPU gets a small one, in float32 and without. Every
 method has the same limit on a micro-batch.
 """
 
@@ -72,7 +72,7 @@ def _read(tokens: Tensor, logits: Tensor, part: slice) -> dict[str, Tensor]:
 
 def make_models() -> tuple[Any, Any]:
     """Two with the same weights, one for the plain path and one for the fast paths."""
-    sizes: Any = SIZES if DEVICE == "cpu" else QWEN3_4B if card_gib() >= 39 else QWEN3_06B
+    sizes: Any = SIZES if DEVICE == "cpu" else QWEN3_4B if card_gib() >= 70 else QWEN3_06B
     with torch.device(DEVICE):
         dtype = torch.bfloat16 if DEVICE == "cuda" else torch.float32
         model = AutoModelForCausalLM.from_config(Qwen3Config(**sizes, tie_word_embeddings=True), dtype=dtype).train()
@@ -84,7 +84,7 @@ def make_models() -> tuple[Any, Any]:
 
 def main() -> None:
     parser = make_parser(__doc__)
-    parser.add_argument("--brief", action="store_true", help="compare only GRPO and OraRL")
+    parser.add_argument("--brief", action="store_true", help="time only GRPO and OraRL, and leave out their memory")
     parser.add_argument("--micro-batch", type=int, default=4, help="rows (default: %(default)s)")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
@@ -109,8 +109,9 @@ def main() -> None:
         speed_ups[f"Passes, {case}"] = median(seconds["GRPO"]) / median(seconds["OraRL"])
         print(f"\nPrompts of {prompt} tokens, answers of {response}")
         for name, values in seconds.items():
-            ratio, peak = median(values) / median(seconds["OraRL"]), peak_bytes(ways[name]) / 2**20
-            print(f"{name:<18}{spread(values) + ' s':<28}{ratio:5.2f} times OraRL's{peak:8.0f} MiB")
+            ratio = median(values) / median(seconds["OraRL"])
+            peak = "" if options.brief else f"{peak_bytes(ways[name]) / 2**20:8.0f} MiB"
+            print(f"{name:<18}{spread(values) + ' s':<28}{ratio:5.2f} times OraRL's{peak}")
     save_speed_ups(options.save, speed_ups, f"{model.num_parameters():,} parameters")
 
 

@@ -1,7 +1,6 @@
 """What scripts/test_gpu.sh runs. Each part has a process and a time limit of its own, so one hang loses no other."""
 
 import argparse
-import importlib.metadata
 import importlib.util
 import json
 import os
@@ -43,11 +42,11 @@ class Kit:
         self._folder, self._on_cpu, self._end = folder, on_cpu, time.monotonic() + SECONDS
         self.skipped = []
 
-    def test(self, part, path, arguments):
+    def test(self, part, *arguments):
         report = self._folder / f"{part}.xml"
         marker = "not gpu" if self._on_cpu else "gpu"
         options = "-q", "-p", "no:cacheprovider", "-m", marker, f"--junitxml={report}"
-        problem = self._run("-m", "pytest", path, *options, *arguments)
+        problem = self._run("-m", "pytest", *options, *arguments)
         if not report.exists():
             return Line(part, f"FAILED: {problem}", False)
         counts = Counter()
@@ -70,7 +69,8 @@ class Kit:
         """Returns what went wrong, or None."""
         print(f"\n$ python {' '.join(map(str, arguments))}", flush=True)
         limit = max(min(SECONDS_FOR_A_PART, self._end - time.monotonic()), 0)
-        variables = {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        variables = {"PYTHONPATH": paths, "HF_HUB_OFFLINE": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
         variables |= {"CUDA_VISIBLE_DEVICES": ""} if self._on_cpu else {}
         command = [sys.executable, *arguments]
         with subprocess.Popen(command, cwd=ROOT, env=os.environ | variables, start_new_session=True) as process:
@@ -99,7 +99,7 @@ def find_cards():
 
 def describe(cards):
     names = [name for name in ("torch", "transformers", "triton") if importlib.util.find_spec(name)]
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in names)
+    versions = ", ".join(f"{name} {importlib.import_module(name).__version__}" for name in names)
     hardware = ", ".join(f"{count} x {name}" for name, count in Counter(cards).items())
     return f"{hardware or 'No card: the CPU, at tiny sizes'}; {versions}"
 
@@ -124,8 +124,13 @@ def main():
 
     with tempfile.TemporaryDirectory() as folder:
         kit = Kit(Path(folder), options.cpu)
-        lines = [kit.test(part, path, arguments) for part, path in TESTS.items()]
-        lines += [line for command, targets in TARGETS.items() for line in kit.measure(command, targets)]
+        if arguments:
+            files = " ".join({path.partition("::")[0]: None for path in TESTS.values()})
+            lines = [kit.test("The tests that you chose", "-o", f"testpaths={files}", *arguments)]
+            kit.skipped.append("the other tests and the benchmarks: run it without arguments for those")
+        else:
+            lines = [kit.test(part, path) for part, path in TESTS.items()]
+            lines += [line for command, targets in TARGETS.items() for line in kit.measure(command, targets)]
     print(f"\n{describe(cards)}; {time.monotonic() - start:.0f} s\n\n| Part | Result |\n|-|-|")
     print(*(f"| {line.part} | {line.outcome} |" for line in lines), sep="\n")
     print("\nSkipped:", *(f"- {reason}" for reason in (*kit.skipped, *left_out(cards))), sep="\n")

@@ -10,10 +10,11 @@ from torch import Tensor
 
 _MOST_ELEMENTS, _FEWEST_ELEMENTS = 2**19, 2**13  # in a chunk, which should stay in a core's cache
 _FEWEST_CHUNKS = 64
+_LOWEST = -1e4  # in place of a log-prob of -inf, whose product with its probability would be NaN
 
 
 def token_log_probs(logits: Tensor, tokens: Tensor, first: int = 0, overwrites: bool = False) -> tuple[Tensor, Tensor]:
-    """The log-probability of token j at position `first + j`, and the entropy there, which has no gradient.
+    """The log-probability of token j at position `first + j`, and the entropy there.
 
     Args:
         logits: (rows, positions, vocabulary).
@@ -38,7 +39,8 @@ class Way(Protocol):
     def forward(self, logits: Tensor, tokens: Tensor, results: Tensor) -> None:
         """Fills `results`, (4, rows, tokens): log-prob, entropy, largest logit, log of the sum of exp(logit - that)."""
 
-    def backward(self, logits: Tensor, tokens: Tensor, results: Tensor, upstream: Tensor, gradient: Tensor) -> None: ...
+    def backward(self, logits: Tensor, tokens: Tensor, results: Tensor, upstream: Tensor, gradient: Tensor) -> None:
+        """Fills `gradient`. `upstream` is (1 or 2, rows, tokens): the log-probs' gradient, and any of the entropy."""
 
 
 class TokenLogProbs(torch.autograd.Function):
@@ -53,22 +55,31 @@ class TokenLogProbs(torch.autograd.Function):
         results = logits.new_empty((4, *tokens.shape), dtype=torch.promote_types(logits.dtype, torch.float32))
         way.forward(logits[:, ctx.window], tokens, results)
         ctx.save_for_backward(logits, tokens, results)
-        log_probs, entropy = results[0].clone(), results[1].clone()
-        ctx.mark_non_differentiable(entropy)
-        return log_probs, entropy
+        ctx.set_materialize_grads(False)
+        return results[0].clone(), results[1].clone()
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, _: Any) -> tuple[Tensor, None, None, None, None]:
+    def backward(ctx: Any, of_log_probs: Tensor | None, of_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         (logits, tokens, results), window = ctx.saved_tensors, ctx.window
+        of_log_probs = torch.zeros_like(results[0]) if of_log_probs is None else of_log_probs
+        upstream = torch.stack([of_log_probs] if of_entropy is None else [of_log_probs, of_entropy])
         in_place = ctx.overwrites and logits.is_contiguous() and not torch.is_grad_enabled()
         gradient = logits.detach() if in_place else logits.new_empty(logits.shape)
         gradient[:, : window.start] = gradient[:, window.stop :] = 0
         if torch.is_grad_enabled():  # for a second derivative
-            slope = -upstream[..., None] * logits[:, window].softmax(-1, dtype=upstream.dtype)
-            gradient[:, window] = slope.scatter_add(2, tokens[..., None], upstream[..., None])
+            gradient[:, window] = _differentiable_gradient(logits[:, window], tokens, upstream[..., None])
         else:
-            ctx.way.backward(logits[:, window], tokens, results, upstream.contiguous(), gradient[:, window])
+            ctx.way.backward(logits[:, window], tokens, results, upstream, gradient[:, window])
         return gradient, None, None, None, None
+
+
+def _differentiable_gradient(logits: Tensor, tokens: Tensor, upstream: Tensor) -> Tensor:
+    """A logit's slope is `is_chosen - p` for the log-prob, and `-p * (log p + entropy)` for the entropy."""
+    log_probs = logits.log_softmax(-1, dtype=upstream.dtype).clamp(min=_LOWEST)
+    probabilities, weight = log_probs.exp(), upstream[0]
+    if len(upstream) == 2:
+        weight = weight + upstream[1] * (log_probs - (probabilities * log_probs).sum(-1, keepdim=True))
+    return (-weight * probabilities).scatter_add(2, tokens[..., None], upstream[0])
 
 
 class Chunks:
@@ -86,9 +97,10 @@ class Chunks:
     @staticmethod
     def backward(logits: Tensor, tokens: Tensor, results: Tensor, upstream: Tensor, gradient: Tensor) -> None:
         for part in _parts(logits):
-            largest, log_total, weight = (column[part][..., None] for column in (results[2], results[3], upstream))
-            slope = (logits[part] - largest).sub_(log_total).exp_().mul_(-weight)
-            gradient[part] = slope.scatter_add_(2, tokens[part][..., None], weight)
+            _, entropy, largest, log_total = results[:, part[0], part[1], None]
+            own, log_probs = upstream[:, part[0], part[1], None], (logits[part] - largest).sub_(log_total)
+            weight = -own[0] if len(own) == 1 else log_probs.clamp(min=_LOWEST).add_(entropy).mul_(-own[1]).sub_(own[0])
+            gradient[part] = log_probs.exp_().mul_(weight).scatter_add_(2, tokens[part][..., None], own[0])
 
 
 def _parts(logits: Tensor) -> Iterator[tuple[slice, slice]]:
@@ -112,7 +124,7 @@ def _find_kernels(device: torch.device) -> Way:
         for way in (Kernels, Chunks):
             outputs.append((results := logits.new_empty(4, 2, 3), gradient := torch.empty_like(logits)))
             way.forward(logits, tokens, results)
-            way.backward(logits, tokens, results, tokens / 5000, gradient)
+            way.backward(logits, tokens, results, torch.stack([tokens, -tokens]) / 5000, gradient)
         torch.testing.assert_close(*outputs)
     except Exception as error:  # Triton raises many kinds
         warnings.warn(f"Log-probabilities are computed in chunks, as the Triton kernels failed: {error}", stacklevel=1)

@@ -23,9 +23,10 @@ class Kernels:
     @staticmethod
     def backward(logits: Tensor, tokens: Tensor, results: Tensor, upstream: Tensor, gradient: Tensor) -> None:
         sizes = *logits.stride(), gradient.stride(0), *logits.shape[1:]
+        options = {"has_entropy": len(upstream) == 2, "block": _BLOCK, "num_warps": _WARPS}
         with torch.cuda.device_of(logits):
             _backward[(tokens.numel(), triton.cdiv(logits.shape[2], _BLOCK))](
-                logits, tokens, results, upstream, gradient, *sizes, block=_BLOCK, num_warps=_WARPS
+                logits, tokens, results, upstream, gradient, *sizes, **options
             )
 
 
@@ -74,6 +75,7 @@ def _backward(
     gradient_row_stride: tl.tensor,
     positions: tl.tensor,
     vocabulary: tl.tensor,
+    has_entropy: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
     number, count = tl.program_id(0).to(tl.int64), tl.num_programs(0)
@@ -81,6 +83,10 @@ def _backward(
     ids = tl.program_id(1) * block + tl.arange(0, block)
     values = tl.load(logits + row * row_stride + position * position_stride + ids * id_stride, ids < vocabulary, 0)
     largest, log_total = tl.load(results + 2 * count + number), tl.load(results + 3 * count + number)
-    probabilities = tl.exp(values.to(tl.float32) - largest - log_total)
+    log_probs = values.to(tl.float32) - largest - log_total
+    probabilities = tl.exp(log_probs)
     slope = tl.load(upstream + number) * (tl.where(ids == tl.load(tokens + number), 1.0, 0.0) - probabilities)
+    if has_entropy:
+        surprise = tl.maximum(log_probs, -1e4) + tl.load(results + count + number)
+        slope -= tl.load(upstream + count + number) * probabilities * surprise
     tl.store(gradient + row * gradient_row_stride + position * vocabulary + ids, slope, ids < vocabulary)

@@ -67,6 +67,11 @@ class Cell:
         return [f"{key}={value}" for key, value in values.items()]
 
 
+def flatten_as_the_triton_kernels_do(module, inputs, output):
+    if getattr(output, "log_probs", None) is not None:
+        output.log_probs, output.entropy = output.log_probs.flatten(), output.entropy.flatten()
+
+
 class Trial:
     def __init__(self, rank, cell):
         self.rank, self.cell, self.overrides = rank, cell, cell.overrides
@@ -109,6 +114,12 @@ class Trial:
         )
         module = worker.actor.engine.module
         with torch.no_grad():
+            if (
+                cell.lora != "none" and cell.engine == "fsdp2"
+            ):  # the first sync with vLLM moves these to the CPU and back
+                module.get_base_model()._apply(torch.Tensor.clone)
+            if cell.fused and cell.packed:
+                module.register_forward_hook(flatten_as_the_triton_kernels_do)
             for weight in module.parameters():
                 weight.mul_(GROWTH if weight.requires_grad else 1)
         worker.actor.optimizer_step = lambda: found.append(gather_gradients(module)) or 0.0

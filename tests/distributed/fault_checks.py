@@ -27,6 +27,7 @@ FAULTS = {
     "qwen2_vl_takes_rows_and_demonstrations_without_media": Cell(family="qwen2_vl", demonstrations=True),
     "images_beside_videos_take_one_call_of_the_tower": Cell(family="qwen3_5", tied=True),
     "fused_kernels_train_an_untied_last_layer": Cell(engine="fsdp2", family="qwen3_vl", fused=True),
+    "fused_kernels_may_return_flat_values": Cell(fused=True, sequence_ranks=2),
     "fused_kernels_give_way_to_an_adapter_on_the_last_layer": Cell(fused=True, lora="head"),
     "fused_kernels_give_way_to_capped_logits": Cell(fused=True, family="gemma2"),
     "packed_rows_stay_apart_in_qwen3_5": Cell(family="qwen3_5", teacher="opd", micro_batch="whole"),

@@ -36,8 +36,8 @@ def make_rows(rank, prompt, response, rollouts, distinct):
     return rows
 
 
-def peaks(rank, model, cases, skipped_pass=None, **options):
-    worker, _ = start_worker(rank, model, PACKED, FLASH, f"{ACTOR}.strategy=fsdp", **options)
+def peaks(rank, model, cases, skipped_pass=None, overrides=(), **options):
+    worker, _ = start_worker(rank, model, PACKED, FLASH, f"{ACTOR}.strategy=fsdp", *overrides, **options)
 
     def step(rows, sizes):
         update(worker, rank, rows, skipped_pass=skipped_pass, **sizes)
@@ -66,3 +66,11 @@ def check_skipping_the_old_pass_costs_no_memory_on_the_plain_path(rank):
     ours = peaks(rank, MODELS[0], cases, SkippedPass(None), speed=SpeedSettings().only("skip_old_pass"))
     stock = peaks(rank, MODELS[0], cases, kind=ActorRolloutRefWorker, speed=PLAIN)
     assert ours <= MOST * stock
+
+
+def check_an_entropy_bonus_takes_no_copy_of_the_logits(rank):
+    cases = [(make_rows(rank, 20, 300, 2, 2), TWO_ROWS | {"calculate_entropy": True})]
+    with_bonus, without = (
+        peaks(rank, MODELS[0], cases, SkippedPass(None), [f"{ACTOR}.entropy_coeff={weight}"]) for weight in (0.01, 0)
+    )
+    assert with_bonus <= MOST * without

@@ -28,6 +28,12 @@ def test_every_part_runs_without_verl_or_an_installed_orarl(tmp_path):
     assert "Skipped:\n- CUDA, NCCL and the speed targets" in kit.stdout
 
 
+def test_arguments_choose_among_its_tests():
+    kit = run_kit("--cpu", "-k", "entropy_alone", PYTHON=sys.executable)
+    assert kit.returncode == 0, kit.stdout[-3000:]
+    assert "| The tests that you chose | 2 passed |\n\nSkipped:\n- the other tests" in kit.stdout
+
+
 def test_each_part_has_tests_for_a_gpu():
     command = [sys.executable, "-m", "pytest", "--collect-only", "-q", "-m", "gpu", *gpu_kit.TESTS.values()]
     listed = subprocess.check_output(command, cwd=ROOT, text=True)
@@ -43,7 +49,7 @@ def test_a_failure_a_skip_a_hang_and_a_missed_target_are_each_reported(tmp_path,
     (tmp_path / "test_some.py").write_text("import pytest\ndef test_a(): 1 / 0\ndef test_b(): pytest.skip('no room')\n")
     (tmp_path / "hang.py").write_text("import time\ntime.sleep(600)\n")
     kit = gpu_kit.Kit(tmp_path, on_cpu=True)
-    assert kit.test("Some", tmp_path / "test_some.py", []) == ("Some", "1 FAILED, 1 skipped", False)
+    assert kit.test("Some", tmp_path / "test_some.py") == ("Some", "1 FAILED, 1 skipped", False)
     assert kit.skipped == ["test_b: no room"]
     monkeypatch.setattr(gpu_kit, "SECONDS_FOR_A_PART", 1)
     [line] = kit.measure(str(tmp_path / "hang.py"), {"Slow": 2})

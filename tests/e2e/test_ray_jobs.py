@@ -13,7 +13,7 @@ from tests.e2e.cluster import start_cluster
 from tests.e2e.installing import make_environment
 from tests.e2e.launching import CUSTOM_REWARD, LEGACY, TINY_RUN, write_inputs
 from tests.e2e.probes.reward import grade
-from tests.e2e.reference import assert_scored_by, model_after_update, planned_advantages, trained_advantages
+from tests.e2e.reference import assert_scored_by, model_after_update, planned_advantages, real, trained_advantages
 from tests.tiny_model import make_tokenizer
 from tests.verl_data import row
 
@@ -53,12 +53,12 @@ def assert_trained_on_both_nodes(run):
     assert len(list(run.folder.glob("train-*.jsonl"))) == 2
     [first], [second] = run.calls("train", 1), run.calls("train", 2)
     oracles = {truth: TEMPLATE.replace("{answer}", truth) for truth in TRUTHS}
-    trained = make_tokenizer().batch_decode([row["responses"] for row in first if row["session"] == 4])
+    trained = make_tokenizer().batch_decode([row["responses"] for row in real(first) if row["session"] == 4])
     assert sorted(trained) == [f"{text}<end>" for text in oracles.values()]
     scores = {truth: grade(text, truth) for truth, text in oracles.items()}
     expected = planned_advantages(run.rollouts(1), scores, OraRLConfig())
     assert trained_advantages(first) == pytest.approx(expected, abs=1e-5)
-    assert_scored_by(model_after_update(first), second, "old_log_probs")
+    assert_scored_by(model_after_update(first), real(second), "old_log_probs")
 
 
 def test_with_the_plugin_on_the_nodes_and_then_with_nodes_that_differ(tmp_path, wheel):

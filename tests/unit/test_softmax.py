@@ -13,8 +13,8 @@ from orarl.losses import softmax
 from tests.conftest import DEVICES, ROOT
 
 
-def assert_exact(device, dtype, way=None, overwrites=False, vocabulary=9000):
-    """On logits that are far from 0, not contiguous, and rule some tokens out."""
+def assert_exact(device, dtype, way=None, overwrites=False, bonus=0, vocabulary=9000):
+    """On logits that are far from 0, not contiguous, and rule some tokens out. `bonus` weighs the entropy."""
     random = torch.Generator().manual_seed(0)
     wide = (300 + 8 * torch.randn(3, 8, vocabulary + 5, generator=random)).to(dtype)
     wide[:, :, 5:8200] = -torch.inf
@@ -26,8 +26,9 @@ def assert_exact(device, dtype, way=None, overwrites=False, vocabulary=9000):
     else:
         log_probs, entropy = softmax.token_log_probs(*arguments, overwrites)
     expected = Categorical(logits=exact[:, 2:6])
-    (log_probs.cpu() * upstream).sum().backward()
-    (expected.log_prob(tokens) * upstream).sum().backward()
+    possible = Categorical(logits=exact[:, 2:6, 8195:])  # the entropy's gradient is NaN beside a logit of -inf
+    ((log_probs + bonus * entropy if bonus else log_probs).cpu() * upstream).sum().backward()
+    ((expected.log_prob(tokens) + bonus * possible.entropy()) * upstream).sum().backward()
     torch.testing.assert_close(log_probs.cpu(), expected.log_prob(tokens).float(), rtol=0, atol=1e-5)
     torch.testing.assert_close(entropy.cpu(), expected.entropy().float(), rtol=0, atol=1e-5)
     torch.testing.assert_close(logits.grad.cpu(), exact.grad.to(dtype))
@@ -36,16 +37,16 @@ def assert_exact(device, dtype, way=None, overwrites=False, vocabulary=9000):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("overwrites", [False, True])
+@pytest.mark.parametrize(("overwrites", "bonus"), [(False, 0), (True, 0), (True, 0.7)])
 @pytest.mark.filterwarnings("error:Log-probabilities are computed in chunks")
-def test_values_entropy_and_gradient(device, dtype, overwrites):
-    assert_exact(device, dtype, overwrites=overwrites)
+def test_values_entropy_and_gradient(device, dtype, overwrites, bonus):
+    assert_exact(device, dtype, overwrites=overwrites, bonus=bonus)
 
 
 def test_the_kernels_in_triton_s_interpreter():
     pytest.importorskip("triton")
     code = "from tests.unit.test_softmax import *; from orarl.losses.softmax_kernels import Kernels\n"
-    code += "assert_exact('cpu', torch.float32, Kernels); assert_exact('cpu', torch.float16, Kernels, True)"
+    code += "assert_exact('cpu', torch.float32, Kernels); assert_exact('cpu', torch.float16, Kernels, True, 0.7)"
     assert not subprocess.run(
         [sys.executable, "-c", code], cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "1"}
     ).returncode
@@ -62,7 +63,7 @@ def test_the_kernels_compile_for_an_a100_and_an_h100(name, capability, tmp_path,
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     kernel = getattr(softmax_kernels, name)
     types = {"logits": "*bf16", "gradient": "*bf16", "tokens": "*i64", "results": "*fp32", "upstream": "*fp32"}
-    values = {"block": softmax_kernels._BLOCK, "vocabulary": 151936}
+    values = {"block": softmax_kernels._BLOCK, "vocabulary": 151936, "has_entropy": True}
     constants = {argument.name: values[argument.name] for argument in kernel.params if argument.is_constexpr}
     signature = {name: "constexpr" if name in constants else types.get(name, "i32") for name in kernel.arg_names}
     source = triton.compiler.ASTSource(kernel, signature, constants)
@@ -81,6 +82,7 @@ def test_the_first_and_the_second_derivative():
     logits, tokens = torch.linspace(-2, 2, 40).double().sin().reshape(2, 4, 5), torch.tensor([[1, 4], [0, 0]])
     for check in (torch.autograd.gradcheck, torch.autograd.gradgradcheck):
         assert check(lambda values: response_token_logps(values, tokens, 2), logits.requires_grad_())
+        assert check(lambda values: softmax.token_log_probs(values, tokens, 1), logits)
 
 
 def test_nothing_of_the_logits_size_is_allocated_without_a_gradient():

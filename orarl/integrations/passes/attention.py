@@ -85,7 +85,7 @@ def _attend_branch(
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor | None = None) -> Tensor:
-    if query.is_cuda and (mask is not None or query.dtype == torch.float32):  # their kernel needs as many key heads
+    if query.is_cuda:  # without FlashAttention, the only kernel that keeps no square of scores needs as many key heads
         key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
     shares_heads = query.shape[1] != key.shape[1]
     return scaled_dot_product_attention(

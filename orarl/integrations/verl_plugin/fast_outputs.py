@@ -59,17 +59,16 @@ class ResponseOutputs:
 
     def _reader(self, data: TensorDict, tokens: Tensor) -> Reader:
         temperature, wants_entropy, get = read_temperature(data), _wants_entropy(data), tensordict_utils.get
-        trains_entropy, wants_squares = self._trains_entropy and wants_entropy, get(data, "calculate_sum_pi_squared")
+        wants_squares = get(data, "calculate_sum_pi_squared")
         read_more = self._loss.reader(data) if get(data, HANDS_OVER) else None
-        is_only_reader = not (trains_entropy or wants_squares or read_more)
+        is_only_reader = not (wants_squares or read_more)
 
         def read(logits: Tensor, part: slice) -> Outputs:
             logits = logits if temperature == 1 else logits / logits.new_tensor(temperature)
             log_probs, entropy = token_log_probs(logits[None], tokens[None, part], overwrites=is_only_reader)
             values = {"log_probs": log_probs[0]}
             if wants_entropy:
-                needs_gradient = trains_entropy and logits.requires_grad
-                values["entropy"] = torch_functional.entropy_from_logits(logits) if needs_gradient else entropy[0]
+                values["entropy"] = entropy[0] if self._trains_entropy else entropy[0].detach()
             if wants_squares:
                 values["sum_pi_squared"] = torch_functional.calculate_sum_pi_squared_from_logits(logits)
             return values | (read_more(logits, part) if read_more else {})
@@ -81,7 +80,7 @@ class ResponseOutputs:
             return self._outputs(output=output, micro_batch=micro_batch, **others)
         if self._is_fused:
             names = ["log_probs", "entropy"] if _wants_entropy(micro_batch) else ["log_probs"]
-            values = {name: getattr(output, name)[0] for name in names}
+            values = {name: getattr(output, name).flatten() for name in names}  # verl's back ends differ in shape
         else:
             values = self._head.answer(output.logits)
         bounds = micro_batch["input_ids"].offsets()

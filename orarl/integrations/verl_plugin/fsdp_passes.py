@@ -25,7 +25,8 @@ class FsdpPasses:
     def __init__(self, engine: Any, speed: SpeedSettings, trains_entropy: bool) -> None:
         self._engine = engine
         self._build, engine._build_module = engine._build_module, self._build_module
-        self._shard, engine._build_fsdp_module = engine._build_fsdp_module, self._shard_and_initialise
+        self._shard, engine._build_fsdp_module = engine._build_fsdp_module, self._shard_module
+        self._disable, engine.disable_adapter = engine.disable_adapter, self._disable_adapter
         if engine.model_config.enable_activation_offload:
             FreshOffload(engine)
         PlainEntropy(engine)
@@ -70,12 +71,17 @@ class FsdpPasses:
         with patches.one_model_at_a_time():
             return self._build()
 
-    def _shard_and_initialise(self, model: Any) -> Any:
+    def _shard_module(self, model: Any) -> Any:
         head = model.get_output_embeddings()
         is_special = self._engine.model_config.use_fused_kernels or hasattr(head, "base_layer")  # as an adapter has
         with patches.sharded_with_the_root(head) if is_special else contextlib.nullcontext():
-            sharded = self._shard(model)
-        # FSDP2 would note what trains at the first pass, which may be the reference's, with the adapter turned off.
-        if isinstance(sharded, FSDPModule):
-            sharded._get_fsdp_state()._lazy_init()
-        return sharded
+            return self._shard(model)
+
+    def _disable_adapter(self) -> Any:
+        """FSDP2 notes what trains at the first pass. That may be the reference's, in which nothing does.
+
+        It must not do so any sooner, because it then also takes up the shards that a sync with the sampler has moved.
+        """
+        if isinstance(self._engine.module, FSDPModule):
+            self._engine.module._get_fsdp_state()._lazy_init()
+        return self._disable()

@@ -39,7 +39,7 @@ class PlainEntropy:
             rows = token_entropy(logits.flatten(end_dim=-2), read_temperature(micro_batch)).view(logits.shape[:-1])
         bounds = micro_batch["input_ids"].offsets()
         if micro_batch["use_remove_padding"]:
-            values = self._engine._gather_and_unpad_packed(rows[0], output_args["pad_size"])
+            values = self._engine._gather_and_unpad_packed(rows.flatten(), output_args["pad_size"])
         else:
             values = rows[torch.arange(rows.shape[1], device=rows.device) < bounds.diff()[:, None]]
         return torch.nested.nested_tensor_from_jagged(values, bounds)
