@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 case "${1:-}" in
-  easyr1) packages=(--no-deps transformers==4.57.6 'huggingface-hub<1') ;;
+  easyr1) packages=(transformers==4.57.6 'datasets<5' einops 'numpy<2.5') ;;
   newest-torch) packages=(torch torchvision 'numpy<2.5') ;;
   *) echo "usage: scripts/setup_layer.sh easyr1|newest-torch" >&2; exit 2 ;;
 esac

@@ -1,10 +1,8 @@
 """GPU commands under `+orarl=rehearsal`, on two ranks and in bfloat16, against gradients in float64."""
 
-import json
 import re
 import shutil
 
-import pandas
 import peft
 import pytest
 import torch
@@ -14,7 +12,7 @@ from tests.distributed.cell_reference import widened
 from tests.e2e.launching import CUSTOM_REWARD, LEGACY, RATE, TINY_RUN, run_verl, write_inputs
 from tests.e2e.reference import assert_scored_by, log_probs, real
 from tests.tiny_model import make_model
-from tests.verl_data import gsm8k_row, row
+from tests.verl_data import row
 
 ACTOR, MODEL, N, KL = "actor_rollout_ref.actor", "actor_rollout_ref.model", 4, 0.5
 ALL_ON = "Fast paths: skip_old_pass is on; response_logits is on; shared_prompt is on."
@@ -155,15 +153,11 @@ def test_verl_s_own_ppo_with_its_critic(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_real_model_trains_on_gsm8k_with_every_fast_path_proved(tmp_path, shared_file):
-    for split in ("train", "val"):
-        records = map(json.loads, shared_file(f"data/gsm8k-{split}.jsonl").read_text().splitlines())
-        rows = [gsm8k_row(record["question"], record["answer"], index) for index, record in enumerate(records)]
-        pandas.DataFrame(rows).to_parquet(tmp_path / f"{split}.parquet")
+def test_a_real_model_trains_on_gsm8k_with_every_fast_path_proved(gsm8k):
     data = "train_files=train.parquet", "val_files=val.parquet", "train_batch_size=4", "max_response_length=256"
     trainer = "total_training_steps=2", "val_before_train=false", "logger=[file]", "n_gpus_per_node=2"
     run = run_verl(
-        tmp_path,
+        gsm8k,
         *SWITCHES,
         *(f"data.{setting}" for setting in data),
         *(f"trainer.{setting}" for setting in trainer),

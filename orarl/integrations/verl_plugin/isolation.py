@@ -34,7 +34,8 @@ def patch_one_model(model: Any, **options: Any) -> None:
     ]
     for module in model.modules():
         for _, name, method in changes:
-            if callable(method) and getattr(type(module), name, None) is method and name not in vars(module):
+            is_its_own = getattr(type(module), name, None) is method and name not in vars(module)
+            if is_its_own and callable(method):
                 setattr(module, name, MethodType(method, module))
     for cls, name, _ in changes:
         setattr(cls, name, before[cls][name]) if name in before[cls] else delattr(cls, name)
