@@ -93,6 +93,7 @@ def test_beside_grpo_until_the_teacher_gives_nan_and_the_guard_skips_once_and_th
 
     model, actor = make_model().double(), omega_conf_to_dataclass(verl_config(*recipe).actor_rollout_ref.actor)
     [rows] = run.calls("train", 1)
+    rows = [row | {"old_log_probs": log_probs(model, row).tolist()} for row in real(rows)]  # the run skips that pass
     grpo = whole_batch_gradient(model, rows, actor, TEMPERATURE)[0]
     assert grpo.norm() > 0.01
     assert_same_gradient(*run.gradients(1), grpo + gradient_of(0.5 * opd_loss(model, rows)[0], model))
