@@ -3,11 +3,9 @@
 import functools
 import os
 
-from orarl.integrations.passes import response_head
 from tests.distributed.cells import Cell, assert_cell
 from tests.distributed.pairs import cover_pairs
 
-response_head.CHUNK_ELEMENTS = {"cpu": 700, "gpu": 700}  # for every check of these ranks: seven tokens
 EITHER = (False, True)
 FACTORS = {
     "engine": ("fsdp", "fsdp2"),

@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
+from orarl.integrations.passes import response_head
 from tests.conftest import ROOT
 
 
@@ -70,6 +71,7 @@ def record(folder, name, outcome):
 def run_rank(number, backend, count, folder, module_names, names):
     os.environ.update(RANK=str(number), LOCAL_RANK=str(number), WORLD_SIZE=str(count))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")  # verl's worker reads them; the file below connects
+    response_head.CHUNK_ELEMENTS = {"cpu": 700, "gpu": 700}  # seven tokens, so that tiny batches have several chunks
     device = "cuda" if backend == "nccl" else "cpu"
     if device == "cuda":
         torch.cuda.set_device(number)

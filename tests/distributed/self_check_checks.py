@@ -28,7 +28,6 @@ from tests.distributed.working import (
 )
 from tests.whole_batch import assert_same_gradient
 
-response_head.CHUNK_ELEMENTS = {"cpu": 700, "gpu": 700}  # for every check of these ranks: seven tokens
 MODEL = make_architecture("llama")
 ROWS = make_mixed_groups(MODEL)[::-1]  # the check takes the first group, which then has long answers
 BFLOAT16 = f"{ACTOR}.fsdp_config.mixed_precision.param_dtype=bf16"

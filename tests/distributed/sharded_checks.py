@@ -9,13 +9,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
-from orarl.integrations.passes import response_head
 from tests.architectures import make_architecture, make_groups, plain_log_probs
 from tests.distributed.cell_reference import relative_error, widened
 from tests.e2e.probes.gathering import gather_gradients
 from tests.shared_pass import SharedPass, token_row
 
-response_head.CHUNK_ELEMENTS = {"cpu": 700, "gpu": 700}  # for every check of these ranks: seven tokens
 PRECISION = {"param_dtype": torch.bfloat16, "reduce_dtype": torch.float32}
 
 

@@ -13,7 +13,6 @@ from verl.utils import tensordict_utils
 from verl.workers.utils.padding import no_padding_2_padding
 
 from orarl.config import SpeedSettings
-from orarl.integrations.passes import response_head
 from orarl.integrations.verl_plugin.order import SkippedPass
 from tests.architectures import make_architecture, make_groups, plain_log_probs, plain_logits, policy_gradient
 from tests.distributed.objective_checks import EVERY_TERM, PACKED, TEMPERATURE, WARM, assert_plain, objective_of
@@ -22,7 +21,6 @@ from tests.plain_objective import PlainTeacher
 from tests.tiny_model import make_model, make_teacher
 from tests.whole_batch import assert_same_gradient, whole_batch_gradient
 
-response_head.CHUNK_ELEMENTS = {"cpu": 700, "gpu": 700}  # for every check of these ranks: seven tokens
 FUSED = "actor_rollout_ref.model.use_fused_kernels=true"
 ONE_UPDATE = {"temperature": TEMPERATURE, "skipped_pass": SkippedPass(None)}
 SIZES = [*MICRO_BATCHES[:2], {"use_dynamic_bsz": True, "max_token_len_per_gpu": 60}]

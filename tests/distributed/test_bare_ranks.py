@@ -1,5 +1,7 @@
 """The checks that need no verl: on two gloo ranks, and under NCCL on all the GPUs that there are."""
 
+import functools
+
 import pytest
 import torch
 
@@ -12,12 +14,11 @@ REDUCTIONS, SHARDED = "tests.distributed.own_checks", "tests.distributed.sharded
 @pytest.fixture(scope="module", params=DEVICES)
 def outcomes(request, tmp_path_factory):
     """By module, each of which runs when a test first asks for it."""
-    world, found = ("gloo", 2) if request.param == "cpu" else ("nccl", torch.cuda.device_count()), {}
+    world = ("gloo", 2) if request.param == "cpu" else ("nccl", torch.cuda.device_count())
 
+    @functools.cache
     def of_module(module):
-        if module not in found:
-            found[module] = run_checks(*world, tmp_path_factory.mktemp("ranks"), [module])
-        return found[module]
+        return run_checks(*world, tmp_path_factory.mktemp("ranks"), [module])
 
     return of_module
 
