@@ -27,8 +27,8 @@ from orarl.evaluation.report.logs import find_runs
 from orarl.evaluation.report.page import write_report
 from orarl.evaluation.report.plots import add_legend, as_svg, canvas, draw_curves
 from orarl.evaluation.report.series import RESULT_COLUMNS, describe_results, group_runs
-from orarl.integrations.launch import parse_overrides, quote
-from orarl.integrations.local_ray import local_ray_environment
+from orarl.integrations.launch.local_ray import local_ray_environment
+from orarl.integrations.launch.local_run import parse_overrides, quote
 
 HERE, OUT = Path(__file__).resolve().parent, Path("outputs/learning").resolve()
 SIZES = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}

@@ -19,12 +19,12 @@ from small_model import SIZES
 from torch import Tensor
 from transformers import AutoModelForCausalLM, Qwen3Config
 
-from orarl.integrations.passes.attention import BranchingAttention
-from orarl.integrations.passes.footprint import estimate_footprint
-from orarl.integrations.passes.micro_batches import MicroBatcher, tokens_of_micro_batch
-from orarl.integrations.passes.packing import TokenRow, pack
-from orarl.integrations.passes.response_head import ResponseHead
 from orarl.losses.softmax import token_log_probs
+from orarl.models.passes.attention import BranchingAttention
+from orarl.models.passes.footprint import estimate_footprint
+from orarl.models.passes.micro_batches import MicroBatcher, tokens_of_micro_batch
+from orarl.models.passes.packing import TokenRow, pack
+from orarl.models.passes.response_head import ResponseHead
 
 QWEN3_4B = {"vocab_size": 151936, "hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}
 QWEN3_4B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}

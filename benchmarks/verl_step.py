@@ -18,7 +18,7 @@ from hardware import describe_cpu
 from measuring import spread
 from small_model import SIZES, SPECIAL, make_model, make_tokenizer
 
-from orarl.integrations.launch import read_json_lines, run_verl
+from orarl.integrations.launch.local_run import read_json_lines, run_verl
 
 PROMPTS, STEPS = 3, 4  # the first step warms up
 SHAPES = {"long-prompt": (1024, 16), "long-answer": (32, 256)}

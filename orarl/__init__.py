@@ -12,9 +12,6 @@ if TYPE_CHECKING:
     from orarl.config import CorrectionConfig as CorrectionConfig
     from orarl.config import OraRLConfig as OraRLConfig
     from orarl.errors import OraRLError as OraRLError
-    from orarl.integrations.dataproto import apply_post_selection_correction as apply_post_selection_correction
-    from orarl.integrations.dataproto import capture_pre_selection_references as capture_pre_selection_references
-    from orarl.integrations.dataproto import correct_post_selection_group as correct_post_selection_group
     from orarl.losses.logprobs import response_token_logps as response_token_logps
     from orarl.losses.opd import sampled_token_opd_loss as sampled_token_opd_loss
     from orarl.losses.reductions import distributed_masked_mean as distributed_masked_mean
@@ -23,16 +20,19 @@ if TYPE_CHECKING:
     from orarl.tasks.registry import compute_score as compute_score
     from orarl.tasks.registry import oracle_text as oracle_text
     from orarl.tasks.registry import register_task as register_task
+    from orarl.training.post_selection import apply_post_selection_correction as apply_post_selection_correction
+    from orarl.training.post_selection import capture_pre_selection_references as capture_pre_selection_references
+    from orarl.training.post_selection import correct_post_selection_group as correct_post_selection_group
 
 _MODULE_OF = {
     "CorrectionConfig": "config",
     "OraRLConfig": "config",
     "OraRLError": "errors",
     "PostSelectionReference": "algorithm.correction",
-    "apply_post_selection_correction": "integrations.dataproto",
-    "capture_pre_selection_references": "integrations.dataproto",
+    "apply_post_selection_correction": "training.post_selection",
+    "capture_pre_selection_references": "training.post_selection",
     "compute_score": "tasks.registry",
-    "correct_post_selection_group": "integrations.dataproto",
+    "correct_post_selection_group": "training.post_selection",
     "distributed_masked_mean": "losses.reductions",
     "distributed_mean_max_min_std": "losses.reductions",
     "masked_mean": "losses.reductions",

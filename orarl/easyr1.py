@@ -3,8 +3,8 @@
 import sys
 
 from orarl.errors import MissingExtra, OraRLError
-from orarl.integrations.hosts import require_easyr1
-from orarl.integrations.rewards.easyr1_scorer import compute_score
+from orarl.integrations.installed_host import require_easyr1
+from orarl.rewards.easyr1_reward import compute_score
 
 __all__ = ["compute_score"]
 REWARD_NAME, REWARD_TYPE = "orarl", "batch"  # EasyR1 reads these

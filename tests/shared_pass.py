@@ -2,10 +2,10 @@
 
 import torch
 
-from orarl.integrations.passes.attention import BranchingAttention
-from orarl.integrations.passes.packing import TokenRow, pack
-from orarl.integrations.passes.response_head import ResponseHead
 from orarl.losses.softmax import token_log_probs
+from orarl.models.passes.attention import BranchingAttention
+from orarl.models.passes.packing import TokenRow, pack
+from orarl.models.passes.response_head import ResponseHead
 
 
 def token_row(row, device="cpu"):

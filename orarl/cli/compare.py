@@ -14,8 +14,8 @@ from orarl.evaluation.comparison.trials import FAILED, FINISHED, LOG, METRICS, T
 from orarl.evaluation.report.logs import find_runs, read_run
 from orarl.evaluation.report.page import write_report
 from orarl.evaluation.report.series import RESULT_COLUMNS, describe_results, group_runs
-from orarl.integrations.hosts import require_verl
-from orarl.integrations.launch import Launch, interruptible, quiet_verl
+from orarl.integrations.installed_host import require_verl
+from orarl.integrations.launch.local_run import Launch, interruptible, quiet_verl
 
 
 def run_report(options: argparse.Namespace) -> int:
@@ -49,7 +49,7 @@ def run_compare(options: argparse.Namespace) -> int:
 def _choose_start(options: argparse.Namespace) -> Start:
     if options.address is None:
         return lambda arguments, log, _: Launch(arguments, log, os.environ)
-    from orarl.integrations.ray_jobs import Cluster
+    from orarl.integrations.launch.ray_jobs import Cluster
 
     return Cluster(options.address, options.runtime_env_json).start
 

@@ -22,10 +22,11 @@ from orarl.data.prepare.summary import count_tasks, describe_manifest
 from orarl.data.samples import Keys
 from orarl.data.sources import NeedsSetting
 from orarl.errors import OraRLError
-from orarl.integrations.launch import interruptible
-from orarl.integrations.rewards.easyr1_scorer import EasyR1Scorer
-from orarl.integrations.rewards.oracle_judge import Length, OracleJudge
-from orarl.integrations.rewards.scorers import Reward, load_module
+from orarl.integrations.installed_host import load_verl_scorer
+from orarl.integrations.launch.local_run import interruptible
+from orarl.oracles.judge import Length, OracleJudge
+from orarl.rewards.easyr1_reward import EasyR1Scorer
+from orarl.rewards.reward_function import Reward, load_module
 
 _VERL_RESPONSE_LENGTH = 512
 
@@ -94,7 +95,7 @@ def _read_as_easyr1(options: argparse.Namespace, keys: Keys) -> tuple[Reward, Fi
     rows = EasyR1Rows(keys, options.answer_key, options.image_dir, scorer is None, task)
     if scorer is not None and scorer.is_ours and has_layout(options.files[0]):
         rows = replace(rows, uses_tasks=True)
-    return Reward(scorer, options.reward_kwargs if scorer else {}), rows.open
+    return Reward(scorer, options.reward_kwargs if scorer else {}, load_verl_scorer), rows.open
 
 
 def _describe_report(report: Mapping[str, Any]) -> Iterator[str]:

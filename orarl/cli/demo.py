@@ -10,8 +10,8 @@ from statistics import fmean
 from orarl.errors import OraRLError, import_extra
 from orarl.evaluation.report.logs import read_run
 from orarl.evaluation.report.page import write_report
-from orarl.integrations.hosts import require_verl
-from orarl.integrations.launch import make_room, parse_overrides, quote, read_json_lines, run_verl
+from orarl.integrations.installed_host import require_verl
+from orarl.integrations.launch.local_run import make_room, parse_overrides, quote, read_json_lines, run_verl
 
 SUMMARY_VERSION = 1
 _MODEL_KEY, _STEPS_KEY = "actor_rollout_ref.model.path", "trainer.total_training_steps"

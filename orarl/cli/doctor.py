@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import TextIO
 
 from orarl.errors import MissingExtra, OraRLError
-from orarl.integrations.hosts import require_verl
-from orarl.integrations.launch import quiet_verl
+from orarl.integrations.installed_host import require_verl
+from orarl.integrations.launch.local_run import quiet_verl
 
 
 def run_doctor(options: argparse.Namespace) -> int:
@@ -32,7 +32,7 @@ def _findings(
     config_dir: str | None, config_name: str | None, overrides: Sequence[str], samples: int | None
 ) -> Iterator[tuple[str, str]]:
     require_verl("The doctor")
-    from orarl.integrations.verl_plugin import doctor
+    from orarl.integrations.verl_plugin.startup import doctor
 
     yield from doctor.check_installation()
     if config_dir or config_name or overrides:

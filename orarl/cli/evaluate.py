@@ -17,7 +17,7 @@ from orarl.data.samples import Keys
 from orarl.errors import OraRLError
 from orarl.evaluation.scoring.measures import CONFIDENCE, Estimate, Measures
 from orarl.evaluation.scoring.predictions import FORMAT, read_predictions
-from orarl.integrations.rewards.scorers import Reward
+from orarl.rewards.reward_function import Reward
 from orarl.tasks.registry import TASKS
 
 Results = Mapping[str, Mapping[str, Estimate]]
@@ -45,9 +45,9 @@ def run_eval(options: argparse.Namespace) -> int:
 
 def _predict(options: argparse.Namespace, reward: Reward) -> Path:
     from orarl.evaluation.scoring.questions import digest, read_questions
-    from orarl.integrations.answers import Answerer, write_answers
-    from orarl.integrations.chat_server import ChatServer
-    from orarl.integrations.greedy import GreedyModel
+    from orarl.inference.answers import Answerer, write_answers
+    from orarl.inference.chat_server import ChatServer
+    from orarl.inference.greedy import GreedyModel
     from orarl.integrations.verl_plugin.checkpoints import find_actor, merge
 
     questions = read_questions(options.data, Keys(options.prompt_key, options.image_key, options.video_key))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from orarl.cli.arguments import json_object
 
 if TYPE_CHECKING:
-    from orarl.integrations.rewards.scorers import Reward
+    from orarl.rewards.reward_function import Reward
 
 
 def add_reward_flags(add: Callable[..., Any]) -> None:
@@ -18,8 +18,10 @@ def add_reward_flags(add: Callable[..., Any]) -> None:
 
 
 def load_reward(options: argparse.Namespace) -> "Reward":
-    from orarl.integrations.rewards.scorers import Reward, load_module, load_scorer
+    from orarl.integrations.installed_host import load_verl_scorer
+    from orarl.rewards.reward_function import Reward, load_module, load_scorer
 
     for path in options.register:
         load_module(path)
-    return Reward(load_scorer(options.reward, options.reward_name) if options.reward else None, options.reward_kwargs)
+    scorer = load_scorer(options.reward, options.reward_name) if options.reward else None
+    return Reward(scorer, options.reward_kwargs, load_verl_scorer)

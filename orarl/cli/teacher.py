@@ -5,8 +5,8 @@ import json
 
 from orarl.data.demonstrations import FORMAT, FORMAT_KEY, read_prompts
 from orarl.errors import OraRLError
-from orarl.integrations.answers import Chat, write_answers
-from orarl.integrations.greedy import GreedyModel
+from orarl.inference.answers import Chat, write_answers
+from orarl.inference.greedy import GreedyModel
 
 
 def run_generate(options: argparse.Namespace) -> int:

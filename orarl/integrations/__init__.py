@@ -1,5 +1,5 @@
-"""Everything that knows a trainer. Modules at this level import no host, so that every host can share them."""
+"""The code that moves data in and out of a host, verl or EasyR1. No other package imports a host or Ray."""
 
 import logging
 
-logging.getLogger(__name__).setLevel(logging.INFO)  # verl shows only warnings; we log a few lines at the start
+logging.getLogger("orarl").setLevel(logging.INFO)  # verl shows only warnings, and orarl logs a few lines at the start

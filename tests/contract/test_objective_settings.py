@@ -12,9 +12,9 @@ from verl.trainer.ppo.reward import load_reward_manager
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 
 from orarl import OraRLError
-from orarl.integrations.verl_plugin import host
-from orarl.integrations.verl_plugin.overrides import adjust_for_objective
-from orarl.integrations.verl_plugin.preflight import check_config, prepare_launch
+from orarl.integrations.verl_plugin import switch
+from orarl.integrations.verl_plugin.startup.overrides import adjust_for_objective
+from orarl.integrations.verl_plugin.startup.preflight import check_config, prepare_launch
 from tests.tiny_model import make_tokenizer
 from tests.verl_config import verl_config
 
@@ -127,6 +127,6 @@ def test_a_reward_that_the_user_gave_or_that_trains_stays_strict(override):
 @pytest.mark.parametrize("override", ["+orarl=opd", f"{ACTOR}.policy_loss.loss_mode=opd", f"{OURS}.anchor.weight=1"])
 def test_a_term_is_not_lost_where_verl_did_not_load_the_plugin(monkeypatch, override):
     monkeypatch.delitem(sys.modules, "orarl.integrations.verl_plugin.entry")
-    host.require_loaded(["algorithm.adv_estimator=grpo"])
+    switch.require_loaded(["algorithm.adv_estimator=grpo"])
     with pytest.raises(OraRLError, match="did not load the orarl plugin"):
-        host.require_loaded(["algorithm.adv_estimator=grpo", override])
+        switch.require_loaded(["algorithm.adv_estimator=grpo", override])

@@ -5,10 +5,10 @@ import verl
 from omegaconf import OmegaConf
 
 from orarl import OraRLError
-from orarl.integrations.verl_plugin import host
-from orarl.integrations.verl_plugin.overrides import adjust_config
-from orarl.integrations.verl_plugin.preflight import prepare_launch
-from orarl.integrations.verl_plugin.requirements import ALWAYS
+from orarl.integrations.verl_plugin import switch
+from orarl.integrations.verl_plugin.startup.overrides import adjust_config
+from orarl.integrations.verl_plugin.startup.preflight import prepare_launch
+from orarl.integrations.verl_plugin.startup.requirements import ALWAYS
 from tests.verl_config import verl_config
 
 SELECTED = ("algorithm.adv_estimator=orarl", "actor_rollout_ref.rollout.n=8")
@@ -118,5 +118,5 @@ def test_another_verl_stops_our_runs_and_no_others(monkeypatch, version):
     monkeypatch.setattr(verl, "__version__", version)
     prepare_launch(verl_config())
     for overrides in (SELECTED, ["+orarl=cpu"]):
-        with pytest.raises(OraRLError, match=rf"verl {version} is installed.*pip install.*{host.SUPPORTED_VERSION}"):
+        with pytest.raises(OraRLError, match=rf"verl {version} is installed.*pip install.*{switch.SUPPORTED_VERSION}"):
             prepare_launch(verl_config(*overrides))

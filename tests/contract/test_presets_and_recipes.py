@@ -13,8 +13,8 @@ from verl.utils.config import omega_conf_to_dataclass
 from orarl import OraRLConfig
 from orarl.data.layouts.detection import LAYOUTS
 from orarl.data.prepare.mixture_file import read_mixture
-from orarl.integrations.verl_plugin.doctor import compose_config
-from orarl.integrations.verl_plugin.preflight import check_config
+from orarl.integrations.verl_plugin.startup.doctor import compose_config
+from orarl.integrations.verl_plugin.startup.preflight import check_config
 from orarl.tasks.registry import BUILT_IN
 from tests.conftest import ROOT
 from tests.verl_config import PRESETS, launch_arguments, verl_config

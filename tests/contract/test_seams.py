@@ -9,12 +9,12 @@ import pytest
 from verl.trainer.ppo.ray_trainer import RayPPOTrainer
 from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 
-from orarl.integrations.layout import Split
-from orarl.integrations.verl_plugin.arithmetic import split_of_role
-from orarl.integrations.verl_plugin.trainer_base import OraRLStages
-from orarl.integrations.verl_plugin.trainer_legacy import LegacyTrainer
-from orarl.integrations.verl_plugin.trainer_v1 import V1Trainer
-from orarl.integrations.verl_plugin.worker import Actor, Model
+from orarl.integrations.verl_plugin.startup.batch_sizes import split_of_role
+from orarl.integrations.verl_plugin.trainer.legacy import LegacyTrainer
+from orarl.integrations.verl_plugin.trainer.stages import OraRLStages
+from orarl.integrations.verl_plugin.trainer.v1 import V1Trainer
+from orarl.integrations.verl_plugin.worker.ray_worker import Actor, Model
+from orarl.training.placement import Split
 from tests.verl_config import verl_config
 
 OVERRIDDEN = {

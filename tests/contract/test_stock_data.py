@@ -10,7 +10,7 @@ from verl.utils.reward_score import default_compute_score
 
 from orarl import OraRLError
 from orarl.config import read_settings
-from orarl.integrations.verl_plugin.prompts import VerlPrompts, max_length_penalty
+from orarl.integrations.verl_plugin.startup.dataset_check import VerlPrompts, max_length_penalty
 from tests.tiny_model import make_tokenizer
 from tests.verl_config import verl_config
 from tests.verl_data import STOCK_ROWS, gsm8k_row, row

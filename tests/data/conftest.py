@@ -6,7 +6,7 @@ import pyarrow.parquet
 import pytest
 
 from orarl.cli.main import main
-from orarl.integrations.launch import read_json_lines
+from orarl.integrations.launch.local_run import read_json_lines
 
 
 @dataclass

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from orarl.config import read_settings
-from orarl.integrations.offline import Example
-from orarl.integrations.verl_plugin.order import SkippedPass
+from orarl.integrations.verl_plugin.worker.instructions import SkippedPass
+from orarl.training.demonstration_stream import Example
 from tests.architectures import make_architecture, make_mixed_groups
 from tests.distributed import cell_reference as weights
 from tests.distributed.cell_reference import GROWTH, TEMPERATURE, expected_gradient, relative_error

@@ -9,9 +9,9 @@ from verl.workers.engine_workers import ActorRolloutRefWorker
 
 from orarl import OraRLError
 from orarl.config import read_settings
-from orarl.integrations.offline import Example
-from orarl.integrations.verl_plugin.order import Order
+from orarl.integrations.verl_plugin.worker.instructions import Order
 from orarl.losses.anchor import LOG_FLOOR
+from orarl.training.demonstration_stream import Example
 from tests.distributed.own_checks import random_values
 from tests.distributed.working import (
     ACTOR,

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
-from orarl.integrations.passes import response_head
+from orarl.models.passes import response_head
 from tests.conftest import ROOT
 
 

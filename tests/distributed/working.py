@@ -7,21 +7,21 @@ import torch
 import torch.distributed as dist
 from omegaconf import OmegaConf
 from verl import DataProto
-from verl.utils import tensordict_utils
+from verl.utils import seqlen_balancing, tensordict_utils
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.metric import reduce_metrics
 from verl.workers.utils.padding import left_right_2_no_padding, no_padding_2_padding
 
 from orarl.config import Objective, Settings, SpeedSettings
-from orarl.integrations.layout import SharedRows, Split, lay_out
-from orarl.integrations.passes.packing import TokenRow
-from orarl.integrations.step import RowNote
-from orarl.integrations.verl_plugin.fast_paths import choose_fast_paths
-from orarl.integrations.verl_plugin.model_needs import adjust_for_model
-from orarl.integrations.verl_plugin.order import ORDER, Order
-from orarl.integrations.verl_plugin.overrides import adjust_config, adjust_for_objective
-from orarl.integrations.verl_plugin.self_check import choose_rows
-from orarl.integrations.verl_plugin.worker import OraRLWorker
+from orarl.integrations.verl_plugin.startup.fast_paths import choose_fast_paths
+from orarl.integrations.verl_plugin.startup.model_needs import adjust_for_model
+from orarl.integrations.verl_plugin.startup.overrides import adjust_config, adjust_for_objective
+from orarl.integrations.verl_plugin.worker.instructions import ORDER, Order
+from orarl.integrations.verl_plugin.worker.ray_worker import OraRLWorker
+from orarl.integrations.verl_plugin.worker.self_check import choose_rows
+from orarl.models.passes.packing import TokenRow
+from orarl.training.placement import SharedRows, Split, place_rows
+from orarl.training.step import RowNote
 from tests.e2e.probes.gathering import gather_gradients
 from tests.tiny_model import make_model, response_log_probs, save_tiny_model
 from tests.verl_config import verl_config
@@ -101,12 +101,16 @@ def make_rows(count, temperature=1.0):
 
 
 def hand_out(rank, rows, media, shares):
-    """This rank's rows as RayPPOTrainer pads them, and the layout. A row may have its own `media` and `positions`."""
+    """Return this rank's rows, padded as RayPPOTrainer pads them, and their placement."""
     prompt_lengths = np.array([len(row["prompts"]) for row in rows])
     lengths, prompts = prompt_lengths + [len(row["responses"]) for row in rows], [row["prompts"] for row in rows]
     shared = SharedRows(np.array([row.get("group", prompts.index(row["prompts"])) for row in rows]), prompt_lengths)
-    layout = lay_out([np.arange(len(rows))], lengths, Split(rank.count), True, shared if shares else None)
-    numbers, is_padding = (np.split(column, rank.count)[rank.number] for column in (layout.rows, layout.is_padding))
+    placement = place_rows(
+        seqlen_balancing, [np.arange(len(rows))], lengths, Split(rank.count), True, shared if shares else None
+    )
+    numbers, is_padding = (
+        np.split(column, rank.count)[rank.number] for column in (placement.rows, placement.is_padding)
+    )
     own, width = [rows[n] for n in numbers], max(WIDTH, *prompt_lengths, *lengths - prompt_lengths)
     columns = {
         name: torch.tensor([row[name] + [0] * (width - len(row[name])) for row in own])
@@ -125,7 +129,7 @@ def hand_out(rank, rows, media, shares):
             if "positions" in row:
                 positions[place, 1:, mask[place] == 1] = row["positions"]
     columns |= {"input_ids": tokens, "attention_mask": mask, "position_ids": positions}
-    return left_right_2_no_padding(DataProto.from_dict(columns, others).to_tensordict()), layout
+    return left_right_2_no_padding(DataProto.from_dict(columns, others).to_tensordict()), placement
 
 
 def hand_to(worker, rank, rows, media, options, model=None):
@@ -133,10 +137,10 @@ def hand_to(worker, rank, rows, media, options, model=None):
     model = model or worker.actor
     engine, passes = model.engine, getattr(model, "passes", None)
     rank = replace(rank, number=engine.get_data_parallel_rank(), count=engine.get_data_parallel_size())
-    data, layout = hand_out(rank, rows, media, shares=passes is not None and passes.speed.shared_prompt)
+    data, placement = hand_out(rank, rows, media, shares=passes is not None and passes.speed.shared_prompt)
     options = {name: len(data) if value is None else value for name, value in options.items()}
     tensordict_utils.assign_non_tensor(data, **options)
-    return data, layout, np.split(layout.rows, rank.count)[rank.number]
+    return data, placement, np.split(placement.rows, rank.count)[rank.number]
 
 
 def log_prob_pass(worker, rank, rows, temperature, of_reference=False, **options):
@@ -168,12 +172,12 @@ def update(
     worker, rank, rows, media=None, objective=NO_TERMS, examples=(), temperature=1.0, skipped_pass=None, **options
 ):
     """One update on `rows`, which may also hold `is_oracle` and `teacher_prompt`. Returns its metrics."""
-    data, layout, _ = hand_to(worker, rank, rows, media, options)
+    data, placement, _ = hand_to(worker, rank, rows, media, options)
     notes = [RowNote(f"row {n}", row.get("is_oracle", False), row.get("teacher_prompt")) for n, row in enumerate(rows)]
-    notes = [None if pads else notes[n] for n, pads in zip(layout.rows, layout.is_padding, strict=True)]
+    notes = [None if pads else notes[n] for n, pads in zip(placement.rows, placement.is_padding, strict=True)]
     weight, folder = objective.offline.weight, str(rank.folder)
     options = {ORDER: Order(1, objective, notes, [list(examples)], weight, folder, skipped_pass)}
     options["global_batch_size"] = len(rows)
-    tensordict_utils.assign_non_tensor(data, mini_batch_size=layout.update_size, temperature=temperature, **options)
+    tensordict_utils.assign_non_tensor(data, mini_batch_size=placement.update_size, temperature=temperature, **options)
     output = worker.update_actor(data)
     return {} if output is None else reduce_metrics(tensordict_utils.get(output, "metrics"))

@@ -9,8 +9,8 @@ from pathlib import Path
 import pandas
 import torch
 
-from orarl.integrations.launch import read_json_lines
-from orarl.integrations.local_ray import local_ray_environment
+from orarl.integrations.launch.local_ray import local_ray_environment
+from orarl.integrations.launch.local_run import read_json_lines
 from tests.tiny_model import make_tokenizer, save_tiny_model
 
 PROBES = Path(__file__).parent / "probes"

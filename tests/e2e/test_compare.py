@@ -10,8 +10,8 @@ import torch
 
 from orarl.cli.main import main
 from orarl.evaluation.report.logs import find_runs
-from orarl.integrations.launch import read_json_lines
-from orarl.integrations.local_ray import local_ray_environment
+from orarl.integrations.launch.local_ray import local_ray_environment
+from orarl.integrations.launch.local_run import read_json_lines
 from orarl.integrations.verl_plugin.checkpoints import find_actor, merge
 from tests.e2e.cluster import start_cluster
 from tests.e2e.launching import CUSTOM_REWARD, LEGACY, PROBES, TINY_RUN, probe_variables, write_inputs

@@ -9,7 +9,7 @@ import torch
 from qwen_vl_utils import vision_process
 
 from orarl.cli.main import main
-from orarl.integrations.video import read_video
+from orarl.models.video import read_video
 from orarl.tasks import registry
 from tests.annotated import RECORDS, write_media, write_records
 from tests.e2e.launching import LEGACY, PROBES, TEMPERATURE, TINY_RUN, V1, run_verl

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from orarl.integrations.hosts import has_easyr1
+from orarl.integrations.installed_host import has_easyr1
 
 
 @pytest.fixture(scope="session", autouse=True)

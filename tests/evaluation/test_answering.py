@@ -12,8 +12,8 @@ import pytest
 from PIL import Image
 
 from orarl.cli.main import main
-from orarl.integrations.greedy import GreedyModel
-from orarl.integrations.launch import read_json_lines
+from orarl.inference.greedy import GreedyModel
+from orarl.integrations.launch.local_run import read_json_lines
 from tests.annotated import RECORDS, write_media, write_records
 from tests.tiny_model import make_model, make_teacher, save_tiny_model
 from tests.tiny_vision import save_model

@@ -16,9 +16,9 @@ from orarl import OraRLConfig, plan_step
 from orarl.algorithm.diagnostics import describe_groups
 from orarl.algorithm.groups import Groups
 from orarl.cli.main import main
-from orarl.integrations.group_log import GroupLog
-from orarl.integrations.launch import read_json_lines
-from orarl.integrations.planner import Prompt
+from orarl.integrations.launch.local_run import read_json_lines
+from orarl.training.group_log import GroupLog
+from orarl.training.screening import Prompt
 
 MARKUP = (
     "</pre></td><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\"> {{ 7*7 }} $x^$ \ud83d"

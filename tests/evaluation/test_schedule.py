@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 from orarl.cli.main import main
 from orarl.evaluation.comparison.methods import METHODS
 from orarl.evaluation.comparison.trials import Trial
-from orarl.integrations.launch import parse_overrides
+from orarl.integrations.launch.local_run import parse_overrides
 from tests.verl_config import verl_config
 
 COMMAND = [

@@ -7,7 +7,7 @@ import pytest
 
 import orarl
 from orarl import OraRLError, compute_score, oracle_text, register_task
-from orarl.integrations.rewards.writers import our_family
+from orarl.oracles.writers import our_family
 from orarl.tasks.registry import TASKS, find_family
 
 

@@ -7,8 +7,8 @@ import pytest
 from orarl import OraRLError
 from orarl.config.objective import OfflineSettings
 from orarl.data.demonstrations import read_demonstrations
-from orarl.integrations.offline import Encoder, load_examples, take
-from orarl.integrations.turns import find_turn_end
+from orarl.models.turns import find_turn_end
+from orarl.training.demonstration_stream import Encoder, load_examples, take
 from tests.tiny_model import make_tokenizer
 
 ROWS = [

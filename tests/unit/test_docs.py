@@ -12,10 +12,10 @@ from orarl.cli.main import main
 from orarl.config import KEYS, read_settings
 from orarl.data.audit import FIXES
 from orarl.data.layouts.detection import LAYOUTS
-from orarl.integrations.oracle_row import Oracle
-from orarl.integrations.oracle_text import OracleText
-from orarl.integrations.planner import Planner, Prompt
+from orarl.oracles.finding import OracleText
+from orarl.oracles.oracle import Oracle
 from orarl.tasks.registry import BUILT_IN, TASKS
+from orarl.training.screening import Planner, Prompt
 from tests.conftest import ROOT
 
 

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import Qwen3Config
 
-from orarl.integrations.passes.footprint import Footprint, estimate_footprint
-from orarl.integrations.passes.micro_batches import MicroBatcher, tokens_of_micro_batch
-from orarl.integrations.passes.packing import TokenRow, pack
+from orarl.models.passes.footprint import Footprint, estimate_footprint
+from orarl.models.passes.micro_batches import MicroBatcher, tokens_of_micro_batch
+from orarl.models.passes.packing import TokenRow, pack
 
 # Of a model with the sizes of Qwen3-0.6B, whose logits take far more than a layer does.
 SMALL = Qwen3Config(hidden_size=1024, intermediate_size=3072, num_hidden_layers=28, num_attention_heads=16)

@@ -3,9 +3,9 @@ from types import SimpleNamespace
 import pytest
 
 from orarl import OraRLError
-from orarl.integrations.oracle_row import Fault, OracleLedger, build_oracle, refuse_mostly_bad
-from orarl.integrations.oracle_text import OracleText
-from orarl.integrations.turns import TurnEnd, find_turn_end
+from orarl.models.turns import TurnEnd, find_turn_end
+from orarl.oracles.finding import OracleText
+from orarl.oracles.oracle import Fault, OracleLedger, build_oracle, refuse_mostly_bad
 from tests.tiny_model import END, SPECIAL, make_tokenizer
 
 TOKENIZER = make_tokenizer()

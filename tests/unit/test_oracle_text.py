@@ -3,8 +3,9 @@ import pytest
 
 from orarl import OraRLError
 from orarl.config import OracleSettings
-from orarl.integrations.oracle_text import check_oracle_key, describe, find_oracle_text
-from orarl.integrations.rewards.writers import choose_writer
+from orarl.data.sample_fields import describe
+from orarl.oracles.finding import check_oracle_key, find_oracle_text
+from orarl.oracles.writers import choose_writer
 from tests.verl_data import row
 
 

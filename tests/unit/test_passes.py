@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from orarl.integrations.passes import architectures, response_head
-from orarl.integrations.passes.packing import pack
-from orarl.integrations.passes.response_head import ResponseHead
+from orarl.models.passes import architectures, response_head
+from orarl.models.passes.packing import pack
+from orarl.models.passes.response_head import ResponseHead
 from tests.architectures import flat_gradient, make_architecture, make_groups, plain_logits, policy_gradient
 from tests.conftest import DEVICES
 from tests.shared_pass import SharedPass, token_row
@@ -19,7 +19,7 @@ def shared_log_probs(model, rows):
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     monkeypatch.setattr(response_head, "CHUNK_ELEMENTS", {"cpu": 2000, "gpu": 2000})
-    monkeypatch.setattr("orarl.integrations.passes.attention._MASK_ROWS", 2)
+    monkeypatch.setattr("orarl.models.passes.attention._MASK_ROWS", 2)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 

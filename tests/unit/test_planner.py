@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from orarl import OraRLConfig, OraRLError, plan_step
-from orarl.integrations.oracle_row import Oracle
-from orarl.integrations.oracle_text import OracleText
-from orarl.integrations.planner import Planner, Prompt
+from orarl.oracles.finding import OracleText
+from orarl.oracles.oracle import Oracle
+from orarl.training.screening import Planner, Prompt
 
 GOOD = ([0.1, 0.9, 0.4, 0.2], 1.0)
 

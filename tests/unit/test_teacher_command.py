@@ -9,7 +9,7 @@ from filelock import FileLock
 
 from orarl.cli.main import main
 from orarl.data.demonstrations import read_demonstrations
-from orarl.integrations.greedy import GreedyModel
+from orarl.inference.greedy import GreedyModel
 from tests.tiny_model import make_teacher, make_tokenizer, save_tiny_model
 from tests.verl_data import row
 

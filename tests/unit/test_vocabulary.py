@@ -5,9 +5,9 @@ import pytest
 from transformers import LlamaConfig
 
 from orarl import OraRLError
-from orarl.integrations.oracle_text import OracleText
-from orarl.integrations.teacher_prompt import TeacherPrompts
-from orarl.integrations.vocabulary import compare_vocabularies
+from orarl.oracles.finding import OracleText
+from orarl.teachers.teacher_prompt import TeacherPrompts
+from orarl.teachers.vocabulary import compare_vocabularies
 from tests.tiny_model import END, SPECIAL, TEMPLATE, make_tokenizer
 
 SIZE = len(make_tokenizer())

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from orarl.errors import OraRLError
 from orarl.evaluation.comparison.trials import FAILED, FINISHED, LOG, METRICS, RECORD, RUNNING, Trial
 from orarl.evaluation.report.logs import read_run
-from orarl.integrations.launch import make_room, quote
+from orarl.integrations.launch.local_run import make_room, quote
 
 _POLL_SECONDS = 0.5
 

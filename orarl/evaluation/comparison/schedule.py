@@ -7,7 +7,7 @@ from typing import Any
 from orarl.errors import OraRLError, suggest
 from orarl.evaluation.comparison.methods import METHODS
 from orarl.evaluation.comparison.trials import Trial
-from orarl.integrations.launch import parse_overrides
+from orarl.integrations.launch.local_run import parse_overrides
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Comparison:
 class Schedule:
     def __init__(self, comparison: Comparison) -> None:
         """Raises for a setting that any of the methods would refuse."""
-        from orarl.integrations.verl_plugin.doctor import check_settings
+        from orarl.integrations.verl_plugin.startup.doctor import check_settings
 
         self._comparison = comparison
         configs = []

@@ -12,7 +12,7 @@ from orarl.data.prepared import FORMAT_KEY
 from orarl.data.text import unreadable
 from orarl.errors import OraRLError, excerpt
 from orarl.evaluation.comparison.trials import METRICS, RECORD, Trial
-from orarl.integrations.group_log import EASYR1_LOG, FORMAT, SUFFIX, GroupRow, LoggedGroup, beside
+from orarl.training.group_log import EASYR1_LOG, FORMAT, SUFFIX, GroupRow, LoggedGroup, beside
 
 SAMPLED_REWARD = "critic/score/mean"
 _FROM_EASYR1 = {"val/reward_score": "val-core/all/reward/mean@1", "timing_s/old": "timing_s/old_log_prob"}

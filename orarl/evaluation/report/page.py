@@ -14,7 +14,7 @@ from orarl.evaluation.comparison.trials import FINISHED
 from orarl.evaluation.report.advice import advise
 from orarl.evaluation.report.logs import SAMPLED_REWARD, Run
 from orarl.evaluation.report.series import NOTHING, RESULT_COLUMNS, Series, describe_results, figure, group_runs
-from orarl.integrations.group_log import LoggedGroup
+from orarl.training.group_log import LoggedGroup
 
 _MARK = b'<meta name="generator" content="orarl'
 _FAULTS = ("missing", "too_long", "rejected", "beaten")

@@ -10,7 +10,7 @@ from statistics import fmean
 from orarl.evaluation.comparison.methods import METHODS
 from orarl.evaluation.comparison.trials import FAILED, FINISHED, METRICS
 from orarl.evaluation.report.logs import Run
-from orarl.integrations.group_log import EASYR1_LOG
+from orarl.training.group_log import EASYR1_LOG
 
 RESULT_COLUMNS = ("Method", "Runs", "Before", "After", "Over the seeds", "Against GRPO", "Seconds a step")
 NOTHING = "\u2013"

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from orarl.data.sample_fields import ground_truth
 from orarl.data.tally import Tally
 from orarl.errors import MissingExtra, OraRLError, excerpt, suggest
 from orarl.evaluation.scoring.predictions import Prediction
-from orarl.integrations.oracle_text import ground_truth
-from orarl.integrations.rewards.scorers import Reward
-from orarl.integrations.rewards.stock_data import find_stock_format
-from orarl.integrations.rewards.writers import our_family
+from orarl.oracles.writers import our_family
+from orarl.rewards.reward_function import Reward
+from orarl.rewards.stock_formats import find_stock_format
 from orarl.tasks.registry import TASKS, compute_score, find_family, read_truth
 from orarl.tasks.task import VIOLATIONS
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from orarl.data.media import REMOTE
 from orarl.data.records import read_rows
+from orarl.data.sample_fields import ground_truth
 from orarl.data.samples import Keys, as_messages, declares_images, read_prompt
 from orarl.errors import OraRLError
 from orarl.evaluation.scoring.predictions import Prediction
-from orarl.integrations.answers import Chat
-from orarl.integrations.oracle_text import ground_truth
+from orarl.inference.answers import Chat
 from orarl.tasks.formats import plain
 
 

@@ -12,7 +12,7 @@ from verl.trainer.config import AlgorithmConfig, PPOConfig
 import orarl
 from orarl.config import PREFIX, Objective, Settings, find_too_few_rollouts, kept_per_group, read_settings
 from orarl.errors import OraRLError
-from orarl.integrations.easyr1.records import use_prepared_data
+from orarl.integrations.easyr1.task_data import use_prepared_data
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from typing import Any
 from verl.utils.dataset import RLHFDataset
 
 from orarl.data.easyr1_layout import as_sample
+from orarl.data.samples import Sample
 from orarl.errors import OraRLError, suggest
-from orarl.integrations.oracle_text import Sample
 
 NUMBER = "orarl_number"  # a column of each batch
 

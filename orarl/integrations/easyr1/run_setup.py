@@ -11,16 +11,16 @@ from orarl.config import PREFIX
 from orarl.errors import OraRLError
 from orarl.integrations.easyr1.config import Config
 from orarl.integrations.easyr1.dataset import Dataset
-from orarl.integrations.easyr1.oracles import score_oracles
+from orarl.integrations.easyr1.oracle_rows import score_oracles
 from orarl.integrations.easyr1.teacher import TeacherOrder, describe_model, describe_teacher
 from orarl.integrations.easyr1.worker import TEACHER_KEY
-from orarl.integrations.oracle_row import refuse_mostly_bad
-from orarl.integrations.oracle_text import check_oracle_key
-from orarl.integrations.passes.architectures import why_random
-from orarl.integrations.planner import Prompt
-from orarl.integrations.prompts import SAMPLES_CHECKED, PromptBuilder
-from orarl.integrations.rewards.easyr1_scorer import EasyR1Scorer
-from orarl.integrations.teacher_check import CheckedTeacher, check_teacher, find_idle_teacher, log_findings
+from orarl.models.passes.architectures import why_random
+from orarl.oracles.finding import check_oracle_key
+from orarl.oracles.oracle import refuse_mostly_bad
+from orarl.rewards.easyr1_reward import EasyR1Scorer
+from orarl.teachers.compatibility import CheckedTeacher, check_teacher, find_idle_teacher, log_findings
+from orarl.training.prompt_builder import SAMPLES_CHECKED, PromptBuilder
+from orarl.training.screening import Prompt
 
 logger = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ from verl.utils.tokenizer import get_processor, get_tokenizer
 
 from orarl.config import PREFIX
 from orarl.errors import OraRLError
-from orarl.integrations.teacher_check import CheckedTeacher
-from orarl.integrations.turns import read_generation_config
 from orarl.losses.anchor import LOG_FLOOR, floored
+from orarl.models.turns import read_generation_config
+from orarl.teachers.compatibility import CheckedTeacher
 
 
 @dataclass(frozen=True)

@@ -18,19 +18,20 @@ from verl.protocol import DataProto
 from verl.trainer import ray_trainer
 from verl.trainer.core_algos import compute_grpo_outcome_advantage, compute_kl
 from verl.trainer.metrics import reduce_metrics
+from verl.utils import seqlen_balancing
 
 from orarl.algorithm.groups import Ints
-from orarl.integrations.dataproto import spread_over_tokens
 from orarl.integrations.easyr1 import patches, update
 from orarl.integrations.easyr1.config import Config
 from orarl.integrations.easyr1.dataset import NUMBER
-from orarl.integrations.easyr1.oracles import as_rows
+from orarl.integrations.easyr1.oracle_rows import as_rows
 from orarl.integrations.easyr1.run_setup import Setup
 from orarl.integrations.easyr1.teacher import score_with_teacher
-from orarl.integrations.group_log import EASYR1_LOG, GroupLog
-from orarl.integrations.layout import Layout, Split, lay_out
 from orarl.integrations.patching import replaced
-from orarl.integrations.step import Rows, Steps
+from orarl.training.group_log import EASYR1_LOG, GroupLog
+from orarl.training.placement import Placement, Split, place_rows
+from orarl.training.post_selection import spread_over_tokens
+from orarl.training.step import Rows, Steps
 
 logger = logging.getLogger(__name__)
 
@@ -117,10 +118,10 @@ class Trainer(ray_trainer.RayPPOTrainer):
         columns["advantages"] = spread_over_tokens(advantages, columns["old_log_probs"], columns["response_mask"])
         columns[update.IS_ORACLE] = torch.as_tensor(step.is_oracle)
 
-        layout, rows = self._lay_out(updates)
-        step.metrics.update(layout.metrics, **{"orarl/padding_rows": float(layout.is_padding.sum())})
+        placement, rows = self._place(updates)
+        step.metrics.update(placement.metrics, **{"orarl/padding_rows": float(placement.is_padding.sum())})
         if self._setup.teacher is not None:
-            self._add_teacher(rows, layout, updates)
+            self._add_teacher(rows, placement, updates)
         actor = self.config.worker.actor
         has_several = len(updates) * actor.ppo_epochs > 1
         rows.meta_info[update.ORDER] = update.UpdateOrder(self._setup.skips_old_pass, has_several, opd.advantage_clip)
@@ -129,10 +130,10 @@ class Trainer(ray_trainer.RayPPOTrainer):
         step.metrics.update(update.pool_opd_metrics(output.non_tensor_batch, repeats))
         return output
 
-    def _add_teacher(self, rows: DataProto, layout: Layout, updates: list[Ints]) -> None:
+    def _add_teacher(self, rows: DataProto, placement: Placement, updates: list[Ints]) -> None:
         assert self._setup.teacher is not None
         started, notes = time.perf_counter(), self._step.notes()
-        prompts = [notes[row].teacher_prompt for row in layout.rows]
+        prompts = [notes[row].teacher_prompt for row in placement.rows]
         log_probs = score_with_teacher(self.actor_rollout_ref_wg, self._setup.teacher, rows, prompts)
         self._step.metrics["teacher/seconds"] = time.perf_counter() - started
 
@@ -142,22 +143,24 @@ class Trainer(ray_trainer.RayPPOTrainer):
             shares[numbers] = (
                 self._steps.settings.objective.opd.weight * self._split.ranks / max(tokens[numbers].sum(), 1)
             )
-        rows.batch.update({update.TEACHER_LOG_PROBS: log_probs, update.OPD_SHARE: torch.as_tensor(shares[layout.rows])})
+        rows.batch.update(
+            {update.TEACHER_LOG_PROBS: log_probs, update.OPD_SHARE: torch.as_tensor(shares[placement.rows])}
+        )
 
     def _pass(self, name: str, compute: _Pass | None) -> DataProto:
         """In the update's own order where that is known, so that the workers decode the media once."""
         values: Tensor = torch.zeros(self._rows.batch["responses"].shape)
         if compute is not None and (updates := [self._step.passed] if self._step.awaits_kl else self._step.updates()):
-            layout, rows = self._lay_out(updates)
-            is_real = torch.as_tensor(~layout.is_padding)
-            values[layout.rows[~layout.is_padding]] = compute(rows).batch[name][is_real].float()
+            placement, rows = self._place(updates)
+            is_real = torch.as_tensor(~placement.is_padding)
+            values[placement.rows[~placement.is_padding]] = compute(rows).batch[name][is_real].float()
         self._rows.batch[name] = values
         return DataProto.from_dict({name: values[self._step.rollouts]})
 
-    def _lay_out(self, updates: list[Ints]) -> tuple[Layout, DataProto]:
+    def _place(self, updates: list[Ints]) -> tuple[Placement, DataProto]:
         """Also gives the workers sizes that divide these rows. With dynamic batching, a micro-batch's is a budget."""
-        layout, actor, data = (
-            lay_out(updates, self._step.lengths, self._split, True),
+        placement, actor, data = (
+            place_rows(seqlen_balancing, updates, self._step.lengths, self._split, True),
             self.config.worker.actor,
             self.config.data,
         )
@@ -167,18 +170,18 @@ class Trainer(ray_trainer.RayPPOTrainer):
         )
         if not actor.dynamic_batching:
             split = Split(self.config.ranks)  # the GPUs of one rank gather its rows before they cut them
-            for_update = split.micro_batch(for_update, layout.update_size)
-            for_pass = split.micro_batch(for_pass, len(layout.rows))
-        self.actor_rollout_ref_wg.set_sizes(layout.update_size // self._split.ranks, for_update, for_pass)
+            for_update = split.micro_batch(for_update, placement.update_size)
+            for_pass = split.micro_batch(for_pass, len(placement.rows))
+        self.actor_rollout_ref_wg.set_sizes(placement.update_size // self._split.ranks, for_update, for_pass)
 
-        rows = self._rows[layout.rows]
-        rows.batch["response_mask"][torch.as_tensor(layout.is_padding)] = 0
+        rows = self._rows[placement.rows]
+        rows.batch["response_mask"][torch.as_tensor(placement.is_padding)] = 0
         rows.meta_info = {
             **{name: getattr(data, name) for name in ("min_pixels", "max_pixels", "video_fps")},
             "temperature": self.config.worker.rollout.temperature,
-            "global_token_num": self._step.lengths[layout.rows[~layout.is_padding]].tolist(),
+            "global_token_num": self._step.lengths[placement.rows[~placement.is_padding]].tolist(),
         }
-        return layout, rows
+        return placement, rows
 
     def _decode_responses(self, numbers: Ints) -> list[str]:
         rows = self._rows.batch[torch.as_tensor(numbers)]

@@ -257,7 +257,7 @@ def _read_videos_with_pyav(module: ModuleType) -> None:
     Reason: it prefers torchcodec, whose usual build loads only with CUDA's torch and the system's FFmpeg, and then
     falls back on a function that torchvision no longer has. Unnecessary once it reads with PyAV, which it installs.
     """
-    from orarl.integrations.video import prefer_pyav
+    from orarl.models.video import prefer_pyav
 
     prefer_pyav(module)
 

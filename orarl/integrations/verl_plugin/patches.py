@@ -11,12 +11,12 @@ from types import ModuleType
 from typing import Any
 
 from orarl.integrations.patching import apply_on_import, replaced
-from orarl.integrations.verl_plugin import host
+from orarl.integrations.verl_plugin import switch
 
 
 def install() -> None:
     apply_on_import({"verl.utils.config": _check_before_launch})
-    if host.is_supported():  # on another version these could break stock runs; the check above refuses ours
+    if switch.is_supported():  # on another version these could break stock runs; the check above refuses ours
         apply_on_import(
             {
                 "verl.trainer.ppo.core_algos": _register_estimator_and_loss,
@@ -37,12 +37,12 @@ def _check_before_launch(module: ModuleType) -> None:
 
     @functools.wraps(validate_config)
     def validate_with_plugin(config: Any, *args: Any, **kwargs: Any) -> Any:
-        from orarl.integrations.verl_plugin import preflight
+        from orarl.integrations.verl_plugin.startup import preflight
 
         if not preflight.prepare_launch(config):
             return validate_config(config, *args, **kwargs)
         _check_nodes_on_connecting()
-        if host.is_selected(config) and "use_critic" in kwargs:  # verl decided before `gae` was replaced
+        if switch.is_selected(config) and "use_critic" in kwargs:  # verl decided before `gae` was replaced
             kwargs["use_critic"] = False
         with preflight.any_batch_size(config):
             return validate_config(config, *args, **kwargs)
@@ -59,7 +59,7 @@ def _check_nodes_on_connecting() -> None:
     """
     import ray
 
-    from orarl.integrations.ray_nodes import check_nodes
+    from orarl.integrations.launch.ray_nodes import check_nodes
 
     if ray.is_initialized():
         return check_nodes()
@@ -77,11 +77,11 @@ def _check_nodes_on_connecting() -> None:
 
 def _register_estimator_and_loss(module: ModuleType) -> None:
     """Target: the two registries, through their own functions. This is the intended seam."""
-    from orarl.integrations.verl_plugin.estimator import compute_orarl_advantage
-    from orarl.integrations.verl_plugin.policy_loss import compute_opd_loss
+    from orarl.integrations.verl_plugin.startup.estimator import compute_orarl_advantage
+    from orarl.integrations.verl_plugin.startup.policy_loss import compute_opd_loss
 
-    module.register_adv_est(host.ESTIMATOR)(compute_orarl_advantage)
-    module.register_policy_loss(host.OPD_LOSS)(compute_opd_loss)
+    module.register_adv_est(switch.ESTIMATOR)(compute_orarl_advantage)
+    module.register_policy_loss(switch.OPD_LOSS)(compute_opd_loss)
 
 
 def _add_oracle_loop(module: ModuleType) -> None:
@@ -98,7 +98,7 @@ def _reuse_row_inputs(module: ModuleType) -> None:
 
     @functools.wraps(compute)
     def reuse_or_compute(self: Any, output: Any, input_ids: Any) -> Any:
-        inputs = (output.multi_modal_data or {}).get(host.ROW_INPUTS)
+        inputs = (output.multi_modal_data or {}).get(switch.ROW_INPUTS)
         return compute(self, output, input_ids) if inputs is None else dict(inputs)  # verl takes entries out of it
 
     module.AgentLoopWorker._compute_multi_modal_inputs = reuse_or_compute
@@ -110,17 +110,17 @@ def _register_oracle_loop(module: ModuleType) -> None:
     Reason: its `register` decorator needs the class, which cannot be imported while verl's package is half loaded.
     Unnecessary once `register` takes a class's name.
     """
-    module._agent_loop_registry[host.ORACLE_LOOP] = {
-        "_target_": "orarl.integrations.verl_plugin.oracle_loop.OracleLoop"
+    module._agent_loop_registry[switch.ORACLE_LOOP] = {
+        "_target_": "orarl.integrations.verl_plugin.rollout.oracle_loop.OracleLoop"
     }
 
 
 def _choose_v1_trainer(module: ModuleType) -> None:
-    _choose_trainer(module.PPOTrainerSync, "trainer_v1", "V1Trainer")
+    _choose_trainer(module.PPOTrainerSync, "trainer.v1", "V1Trainer")
 
 
 def _choose_legacy_trainer(module: ModuleType) -> None:
-    _choose_trainer(module.RayPPOTrainer, "trainer_legacy", "LegacyTrainer")
+    _choose_trainer(module.RayPPOTrainer, "trainer.legacy", "LegacyTrainer")
 
 
 def _choose_trainer(stock: Any, our_module: str, our_class: str) -> None:
@@ -131,7 +131,7 @@ def _choose_trainer(stock: Any, our_module: str, our_class: str) -> None:
     """
 
     def new(cls: type, config: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if cls is stock and config is not None and host.is_selected(config):
+        if cls is stock and config is not None and switch.is_selected(config):
             cls = getattr(importlib.import_module(f"{__package__}.{our_module}"), our_class)
         return object.__new__(cls)
 
@@ -161,7 +161,7 @@ def one_model_at_a_time() -> contextlib.AbstractContextManager[None]:
     """
     from verl.workers.engine.fsdp import transformer_impl
 
-    from orarl.integrations.verl_plugin.isolation import patch_one_model
+    from orarl.integrations.verl_plugin.worker.isolation import patch_one_model
 
     return replaced(transformer_impl, apply_monkey_patch=patch_one_model)
 

@@ -4,8 +4,8 @@ import os
 
 import spy  # noqa: F401
 
-from orarl.integrations.passes.packing import pack
-from orarl.integrations.verl_plugin import fast_inputs
+from orarl.integrations.verl_plugin.worker import fast_inputs
+from orarl.models.passes.packing import pack
 
 
 def pack_one_place_off(rows):

@@ -7,7 +7,7 @@ import wrapt
 from tensordict import TensorDict
 from torch.distributed import device_mesh
 
-from orarl.integrations.video import prefer_pyav
+from orarl.models.video import prefer_pyav
 
 
 def with_options(**options):

@@ -1,0 +1,43 @@
+"""The fields of a training sample, which is a row of a data set in the form that verl gives it."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from orarl.data.samples import Sample
+from orarl.errors import excerpt
+from orarl.tasks.formats import plain
+
+
+def describe(sample: Sample) -> str:
+    """A name by which the user can find the sample in their file."""
+    index = lookup(sample, "extra_info.index")
+    where = f"{sample.get('data_source')}" + ("" if index is None else f", index {index}")
+    return f"{where}, prompt {excerpt(message_text(sample['raw_prompt'][-1]), 120)}"
+
+
+def message_text(message: Mapping[str, Any]) -> str:
+    """A chat message without its images and videos."""
+    content = message["content"] or ""
+    return content if isinstance(content, str) else " ".join(part["text"] for part in content if part.get("text"))
+
+
+def ground_truth(sample: Sample) -> Any:
+    return lookup(sample, "reward_model.ground_truth")
+
+
+def lookup(sample: Sample, key: str) -> Any:
+    """The value of a column such as `solution` or `extra_info.solution`, or None."""
+    if key in sample:
+        return sample[key]
+    column, _, rest = key.partition(".")
+    return lookup(sample[column], rest) if isinstance(sample.get(column), Mapping) else None
+
+
+def as_text(value: Any) -> str:
+    """Text as it is, any other value as JSON, and the empty string for a null or blank one."""
+    value = plain(value)
+    if isinstance(value, str):
+        return value if value.strip() else ""
+    is_null = value in (None, [], {}) or value != value  # pandas writes NaN into empty cells
+    return "" if is_null else json.dumps(value, ensure_ascii=False, default=str)

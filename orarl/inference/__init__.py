@@ -1,0 +1,1 @@
+"""Answers from a local model or from a server, outside any trainer."""

@@ -1,0 +1,133 @@
+"""A Hugging Face model's greedy answers, outside any trainer."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from orarl.errors import MissingExtra, OraRLError
+from orarl.inference.answers import Answer, Chat
+from orarl.models.chat_media import decode_media, has_media
+from orarl.models.turns import encode_prompt, find_stop_ids
+
+
+@dataclass
+class GreedyModel:
+    """It loads its weights at the first answer, so that all prompts can be checked before."""
+
+    locate: Callable[[], str]  # gives its name or folder, and may take long
+    role: str  # `teacher` or `model`, for errors
+    template_options: Mapping[str, Any]
+    max_tokens: int
+    trust_remote_code: bool
+    skips_special_tokens: bool  # as verl does for a reward function
+
+    def check(self, chat: Chat) -> None:
+        """With media, a prompt's length is known only once they are decoded."""
+        if has_media(chat.messages):
+            self._require_processor(chat)
+        else:
+            self._check_length(len(self._encode(chat)), chat.where)
+
+    @torch.inference_mode()
+    def answer(self, chats: Sequence[Chat]) -> list[Answer]:
+        inputs = self._process(chats) if any(has_media(chat.messages) for chat in chats) else self._pad(chats)
+        model, answers = self._model, []
+        stop_ids, width = set(model.generation_config.eos_token_id), inputs["input_ids"].shape[1]
+        inputs = {
+            name: x.to(model.device, model.dtype if x.is_floating_point() else None) for name, x in inputs.items()
+        }
+        for row in model.generate(**inputs)[:, width:].tolist():
+            end = next((place for place, token in enumerate(row) if token in stop_ids), None)
+            options = {"clean_up_tokenization_spaces": False, "skip_special_tokens": self.skips_special_tokens}
+            answers.append(Answer(self._tokenizer.decode(row[:end], **options), end is not None))
+        return answers
+
+    def _encode(self, chat: Chat) -> list[int]:
+        return encode_prompt(self._tokenizer, chat.messages, self.template_options, chat.where)
+
+    def _pad(self, chats: Sequence[Chat]) -> dict[str, torch.Tensor]:
+        prompts, padding = list(map(self._encode, chats)), self._model.generation_config.pad_token_id
+        width = max(map(len, prompts))
+        return {
+            "input_ids": torch.tensor([[padding] * (width - len(ids)) + ids for ids in prompts]),
+            "attention_mask": torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts]),
+        }
+
+    def _process(self, chats: Sequence[Chat]) -> dict[str, torch.Tensor]:
+        processor, options = (
+            self._processor,
+            {**self.template_options, "add_generation_prompt": True, "tokenize": False},
+        )
+        patch_size = getattr(processor.image_processor, "patch_size", 14)
+        decoded = [decode_media(chat.messages, patch_size, chat.where) for chat in chats]
+        media: dict[str, Any] = {"images": [own for own, _ in decoded]} if any(own for own, _ in decoded) else {}
+        if videos := [video for _, own in decoded for video in own]:
+            frames, metadata = map(list, zip(*videos, strict=True))
+            media |= {"videos": frames, "video_metadata": metadata, "do_sample_frames": False}
+        if hasattr(processor.image_processor, "merge_size") and "images" in media:  # Qwen's take one flat list
+            media["images"] = [image for own in media["images"] for image in own]
+        texts = [processor.apply_chat_template(list(chat.messages), **options) for chat in chats]
+        padding = {"padding": True, "padding_side": "left", "add_special_tokens": False, "return_tensors": "pt"}
+        inputs = processor(text=texts, **media, **padding)
+        for chat, length in zip(chats, inputs["attention_mask"].sum(1).tolist(), strict=True):
+            self._check_length(length, chat.where)
+        return {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
+
+    def _check_length(self, tokens: int, where: str) -> None:
+        context = getattr(self._config.get_text_config(), "max_position_embeddings", None)
+        if context and tokens + self.max_tokens > context:
+            raise OraRLError(
+                f"{where}: its {tokens} tokens and --max-tokens {self.max_tokens} exceed the {context} that the "
+                f"{self.role} reads."
+            )
+
+    def _require_processor(self, chat: Chat) -> None:
+        if not hasattr(self._config, "vision_config") or not hasattr(self._processor, "image_processor"):
+            raise OraRLError(f"{chat.where} has images or videos, but the {self.role} {self._path} reads only text.")
+
+    @functools.cached_property
+    def _path(self) -> str:
+        return self.locate()
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        return self._load("AutoTokenizer")
+
+    @functools.cached_property
+    def _config(self) -> Any:
+        return self._load("AutoConfig")
+
+    @functools.cached_property
+    def _processor(self) -> Any:
+        return self._load("AutoProcessor")
+
+    @functools.cached_property
+    def _model(self) -> Any:
+        placing = {"device_map": "auto", "dtype": "auto"} if torch.cuda.is_available() else {"dtype": torch.float32}
+        reads_media = hasattr(self._config, "vision_config")
+        model = self._load("AutoModelForImageTextToText" if reads_media else "AutoModelForCausalLM", **placing)
+        if os.path.isdir(adapter := os.path.join(self._path, "lora_adapter")):  # where verl's merger leaves it
+            model.load_adapter(adapter)
+        if not (stop_ids := find_stop_ids(self._tokenizer, model.generation_config)):
+            raise OraRLError(f"{self._path} has no end-of-sequence token. Set its tokenizer's eos_token.")
+        # Replaced whole: many models ship a repetition penalty, which would apply to greedy answers too.
+        model.generation_config = type(model.generation_config)(
+            max_new_tokens=self.max_tokens, eos_token_id=sorted(stop_ids), pad_token_id=min(stop_ids)
+        )
+        return model
+
+    def _load(self, kind: str, **options: Any) -> Any:
+        try:
+            import transformers
+        except ImportError as error:
+            raise MissingExtra("verl", f"Running a {self.role}") from error
+        try:
+            return getattr(transformers, kind).from_pretrained(
+                self._path, trust_remote_code=self.trust_remote_code, **options
+            )
+        except (OSError, ValueError) as error:
+            raise OraRLError(f"Cannot load the {self.role} {self._path}: {error}") from error

@@ -1,0 +1,1 @@
+"""The agent loop that replays each oracle beside its group's rollouts."""

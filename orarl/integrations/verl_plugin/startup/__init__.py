@@ -1,0 +1,1 @@
+"""The checks and adjustments of a run that happen before any weights load."""

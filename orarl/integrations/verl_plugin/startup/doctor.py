@@ -1,0 +1,140 @@
+"""The checks behind `orarl doctor`: those that the trainer makes at its start, on more of the data."""
+
+import importlib
+import logging
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from hydra import compose, initialize_config_dir, initialize_config_module
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from orarl.errors import OraRLError
+from orarl.integrations.verl_plugin import switch
+from orarl.oracles.oracle import refuse_mostly_bad
+from orarl.training.screening import Prompt
+
+_VERL_CONFIGS = "verl.trainer.config"
+_BAD_ORACLES_SHOWN = 10
+
+Finding = tuple[str, str]  # a verdict, `ok` or `warn`, and a sentence. A check that fails raises.
+
+
+def check_installation() -> Iterator[Finding]:
+    importlib.import_module("verl")
+    switch.require_supported()
+    packages = ", ".join(f"{name} {version(name)}" for name in ("orarl", "verl", "torch", "transformers", "ray"))
+    yield "ok", f"Versions: {packages}, Python {sys.version.split()[0]}."
+    switch.require_loaded([f"algorithm.adv_estimator={switch.ESTIMATOR}"])
+    for trainer in ("v1", "legacy"):
+        importlib.import_module(f"orarl.integrations.verl_plugin.trainer.{trainer}")
+    yield "ok", "Plugin: verl loads it."
+
+
+def compose_config(folder: str | None, name: str, overrides: Sequence[str]) -> DictConfig:
+    """The config that the trainer would make of the same arguments."""
+    if folder is None:
+        with initialize_config_module(_VERL_CONFIGS, version_base=None):
+            return compose(name, list(overrides))
+    with initialize_config_dir(str(Path(folder).resolve()), version_base=None):
+        return compose(name, [f"hydra.searchpath=[pkg://{_VERL_CONFIGS}]", *overrides])
+
+
+def check_settings(folder: str | None, name: str | None, overrides: Sequence[str]) -> DictConfig:
+    """Only what needs no file, so that it also serves for a command that will run elsewhere."""
+    from orarl.integrations.verl_cpu import preset
+    from orarl.integrations.verl_plugin.startup.preflight import check_config
+
+    try:
+        config = compose_config(folder, name or "ppo_trainer", overrides)
+        if preset.is_requested(config):
+            preset.replace_hardware(config)
+        check_config(config)
+    except (HydraException, OmegaConfBaseException) as error:
+        raise OraRLError(f"verl cannot read the overrides: {error}") from None
+    return config
+
+
+def check_run(config: DictConfig, samples: int | None) -> Iterator[Finding]:
+    """`samples` bounds how many oracles are scored."""
+    from verl.trainer.ppo.utils import create_rl_dataset, need_reference_policy
+    from verl.utils.config import omega_conf_to_dataclass, validate_config
+
+    from orarl.integrations.verl_plugin.startup.batch_sizes import describe_step
+    from orarl.integrations.verl_plugin.startup.dataset_check import VerlPrompts
+    from orarl.integrations.verl_plugin.startup.fast_paths import choose_fast_paths
+    from orarl.integrations.verl_plugin.startup.first_oracles import score_first_oracles
+    from orarl.integrations.verl_plugin.startup.model_needs import adjust_for_model
+    from orarl.integrations.verl_plugin.startup.overrides import adjust_config, adjust_for_objective
+    from orarl.integrations.verl_plugin.startup.preflight import check_config
+    from orarl.integrations.verl_plugin.trainer.instruction_writer import OrderWriter
+
+    if not switch.is_selected(config):
+        raise OraRLError(
+            f"These overrides do not select the method. Add algorithm.adv_estimator={switch.ESTIMATOR}, or +orarl=opd."
+        )
+    validate_config(config, use_reference_policy=need_reference_policy(config), use_critic=False)
+    OmegaConf.resolve(config)
+    omega_conf_to_dataclass(config.actor_rollout_ref.rollout)  # checks itself
+    settings = check_config(config)
+    yield "ok", "Settings: verl and the method accept them."
+    for change in (*adjust_config(config), *adjust_for_objective(config, settings.objective)):
+        yield "ok", f"The trainer will use {change}"
+
+    model = omega_conf_to_dataclass(config.actor_rollout_ref.model)  # reads the tokenizer and configs, and no weights
+    orders = OrderWriter(config, settings.objective, model)
+    for change in adjust_for_model(config, model.hf_config):
+        yield "ok", f"The trainer will use {change}"
+    paths = choose_fast_paths(config, settings, model.hf_config, orders.teacher_config)
+    yield "ok", f"Batches: {describe_step(config, settings.method, paths.active.shared_prompt)}"
+    yield "ok", paths.line
+    yield from orders.findings
+    filters, config.data.filter_overlong_prompts = config.data.filter_overlong_prompts, False  # it would read every row
+
+    def load(part: str) -> Any:
+        files, limit = config.data[f"{part}_files"], config.data[f"{part}_max_samples"]
+        try:
+            return create_rl_dataset(files, config.data, model.tokenizer, model.processor, max_samples=limit)
+        except Exception as error:  # the readers' own errors often name no file
+            raise OraRLError(f"verl cannot read data.{part}_files={files}. It needs Parquet or JSON rows.") from error
+
+    dataset, validation = load("train"), load("val")
+    builder = VerlPrompts(config, settings, model, orders.teacher_prompts)
+    builder.check(dataset)
+    note = ", before overlong prompts are filtered" * filters
+    yield "ok", f"Data: {len(dataset)} training and {len(validation)} validation samples{note}."
+    if not switch.uses_oracles(config):
+        return
+
+    logging.getLogger("orarl").setLevel(logging.WARNING)
+    prompts = score_first_oracles(config, builder, dataset, model.tokenizer, samples or len(dataset))
+    refuse_mostly_bad([prompt.oracle for prompt in prompts[: config.data.train_batch_size]])
+    refuse_mostly_bad([prompt.oracle for prompt in prompts], "the first")
+    yield from _describe_oracles(prompts, len(dataset))
+
+
+def _describe_oracles(prompts: Sequence[Prompt], total: int) -> Iterator[Finding]:
+    good = [prompt for prompt in prompts if prompt.oracle.fault is None]
+    bad = [prompt.oracle for prompt in prompts if prompt.oracle.fault is not None]
+    scores = [prompt.oracle.score or 0.0 for prompt in good]
+    checked = f"all {total}" if len(prompts) == total else f"the first {len(prompts)} (--samples all checks {total})"
+    yield "ok", f"Oracles: {len(good)} of {checked} are usable, with a mean score of {fmean(scores):.3g}."
+    yield "ok", f"For example, {good[0].oracle}."
+
+    if bad:
+        counts = Counter(oracle.fault.value.replace("_", " ") for oracle in bad if oracle.fault)
+        faults = ", ".join(f"{count} {fault}" for fault, count in counts.items())
+        lines = [f"{oracle}." for oracle in bad[:_BAD_ORACLES_SHOWN]]
+        lines += [f"... and {len(bad) - len(lines)} more."] * (len(bad) > len(lines))
+        yield "warn", "\n- ".join([f"{len(bad)} of the groups will train without an oracle ({faults}):", *lines])
+    if low := [p for p, score in zip(good, scores, strict=True) if score < p.reward_range[1] - 1e-6]:
+        worst = min(low, key=lambda prompt: prompt.oracle.score or 0.0)
+        yield "warn", f"{len(low)} usable oracle(s) score below the top of reward_range. The lowest: {worst.oracle}."
+    if high := [p for p, score in zip(good, scores, strict=True) if score > p.reward_range[1] + 1e-6]:
+        yield "warn", f"{len(high)} oracle(s) score above algorithm.orarl.reward_range; widen it. {high[0].oracle}."

@@ -1,0 +1,85 @@
+"""Which fast paths a run takes, and why not the others."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from orarl.config import PREFIX, Settings, SpeedSettings, trains_rollouts
+from orarl.integrations.verl_plugin import switch
+from orarl.integrations.verl_plugin.startup.lora import why_adapter_is_random
+from orarl.models.passes.architectures import has_plain_head, why_not_shared, why_random
+
+Reasons = Iterator[str | None]
+
+
+@dataclass(frozen=True)
+class FastPaths:
+    active: SpeedSettings
+    line: str  # for the log
+
+
+def choose_fast_paths(config: DictConfig, settings: Settings, model: Any, teacher: Any) -> FastPaths:
+    """Also tells the workers, through the config. `model` and any `teacher` are transformers' configs."""
+    candidates = {
+        "skip_old_pass": _against_skipping(config, settings, model),
+        "response_logits": _against_response_logits(config, model),
+        "shared_prompt": _against_sharing(config, model),
+    }
+    reasons = {
+        name: next(filter(None, against), None) if getattr(settings.speed, name) else f"{PREFIX}.speed.{name}=false"
+        for name, against in candidates.items()
+    }
+    active = settings.speed.only(*(name for name, reason in reasons.items() if reason is None))
+    states = {name: "on" if reason is None else f"off, because {reason}" for name, reason in reasons.items()}
+    if active.response_logits and not has_plain_head(model):
+        states["response_logits"] += f", but not in chunks, because {model.model_type} models may rescale their logits"
+    if active.shared_prompt and teacher is not None and (reason := why_not_shared(teacher)):
+        states["shared_prompt"] += f", but not for the teacher, because {reason}"
+    OmegaConf.update(config.actor_rollout_ref, switch.SPEED_KEY, asdict(active), force_add=True)
+    return FastPaths(active, f"Fast paths: {'; '.join(f'{name} is {state}' for name, state in states.items())}.")
+
+
+def _against_skipping(config: DictConfig, settings: Settings, model: Any) -> Reasons:
+    actor, correction = config.actor_rollout_ref.actor, config.algorithm.get("rollout_correction") or {}
+    if actor.ppo_epochs > 1 or actor.ppo_mini_batch_size < config.data.train_batch_size:
+        yield "a batch gets several updates (ppo_epochs, ppo_mini_batch_size)"
+    if config.algorithm.use_kl_in_reward:
+        yield "use_kl_in_reward needs the log-probs before rows are chosen"
+    if not correction.get("bypass_mode"):
+        if correction.get("rollout_is") and correction.get("rollout_is_batch_normalize"):
+            yield "rollout_is_batch_normalize needs the whole batch's log-probs first"
+        if correction.get("rollout_rs") and (settings.objective.opd.weight or settings.objective.anchor.weight):
+            yield "the teacher's terms divide by the tokens that rollout_rs leaves"
+    if switch.uses_oracles(config) and not trains_rollouts(settings.method):
+        yield "advantages=sft trains no rollout, so only that pass measures their entropy"
+    if actor.strategy not in switch.FSDP_ENGINES:
+        yield f"the entropy would take more memory in an update of {actor.strategy}"
+    yield why_random(model) or why_adapter_is_random(config.actor_rollout_ref.model)
+
+
+def _against_response_logits(config: DictConfig, model: Any) -> Reasons:
+    yield from _against_the_engine(config)
+    if config.actor_rollout_ref.model.use_fused_kernels and not has_plain_head(model):
+        yield f"verl's fused kernels make those of {model.model_type} models"
+
+
+def _against_sharing(config: DictConfig, model: Any) -> Reasons:
+    yield from _against_the_engine(config)
+    if (loss := config.actor_rollout_ref.actor.policy_loss.loss_mode) in switch.LOSSES_BY_MICRO_BATCH:
+        yield f"the {loss} loss depends on which rows share a micro-batch"
+    yield why_not_shared(model) or why_adapter_is_random(config.actor_rollout_ref.model)
+
+
+def _against_the_engine(config: DictConfig) -> Reasons:
+    from verl.trainer.ppo.utils import need_reference_policy
+
+    roles = config.actor_rollout_ref
+    for role in (roles.actor, roles.ref) if need_reference_policy(config) else (roles.actor,):
+        if role.strategy not in switch.FSDP_ENGINES:
+            yield f"it is built for FSDP, and not for {role.strategy}"
+        elif any((part.get("ulysses_sequence_parallel_size") or 1) > 1 for part in (role, role.fsdp_config)):
+            yield "it is not proven exact under sequence parallelism"
+        elif role.fsdp_config.get("pad_to_length"):
+            yield "pad_to_length asks for fixed shapes"

@@ -1,0 +1,45 @@
+"""Settings under which verl's FSDP engine would train this model on a wrong gradient, without a word."""
+
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from orarl.errors import OraRLError
+from orarl.integrations.verl_plugin import switch
+from orarl.integrations.verl_plugin.startup.lora import adapts_last_layer
+from orarl.models.passes.architectures import find_logit_changes, is_recurrent
+
+_RECURRENT_WITH_BORDERS = ("qwen3_5", "qwen3_5_moe")  # verl tells their recurrent layers where each packed row ends
+
+
+def adjust_for_model(config: DictConfig, architecture: Any) -> list[str]:
+    """Turn those settings off, before any worker copies the config. Returns what changed.
+
+    `architecture` is transformers' config of the model.
+    """
+    roles, kind, reasons = config.actor_rollout_ref, architecture.model_type, {}
+    if roles.actor.strategy not in switch.FSDP_ENGINES:
+        return []
+    if adapts_last_layer(roles.model):
+        reasons["use_fused_kernels"] = "they would leave out the adapter on the last layer"
+    if find_logit_changes(architecture) != (1, None):
+        reasons["use_fused_kernels"] = f"they would leave out the scale or the cap on the logits of {kind} models"
+    if is_recurrent(architecture):
+        _refuse_split_sequences(config, kind)
+        if kind not in _RECURRENT_WITH_BORDERS:
+            reasons["use_remove_padding"] = f"the recurrent layers of {kind} models would carry one row into the next"
+    changed = [name for name in reasons if roles.model[name]]
+    roles.model.update(dict.fromkeys(changed, False))
+    return [f"actor_rollout_ref.model.{name}=False, because {reasons[name]}." for name in changed]
+
+
+def _refuse_split_sequences(config: DictConfig, kind: str) -> None:
+    if kind in _RECURRENT_WITH_BORDERS and config.trainer.device != "cpu":
+        return
+    for section in ("actor", "actor.fsdp_config", "ref", "ref.fsdp_config"):
+        key = f"actor_rollout_ref.{section}.ulysses_sequence_parallel_size"
+        if (OmegaConf.select(config, key) or 1) > 1:
+            where = " on a CPU" * (kind in _RECURRENT_WITH_BORDERS)
+            raise OraRLError(
+                f"The recurrent layers of {kind} models cannot hand their state from rank to rank{where}. Set {key}=1."
+            )

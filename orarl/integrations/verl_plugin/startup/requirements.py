@@ -1,0 +1,101 @@
+"""The options of verl that the method cannot run with. docs/verl.md lists them for users."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from orarl.config import PREFIX, OraRLConfig, Settings
+from orarl.integrations.verl_plugin import switch
+from orarl.integrations.verl_plugin.switch import SINGLE_TURN_LOOP
+
+_ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+
+
+@dataclass(frozen=True)
+class Requirement:
+    key: str
+    value: Any
+    because: str
+
+
+ALWAYS = (
+    Requirement("trainer.v1.trainer_mode", "sync", "the asynchronous trainers add no oracle rows"),
+    Requirement("trainer.v1.sync.parameter_sync_step", 1, "all prompts of a step are planned together"),
+    Requirement(
+        "trainer.v1.sampler.custom_sampler.path", None, "a custom sampler may separate a group from its oracle"
+    ),
+    Requirement("trainer.v1.sampler.sync_refill_failed_groups", False, "an oracle would hide that its group failed"),
+    Requirement("algorithm.filter_groups.enable", False, "it drops the groups that only an oracle can teach"),
+    Requirement("critic.enable", False, "the method uses no critic"),
+    Requirement("reward.reward_model.enable", False, "only a reward function can score the oracles"),
+    Requirement("distillation.enabled", False, "it would distil on the oracle rows, which the student did not sample"),
+    Requirement("skip.rollout_tq.enable", False, "cached rollouts come without their oracles"),
+    Requirement(f"{_ROLLOUT}.multi_turn.enable", False, "an oracle is a single turn"),
+    Requirement(f"{_ROLLOUT}.agent.default_agent_loop", SINGLE_TURN_LOOP, "an oracle is a single turn"),
+    Requirement(f"{_ROLLOUT}.agent.agent_loop_manager_class", None, "it may not run the oracle's loop"),
+    Requirement(f"{_ROLLOUT}.enable_rollout_routing_replay", False, "an oracle has no recorded routes"),
+)
+
+
+def find_unmet(config: DictConfig, settings: Settings) -> Iterator[str]:
+    """A sentence for each setting that must change, with its reason."""
+    general = [*ALWAYS, *_conditional(config, settings.method)]
+    if not switch.uses_oracles(config):
+        general = [
+            replace(r, because="the trainer that adds the objective's terms and the fast paths lacks it")
+            for r in general
+        ]
+        if config.algorithm.adv_estimator != "grpo":
+            yield (
+                f"algorithm.adv_estimator={config.algorithm.adv_estimator} is not supported beside the objective's "
+                f"terms or the fast paths. Set it to grpo or {switch.ESTIMATOR}."
+            )
+    for requirement in (*general, *_of_objective(config, settings)):
+        value = OmegaConf.select(config, requirement.key, default=requirement.value)
+        if (value or None) != (requirement.value or None):  # false and null both mean off
+            fix = "null" if requirement.value is None else requirement.value
+            yield f"{requirement.key}={value} is not supported: {requirement.because}. Set it to {fix}."
+    if switch.uses_opd_loss(config) and settings.objective.teacher.path is None:
+        yield f"The policy loss {switch.OPD_LOSS} needs a teacher. Set {PREFIX}.teacher.path to a Hugging Face model."
+
+
+def _of_objective(config: DictConfig, settings: Settings) -> Iterator[Requirement]:
+    objective, actor = settings.objective, config.actor_rollout_ref.actor
+    if objective.opd.task_weight != 1:
+        because = f"{PREFIX}.opd.task_weight weighs the PPO half of that loss alone"
+        yield Requirement(f"{_ACTOR}.policy_loss.loss_mode", switch.OPD_LOSS, because)
+    if objective.scaling.per_task and settings.method.advantages == "sft":
+        yield Requirement(f"{PREFIX}.scaling.per_task", False, "centring would erase the advantages of `sft`")
+
+    if actor.strategy not in switch.FSDP_ENGINES:
+        yield Requirement(f"{PREFIX}.guards.on_nonfinite", "stop", f"{actor.strategy} may step before it reports a NaN")
+
+    reads_logits = objective.anchor.weight or objective.offline.preferred_weight or objective.guards.kl_every
+    adds_passes = objective.teacher_weights or objective.offline.path or objective.guards.kl_every
+    if adds_passes and actor.strategy not in switch.FSDP_ENGINES:
+        yield Requirement(f"{_ACTOR}.strategy", "fsdp2", "a teacher, demonstrations and guards.kl_every need FSDP")
+    elif reads_logits:
+        because = "the anchor, offline.preferred_weight and guards.kl_every need whole rows of plain logits"
+        yield Requirement("actor_rollout_ref.model.use_fused_kernels", False, because)
+        yield Requirement(f"{_ACTOR}.fsdp_config.pad_to_length", False, because)
+        for section in (_ACTOR, f"{_ACTOR}.fsdp_config"):
+            yield Requirement(f"{section}.ulysses_sequence_parallel_size", 1, because)
+
+
+def _conditional(config: DictConfig, method: OraRLConfig) -> Iterator[Requirement]:
+    actor = config.actor_rollout_ref.actor
+    if not config.trainer.use_v1:
+        yield Requirement("skip.rollout.enable", False, "cached rollouts may answer other prompts than the oracles")
+        key = f"{_ACTOR}.{actor.strategy}.router_replay.mode"
+        yield Requirement(key, "disabled", "under trainer.use_v1=false, routes are not carried to the kept rows")
+    if OmegaConf.select(config, "algorithm.rollout_correction.bypass_mode"):
+        yield Requirement(f"{_ROLLOUT}.calculate_log_probs", True, "bypass mode trains on the sampler's log-probs")
+    if actor.policy_loss.loss_mode == "bypass_mode":
+        key = f"{_ACTOR}.policy_loss.rollout_correction.rollout_is_batch_normalize"
+        yield Requirement(key, False, "the bypass loss would normalise each micro-batch on its own")
+    if actor.strategy not in switch.FSDP_ENGINES:
+        yield Requirement(f"{_ACTOR}.freeze_vision_tower", False, f"it would have no effect on {actor.strategy}")
+    if method.advantages == "grpo":
+        yield Requirement("algorithm.norm_adv_by_std_in_grpo", True, "advantages=grpo always divides by the spread")

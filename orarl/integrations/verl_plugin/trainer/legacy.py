@@ -1,0 +1,222 @@
+"""OraRL in RayPPOTrainer (`trainer.use_v1=false`). The methods stand in the order in which a step calls them.
+
+As in V1, the `batch` that verl hands from stage to stage holds the rollouts that get log-prob passes, and no oracle.
+"""
+
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import ray
+import torch
+from omegaconf import DictConfig
+from torch import Tensor
+from verl import DataProto
+from verl.trainer.ppo.ray_trainer import RayPPOTrainer
+from verl.trainer.ppo.reward import extract_reward
+from verl.utils.checkpoint.checkpoint_manager import find_latest_ckpt_path
+
+from orarl.algorithm.groups import Ints
+from orarl.integrations.verl_plugin import patches, switch
+from orarl.integrations.verl_plugin.rollout import pixels
+from orarl.integrations.verl_plugin.rollout.oracle_loop import GROUP_COLUMN, Group
+from orarl.integrations.verl_plugin.trainer.stages import KL_FIELDS, Metrics, OraRLStages, WorkerOptions
+from orarl.integrations.verl_plugin.worker.ray_worker import COUNTED_TOKENS
+from orarl.integrations.verl_plugin.worker.sampler_metrics import SAMPLER_METRICS
+from orarl.models.passes.packing import TokenRow
+from orarl.training.placement import Placement
+from orarl.training.post_selection import spread_over_tokens
+from orarl.training.step import Rows
+
+logger = logging.getLogger(__name__)
+
+
+class LegacyTrainer(OraRLStages, RayPPOTrainer):
+    _rollouts: DataProto  # all of the step's, as verl made them
+    _rows: DataProto  # the rollouts and then the oracles, as `_step` numbers them, with the columns that workers need
+
+    def __init__(self, config: DictConfig, *args: Any, **kwargs: Any) -> None:
+        self._configure(config)
+        super().__init__(config, *args, **kwargs)
+        self._check_data()
+        self._use_our_worker()
+        self._is_validating = False
+
+    def fit(self) -> None:
+        with patches.legacy_advantages_from(self._compute_advantage):
+            super().fit()
+
+    def _load_checkpoint(self) -> None:
+        """At the end of an epoch verl does not restore the data's order, and would repeat that of the first."""
+        super()._load_checkpoint()
+        self._warm_up()
+        trainer = self.config.trainer
+        if self.global_steps and self.global_steps % len(self.train_dataloader) == 0:
+            is_given = trainer.resume_mode == "resume_path"
+            folder = trainer.resume_from_path if is_given else find_latest_ckpt_path(trainer.default_local_dir)
+            if os.path.exists(path := os.path.join(folder, "data.pt")):
+                self.train_dataloader.load_state_dict(torch.load(path, weights_only=False))
+                next(iter(self.train_dataloader), None)  # ends the restored epoch
+
+    def _validate(self, *args: Any, **kwargs: Any) -> Any:
+        self._is_validating = True
+        try:
+            return super()._validate(*args, **kwargs)
+        finally:
+            self._is_validating = False
+
+    def _get_gen_batch(self, batch: DataProto) -> DataProto:
+        """Start the oracles beside the rollouts. Each is a call of its own, because a failed row fails its call."""
+        samples = super()._get_gen_batch(batch)
+        if self._is_validating:
+            return samples
+        self._prompts = [self._builder.build(samples[number].non_tensor_batch) for number in range(len(samples))]
+        workers, n = self.async_rollout_manager.agent_loop_workers, self.config.actor_rollout_ref.rollout.n
+        oracles = [prompt.oracle.token_ids for prompt in self._prompts]
+        groups = [Group(sessions=n + bool(ids), oracle_ids=ids, stores_pixels=False) for ids in oracles]
+        samples.non_tensor_batch[GROUP_COLUMN] = np.array(groups, dtype=object)
+        samples.non_tensor_batch["agent_name"] = np.full(len(samples), switch.ORACLE_LOOP, dtype=object)
+        self._replays = {}
+        for number in (number for number, ids in enumerate(oracles) if ids):
+            row = samples.select_idxs([number])
+            values = {"session_id": n, "global_steps": self.global_steps}
+            row.non_tensor_batch |= {name: np.array([value], dtype=object) for name, value in values.items()}
+            row.meta_info = {"global_steps": self.global_steps}
+            worker = workers[number * len(workers) // len(samples)]  # the one that verl gives this prompt's rollouts
+            self._replays[number] = worker.generate_sequences.remote(row)
+        # verl calls `_balance_batch` only under this setting. That puts it back.
+        self._balances, self.config.trainer.balance_batch = self.config.trainer.balance_batch, True
+        return samples
+
+    def _balance_batch(self, batch: DataProto, metrics: Metrics, **kwargs: Any) -> None:
+        """Begin the step and drop rows, in place. This is verl's first call after the rewards."""
+        self.config.trainer.balance_batch = self._balances
+        self._rollouts = DataProto(batch.batch, batch.non_tensor_batch, dict(batch.meta_info))
+        oracles, n = self._collect_oracles(), self.config.actor_rollout_ref.rollout.n
+        prompt_of_row = np.array([*np.arange(len(batch)) // n, *oracles])
+        for number, oracle in oracles.items():
+            shared, _ = pixels.split(batch.non_tensor_batch["multi_modal_inputs"][number * n])
+            oracle.non_tensor_batch["multi_modal_inputs"][0].update(shared)
+        parts = [batch, *oracles.values()]
+        names = [name for name in batch.batch.keys() if name in parts[-1].batch]  # noqa: SIM118 (not a dict)
+        self._rows = DataProto.concat([part.select(names, ["multi_modal_inputs"], []) for part in parts])
+        self._rows.non_tensor_batch |= {
+            "uid": batch.non_tensor_batch["uid"][prompt_of_row * n],
+            "session_id": np.array([*np.arange(len(batch)) % n, *[n] * len(oracles)]),
+            "global_steps": np.full(len(self._rows), self.global_steps),
+        }
+
+        columns = self._rows.batch
+        scores, lengths = columns["rm_scores"].sum(-1).numpy(), columns["attention_mask"].sum(-1).numpy()
+        is_oracle = [False] * len(batch) + [True] * len(oracles)
+        prompt_lengths = columns["attention_mask"][:, : columns["prompts"].shape[1]].sum(-1).numpy()
+        self._begin_step(Rows(self._prompts, prompt_of_row, is_oracle, scores, lengths), prompt_lengths, metrics)
+        batch.reorder(torch.as_tensor(self._step.passed_rollouts))
+        if self._bypasses_old_pass and not self._speed.skip_old_pass:  # verl makes no pass, but the oracles need one
+            columns["old_log_probs"] = columns["rollout_log_probs"].clone()
+            if len(self._step.passed_oracles):
+                self._run_old_pass(self._step.passed_oracles)
+
+    def _compute_old_log_prob(self, batch: DataProto) -> tuple[DataProto, float]:
+        if self._speed.skip_old_pass:  # verl needs the columns. What it makes of them is discarded.
+            blank = batch.batch.get("rollout_log_probs", torch.zeros_like(batch.batch["rm_scores"]))
+            return DataProto.from_dict({"old_log_probs": blank, "entropys": torch.zeros_like(blank)}), 0.0
+        names, mfu = self._run_old_pass(self._step.passed)
+        return self._read(self._step.passed_rollouts, *names), mfu
+
+    def _compute_ref_log_prob(self, batch: DataProto) -> DataProto:
+        placement, options = self._place_reference_pass()
+        self._write_output(placement, super()._compute_ref_log_prob(self._placed(placement, options)))
+        if self._step.awaits_kl:
+            self._plan_with_kl(self._read(self._step.passed, *KL_FIELDS).batch)
+        return self._read(self._step.passed_rollouts, "ref_log_prob")
+
+    def _compute_advantage(self, batch: DataProto) -> DataProto:
+        """Take over verl's rollout correction. Return every rollout, so that its metrics and dumps are GRPO's."""
+        step, columns = self._step, self._rows.batch
+        columns[COUNTED_TOKENS] = columns["response_mask"].clone()
+        if self._speed.skip_old_pass:
+            for name in [name for name in step.metrics if name.startswith(SAMPLER_METRICS)]:
+                del step.metrics[name]
+        else:
+            if "rollout_is_weights" in batch.batch:
+                columns["rollout_is_weights"] = columns["response_mask"].float()  # an oracle's stay 1
+            corrected = {name: batch.batch[name] for name in ("response_mask", "rollout_is_weights") if name in columns}
+            self._write(step.passed_rollouts, corrected)
+        advantages = np.zeros(len(self._rows))
+        advantages[step.plan.keep] = step.plan.advantages
+        columns["advantages"] = spread_over_tokens(advantages, columns["rm_scores"], columns["response_mask"])
+
+        shown = self._rollouts.batch
+        scores = shown["token_level_scores"] = shown["rm_scores"]
+        shown["token_level_rewards"] = batch.batch["token_level_rewards"] if step.awaits_kl else scores
+        before_selection = step.plan.advantages_before_selection[step.rollouts]
+        shown["advantages"] = shown["returns"] = spread_over_tokens(before_selection, scores, shown["response_mask"])
+        self._rollouts.meta_info["global_token_num"] = step.lengths[step.rollouts].tolist()
+        return self._rollouts
+
+    def _update_actor(self, batch: DataProto) -> DataProto:
+        if not (placed := self._place_updates()):
+            return DataProto(meta_info={"metrics": {}})
+        with self._updates_of(placed[0]):
+            output = super()._update_actor(self._placed(*placed))
+        self._name_own_metrics(output.meta_info["metrics"])
+        return output
+
+    def _log_rollout_data(self, batch: DataProto, reward_extra_infos_dict: Any, *args: Any) -> None:
+        """verl read the reward function's extra values from the passed rows alone."""
+        super()._log_rollout_data(batch, extract_reward(batch)[1], *args)
+
+    def _collect_oracles(self) -> dict[int, DataProto]:
+        oracles = {}
+        for number, replay in self._replays.items():
+            try:
+                oracles[number] = ray.get(replay)
+            except ray.exceptions.RayTaskError:
+                logger.exception("orarl: the oracle of [%s] failed.", self._prompts[number].oracle.sample)
+        return oracles
+
+    def _run_old_pass(self, rows: Ints) -> tuple[list[str], float]:
+        """Returns the names of the columns that it wrote, and verl's utilisation figure."""
+        placement, options = self._place_old_pass(rows)
+        output, mfu = super()._compute_old_log_prob(self._placed(placement, options))
+        self._write_output(placement, output)
+        return list(output.batch.keys()), mfu
+
+    def _placed(self, placement: Placement, options: WorkerOptions) -> DataProto:
+        batch = self._rows.select_idxs(placement.rows)
+        for name in {"response_mask", COUNTED_TOKENS} & set(batch.batch.keys()):
+            batch.batch[name][torch.as_tensor(placement.is_padding)] = 0
+        media = batch.non_tensor_batch["multi_modal_inputs"][~placement.is_padding]
+        batch.meta_info = {
+            "images_seqlens": [int(length) for inputs in media for length in inputs.get("images_seqlens", ())],
+            "temperature": self.config.actor_rollout_ref.rollout.temperature,
+            "global_token_num": self._step.lengths[placement.rows[~placement.is_padding]].tolist(),
+            **options,
+        }
+        return batch
+
+    def _read_responses(self, numbers: Ints) -> list[list[int]]:
+        columns = self._read(numbers, "responses", "attention_mask").batch
+        masks = columns["attention_mask"][:, -columns["responses"].shape[1] :].bool()
+        return [tokens[mask].tolist() for tokens, mask in zip(columns["responses"], masks, strict=True)]
+
+    def _read_token_row(self, number: int) -> TokenRow:
+        row, media = self._rows.batch[number], self._rows.non_tensor_batch["multi_modal_inputs"][number]
+        is_token = row["attention_mask"].bool()
+        tokens, prompt = row["input_ids"][is_token], int(is_token[: len(row["prompts"])].sum())
+        return TokenRow(tokens[:prompt], tokens[prompt:], row["position_ids"][..., is_token], media or None)
+
+    def _read(self, rows: Ints, *names: str) -> DataProto:
+        return DataProto(self._rows.batch.select(*names)[torch.as_tensor(rows)])
+
+    def _write(self, rows: Ints, values: Mapping[str, Tensor]) -> None:
+        for name, value in values.items():
+            if name not in self._rows.batch:
+                self._rows.batch[name] = value.new_zeros(len(self._rows), *value.shape[1:])
+            self._rows.batch[name][torch.as_tensor(rows)] = value
+
+    def _write_output(self, placement: Placement, output: DataProto) -> None:
+        self._write(placement.rows[~placement.is_padding], output.batch[torch.as_tensor(~placement.is_padding)])

@@ -1,0 +1,183 @@
+"""OraRL in verl's default (V1) trainer. The methods stand in the order in which a step calls them.
+
+The `batch` that verl hands from stage to stage holds the rollouts that get log-prob passes, and no oracle.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import ray
+from omegaconf import DictConfig
+from tensordict import TensorDict
+from transfer_queue import KVBatchMeta
+from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
+from verl.utils import tensordict_utils
+
+from orarl.algorithm.groups import Ints
+from orarl.integrations.verl_plugin import switch
+from orarl.integrations.verl_plugin.rollout import pixels
+from orarl.integrations.verl_plugin.rollout.oracle_loop import GROUP_COLUMN, Group
+from orarl.integrations.verl_plugin.startup.overrides import overridden
+from orarl.integrations.verl_plugin.trainer import stored_rows
+from orarl.integrations.verl_plugin.trainer.stages import KL_FIELDS, Metrics, OraRLStages, WorkerOptions
+from orarl.integrations.verl_plugin.trainer.watchdog import watching
+from orarl.integrations.verl_plugin.worker.sampler_metrics import describe_sampler
+from orarl.models.passes.packing import TokenRow
+from orarl.training.placement import Placement
+from orarl.training.screening import Prompt
+from orarl.training.step import Rows
+
+_POLL_SECONDS = 0.1  # for finished rollouts. verl's 2 s would idle every step for one on average.
+
+
+class V1Trainer(OraRLStages, PPOTrainerSync):
+    _rows: KVBatchMeta  # all of the step's, as `_step` numbers them
+
+    def __init__(self, config: DictConfig) -> None:
+        self._configure(config)
+        super().__init__(config)
+        self.replay_buffer.poll_interval = min(self.replay_buffer.poll_interval, _POLL_SECONDS)
+        self._prompts: dict[str, Prompt] = {}  # by uid, in the order of the data
+        self._oracle_sessions: dict[str, int] = {}
+
+    def _init_dataloader(self) -> None:
+        super()._init_dataloader()
+        self._check_data()
+
+    def _init_resource_pool_mgr(self) -> None:
+        super()._init_resource_pool_mgr()
+        self._use_our_worker()
+
+    def _load_checkpoint(self) -> None:
+        super()._load_checkpoint()
+        self._warm_up()
+
+    def fit(self, agent_loop_manager: Any) -> None:
+        helpers = {
+            "agent loop worker": agent_loop_manager.agent_loop_workers,
+            "reward worker": self.get_reward_handles(),
+            "TransferQueue controller": [ray.get_actor("TransferQueueController", namespace="transfer_queue")],
+        }
+        with watching(helpers):  # the death of any other actor fails a call
+            super().fit(agent_loop_manager)
+
+    def _submit_batch_to_rollout(self, batch: TensorDict) -> int:
+        """Add one session to each prompt that has an oracle. Validation does not come through here."""
+        groups = []
+        for sample in stored_rows.unbind(batch):
+            uid, rollouts = sample["uid"], int(sample.get("__rollout_n__", self.config.actor_rollout_ref.rollout.n))
+            self._prompts[uid], self._oracle_sessions[uid] = self._builder.build(sample), rollouts
+            oracle = self._prompts[uid].oracle
+            groups.append(
+                Group(sessions=rollouts + bool(oracle.token_ids), oracle_ids=oracle.token_ids, stores_pixels=True)
+            )
+        tensordict_utils.assign_non_tensor_stack(batch, "__rollout_n__", [group["sessions"] for group in groups])
+        tensordict_utils.assign_non_tensor_stack(batch, GROUP_COLUMN, groups)
+        tensordict_utils.assign_non_tensor_stack(batch, "agent_name", [switch.ORACLE_LOOP] * len(batch))
+        return int(super()._submit_batch_to_rollout(batch))
+
+    def _step_once(self, metrics: Metrics, *args: Any, **kwargs: Any) -> KVBatchMeta:
+        """Return every rollout, not the trained rows: verl's metrics, dumps and clean-up then see what GRPO's do."""
+        super()._step_once(metrics, *args, **kwargs)
+        step, rollouts = self._step, stored_rows.take(self._rows, self._step.rollouts)
+        stored_rows.clear(stored_rows.take(self._rows, np.flatnonzero(step.is_oracle)))
+        pixels.clear()
+        stored_rows.write_per_token(
+            rollouts, step.plan.advantages_before_selection[step.rollouts], "advantages", "returns"
+        )
+        return rollouts
+
+    def _balance_batch(self, batch: KVBatchMeta, metrics: Metrics, **kwargs: Any) -> KVBatchMeta:
+        """Begin the step and drop rows. This is verl's first call after the rewards, before any log-prob pass."""
+        number_of = {uid: number for number, uid in enumerate(self._prompts)}
+        # Rows arrive as they finish. Ties in the selection go to the earlier row, and must not favour quick ones.
+        places = sorted(
+            (number_of[uid], session, uid, key) for key in batch.keys for uid, session in [stored_rows.split_key(key)]
+        )
+        self._rows = batch.select_keys([key for *_, key in places])
+        scored = Rows(
+            list(self._prompts.values()),
+            np.array([place[0] for place in places]),
+            [session == self._oracle_sessions[uid] for _, session, uid, _ in places],
+            np.array([row.sum().item() for row in stored_rows.read(self._rows, "rm_scores")["rm_scores"]]),
+            np.array([tag["seq_len"] for tag in self._rows.tags]),
+        )
+        self._begin_step(scored, np.array([tag["prompt_len"] for tag in self._rows.tags]), metrics)
+        self._prompts.clear()
+        self._oracle_sessions.clear()
+        return stored_rows.take(self._rows, self._step.passed_rollouts)
+
+    def _compute_old_log_prob(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
+        """The actor scores the oracles, in bypass mode too, so their PPO ratio starts at 1."""
+        if self._speed.skip_old_pass:
+            return batch
+        bypasses = self._bypasses_old_pass
+        if bypasses:
+            super()._compute_old_log_prob(batch, metrics)
+        if len(numbers := self._step.passed_oracles if bypasses else self._step.passed):
+            no_bypass = overridden(self.config, {"algorithm.rollout_correction.bypass_mode": False} if bypasses else {})
+            with no_bypass, self._placed(*self._place_old_pass(numbers)) as passed:
+                super()._compute_old_log_prob(passed, {})
+        if not bypasses:
+            metrics.update(self._describe_sampler(batch))
+        return batch
+
+    def _compute_ref_log_prob(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
+        with self._placed(*self._place_reference_pass()) as passed:
+            super()._compute_ref_log_prob(passed, metrics)
+        if self._step.awaits_kl:
+            columns = stored_rows.read(stored_rows.take(self._rows, self._step.passed), *KL_FIELDS).to_padded_tensor()
+            self._plan_with_kl(columns)
+        return batch
+
+    def _compute_advantage(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
+        """Write the planned advantages. verl's method runs for its KL controller and its rollout correction."""
+        plan, oracles = self._step.plan, stored_rows.take(self._rows, self._step.passed_oracles)
+        if not self._speed.skip_old_pass:
+            with overridden(self.config, {"algorithm.adv_estimator": "grpo"}):  # its advantages are replaced below
+                corrected = super()._compute_advantage(batch, metrics)
+            if len(oracles) and "rollout_is_weights" in corrected.fields:
+                stored_rows.write_per_token(oracles, [1.0] * len(oracles), "rollout_is_weights")
+        if len(plan.keep):
+            stored_rows.write_per_token(
+                stored_rows.take(self._rows, plan.keep), plan.advantages, "advantages", "returns"
+            )
+        return batch
+
+    def _update_actor(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
+        if placed := self._place_updates():
+            with self._placed(*placed) as kept, self._updates_of(placed[0]):
+                super()._update_actor(kept, metrics)
+            self._name_own_metrics(metrics)
+        return batch
+
+    @contextlib.contextmanager
+    def _placed(self, placement: Placement, options: WorkerOptions) -> Iterator[KVBatchMeta]:
+        padding = stored_rows.copy_as_padding(self._rows, placement.rows[placement.is_padding].tolist())
+        copies = iter(padding.keys)
+        keys = [
+            next(copies) if is_padding else self._rows.keys[row]
+            for row, is_padding in zip(placement.rows, placement.is_padding, strict=True)
+        ]
+        batch = stored_rows.join(self._rows, padding).select_keys(keys)
+        batch.extra_info = {**self._rows.extra_info, **options}
+        yield batch
+        stored_rows.clear(padding)
+
+    def _read_responses(self, numbers: Ints) -> list[list[int]]:
+        return [
+            tokens.tolist()
+            for tokens in stored_rows.read(stored_rows.take(self._rows, numbers), "responses")["responses"]
+        ]
+
+    def _read_token_row(self, number: int) -> TokenRow:
+        row = stored_rows.read_whole(self._rows, number)
+        return TokenRow(row["prompts"], row["responses"], row["position_ids"], row.get("multi_modal_inputs") or None)
+
+    def _describe_sampler(self, rollouts: KVBatchMeta) -> Metrics:
+        roles, fields = self.config.actor_rollout_ref, ["entropy", "response_mask"]
+        if roles.rollout.calculate_log_probs:
+            fields += ["responses", "old_log_probs", "rollout_log_probs"]
+        return describe_sampler(stored_rows.read(rollouts, *fields).to_padded_tensor(), roles.actor)

@@ -1,0 +1,1 @@
+"""The worker's side: the fast paths and the objective on verl's model engine."""

@@ -1,0 +1,99 @@
+"""Proves the fast paths on the run's own model: one group goes through them and through the plain path.
+
+Every rank gets the same rows, so all make the same collective calls, and they share one verdict.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from verl.utils.device import get_device_id, get_device_name
+
+from orarl.config import PREFIX, SpeedSettings
+from orarl.errors import OraRLError
+from orarl.models.passes.packing import TokenRow
+
+logger = logging.getLogger(__name__)
+
+ROWS, RESPONSE_TOKENS = 3, 256  # the most that are compared
+# In bfloat16, rounding moves SmolLM2-135M's log-probs by 0.04 to 0.08, and a wrong mask by 0.2 to 2.6.
+TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
+_FEWEST_TOKENS = 8  # a shorter response counts as this long, or one token's rounding could pass for a fault
+
+Pass = Callable[[SpeedSettings], Sequence[Tensor]]  # each response's log-probs on these paths
+
+
+@dataclass(frozen=True)
+class Verdict:
+    model: str  # whose, for the log
+    tried: SpeedSettings
+    error: float  # with all of those paths
+    tolerance: float
+    faults: dict[str, float] = field(default_factory=dict)  # each path that is turned off, and its error
+
+    @property
+    def speed(self) -> SpeedSettings:
+        return replace(self.tried, **dict.fromkeys(self.faults, False))
+
+    def log(self) -> None:
+        if not self.faults:
+            message = "orarl: the self-check passed for the %s: with %s its log-probs differ by %.2g, within %g."
+            logger.info(message, self.model, ", ".join(self.tried.paths), self.error, self.tolerance)
+        for path, error in self.faults.items():
+            logger.warning(
+                "orarl: the self-check turned %s off for the %s on all ranks: with it the log-probs differ from the "
+                "plain path's by %.2g, and this precision allows %g. The run goes on without it, more slowly.",
+                *(path, self.model, error, self.tolerance),
+            )
+
+
+def choose_rows(group: Sequence[TokenRow]) -> list[TokenRow]:
+    """A few distinct responses to one prompt. A lone one is also read backwards, so that there is a prompt to share."""
+    shortened = [_shorten(row) for row in sorted(group, key=lambda row: -len(row.response))]
+    rows = list({tuple(row.response.tolist()): row for row in shortened}.values())[:ROWS]
+    return rows if len(rows) > 1 else [rows[0], replace(rows[0], response=rows[0].response.flip(0))]
+
+
+def check_paths(model: str, run: Pass, speed: SpeedSettings, precision: torch.dtype) -> Verdict:
+    """Two passes if all is well. Otherwise the paths are added one at a time, and each stays only if it agrees."""
+    tolerance, device = TOLERANCES[precision], get_device_name()
+    with torch.random.fork_rng([] if device == "cpu" else [get_device_id()], device_type=device):
+        plain = run(speed.only())
+
+        def measure(*paths: str) -> float:
+            try:
+                return _distance(run(speed.only(*paths)), plain)
+            except Exception as error:  # FSDP is then in the middle of a pass, so the run cannot go on
+                switches = " ".join(f"++{PREFIX}.speed.{path}=false" for path in paths)
+                raise OraRLError(
+                    f"The {model} runs on the plain path, but the fast paths fail with {error!r}. "
+                    f"Turn them off with: {switches}"
+                ) from error
+
+        verdict, sound = Verdict(model, speed, measure(*speed.paths), tolerance), list[str]()
+        for path in speed.paths if verdict.error > tolerance else ():
+            if (error := measure(*sound, path)) > tolerance:
+                verdict.faults[path] = error
+            else:
+                sound.append(path)
+    return verdict
+
+
+def _distance(fast: Sequence[Tensor], plain: Sequence[Tensor]) -> float:
+    """The mean absolute difference of a response's log-probs, at its largest over the responses and the ranks."""
+    means = []
+    for ours, theirs in zip(fast, plain, strict=True):
+        gaps = (ours.float() - theirs.float()).abs().nan_to_num(torch.inf)
+        is_same = ours.float().isclose(theirs.float(), 0, 0, equal_nan=True)  # a model's own NaN is the guards' matter
+        means.append(gaps.masked_fill(is_same, 0).sum() / max(len(gaps), _FEWEST_TOKENS))
+    largest = torch.stack(means).max().to(get_device_id())
+    dist.all_reduce(largest, dist.ReduceOp.MAX)
+    return largest.item()
+
+
+def _shorten(row: TokenRow) -> TokenRow:
+    positions = None if row.positions is None else row.positions[..., : len(row.prompt) + RESPONSE_TOKENS]
+    return replace(row, response=row.response[:RESPONSE_TOKENS], positions=positions)

@@ -1,0 +1,27 @@
+"""The images and videos in a chat's messages, scaled and sampled as verl has them in training."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from orarl.errors import OraRLError, import_extra
+from orarl.models.video import prefer_pyav
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+def has_media(messages: Messages) -> bool:
+    parts = (part for message in messages if isinstance(message["content"], list) for part in message["content"])
+    return any(part.get("type") != "text" for part in parts)
+
+
+def decode_media(messages: Messages, patch_size: int, where: str) -> tuple[list[Any], list[Any]]:
+    """The images, and each video's frames and metadata."""
+    vision = import_extra("qwen_vl_utils.vision_process", "media", "Reading images and videos")
+    prefer_pyav(vision)
+    try:
+        images, videos = vision.process_vision_info(list(messages), False, True, patch_size)
+    except Exception as error:  # decoders raise many kinds
+        raise OraRLError(
+            f"{where}: its media cannot be read: {error!r}. `orarl data check` lists all such rows."
+        ) from error
+    return images or [], videos or []

@@ -1,0 +1,93 @@
+"""Attention over a packed sequence, in which a response sees its prompt and itself. No mask is square in a prompt."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+
+from orarl.models.passes.branches import Branches
+from orarl.models.passes.ragged import attend_at_once, find_ragged_kernel
+
+_NAME = "orarl_branches"
+_MASK_ROWS = 512
+
+
+class BranchingAttention:
+    """Gives a model's text layers this attention, until it is switched off. Set `branches` before each call."""
+
+    branches: Branches
+
+    def __init__(self, model: Any) -> None:
+        from transformers import AttentionInterface
+
+        AttentionInterface.register(_NAME, _attend)  # transformers builds no mask for a name that it does not know
+        decoder = model.get_decoder()
+        self._config, self._plain = decoder.config, decoder.config._attn_implementation
+        decoder.register_forward_pre_hook(self._add_branches, with_kwargs=True)
+        self.switch(True)
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self._config._attn_implementation == _NAME)
+
+    def switch(self, on: bool) -> None:
+        """Not between a forward pass and its backward pass."""
+        self._config._attn_implementation = _NAME if on else self._plain
+
+    def _add_branches(self, _: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+        """As an argument of the layers, they are there again when a checkpointed layer is recomputed."""
+        return (args, {**kwargs, "branches": vars(self).pop("branches")}) if self.is_on else None
+
+
+def _attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, scaling: float, branches: Branches, **_: Any
+) -> tuple[Tensor, None]:
+    """From (1, heads, tokens, size) to (1, tokens, heads, size)."""
+    query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotation may have widened them
+    if kernel := find_ragged_kernel(query.device, query.dtype, query.shape[-1]):
+        return attend_at_once(kernel, query, key, value, scaling, branches), None
+    return attend_in_turn(query, key, value, scaling, branches), None
+
+
+def attend_in_turn(query: Tensor, key: Tensor, value: Tensor, scale: float, branches: Branches) -> Tensor:
+    """One call of PyTorch's attention for each sequence, where no fused kernel serves: on a GPU, in float32."""
+    sizes, outputs = [own for _, own in branches.sequences], []
+    pieces = zip(*(states.split(sizes, 2) for states in (query, key, value)), strict=True)
+    for (borrowed, _), (queries, keys, values) in zip(branches.sequences, pieces, strict=True):
+        if not borrowed:
+            trunk, prompt = (keys, values), list[Tensor]()
+            outputs.append(_fused(queries, keys, values, scale))
+            continue
+        prompt = prompt or [states[:, :, :borrowed] for states in trunk]
+        arguments = queries, prompt[0], keys, prompt[1], values, scale
+        if torch.is_grad_enabled():  # or each branch would keep a copy of the prompt's keys
+            outputs.append(checkpoint(_attend_branch, *arguments, use_reentrant=False, preserve_rng_state=False))
+        else:
+            outputs.append(_attend_branch(*arguments))
+    return torch.cat([output.transpose(1, 2) for output in outputs], 1)
+
+
+def _attend_branch(
+    query: Tensor, prompt_key: Tensor, key: Tensor, prompt_value: Tensor, value: Tensor, scale: float
+) -> Tensor:
+    borrowed, own = prompt_key.shape[2], key.shape[2]
+    key, value = torch.cat([prompt_key, key], 2), torch.cat([prompt_value, value], 2)
+    if own >= borrowed:  # idle queries then cost less than masks
+        return _fused(pad(query, (0, 0, borrowed, 0)), key, value, scale)[:, :, borrowed:]
+    outputs, seen = [], borrowed
+    for block in query.split(_MASK_ROWS, 2):
+        mask = block.new_ones(block.shape[2], seen + block.shape[2], dtype=torch.bool).tril(seen)
+        seen += block.shape[2]
+        outputs.append(_fused(block, key[:, :, :seen], value[:, :, :seen], scale, mask))
+    return torch.cat(outputs, 2)
+
+
+def _fused(query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor | None = None) -> Tensor:
+    if query.is_cuda:  # without FlashAttention, the only kernel that keeps no square of scores needs as many key heads
+        key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
+    shares_heads = query.shape[1] != key.shape[1]
+    return scaled_dot_product_attention(
+        query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=shares_heads
+    )

@@ -1,0 +1,90 @@
+"""The FlashAttention kernels that come with torch, for a GPU and for a CPU, behind one interface.
+
+They are called directly because torch's public functions keep to themselves the log of the softmax's denominator, or
+give it no gradient. States are (tokens, heads, size), and keys may have fewer heads than queries.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from orarl.models.passes.branches import Spans
+
+_aten = torch.ops.aten
+
+
+class Kernel(Protocol):
+    def forward(self, states: Sequence[Tensor], spans: Spans, scale: float) -> tuple[Tensor, Tensor]:
+        """From queries, keys and values to the output and the log of each denominator, (heads, tokens)."""
+
+    def backward(
+        self, upstream: Tensor, states: Sequence[Tensor], output: Tensor, log_total: Tensor, spans: Spans, scale: float
+    ) -> Sequence[Tensor]:
+        """The gradients of `states`."""
+
+
+class GpuKernel:
+    """One call for all sequences, with the arguments that torch's own `varlen_attn` gives it."""
+
+    @staticmethod
+    def forward(states: Sequence[Tensor], spans: Spans, scale: float) -> tuple[Tensor, Tensor]:
+        output, log_total, *_ = _aten._flash_attention_forward(*states, *_describe(spans), False, scale=scale)
+        return output, log_total
+
+    @staticmethod
+    def backward(
+        upstream: Tensor, states: Sequence[Tensor], output: Tensor, log_total: Tensor, spans: Spans, scale: float
+    ) -> Sequence[Tensor]:
+        no_seed, unused = output.new_empty(2, dtype=torch.uint64), output.new_empty(0)  # only dropout reads them
+        arguments = upstream, *states, output, log_total.contiguous(), *_describe(spans), no_seed, unused
+        return _aten._flash_attention_backward(*arguments, scale=scale)
+
+
+class CpuKernel:
+    """One call for each sequence, in float32: the kernel is several times as slow in 16 bits."""
+
+    @staticmethod
+    def forward(states: Sequence[Tensor], spans: Spans, scale: float) -> tuple[Tensor, Tensor]:
+        query, key, value = states
+        output, log_total = torch.empty_like(query), _widen(query.new_empty(query.shape[1], len(query)))
+        for queries, keys in _sequences(spans):
+            inputs = _as_batch(query[queries], key[keys], value[keys])
+            own, total = _aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0, spans.is_causal, scale=scale)
+            output[queries], log_total[:, queries] = own[0].transpose(0, 1), total[0]
+        return output, log_total
+
+    @staticmethod
+    def backward(
+        upstream: Tensor, states: Sequence[Tensor], output: Tensor, log_total: Tensor, spans: Spans, scale: float
+    ) -> Sequence[Tensor]:
+        (query, key, value), gradients = states, [torch.empty_like(each) for each in states]
+        for queries, keys in _sequences(spans):
+            inputs = _as_batch(upstream[queries], query[queries], key[keys], value[keys], output[queries])
+            parts = _aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                *inputs, log_total[None, :, queries], 0, spans.is_causal, scale=scale
+            )
+            for gradient, places, part in zip(gradients, (queries, keys, keys), parts, strict=True):
+                gradient[places] = part[0].transpose(0, 1)
+        return gradients
+
+
+def _describe(spans: Spans) -> tuple[Tensor, Tensor, int, int, float, bool]:
+    """The lengths are upper bounds. At one query the kernel would take its path for decoding, with other layouts."""
+    return *spans.bounds, max(*spans.queries, 2), max(spans.keys), 0.0, spans.is_causal
+
+
+def _sequences(spans: Spans) -> Iterator[tuple[slice, slice]]:
+    query = key = 0
+    for queries, keys in zip(spans.queries, spans.keys, strict=True):
+        yield slice(query, query + queries), slice(key, key + keys)
+        query, key = query + queries, key + keys
+
+
+def _as_batch(*states: Tensor) -> list[Tensor]:
+    return [_widen(each).transpose(0, 1)[None] for each in states]
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

@@ -1,0 +1,66 @@
+"""Micro-batches of whole groups, whose size is the memory that they take and not their rows."""
+
+from collections.abc import Sequence
+
+from orarl.models.passes.footprint import Footprint
+from orarl.models.passes.packing import TokenRow, find_firsts
+
+Rows = list[int]
+
+
+def tokens_of_micro_batch(rows: Sequence[TokenRow], size: int) -> int:
+    """What `size` rows on the plain path hold when the longest is among them, and so what memory allows."""
+    lengths = [len(row.prompt) + len(row.response) for row in rows]
+    return max(lengths) + round((size - 1) * sum(lengths) / len(lengths))
+
+
+class MicroBatcher:
+    def __init__(self, rows: Sequence[TokenRow], budget: int, footprint: Footprint) -> None:
+        """`budget` is in tokens of the plain path. Only a lone group may compute more, where its footprint allows."""
+        self._rows, self._firsts = rows, find_firsts(rows)
+        self._budget, self._footprint = budget, footprint
+        groups: dict[int, Rows] = {}
+        for number, first in enumerate(self._firsts):
+            groups.setdefault(first.prompt, []).append(number)
+        pieces = [piece for group in groups.values() for piece in self._cut(group)]
+
+        self.batches: list[Rows] = []
+        room: list[float] = []
+        for piece in sorted(pieces, key=self.tokens, reverse=True):
+            size = max(self.tokens(piece), self._memory(piece))
+            if (place := next((n for n, left in enumerate(room) if size <= left), len(room))) == len(room):
+                self.batches.append([])
+                room.append(budget)
+            self.batches[place] += piece
+            room[place] -= size
+
+    def spread(self, count: int) -> list[Rows]:
+        """As `count` micro-batches, since all ranks must run as many. A group is cut only if none holds two."""
+        batches = list(self.batches)
+        while len(batches) < count:
+            batch = max(batches, key=lambda batch: (bool(self._bounds(batch)), len(batch) > 1, self.tokens(batch)))
+            cut = min(self._bounds(batch) or [len(batch) // 2], key=lambda place: abs(2 * place - len(batch)))
+            batches.remove(batch)
+            batches += batch[:cut], batch[cut:]
+        return sorted(batches, key=self.tokens, reverse=True)  # ranks wait for each other at every layer
+
+    def tokens(self, rows: Rows) -> int:
+        """Those that are computed."""
+        prompts, responses = ({self._firsts[row][part] for row in rows} for part in (0, 1))
+        return sum(len(self._rows[n].prompt) for n in prompts) + sum(len(self._rows[n].response) for n in responses)
+
+    def _memory(self, rows: Rows) -> float:
+        return self._footprint.tokens(self.tokens(rows), sum(len(self._rows[row].response) for row in rows))
+
+    def _cut(self, group: Rows) -> list[Rows]:
+        pieces: list[Rows] = []
+        for row in sorted(group, key=lambda row: self._firsts[row].response):  # a repeat follows its first
+            if pieces and self._memory([*pieces[-1], row]) <= self._budget:
+                pieces[-1].append(row)
+            else:
+                pieces.append([row])
+        return pieces
+
+    def _bounds(self, batch: Rows) -> list[int]:
+        prompts = [self._firsts[row].prompt for row in batch]
+        return [place for place in range(1, len(batch)) if prompts[place] != prompts[place - 1]]

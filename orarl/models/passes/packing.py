@@ -1,0 +1,108 @@
+"""Rows as one sequence in which each prompt stands once, and each distinct response to it once.
+
+    rows       a b c | x y z       a b c | u v       d | w
+    sequence   a b c x y   u   d
+    predicts       x y z   v   w
+                   u
+
+A response's last token predicts nothing, so it is left out.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from orarl.models.passes.branches import Branches
+
+
+@dataclass(frozen=True, eq=False)
+class TokenRow:
+    prompt: Tensor
+    response: Tensor
+    positions: Tensor | None = None  # (..., tokens); None counts from 0
+    media: dict[str, Any] | None = None
+
+    @property
+    def tokens(self) -> Tensor:
+        return torch.cat([self.prompt, self.response])
+
+
+class Firsts(NamedTuple):
+    """For a row, the number of the first row with the same prompt, and of the first with the same response too."""
+
+    prompt: int
+    response: int
+
+
+class Pack(NamedTuple):
+    input_ids: Tensor  # (1, tokens)
+    position_ids: Tensor  # (..., 1, tokens)
+    media: list[dict[str, Any]]  # each prompt's, in order
+    branches: Branches
+    places: Tensor  # the position that predicts each response token, for the rows in their order
+
+
+def find_firsts(rows: Sequence[TokenRow]) -> list[Firsts]:
+    """By content, so that nothing else can make two rows share a prompt. Equal videos have equal placeholders."""
+    prompts: dict[bytes, list[int]] = {}
+    responses: dict[tuple[int, bytes], int] = {}
+    firsts = []
+    for number, row in enumerate(rows):
+        alike = prompts.setdefault(_as_bytes(row.prompt), [])
+        first = next((other for other in alike if _same_media(rows[other].media or {}, row.media or {})), number)
+        if first == number:
+            alike.append(number)
+        firsts.append(Firsts(first, responses.setdefault((first, _as_bytes(row.response)), number)))
+    return firsts
+
+
+def pack(rows: Sequence[TokenRow]) -> Pack:
+    firsts, groups = find_firsts(rows), dict[int, list[int]]()
+    for group, number in dict.fromkeys(firsts):
+        groups.setdefault(group, []).append(number)
+
+    tokens, positions, spans, places, length = [], [], [], {}, 0
+    for first, members in groups.items():
+        prompt, sizes = len(rows[first].prompt), []
+        tokens.append(rows[first].prompt)
+        positions.append(_positions(rows[first])[..., :prompt])
+        length += prompt
+        last_of_prompt = length - 1
+        for number in sorted(members, key=lambda number: -len(rows[number].response)):
+            row = rows[number]
+            sizes.append(size := len(row.response[:-1]))
+            tokens.append(row.response[:size])
+            positions.append(_positions(row)[..., prompt : prompt + size])
+            own = torch.cat([torch.tensor([last_of_prompt]), torch.arange(length, length + size)])
+            places[number] = own[: len(row.response)]
+            length += size
+        spans.append((prompt, sizes))
+
+    input_ids = torch.cat(tokens)[None]
+    return Pack(
+        input_ids,
+        torch.cat(positions, -1).unsqueeze(-2),
+        [media for first in groups if (media := rows[first].media)],
+        Branches(spans),
+        torch.cat([places[first.response] for first in firsts]).to(input_ids.device),
+    )
+
+
+def _positions(row: TokenRow) -> Tensor:
+    if row.positions is not None:
+        return row.positions
+    return torch.arange(len(row.prompt) + len(row.response), device=row.prompt.device)
+
+
+def _as_bytes(tokens: Tensor) -> bytes:
+    return tokens.cpu().numpy().tobytes()
+
+
+def _same_media(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    def same(a: Any, b: Any) -> bool:
+        return a is b or (a.is_set_to(b) or a.equal(b) if isinstance(a, Tensor) else a == b)
+
+    return one.keys() == other.keys() and all(same(value, other[name]) for name, value in one.items())

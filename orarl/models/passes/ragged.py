@@ -1,0 +1,103 @@
+"""A whole pack's attention in two calls of a kernel, with no copy of a prompt's keys for each of its responses.
+
+A branch attends to itself in the first call and to its prompt in the second. Its output is the mean of the two,
+weighted by their softmax's denominators. Given that output and the sum of the denominators, the kernel's own backward
+pass is exact for each part, as in ring attention. So a layer keeps no more for a token than on the plain path.
+"""
+
+import functools
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from orarl.models.passes.branches import Branches, Ragged
+from orarl.models.passes.flash_kernels import CpuKernel, GpuKernel, Kernel
+
+logger = logging.getLogger(__name__)
+
+
+def attend_at_once(
+    kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, scale: float, branches: Branches
+) -> Tensor:
+    """From (1, heads, tokens, size) to (1, tokens, heads, size)."""
+    states = (each.squeeze(0).transpose(0, 1).contiguous() for each in (query, key, value))
+    return _TwoParts.apply(kernel, branches.ragged(query.device), scale, *states)[None]
+
+
+class _TwoParts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernel: Kernel, ragged: Ragged, scale: float, *states: Tensor) -> Tensor:
+        with torch.autocast(states[0].device.type, enabled=False):
+            output, log_total = kernel.forward(states, ragged.own, scale)
+            if len(branches := ragged.branches):
+                of_prompt, log_part = kernel.forward(_borrowed(states, ragged), ragged.borrowed, scale)
+                log_total[:, branches] = log_whole = torch.logaddexp(log_total[:, branches], log_part)
+                share = (log_part - log_whole).exp().T[..., None]
+                output[branches] = output[branches].to(share).lerp_(of_prompt.to(share), share).to(output)
+        ctx.settings = kernel, ragged, scale
+        ctx.save_for_backward(output, log_total, *states)
+        return output
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (kernel, ragged, scale), (output, log_total, *states) = ctx.settings, ctx.saved_tensors
+        with torch.autocast(output.device.type, enabled=False):
+            gradients = kernel.backward(upstream.contiguous(), states, output, log_total, ragged.own, scale)
+            if len(branches := ragged.branches):
+                saved = _borrowed(states, ragged), output[branches], log_total[:, branches]
+                parts = kernel.backward(upstream[branches], *saved, ragged.borrowed, scale)
+                for gradient, places, part in zip(gradients, _places(ragged), parts, strict=True):
+                    gradient.index_add_(0, places, part)
+        return None, None, None, *gradients
+
+
+def _places(ragged: Ragged) -> tuple[Tensor, Tensor, Tensor]:
+    return ragged.branches, ragged.prompts, ragged.prompts
+
+
+def _borrowed(states: Any, ragged: Ragged) -> list[Tensor]:
+    return [each[places] for each, places in zip(states, _places(ragged), strict=True)]
+
+
+@functools.cache
+def find_ragged_kernel(device: torch.device, dtype: torch.dtype, size: int) -> Kernel | None:
+    """A kernel depends on the version of torch and on the card, so it must first agree with the definition here."""
+    if device.type != "cpu" and (device.type != "cuda" or dtype.itemsize != 2):
+        return None
+    kernel: Kernel = CpuKernel if device.type == "cpu" else GpuKernel
+    try:
+        check_ragged_kernel(kernel, device, dtype, size)
+    except (AttributeError, IndexError, TypeError, ValueError, RuntimeError, AssertionError) as error:
+        logger.warning("orarl: attention takes a call for each response, as torch's fused kernel failed: %s", error)
+        return None
+    return kernel
+
+
+def check_ragged_kernel(kernel: Kernel, device: torch.device, dtype: torch.dtype, size: int) -> None:
+    """Its output and each gradient, on sequences both shorter and longer than a kernel's blocks."""
+    branches, random = Branches([(3, [9, 7, 2]), (4, [2]), (150, [140, 135, 1])]), torch.Generator().manual_seed(0)
+    tokens, results = sum(own for _, own in branches.sequences), []
+    states = [torch.randn(1, heads, tokens, size, generator=random).to(device, dtype) for heads in (4, 2, 2)]
+    # A checkpointed layer around this must not count what it saves.
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
+        for attend, precision in ((functools.partial(attend_at_once, kernel), dtype), (_attend_exactly, torch.float64)):
+            query, key, value = (each.to(precision, copy=True).requires_grad_() for each in states)
+            output = attend(query, key, value, size**-0.5, branches)
+            results.append([output.detach(), *torch.autograd.grad(output.square().sum(), (query, key, value))])
+    for found, exact in zip(*results, strict=True):
+        if not (error := (found - exact).norm() / exact.norm()) < 4 * torch.finfo(dtype).eps + 1e-5:
+            raise AssertionError(f"its result is off by {error:.2%}")
+
+
+def _attend_exactly(query: Tensor, key: Tensor, value: Tensor, scale: float, branches: Branches) -> Tensor:
+    sees, start, trunk = torch.zeros(query.shape[2], query.shape[2], dtype=torch.bool), 0, 0
+    for borrowed, own in branches.sequences:
+        trunk = trunk if borrowed else start
+        sees[start : start + own, trunk : trunk + borrowed] = sees[start : start + own, start : start + own] = True
+        start += own
+    mask = sees.tril().to(query.device)
+    return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True).transpose(1, 2)

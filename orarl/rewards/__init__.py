@@ -1,0 +1,1 @@
+"""Reward functions: how they are loaded and called, and the formats and ranges of those that the hosts ship."""

@@ -1,0 +1,63 @@
+"""The hosts' own reward functions: the answer format that each accepts, and the range that it scores in."""
+
+import re
+from dataclasses import dataclass, replace
+
+from orarl.config import ANSWER_SLOT
+from orarl.data.sample_fields import as_text, ground_truth, lookup
+from orarl.data.samples import Sample
+from orarl.tasks.formats import END_THINK, THINK
+
+# verl's GSM8K script keeps the solution in extra_info.answer. Its other scripts keep none, but users add one.
+_SOLUTION_COLUMNS = ("extra_info.solution", "solution", "extra_info.answer")
+
+
+@dataclass(frozen=True)
+class StockFormat:
+    template: str  # the final answer, as the scorer wants it
+    final_answer: str  # a pattern that finds one in a solution
+    reward_range: tuple[float, float] = (0, 1)
+    needs_think_tags: bool = False
+
+    def write(self, sample: Sample, in_think_block: bool = False) -> str:
+        """The sample's worked solution, with the final answer added if it has none; else the bare answer.
+
+        `in_think_block` says that the prompt ends with <think>, which the response must then close.
+        """
+        answer = as_text(ground_truth(sample))
+        final = self.template.replace(ANSWER_SLOT, answer)
+        candidates = (as_text(lookup(sample, column)) for column in _SOLUTION_COLUMNS)
+        solution = next((text for text in candidates if text.strip() not in ("", answer.strip())), "")
+        if in_think_block:
+            solution = solution.lstrip().removeprefix(THINK).lstrip()
+            if END_THINK not in solution:
+                return f"{solution}\n{END_THINK}\n\n{final}".lstrip()
+        elif self.needs_think_tags and END_THINK not in solution:
+            return f"{THINK}{solution}{END_THINK}{final}"
+        if re.search(self.final_answer, solution.rpartition(END_THINK)[2]):
+            return solution
+        return f"{solution}\n{final}" if solution else final
+
+
+_BOXED = StockFormat(r"\boxed{{answer}}", r"\\boxed\{")
+_DAPO = StockFormat("Answer: {answer}", r"(?m)^ *Answer: .*\s*\Z", reward_range=(-1, 1))
+_FORMATS = {
+    "openai/gsm8k": StockFormat("#### {answer}", r"#### -?[0-9.,]+\s*\Z"),
+    "lighteval/MATH": _BOXED,
+    "DigitalLearningGmbH/MATH-lighteval": _BOXED,
+    "HuggingFaceH4/MATH-500": _BOXED,
+    "math": _DAPO,
+    "math_dapo": _DAPO,
+    "math_dapo_reasoning": _DAPO,
+    "hiyouga/geometry3k": replace(_BOXED, needs_think_tags=True),
+}
+# By the REWARD_NAME in EasyR1's examples.
+EASYR1_FORMATS = {
+    "math": replace(_BOXED, needs_think_tags=True),
+    "r1v": StockFormat("<answer>{answer}</answer>", "<answer>", needs_think_tags=True),
+    "dapo": _DAPO,
+}
+
+
+def find_stock_format(data_source: str) -> StockFormat | None:
+    return _DAPO if data_source.startswith("aime") else _FORMATS.get(data_source)

@@ -1,0 +1,65 @@
+"""What can be known of a teacher before any weights load."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from orarl.config import PREFIX, Objective
+from orarl.errors import OraRLError
+from orarl.teachers.teacher_prompt import TeacherPrompts
+from orarl.teachers.vocabulary import TokenMap, compare_vocabularies
+
+logger = logging.getLogger(__name__)
+
+_IMAGE_SETTINGS = ("patch_size", "merge_size", "temporal_patch_size", "image_mean", "image_std")
+
+Finding = tuple[str, str]  # `ok` or `warn`, and a sentence
+
+
+@dataclass(frozen=True)
+class CheckedTeacher:
+    prompts: TeacherPrompts
+    tokens: TokenMap
+    config: Any  # transformers'
+    findings: list[Finding]
+
+
+def check_teacher(
+    objective: Objective, student: Any, teacher: Any, template_options: Mapping[str, Any], lengths: tuple[int, int]
+) -> CheckedTeacher:
+    """Each model has a `tokenizer`, a `processor`, a `generation_config` and an `hf_config`.
+
+    `lengths` are the limits of a prompt and of a response.
+    """
+    settings, tokens = objective.teacher, compare_vocabularies(student, teacher)
+    context = getattr(teacher.hf_config.get_text_config(), "max_position_embeddings", None) or float("inf")
+    if context < sum(lengths):
+        raise OraRLError(
+            f"The teacher reads {context} tokens, but data.max_prompt_length + data.max_response_length = "
+            f"{sum(lengths)}. Lower one of them."
+        )
+    prompts = TeacherPrompts(
+        settings.template, student.tokenizer, template_options, context - lengths[1], _reads_media(teacher, student)
+    )
+    terms = ", ".join(f"{key}={weight:g}" for key, weight in objective.teacher_weights.items())
+    findings = [("ok", f"Teacher: {settings.path} has the student's tokens, and serves {terms}.")]
+    findings += [("warn", f"Teacher: {note}") for note in tokens.notes]
+    return CheckedTeacher(prompts, tokens, teacher.hf_config, findings)
+
+
+def find_idle_teacher(objective: Objective) -> list[Finding]:
+    is_idle = objective.teacher.path is not None and not objective.teacher_weights
+    return [("warn", f"Teacher: not loaded, as no term needs it. Set {PREFIX}.opd.weight or another.")] * is_idle
+
+
+def log_findings(findings: Iterable[Finding]) -> None:
+    for verdict, text in findings:
+        logger.log(logging.INFO if verdict == "ok" else logging.WARNING, "orarl: %s", text)
+
+
+def _reads_media(teacher: Any, student: Any) -> bool:
+    """Whether the teacher can take images and video as the student's processor prepared them."""
+    processors = [getattr(model.processor, "image_processor", None) for model in (teacher, student)]
+    theirs, ours = ([getattr(processor, name, None) for name in _IMAGE_SETTINGS] for processor in processors)
+    return theirs == ours and any(hasattr(teacher.hf_config, f"{kind}_config") for kind in ("vision", "audio"))
