@@ -13,14 +13,14 @@ from orarl.cli.rewards import load_reward
 from orarl.cli.terminal import show, table
 from orarl.config import OracleSettings
 from orarl.data.audit import Audit, FileOpener
+from orarl.data.audit_easyr1 import EasyR1Reader
 from orarl.data.easyr1_layout import EASYR1, has_layout
-from orarl.data.easyr1_rows import EasyR1Rows
 from orarl.data.prepare.mixture_file import MIXTURE_KEYS, SOURCE_KEYS, is_mixture_file, read_mixture
 from orarl.data.prepare.outputs import Outputs
 from orarl.data.prepare.run import prepare
 from orarl.data.prepare.summary import count_tasks, describe_manifest
-from orarl.data.samples import Keys
 from orarl.data.sources import NeedsSetting
+from orarl.data.verl_layout import Keys
 from orarl.errors import OraRLError
 from orarl.integrations.installed_host import load_verl_scorer
 from orarl.integrations.launch.local_run import interruptible
@@ -92,7 +92,7 @@ def _read_as_easyr1(options: argparse.Namespace, keys: Keys) -> tuple[Reward, Fi
         )
         scorer, options.reward, options.reward_name = EasyR1Scorer.load(path, name), path, name
     task = options.reward_kwargs.get("task") if scorer is None or scorer.is_ours else None
-    rows = EasyR1Rows(keys, options.answer_key, options.image_dir, scorer is None, task)
+    rows = EasyR1Reader(keys, options.answer_key, options.image_dir, scorer is None, task)
     if scorer is not None and scorer.is_ours and has_layout(options.files[0]):
         rows = replace(rows, uses_tasks=True)
     return Reward(scorer, options.reward_kwargs if scorer else {}, load_verl_scorer), rows.open

@@ -12,8 +12,8 @@ from typing import Any
 
 from orarl.cli.rewards import load_reward
 from orarl.cli.terminal import show, table
-from orarl.data.prepared import FORMAT_KEY
-from orarl.data.samples import Keys
+from orarl.data.schema import FORMAT_KEY
+from orarl.data.verl_layout import Keys
 from orarl.errors import OraRLError
 from orarl.evaluation.scoring.measures import CONFIDENCE, Estimate, Measures
 from orarl.evaluation.scoring.predictions import FORMAT, read_predictions

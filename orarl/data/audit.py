@@ -8,14 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from orarl.data.examples import identify
 from orarl.data.media import REMOTE, Media, Shape, measure
 from orarl.data.overlap import Prompts
-from orarl.data.prepared import FORMAT_KEY, LATE_BY
-from orarl.data.records import read_rows
-from orarl.data.samples import Keys, Sample, declares_images, read_prompt
+from orarl.data.readers import read_records
+from orarl.data.readers.text_files import show_progress
+from orarl.data.record_fields import identify
+from orarl.data.records import Record
+from orarl.data.samples import Sample
+from orarl.data.schema import FORMAT_KEY, LATE_BY
 from orarl.data.tally import Tally
-from orarl.data.text import Row, show_progress
+from orarl.data.verl_layout import Keys, declares_images, read_prompt
 from orarl.errors import OraRLError
 from orarl.tasks.geometry import SCALE
 from orarl.tasks.numbers import read_optional
@@ -41,7 +43,7 @@ FIXES = {
 _AT_ONCE, _THREADS = 256, 8
 
 Fault = tuple[str, str]  # a key of FIXES, and the reason
-FileOpener = Callable[[Path], Callable[[Row], Any]]  # for another layout: what reads a file's rows as verl's
+FileOpener = Callable[[Path], Callable[[Record], Any]]  # for another layout: what reads a file's rows as verl's
 
 
 class Judge(Protocol):
@@ -101,7 +103,7 @@ class Audit:
         is_empty, has_declared_images = True, declares_images(path)
         translate = self._open_file and self._open_file(path)
         with show_progress(path) as progress, ThreadPoolExecutor(_THREADS) as threads:
-            rows = read_rows(path, (), progress)
+            rows = read_records(path, (), progress)
             while batch := list(itertools.islice(rows, _AT_ONCE)):
                 entries, is_empty = [], False
                 for row in batch:

@@ -4,16 +4,21 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from orarl.config import check_number
-from orarl.data.records import Record, read_records
-from orarl.data.table_rows import field_name
+from orarl.data.readers import read_records
+from orarl.data.records import Values, field_name, read_values
 from orarl.errors import OraRLError, excerpt
 
 FORMAT_KEY, FORMAT = "orarl_format", 1  # on the rows that we write; users' rows need none
 
 Messages = list[dict[str, str]]
+
+
+class _Entry(NamedTuple):
+    where: str
+    values: Values
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,7 @@ class Demonstration:
 
 
 def read_demonstrations(path: Path) -> Iterator[Demonstration]:
-    for record in read_records(path, ("prompt", "messages")):
+    for record in _read_entries(path, ("prompt", "messages")):
         where, values = record.where, record.values
         if str(values.get(FORMAT_KEY, FORMAT)) not in (str(FORMAT), f"{FORMAT}.0"):
             raise OraRLError(
@@ -42,11 +47,11 @@ def read_demonstrations(path: Path) -> Iterator[Demonstration]:
 
 def read_prompts(path: Path, column: str) -> Iterator[tuple[str, Messages]]:
     """Each record's place and prompt."""
-    for record in read_records(path, (field_name(column),)):
+    for record in _read_entries(path, (field_name(column),)):
         yield record.where, _read_messages(record, field_name(column))
 
 
-def _read_turns(record: Record) -> tuple[Messages, str]:
+def _read_turns(record: _Entry) -> tuple[Messages, str]:
     if "response" in record.values or "messages" not in record.values:
         response = record.values.get("response", "")
         if isinstance(response, bool) or not isinstance(response, str | int | float):
@@ -59,7 +64,7 @@ def _read_turns(record: Record) -> tuple[Messages, str]:
     return prompt, last["content"]
 
 
-def _read_messages(record: Record, column: str) -> Messages:
+def _read_messages(record: _Entry, column: str) -> Messages:
     if column not in record.values:
         raise OraRLError(f"{record.where} has no `{column}`. Its fields are: {', '.join(record.values)}.")
     if media := [name for name in ("images", "videos", "audios") if record.values.get(name)]:
@@ -78,7 +83,7 @@ def _is_text_message(message: Any) -> bool:
     return isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))
 
 
-def _read_weight(record: Record) -> float | None:
+def _read_weight(record: _Entry) -> float | None:
     weight: Any = record.values.get("weight")
     if isinstance(weight, str):
         if not weight.strip():
@@ -90,8 +95,17 @@ def _read_weight(record: Record) -> float | None:
     return weight
 
 
-def _read_finished(record: Record) -> bool:
+def _read_finished(record: _Entry) -> bool:
     value = record.values.get("finished", True)
     if (word := str(value).strip().lower()) not in ("true", "false", "1", "0"):
         raise OraRLError(f"{record.where}: `finished` must be true or false, not {excerpt(value)}.")
     return word in ("true", "1")
+
+
+def _read_entries(path: Path, columns: tuple[str, ...]) -> Iterator[_Entry]:
+    for record in read_records(path, columns):
+        try:
+            values = read_values(record)
+        except OraRLError as error:
+            raise OraRLError(f"{path}, {record.place}: {error}.") from None
+        yield _Entry(f"{path}, {record.place}", values)

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from orarl.data.media import REMOTE, Media, locate
-from orarl.data.prepared import FORMAT, FORMAT_KEY, is_prepared
+from orarl.data.schema import FORMAT, FORMAT_KEY, is_prepared
 from orarl.tasks.math import find_answer
 
 EASYR1 = "easyr1"

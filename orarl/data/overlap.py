@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from orarl.data.examples import identify
 from orarl.data.media import Media, MediaSet
+from orarl.data.record_fields import identify
 
 
 class Prompts:

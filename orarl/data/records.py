@@ -1,52 +1,40 @@
-"""Records from JSON, JSON Lines, CSV and Parquet files, each with its place in the file."""
+"""A record is one entry of a user's file: a line of JSON, an item of an array, or a row of a table."""
 
-from collections.abc import Collection, Iterator
-from pathlib import Path
+import functools
+import re
 from typing import Any, NamedTuple
 
-from orarl.data.json_rows import read_json_rows
-from orarl.data.table_rows import field_name, read_csv_rows, read_parquet_rows
-from orarl.data.text import Progress, Row
 from orarl.errors import OraRLError, excerpt
 from orarl.tasks.formats import read_annotation
 
-Values = dict[str, Any]  # under the names that `field_name` gives, without empty cells
+Values = dict[str, Any]  # a record's fields under the names that `field_name` gives, without empty cells
 
 
 class Record(NamedTuple):
-    where: str  # the file, and the line or row
-    values: Values
+    line: int  # in Parquet, the row's number
+    place: str  # how a message names it within its file, such as "line 10, item 2"
+    value: Any
+    error: str = ""  # why this record cannot be read, where the rest of the file can
 
 
-def read_records(path: Path, columns: Collection[str]) -> Iterator[Record]:
-    """Raises at the first row that cannot be read."""
-    for row in read_rows(path, columns):
-        try:
-            values = read_values(row)
-        except OraRLError as error:
-            raise OraRLError(f"{path}, {row.place}: {error}.") from None
-        yield Record(f"{path}, {row.place}", values)
+@functools.lru_cache(4096)
+def field_name(name: str) -> str:
+    """Return `problem_type` for `Problem Type`. Quotes go too, because the CSV reader keeps those after a space."""
+    return re.sub(r"\s+", "_", name.strip().strip('"').strip().lower())
 
 
-def read_rows(path: Path, columns: Collection[str], progress: Progress | None = None) -> Iterator[Row]:
-    """`columns` mark a table's header: it has at least one of them."""
-    match path.suffix.lower():
-        case ".jsonl" | ".ndjson" | ".json":
-            return read_json_rows(path, progress)
-        case ".csv" | ".tsv":
-            return read_csv_rows(path, columns, progress)
-        case ".parquet":
-            return read_parquet_rows(path, progress)
-    raise OraRLError(f"{path} must end in .jsonl, .json, .csv, .tsv or .parquet.")
+def read_object(record: Record) -> dict[str, Any]:
+    """Return the record's fields as the file has them, or raise if it has none."""
+    if record.error:
+        raise OraRLError(record.error)
+    if not isinstance(record.value, dict):
+        raise OraRLError(f"it must hold an object with named fields, not {excerpt(record.value)}")
+    return record.value
 
 
-def read_values(row: Row) -> Values:
-    if row.error:
-        raise OraRLError(row.error)
-    if not isinstance(row.value, dict):
-        raise OraRLError(f"it must hold an object with named fields, not {excerpt(row.value)}")
+def read_values(record: Record) -> Values:
     values = {}
-    for name, value in row.value.items():
+    for name, value in read_object(record).items():
         if value is not None and value != "" and value == value:  # pandas writes NaN into empty cells
             if (key := field_name(name)) in values:
                 raise OraRLError(f"it has two fields named {key}")
@@ -55,7 +43,7 @@ def read_values(row: Row) -> Values:
 
 
 def as_list(value: Any) -> list[Any]:
-    """A table's cell holds a list as text."""
+    """Return a list for a list, for a single value, and for a table's cell that spells a list as text."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         value = read_annotation(value)
     return value if isinstance(value, list) else [value]

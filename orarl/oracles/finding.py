@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from orarl.config import ANSWER_SLOT, DEFAULT_ORACLE_KEY, PREFIX, OracleSettings
-from orarl.data.sample_fields import as_text, ground_truth, lookup
-from orarl.data.samples import Sample
+from orarl.data.samples import Sample, as_text, ground_truth, lookup
 from orarl.errors import OraRLError, suggest
 
 Writer = Callable[[Sample], str]  # raises ValueError for an unusable annotation

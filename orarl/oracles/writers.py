@@ -4,9 +4,8 @@ import functools
 import sys
 from typing import Any
 
-from orarl.data.prepared import is_prepared
-from orarl.data.sample_fields import ground_truth
-from orarl.data.samples import Sample
+from orarl.data.samples import Sample, ground_truth
+from orarl.data.schema import is_prepared
 from orarl.oracles.finding import Writer
 from orarl.rewards.easyr1_reward import EasyR1Scorer
 from orarl.rewards.stock_formats import find_stock_format

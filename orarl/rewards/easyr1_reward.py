@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orarl.data.easyr1_layout import ANNOTATION, pack, unpack
-from orarl.data.prepared import FORMAT_KEY
+from orarl.data.schema import FORMAT_KEY
 from orarl.errors import OraRLError, excerpt
 from orarl.rewards.reward_function import Scorer, find_function, load_module
 from orarl.rewards.stock_formats import EASYR1_FORMATS, StockFormat

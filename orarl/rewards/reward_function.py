@@ -13,9 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orarl.data.prepared import is_prepared
-from orarl.data.sample_fields import ground_truth
-from orarl.data.samples import Sample
+from orarl.data.samples import Sample, ground_truth
+from orarl.data.schema import is_prepared
 from orarl.errors import OraRLError, suggest
 from orarl.rewards.stock_formats import find_stock_format
 from orarl.tasks.registry import compute_score, find_family

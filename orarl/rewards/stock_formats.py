@@ -4,8 +4,7 @@ import re
 from dataclasses import dataclass, replace
 
 from orarl.config import ANSWER_SLOT
-from orarl.data.sample_fields import as_text, ground_truth, lookup
-from orarl.data.samples import Sample
+from orarl.data.samples import Sample, as_text, ground_truth, lookup
 from orarl.tasks.formats import END_THINK, THINK
 
 # verl's GSM8K script keeps the solution in extra_info.answer. Its other scripts keep none, but users add one.

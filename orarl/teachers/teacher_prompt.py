@@ -8,8 +8,7 @@ from typing import Any
 
 from orarl.config import PREFIX
 from orarl.config.objective import ANNOTATION_SLOT, PROMPT_SLOT
-from orarl.data.sample_fields import describe, message_text
-from orarl.data.samples import Sample
+from orarl.data.samples import Sample, describe, message_text
 from orarl.errors import OraRLError
 from orarl.models.turns import encode_prompt
 from orarl.oracles.finding import OracleText

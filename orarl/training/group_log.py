@@ -10,7 +10,7 @@ import numpy as np
 
 from orarl.algorithm.groups import Floats, Groups, Ints
 from orarl.algorithm.plan import StepPlan
-from orarl.data.prepared import FORMAT_KEY
+from orarl.data.schema import FORMAT_KEY
 from orarl.training.screening import Prompt
 
 logger = logging.getLogger(__name__)

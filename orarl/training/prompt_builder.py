@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from orarl.config import PREFIX, Settings
-from orarl.data.sample_fields import describe, message_text
-from orarl.data.samples import Sample
+from orarl.data.samples import Sample, describe, message_text
 from orarl.errors import OraRLError
 from orarl.models.turns import find_turn_end, starts_in_think_block
 from orarl.oracles.finding import OracleText, find_oracle_text

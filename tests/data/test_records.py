@@ -74,7 +74,7 @@ def test_files_as_people_save_them_give_the_same_rows(prepare, name, content):
 
 @pytest.mark.parametrize("indent", [None, 1])
 def test_values_that_cross_the_reader_s_chunks_are_whole(prepare, monkeypatch, indent):
-    monkeypatch.setattr("orarl.data.json_rows._CHUNK", 3)
+    monkeypatch.setattr("orarl.data.readers.json_files._CHUNK", 3)
     rows = [{"question": "é" * size + "\\", "answer": 10**size + 0.5, "x": [True, None]} for size in range(1, 14)]
     prepared = prepare(write("a.json", json.dumps(rows, indent=indent)), "--task", "math")
     assert [row["extra_info"]["question"] for row in prepared.rows] == [row["question"] for row in rows]
@@ -127,7 +127,7 @@ def test_every_bad_row_is_listed_with_its_line_and_the_rest_go_on(prepare):
     ids=lambda value: value[-20:],
 )
 def test_a_file_beyond_the_limits_or_without_a_usable_row_is_refused(refused, monkeypatch, name, content, message):
-    monkeypatch.setattr("orarl.data.text.MAX_RECORD", 100_000)
+    monkeypatch.setattr("orarl.data.readers.text_files.MAX_RECORD", 100_000)
     assert message in refused(write(name, content), *SPANS)
     assert not list(Path().glob("out/*"))
 

@@ -3,7 +3,7 @@ import pytest
 
 from orarl import OraRLError
 from orarl.config import OracleSettings
-from orarl.data.sample_fields import describe
+from orarl.data.samples import describe
 from orarl.oracles.finding import check_oracle_key, find_oracle_text
 from orarl.oracles.writers import choose_writer
 from tests.verl_data import row

@@ -4,8 +4,8 @@ import itertools
 
 from orarl.data.layouts import activitynet, charades, got10k, refcoco, tables
 from orarl.data.layouts.layout import Layout, read_table
+from orarl.data.records import field_name
 from orarl.data.sources import Source
-from orarl.data.table_rows import field_name
 from orarl.errors import OraRLError, suggest
 
 RECORDS = "records"

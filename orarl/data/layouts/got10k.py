@@ -10,24 +10,24 @@ from pathlib import Path
 from orarl.data.boxes import from_pixels
 from orarl.data.layouts.layout import Layout
 from orarl.data.media import IMAGE_SUFFIXES, locate, measure
-from orarl.data.records import Values
+from orarl.data.readers.text_files import Progress, open_text, read_lines
+from orarl.data.records import Record, Values
 from orarl.data.sources import Source
-from orarl.data.text import Progress, Row, open_text, read_lines
 from orarl.errors import OraRLError
 
 BOXES, ABSENCE = "groundtruth.txt", "absence.label"
 FRAMES_PER_SECOND, SECONDS = 10, 32
 
 
-def _read(source: Source, progress: Progress | None) -> Iterator[Row]:
+def _read(source: Source, progress: Progress | None) -> Iterator[Record]:
     folders = sorted(path.parent for pattern in (BOXES, f"*/{BOXES}") for path in source.input.glob(pattern))
     if not folders:
         raise OraRLError(f"{source.input} is a folder, but neither it nor a folder in it has GOT-10k's {BOXES}.")
     for number, folder in enumerate(folders, 1):
         try:
-            row = Row(number, f"sequence {folder.name}", _read_sequence(folder))
+            row = Record(number, f"sequence {folder.name}", _read_sequence(folder))
         except OraRLError as error:
-            row = Row(number, f"sequence {folder.name}", None, str(error).rstrip("."))
+            row = Record(number, f"sequence {folder.name}", None, str(error).rstrip("."))
         yield row
         if progress is not None:
             progress(number / len(folders))

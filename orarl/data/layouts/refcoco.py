@@ -8,8 +8,9 @@ from typing import Any
 
 from orarl.data.boxes import from_pixels
 from orarl.data.layouts.layout import Layout
+from orarl.data.readers.text_files import Progress, open_text
+from orarl.data.records import Record
 from orarl.data.sources import NeedsSetting, Source
-from orarl.data.text import Progress, Row, open_text
 from orarl.errors import OraRLError
 
 INSTANCES = "instances.json"
@@ -23,7 +24,7 @@ class _DataOnly(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, and orarl runs no code from a pickle")
 
 
-def _read(source: Source, progress: Progress | None) -> Iterator[Row]:
+def _read(source: Source, progress: Progress | None) -> Iterator[Record]:
     references = _read_references(source.input)
     splits = sorted({str(reference.get("split")) for reference in references})
     if source.split is None and len(splits) > 1:
@@ -36,10 +37,10 @@ def _read(source: Source, progress: Progress | None) -> Iterator[Row]:
             values["answer"] = from_pixels(box, image["width"], image["height"])
             sentences = [sentence.get("sent") or sentence["raw"] for sentence in reference["sentences"]]
         except (LookupError, AttributeError, TypeError, ValueError, ZeroDivisionError) as error:
-            yield Row(number, f"reference {number}", None, f"it does not match {INSTANCES}: {error!r}")
+            yield Record(number, f"reference {number}", None, f"it does not match {INSTANCES}: {error!r}")
             continue
         for place, sentence in enumerate(sentences, 1):
-            yield Row(number, f"reference {number}, sentence {place}", values | {"question": sentence})
+            yield Record(number, f"reference {number}, sentence {place}", values | {"question": sentence})
 
 
 def _read_references(path: Path) -> list[dict[str, Any]]:

@@ -4,11 +4,11 @@ import functools
 from typing import Any
 
 from orarl.data import boxes
-from orarl.data.examples import Question
 from orarl.data.media import Shape, measure
 from orarl.data.prepare.reading import LeftOut
-from orarl.data.prepared import LATE_BY
+from orarl.data.record_fields import Question
 from orarl.data.records import Values
+from orarl.data.schema import LATE_BY
 from orarl.data.sources import NeedsSetting, Source
 from orarl.errors import OraRLError
 from orarl.tasks import spatial_grounding, temporal_grounding

@@ -14,8 +14,9 @@ from orarl.data.prepare.parallel import map_in_order
 from orarl.data.prepare.reading import LeftOut
 from orarl.data.prepare.selection import Digests, digest_row
 from orarl.data.prepare.spool import SPOOL_SCHEMA
+from orarl.data.readers.text_files import Progress
+from orarl.data.records import Record
 from orarl.data.sources import NeedsSetting
-from orarl.data.text import Progress, Row
 from orarl.errors import OraRLError
 
 ROWS, _BYTES = 4096, 8 << 20
@@ -35,7 +36,7 @@ def convert_source(
     return map_in_order(convert, _pack(converter.reader.rows(progress), first_index))
 
 
-def _pack(rows: Iterable[Row], first_index: int) -> Iterator[list[bytes]]:
+def _pack(rows: Iterable[Record], first_index: int) -> Iterator[list[bytes]]:
     """Pickled one by one, which tells their size: a row may hold an image, or the masks of a whole video."""
     packed, size = [], 0
     for index, row in enumerate(rows, first_index):
@@ -51,7 +52,7 @@ def _pack(rows: Iterable[Row], first_index: int) -> Iterator[list[bytes]]:
 def _convert(converter: Converter, benchmarks: Prompts, finds_copies: bool, packed: list[bytes]) -> Batch:
     usable, digests, left_out = [], [], []
     for index, *fields in map(pickle.loads, packed):
-        row = Row(*fields)
+        row = Record(*fields)
         try:
             columns, identity, question, media, notes = converter.convert(row)
             if overlap := benchmarks.find(question, media):

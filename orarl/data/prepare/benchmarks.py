@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from orarl.data.overlap import Prompts
 from orarl.data.prepare.reading import LeftOut, SourceReader
+from orarl.data.readers.text_files import show_progress
 from orarl.data.sources import NeedsSetting, Source
-from orarl.data.text import show_progress
 from orarl.errors import OraRLError
 
 OWN_SETTINGS = "A benchmark's own settings, such as `field` and `split`, go under `benchmarks` in a mixture file."

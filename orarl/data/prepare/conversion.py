@@ -5,15 +5,14 @@ from typing import Any, NamedTuple
 
 from orarl.data import boxes
 from orarl.data.easyr1_layout import EASYR1, why_unreadable
-from orarl.data.examples import IMAGE_FIELDS, MARKER, VIDEO_FIELDS, Question, identify, read_ground_truth
 from orarl.data.media import Media
 from orarl.data.options import CHOICE_TASKS, choose_option, lists_options
 from orarl.data.prepare import annotations
 from orarl.data.prepare.reading import LeftOut, SourceReader
-from orarl.data.prepared import FORMAT, FORMAT_KEY, NUMBER_FIELDS, TEXT_FIELDS
-from orarl.data.records import Values
+from orarl.data.record_fields import IMAGE_FIELDS, MARKER, VIDEO_FIELDS, Question, identify, read_ground_truth
+from orarl.data.records import Record, Values
+from orarl.data.schema import FORMAT, FORMAT_KEY, NUMBER_FIELDS, TEXT_FIELDS
 from orarl.data.sources import MIN_PIXELS, NeedsSetting, Source
-from orarl.data.text import Row
 from orarl.errors import OraRLError, excerpt, suggest
 from orarl.tasks.formats import plain
 from orarl.tasks.names import FAMILY_FIELDS
@@ -42,7 +41,7 @@ class Converter:
             raise OraRLError(f"No task is named {self._family!r}. {suggest(self._family, TASKS)}")
         self._unit = boxes.THOUSANDTHS if self.reader.layout.task else source.boxes
 
-    def convert(self, row: Row) -> Converted:
+    def convert(self, row: Record) -> Converted:
         """A NeedsSetting stops the command. Any other ValueError leaves the row out."""
         values, question = self.reader.read(row)
         family = self._find_family(values)
@@ -100,7 +99,7 @@ class Converter:
             raise NeedsSetting(f"{reason}. Name one with --task: {', '.join(TASKS)}.")
         return family
 
-    def _read_extra(self, values: Values, question: Question, row: Row) -> dict[str, Any]:
+    def _read_extra(self, values: Values, question: Question, row: Record) -> dict[str, Any]:
         """All that a reward needs. verl gives it neither `videos` nor any other column."""
         extra: dict[str, Any] = {name: _as_text(values[name]) for name in TEXT_FIELDS if name in values}
         extra |= {name: read_optional(values[name]) for name in NUMBER_FIELDS if name in values}

@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
+from orarl.data.readers.text_files import open_text
 from orarl.data.sources import Mixture, Source
-from orarl.data.text import open_text
 from orarl.errors import OraRLError, excerpt, suggest
 
 SOURCE_KEYS, MIXTURE_KEYS = ([field.name for field in fields(settings)] for settings in (Source, Mixture))

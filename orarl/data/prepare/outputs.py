@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pyarrow.parquet
 
-from orarl.data.prepared import FORMAT_KEY
+from orarl.data.schema import FORMAT_KEY
 from orarl.errors import OraRLError
 
 

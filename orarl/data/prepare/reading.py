@@ -3,14 +3,13 @@
 import itertools
 from collections.abc import Iterator
 
-from orarl.data.examples import ANSWER_FIELDS, IMAGE_FIELDS, QUESTION_FIELDS, VIDEO_FIELDS, Question, read_question
 from orarl.data.layouts.detection import LAYOUTS, detect_layout
 from orarl.data.media import MediaFinder
-from orarl.data.prepared import NUMBER_FIELDS, TEXT_FIELDS
-from orarl.data.records import Values, read_values
+from orarl.data.readers.text_files import Progress
+from orarl.data.record_fields import ANSWER_FIELDS, IMAGE_FIELDS, QUESTION_FIELDS, VIDEO_FIELDS, Question, read_question
+from orarl.data.records import Record, Values, field_name, read_values
+from orarl.data.schema import NUMBER_FIELDS, TEXT_FIELDS
 from orarl.data.sources import NeedsSetting, Source
-from orarl.data.table_rows import field_name
-from orarl.data.text import Progress, Row
 from orarl.errors import OraRLError, suggest
 
 _SYNONYMS = QUESTION_FIELDS, ANSWER_FIELDS, IMAGE_FIELDS, VIDEO_FIELDS
@@ -40,7 +39,7 @@ class SourceReader:
         self._hidden = rivals - {"solution"} | self._fields.keys()
         self._hidden |= {self._fields.get(side, "") for side in "wh"} & {"width", "height"}  # then not the image's
 
-    def rows(self, progress: Progress | None) -> Iterator[Row]:
+    def rows(self, progress: Progress | None) -> Iterator[Record]:
         unseen = set(self._fields.values())
         for row in self.layout.read(self.source, progress):
             if unseen:
@@ -54,7 +53,7 @@ class SourceReader:
         columns = {name for row in rows for name in _columns(row)}
         return {ours: theirs for ours, theirs in self._fields.items() if theirs in columns}
 
-    def read(self, row: Row) -> tuple[Values, Question]:
+    def read(self, row: Record) -> tuple[Values, Question]:
         values = read_values(row)
         if self._fields:
             named = {ours: values[theirs] for ours, theirs in self._fields.items() if theirs in values}
@@ -75,5 +74,5 @@ class SourceReader:
             raise LeftOut("missing_media", reason)
 
 
-def _columns(row: Row) -> set[str]:
+def _columns(row: Record) -> set[str]:
     return set(map(field_name, row.value)) if isinstance(row.value, dict) else set()

@@ -17,9 +17,9 @@ from orarl.data.prepare.reading import SourceReader
 from orarl.data.prepare.selection import Candidates, select
 from orarl.data.prepare.spool import Spool
 from orarl.data.prepare.writing import write_rows
-from orarl.data.prepared import FORMAT, FORMAT_KEY
+from orarl.data.readers.text_files import show_progress
+from orarl.data.schema import FORMAT, FORMAT_KEY
 from orarl.data.sources import Mixture, NeedsSetting
-from orarl.data.text import show_progress
 from orarl.errors import OraRLError
 
 

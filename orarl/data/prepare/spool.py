@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from orarl.data.prepared import SCHEMA
+from orarl.data.schema import SCHEMA
 
 PLACE_COLUMNS = ["line", "place", "notes"]
 SPOOL_SCHEMA = pa.schema(

@@ -10,7 +10,7 @@ from orarl.data.prepare.ledger import Ledger
 from orarl.data.prepare.outputs import Outputs
 from orarl.data.prepare.selection import Fate, Selection
 from orarl.data.prepare.spool import PLACE_COLUMNS, Spool
-from orarl.data.prepared import SCHEMA
+from orarl.data.schema import SCHEMA
 
 _REASONS: dict[int, str] = {
     Fate.MEDIA_CAP: "its media have as many prompts as max_per_media allows",

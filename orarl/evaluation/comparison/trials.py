@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from orarl.data.prepared import FORMAT_KEY
+from orarl.data.schema import FORMAT_KEY
 from orarl.errors import OraRLError
 
 FORMAT = 1

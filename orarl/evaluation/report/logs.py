@@ -8,8 +8,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from orarl.data.prepared import FORMAT_KEY
-from orarl.data.text import unreadable
+from orarl.data.readers.text_files import unreadable
+from orarl.data.schema import FORMAT_KEY
 from orarl.errors import OraRLError, excerpt
 from orarl.evaluation.comparison.trials import METRICS, RECORD, Trial
 from orarl.training.group_log import EASYR1_LOG, FORMAT, SUFFIX, GroupRow, LoggedGroup, beside

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orarl.data.sample_fields import ground_truth
+from orarl.data.samples import ground_truth
 from orarl.data.tally import Tally
 from orarl.errors import MissingExtra, OraRLError, excerpt, suggest
 from orarl.evaluation.scoring.predictions import Prediction

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from orarl.data.prepared import FORMAT_KEY
-from orarl.data.records import read_rows, read_values
+from orarl.data.readers import read_records
+from orarl.data.readers.text_files import show_progress
+from orarl.data.records import Record, field_name, read_values
 from orarl.data.samples import Sample
-from orarl.data.table_rows import field_name
-from orarl.data.text import Row, show_progress
+from orarl.data.schema import FORMAT_KEY
 from orarl.errors import OraRLError, excerpt
 from orarl.tasks.formats import plain, read_annotation
 
@@ -25,7 +25,7 @@ class Prediction(NamedTuple):
 def read_predictions(path: Path) -> Iterator[Prediction]:
     """Any row that cannot be read is an error: a score of the others would pass for that of all."""
     with show_progress(path) as progress:
-        for row in read_rows(path, _COLUMNS, progress):
+        for row in read_records(path, _COLUMNS, progress):
             where = f"{path}, {row.place}"
             try:
                 yield Prediction(where, *_read(row))
@@ -33,7 +33,7 @@ def read_predictions(path: Path) -> Iterator[Prediction]:
                 raise OraRLError(f"{where}: {str(error).rstrip('.')}.") from None
 
 
-def _read(row: Row) -> tuple[Sample, str]:
+def _read(row: Record) -> tuple[Sample, str]:
     values, names = read_values(row), list(map(field_name, row.value))
     if values.get(FORMAT_KEY, FORMAT) not in (FORMAT, str(FORMAT)):
         raise OraRLError(f"it has {FORMAT_KEY} {values[FORMAT_KEY]}, but this orarl reads {FORMAT}. Upgrade it")

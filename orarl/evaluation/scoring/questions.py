@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from orarl.data.media import REMOTE
-from orarl.data.records import read_rows
-from orarl.data.sample_fields import ground_truth
-from orarl.data.samples import Keys, as_messages, declares_images, read_prompt
+from orarl.data.readers import read_records
+from orarl.data.samples import ground_truth
+from orarl.data.verl_layout import Keys, as_messages, declares_images, read_prompt
 from orarl.errors import OraRLError
 from orarl.evaluation.scoring.predictions import Prediction
 from orarl.inference.answers import Chat
@@ -29,7 +29,7 @@ def read_questions(paths: Sequence[Path], keys: Keys) -> list[Question]:
     questions = []
     for path in paths:
         has_declared_images = declares_images(path)
-        for row in read_rows(path, (keys.prompt,)):
+        for row in read_records(path, (keys.prompt,)):
             where, sample = f"{path}, {row.place}", row.value
             try:
                 if row.error:

@@ -7,9 +7,8 @@ from verl.utils.import_utils import load_extern_object
 from verl.utils.reward_score import default_compute_score
 
 from orarl.config import Settings
-from orarl.data.prepared import is_prepared
-from orarl.data.sample_fields import describe
-from orarl.data.samples import Sample
+from orarl.data.samples import Sample, describe
+from orarl.data.schema import is_prepared
 from orarl.errors import OraRLError
 from orarl.integrations.verl_plugin.startup.media_check import check_media, require_processor
 from orarl.integrations.verl_plugin.switch import SINGLE_TURN_LOOP, uses_oracles

@@ -16,8 +16,7 @@ from verl.trainer.ppo.reward import load_reward_manager
 from verl.trainer.ppo.utils import create_rl_sampler
 from verl.utils.dataset.rl_dataset import collate_fn
 
-from orarl.data.sample_fields import message_text
-from orarl.data.samples import Sample
+from orarl.data.samples import Sample, message_text
 from orarl.errors import OraRLError
 from orarl.integrations.verl_plugin.startup.dataset_check import read_sample
 from orarl.integrations.verl_plugin.startup.overrides import overridden

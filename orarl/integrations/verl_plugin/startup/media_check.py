@@ -8,8 +8,8 @@ from omegaconf import DictConfig
 from verl.utils.tokenizer.continuous_token_wiring import create_continuous_token_builder
 
 from orarl.data.media import REMOTE
-from orarl.data.sample_fields import describe
-from orarl.data.samples import Sample, find_media
+from orarl.data.samples import Sample, describe
+from orarl.data.verl_layout import find_media
 from orarl.errors import OraRLError
 
 _CHECK_ALL = "`orarl data check` lists all such samples."

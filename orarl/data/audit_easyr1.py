@@ -9,21 +9,21 @@ from typing import Any
 from orarl.data.easyr1_layout import ANNOTATION, ANSWER, EASYR1, PROBLEM, as_sample, has_layout, why_unreadable
 from orarl.data.media import locate
 from orarl.data.prepare.conversion import Converter
-from orarl.data.samples import Keys
+from orarl.data.records import Record
 from orarl.data.sources import Source
-from orarl.data.text import Row
+from orarl.data.verl_layout import Keys
 from orarl.errors import OraRLError, excerpt, suggest
 
 
 @dataclass(frozen=True)
-class EasyR1Rows:
+class EasyR1Reader:
     keys: Keys  # the prompt's is `problem` in a row that lacks it, as in EasyR1's examples
     answer_key: str | None
     image_dir: Path | None
     uses_tasks: bool  # as with worker.reward.reward_function=orarl
     task: str | None
 
-    def open(self, path: Path) -> Callable[[Row], dict[str, Any]]:
+    def open(self, path: Path) -> Callable[[Record], dict[str, Any]]:
         """The reader of this file's rows. It raises for one that the run could not read."""
         if self.uses_tasks and not has_layout(path):
             source = Source(path, task=self.task, media_root=self.image_dir, missing_media="keep")
@@ -31,7 +31,7 @@ class EasyR1Rows:
             return lambda row: convert(row).row
         return self._read
 
-    def _read(self, row: Row) -> dict[str, Any]:
+    def _read(self, row: Record) -> dict[str, Any]:
         if not isinstance(columns := row.value, dict):
             raise OraRLError(f"it must hold an object with named fields, not {excerpt(columns)}")
         prompt_key = self.keys.prompt if self.keys.prompt in columns else PROBLEM

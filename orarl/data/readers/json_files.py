@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from orarl.data import text
-from orarl.data.text import Progress, Row
+from orarl.data.readers import text_files
+from orarl.data.readers.text_files import Progress
+from orarl.data.records import Record
 from orarl.errors import OraRLError
 
 _CHUNK = 1 << 16
@@ -15,27 +16,29 @@ _SPACE = re.compile(r"[\s\ufeff]*")  # files joined with `cat` keep their byte o
 _DECODER = json.JSONDecoder()
 
 
-def read_json_rows(path: Path, progress: Progress | None = None) -> Iterator[Row]:
+def read_json(path: Path, progress: Progress | None = None) -> Iterator[Record]:
     """In a file of lines, a broken line is a row with an error. Elsewhere nothing says where the next row begins."""
     has_lines = path.suffix.lower() != ".json"
-    with text.open_text(path, progress) as file:
+    with text_files.open_text(path, progress) as file:
         scanner = _Scanner(path, file)
         while first := scanner.peek():
             line = scanner.line
             has_records = False
             try:
-                for row in _read_array(scanner) if first == "[" else [Row(line, f"line {line}", scanner.read_value())]:
+                for row in (
+                    _read_array(scanner) if first == "[" else [Record(line, f"line {line}", scanner.read_value())]
+                ):
                     has_records |= isinstance(row.value, dict)
                     yield row
             except _Invalid as error:
                 if has_records or not has_lines:
                     raise
-                yield Row(line, error.place, None, error.reason)
+                yield Record(line, error.place, None, error.reason)
                 if scanner.line == line:
                     scanner.skip_line()
 
 
-def _read_array(scanner: "_Scanner") -> Iterator[Row]:
+def _read_array(scanner: "_Scanner") -> Iterator[Record]:
     first_line, number = scanner.line, 0
     scanner.skip_mark()
     while (mark := scanner.peek()) != "]":
@@ -46,7 +49,7 @@ def _read_array(scanner: "_Scanner") -> Iterator[Row]:
             scanner.peek()
         number, line = number + 1, scanner.line
         place = f"item {number} of the array on line {line}" if line == first_line else f"line {line}, item {number}"
-        yield Row(line, place, scanner.read_value())
+        yield Record(line, place, scanner.read_value())
     scanner.skip_mark()
 
 
@@ -92,10 +95,10 @@ class _Scanner:
                 raise self._too_deep() from None
             except ValueError:
                 raise _Invalid(self.path, self.line, self.line, "a number has too many digits") from None
-        if end - self._at > text.MAX_RECORD:
-            raise text.too_long(self.path, self.line)
+        if end - self._at > text_files.MAX_RECORD:
+            raise text_files.too_long(self.path, self.line)
         brackets = self._text.count("[", self._at, end) + self._text.count("{", self._at, end)
-        if brackets > text.MAX_DEPTH and _is_too_deep(value):
+        if brackets > text_files.MAX_DEPTH and _is_too_deep(value):
             raise self._too_deep()
         self._advance(end)
         return value
@@ -110,19 +113,19 @@ class _Scanner:
     def _read_more(self) -> bool:
         """Doubles what it holds, so that a long value is parsed only a few times."""
         self._drop_read_text()
-        if len(self._text) > text.MAX_RECORD:
-            raise text.too_long(self.path, self.line)
-        more = self._file.read(min(max(_CHUNK, len(self._text)), text.MAX_RECORD + 1 - len(self._text)))
+        if len(self._text) > text_files.MAX_RECORD:
+            raise text_files.too_long(self.path, self.line)
+        more = self._file.read(min(max(_CHUNK, len(self._text)), text_files.MAX_RECORD + 1 - len(self._text)))
         self._text += more
         return bool(more)
 
     def _too_deep(self) -> OraRLError:
-        return OraRLError(f"{self.path}, line {self.line}: JSON may be nested at most {text.MAX_DEPTH} deep.")
+        return OraRLError(f"{self.path}, line {self.line}: JSON may be nested at most {text_files.MAX_DEPTH} deep.")
 
 
 def _is_too_deep(value: Any) -> bool:
     level = [value] if isinstance(value, list | dict) else []
-    for _ in range(text.MAX_DEPTH):
+    for _ in range(text_files.MAX_DEPTH):
         children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
         if not (level := [child for child in children if isinstance(child, list | dict)]):
             return False

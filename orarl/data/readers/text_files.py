@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
@@ -16,13 +16,6 @@ MAX_RECORD = 64 << 20  # characters in a line, or in one JSON value that spans l
 MAX_DEPTH = 100  # of JSON's arrays and objects
 
 Progress = Callable[[float], None]  # gets the share of a file that has been read
-
-
-class Row(NamedTuple):
-    line: int  # in Parquet, the row
-    place: str
-    value: Any
-    error: str = ""  # why this row alone cannot be read
 
 
 class _Reporting(io.FileIO):

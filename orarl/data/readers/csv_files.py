@@ -1,30 +1,23 @@
 """CSV, TSV and Parquet, read a row at a time."""
 
 import csv
-import functools
 import itertools
-import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from orarl.data import text
-from orarl.data.text import Progress, Row
+from orarl.data.readers import text_files
+from orarl.data.readers.text_files import Progress
+from orarl.data.records import Record, field_name
 from orarl.errors import OraRLError
 
 _HEADER_WITHIN = 20  # lines, for a title above it
 
 
-@functools.lru_cache(4096)
-def field_name(name: str) -> str:
-    """`Problem Type` as `problem_type`. After a space, the CSV reader leaves a cell's quotes on."""
-    return re.sub(r"\s+", "_", name.strip().strip('"').strip().lower())
-
-
-def read_csv_rows(path: Path, columns: Collection[str], progress: Progress | None = None) -> Iterator[Row]:
+def read_csv(path: Path, columns: Collection[str], progress: Progress | None = None) -> Iterator[Record]:
     """`columns` mark the header: it has at least one of them."""
-    csv.field_size_limit(max(csv.field_size_limit(), text.MAX_RECORD))
-    with text.open_text(path, progress) as file:
-        lines = text.read_lines(path, file)
+    csv.field_size_limit(max(csv.field_size_limit(), text_files.MAX_RECORD))
+    with text_files.open_text(path, progress) as file:
+        lines = text_files.read_lines(path, file)
         first = list(itertools.islice(lines, _HEADER_WITHIN))
         above, delimiter, header = _find_header(path, first, columns)
         names = [field_name(cell) for cell in header]
@@ -39,9 +32,9 @@ def read_csv_rows(path: Path, columns: Collection[str], progress: Progress | Non
         try:
             for row in rows:
                 if any(map(str.strip, row[len(names) :])):
-                    yield Row(line, f"line {line}", None, "it has more cells than the header. Quote its text")
+                    yield Record(line, f"line {line}", None, "it has more cells than the header. Quote its text")
                 elif any(map(str.strip, row)) and row != header:  # files joined with `cat` repeat it
-                    yield Row(
+                    yield Record(
                         line, f"line {line}", {name: cell for name, cell in zip(names, row, strict=False) if name}
                     )
                 line = above + rows.line_num + 1
@@ -83,21 +76,3 @@ def _find_header(path: Path, lines: list[str], columns: Collection[str]) -> tupl
     if found is None:
         raise OraRLError(f"{path} has no header with a column named {' or '.join(columns)}.")
     return found
-
-
-def read_parquet_rows(path: Path, progress: Progress | None = None) -> Iterator[Row]:
-    import pyarrow.parquet
-
-    try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            number = 0
-            for batch in file.iter_batches(256):
-                for row in batch.to_pylist():
-                    number += 1
-                    yield Row(number, f"row {number}", row)
-                if progress is not None:
-                    progress(number / file.metadata.num_rows)
-    except OSError as error:
-        raise text.unreadable(path, error) from None
-    except pyarrow.ArrowException as error:
-        raise OraRLError(f"{path} is not a valid Parquet file: {error}") from None
