@@ -1,28 +1,100 @@
-"""Changes to a host's objects: once the host itself has imported their module, or for a while."""
+"""The record of a patch, through which every change to a host's objects is made.
+
+Each package that changes a host declares its patches in its `patches.py`. Together these files are the index.
+"""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
-from types import ModuleType
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import wrapt
 
-Patches = Mapping[str, Callable[[ModuleType], None]]  # by the name of the module that each changes
+
+@dataclass(frozen=True, kw_only=True)
+class Patch:
+    """A change to some members of a host's module or class, or of one instance of that class.
+
+    The methods take members as keywords, and refuse any that the patch does not list. For example, after
+    `PATCH.wrap(engine, forward_step=timed)`, a call of `engine.forward_step(batch)` runs `timed(stock, batch)`,
+    where `stock` is the method that the engine had before.
+    """
+
+    target: str  # "package.module" or "package.module:Class"
+    members: tuple[str, ...]
+    reason: str
+    remove_when: str
+
+    def set(self, owner: Any, /, **values: Any) -> None:
+        """Replace members of `owner` for good."""
+        self._require_listed(*values)
+        for name, value in values.items():
+            setattr(owner, name, value)
+
+    def wrap(self, owner: Any, /, **wrappers: Callable[..., Any]) -> None:
+        """Wrap functions of `owner` for good. A wrapper gets the function that it replaces, and then the arguments."""
+        self.set(owner, **{name: _around(getattr(owner, name), wrapper) for name, wrapper in wrappers.items()})
+
+    def during(self, owner: Any, /, **values: Any) -> contextlib.AbstractContextManager[None]:
+        """Replace members of `owner` for the length of a `with` block."""
+        self._require_listed(*values)
+        return replaced(owner, **values)
+
+    def before_forward(self, module: Any, hook: Callable[..., Any]) -> Any:
+        """Give a torch module a forward pre-hook, and return the handle that removes it."""
+        self._require_listed("forward")
+        return module.register_forward_pre_hook(hook)
+
+    def after_forward(self, module: Any, hook: Callable[..., Any]) -> Any:
+        """Give a torch module a forward hook, and return the handle that removes it."""
+        self._require_listed("forward")
+        return module.register_forward_hook(hook)
+
+    def on_import(self, change: Callable[[Any], object]) -> None:
+        """Call `change` with the target once the host has imported its module.
+
+        Importing the module here would slow every process, and would fix verl's platform before it is chosen.
+        """
+        module_name, _, class_name = self.target.partition(":")
+        find = operator.attrgetter(class_name) if class_name else lambda module: module
+        wrapt.register_post_import_hook(lambda module: change(find(module)), module_name)
+
+    def set_on_import(self, **values: Any) -> None:
+        self.on_import(functools.partial(self.set, **values))
+
+    def wrap_on_import(self, **wrappers: Callable[..., Any]) -> None:
+        self.on_import(functools.partial(self.wrap, **wrappers))
+
+    def _require_listed(self, *names: str) -> None:
+        if unlisted := [name for name in names if name not in self.members]:
+            raise ValueError(f"The patch of {self.target} lists {self.members}, so it may not change {unlisted}.")
 
 
-def apply_on_import(patches: Patches) -> None:
-    """Importing the modules here would slow every process, and would fix verl's platform before it is chosen."""
+def _around(stock: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(stock, *args, **kwargs)
+
+    return wrapped
+
+
+def apply_on_import(patches: dict[str, Callable[[Any], None]]) -> None:
     for module_name, patch in patches.items():
         wrapt.register_post_import_hook(patch, module_name)
 
 
 @contextlib.contextmanager
-def replaced(target: Any, **attributes: Any) -> Iterator[None]:
-    before = {name: getattr(target, name) for name in attributes if hasattr(target, name)}
+def replaced(owner: Any, /, **values: Any) -> Iterator[None]:
+    before = {name: getattr(owner, name) for name in values if hasattr(owner, name)}
     try:
-        for name, value in attributes.items():
-            setattr(target, name, value)
+        for name, value in values.items():
+            setattr(owner, name, value)
         yield
     finally:
-        for name in attributes:
-            setattr(target, name, before[name]) if name in before else delattr(target, name)
+        for name in values:
+            if name in before:
+                setattr(owner, name, before[name])
+            else:
+                delattr(owner, name)

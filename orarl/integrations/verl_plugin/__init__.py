@@ -1,1 +1,1 @@
-"""OraRL in verl. `entry` loads it; `patches` lists all that it changes."""
+"""OraRL in verl. `entry` loads it, and the `patches.py` of each package lists what that package changes in verl."""

@@ -19,9 +19,10 @@ from verl.trainer.ppo.reward import extract_reward
 from verl.utils.checkpoint.checkpoint_manager import find_latest_ckpt_path
 
 from orarl.algorithm.groups import Ints
-from orarl.integrations.verl_plugin import patches, switch
+from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.rollout import pixels
 from orarl.integrations.verl_plugin.rollout.oracle_loop import GROUP_COLUMN, Group
+from orarl.integrations.verl_plugin.trainer import patches
 from orarl.integrations.verl_plugin.trainer.stages import KL_FIELDS, Metrics, OraRLStages, WorkerOptions
 from orarl.integrations.verl_plugin.worker.ray_worker import COUNTED_TOKENS
 from orarl.integrations.verl_plugin.worker.sampler_metrics import SAMPLER_METRICS

@@ -6,7 +6,9 @@ not reach a frozen vision tower, and the self-check has none, so the next micro-
 
 from typing import Any
 
-from orarl.integrations.verl_plugin import patches
+from verl.utils import activation_offload
+
+from orarl.integrations.verl_plugin.worker import patches
 
 
 class FreshOffload:
@@ -19,7 +21,14 @@ class FreshOffload:
         self._run, engine.forward_backward_batch = engine.forward_backward_batch, self._run_batch
 
     def _shard_and_find_handler(self, model: Any) -> Any:
-        with patches.offload_handlers_into(self._handlers):
+        make = activation_offload.get_activation_offload_context
+
+        def make_and_note(*args: Any, **kwargs: Any) -> Any:
+            context, commit = make(*args, **kwargs)
+            self._handlers.append(context.offload_handler)
+            return context, commit
+
+        with patches.FIND_OFFLOAD_HANDLER.during(activation_offload, get_activation_offload_context=make_and_note):
             return self._shard(model)
 
     def _forward_step(self, *args: Any, **kwargs: Any) -> Any:

@@ -10,8 +10,9 @@ from torch import Tensor
 from verl.utils import tensordict_utils
 from verl.utils.device import get_device_id
 from verl.utils.model import extract_multi_modal_inputs
+from verl.workers.engine.fsdp import transformer_impl
 
-from orarl.integrations.verl_plugin import patches
+from orarl.integrations.verl_plugin.worker import patches
 from orarl.integrations.verl_plugin.worker.token_rows import read_rows, response_places
 from orarl.models.passes.attention import BranchingAttention
 from orarl.models.passes.footprint import estimate_footprint
@@ -75,7 +76,11 @@ class SharedPrompts:
 
         data = data.clone(recurse=False)
         tensordict_utils.assign_non_tensor(data, use_dynamic_bsz=True)  # so that verl puts the outputs back in order
-        with patches.micro_batches_of(batches):
+
+        def prepare(data: TensorDict, **_: Any) -> tuple[list[TensorDict], list[list[int]]]:
+            return [tensordict_utils.index_select_tensor_dict(data, numbers) for numbers in batches], batches
+
+        with patches.WHOLE_GROUPS.during(transformer_impl, prepare_micro_batches=prepare):
             return self._run(data, loss_function, forward_only=forward_only)
 
     def _prepare_inputs(self, micro_batch: TensorDict) -> tuple[dict[str, Any], dict[str, Any]]:

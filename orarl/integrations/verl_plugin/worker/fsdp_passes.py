@@ -1,18 +1,20 @@
 """The passes of one model on verl's FSDP engine: its fast paths, for any rows and in any order of passes."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
+from verl.utils import fsdp_utils
+from verl.workers.engine.fsdp import transformer_impl
 
 from orarl.config import SpeedSettings
-from orarl.integrations.verl_plugin import patches
+from orarl.integrations.verl_plugin.worker import patches
 from orarl.integrations.verl_plugin.worker.activation_offload import FreshOffload
 from orarl.integrations.verl_plugin.worker.fast_inputs import SharedPrompts
 from orarl.integrations.verl_plugin.worker.fast_outputs import ResponseOutputs
+from orarl.integrations.verl_plugin.worker.isolation import patch_one_model
 from orarl.integrations.verl_plugin.worker.plain_entropy import PlainEntropy
 from orarl.integrations.verl_plugin.worker.token_rows import make_trial_batch, response_places
 from orarl.integrations.verl_plugin.worker.towers import call_tower_once
@@ -68,13 +70,20 @@ class FsdpPasses:
         return [log_probs[places] for places in response_places(batch)]
 
     def _build_module(self) -> Any:
-        with patches.one_model_at_a_time():
+        with patches.ONE_MODEL_AT_A_TIME.during(transformer_impl, apply_monkey_patch=patch_one_model):
             return self._build()
 
     def _shard_module(self, model: Any) -> Any:
         head = model.get_output_embeddings()
-        is_special = self._engine.model_config.use_fused_kernels or hasattr(head, "base_layer")  # as an adapter has
-        with patches.sharded_with_the_root(head) if is_special else contextlib.nullcontext():
+        has_adapter = hasattr(head, "base_layer")
+        if not (self._engine.model_config.use_fused_kernels or has_adapter):
+            return self._shard(model)
+        select = fsdp_utils._select_fsdp2_wrap_targets
+
+        def select_others(*args: Any) -> list[Any]:
+            return [module for module in select(*args) if module is not head]
+
+        with patches.HEAD_WITH_THE_ROOT.during(fsdp_utils, _select_fsdp2_wrap_targets=select_others):
             return self._shard(model)
 
     def _disable_adapter(self) -> Any:

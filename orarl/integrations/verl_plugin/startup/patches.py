@@ -1,0 +1,74 @@
+"""The index of the patches that act at launch. Every `import verl` loads this file, so its functions import late."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from orarl.integrations.patching import Patch
+from orarl.integrations.verl_plugin import switch
+
+CHECK_BEFORE_LAUNCH = Patch(
+    target="verl.utils.config",
+    members=("validate_config",),
+    reason="It is the last call that sees the config before Ray starts, so errors come early and a preset can act.",
+    remove_when="verl lets a plugin inspect the config at launch.",
+)
+CHECK_NODES = Patch(
+    target="ray",
+    members=("init",),
+    reason="Right after this call verl starts its trainer on any node. On a node without the plugin, none of our code "
+    "would run to say so.",
+    remove_when="verl calls a plugin between connecting to Ray and starting the trainer.",
+)
+ESTIMATOR_AND_LOSS = Patch(
+    target="verl.trainer.ppo.core_algos",
+    members=("register_adv_est", "register_policy_loss"),
+    reason="They add our advantage estimator and our policy loss to verl's registries.",
+    remove_when="Never: verl provides them for this purpose.",
+)
+
+
+def install_launch_check() -> None:
+    CHECK_BEFORE_LAUNCH.wrap_on_import(validate_config=_validate_with_plugin)
+
+
+def install() -> None:
+    ESTIMATOR_AND_LOSS.on_import(_register_estimator_and_loss)
+
+
+def _validate_with_plugin(validate_config: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
+    from orarl.integrations.verl_plugin.startup import preflight
+
+    if not preflight.prepare_launch(config):
+        return validate_config(config, *args, **kwargs)
+    _check_nodes_on_connecting()
+    if switch.is_selected(config) and "use_critic" in kwargs:  # verl decided this before `gae` was replaced.
+        kwargs["use_critic"] = False
+    with preflight.any_batch_size(config):
+        return validate_config(config, *args, **kwargs)
+
+
+@functools.cache  # once in a process
+def _check_nodes_on_connecting() -> None:
+    import ray
+
+    from orarl.integrations.launch.ray_nodes import check_nodes
+
+    def init_and_check(init: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        CHECK_NODES.set(ray, init=init)
+        context = init(*args, **kwargs)
+        check_nodes()
+        return context
+
+    if ray.is_initialized():
+        check_nodes()
+    else:
+        CHECK_NODES.wrap(ray, init=init_and_check)
+
+
+def _register_estimator_and_loss(core_algos: Any) -> None:
+    from orarl.integrations.verl_plugin.startup.estimator import compute_orarl_advantage
+    from orarl.integrations.verl_plugin.startup.policy_loss import compute_opd_loss
+
+    core_algos.register_adv_est(switch.ESTIMATOR)(compute_orarl_advantage)
+    core_algos.register_policy_loss(switch.OPD_LOSS)(compute_opd_loss)

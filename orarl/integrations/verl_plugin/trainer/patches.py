@@ -1,0 +1,54 @@
+"""The index of the patches to verl's trainers. Every `import verl` loads this file, so it imports no trainer."""
+
+import contextlib
+import dataclasses
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+from orarl.integrations.patching import Patch
+from orarl.integrations.verl_plugin import switch
+
+CHOOSE_V1_TRAINER = Patch(
+    target="verl.trainer.ppo.v1.trainer_sync:PPOTrainerSync",
+    members=("__new__",),
+    reason="An estimator can neither add rows nor drop them, and verl treats any trainer not named `sync` as "
+    "asynchronous. Changing only `__new__` leaves the class in place for every other run.",
+    remove_when="An estimator can choose its trainer.",
+)
+CHOOSE_LEGACY_TRAINER = dataclasses.replace(CHOOSE_V1_TRAINER, target="verl.trainer.ppo.ray_trainer:RayPPOTrainer")
+LEGACY_ADVANTAGES = Patch(
+    target="verl.trainer.ppo.ray_trainer",
+    members=("compute_advantage",),
+    reason="`RayPPOTrainer.fit` calls this function, whereas its other stages are methods that a subclass overrides.",
+    remove_when="This stage is a method too.",
+)
+POLL_OFTEN = Patch(
+    target="verl.trainer.ppo.v1.replay_buffer:ReplayBuffer",
+    members=("poll_interval",),
+    reason="It looks for finished rollouts every 2 s, which idles every step for 1 s on average.",
+    remove_when="The interval is a setting.",
+)
+
+
+def install() -> None:
+    _choose_trainer(CHOOSE_V1_TRAINER, f"{__package__}.v1:V1Trainer")
+    _choose_trainer(CHOOSE_LEGACY_TRAINER, f"{__package__}.legacy:LegacyTrainer")
+
+
+def _choose_trainer(patch: Patch, ours: str) -> None:
+    """Make the patch's target build the class named `ours` in a run that selects the plugin."""
+
+    def new(cls: type, config: Any = None, *args: Any, **kwargs: Any) -> Any:
+        is_stock = f"{cls.__module__}:{cls.__name__}" == patch.target
+        if is_stock and config is not None and switch.is_selected(config):
+            cls = pkgutil.resolve_name(ours)
+        return object.__new__(cls)
+
+    patch.set_on_import(__new__=staticmethod(new))
+
+
+def legacy_advantages_from(compute: Callable[[Any], Any]) -> contextlib.AbstractContextManager[None]:
+    from verl.trainer.ppo import ray_trainer
+
+    return LEGACY_ADVANTAGES.during(ray_trainer, compute_advantage=lambda batch, **_: compute(batch))
