@@ -96,15 +96,25 @@ def test_megatron_s_groups_of_micro_batches_are_read_from_the_config(settings, g
 
 
 def test_importing_verl_loads_little_and_never_the_cpu_back_end():
+    """Every process of every verl run pays for these modules, so a new one must be added here on purpose."""
     code = """
 import json, sys, verl
-loaded = [name for name in sys.modules if name.startswith("orarl.")]
+loaded = list(sys.modules)
 from verl.plugin.platform import get_platform
 from verl.workers.rollout.base import _ROLLOUT_REGISTRY
 print(json.dumps([loaded, type(get_platform()).__module__, list(_ROLLOUT_REGISTRY.values())]))
 """
     output = subprocess.check_output([sys.executable, "-c", code], text=True)
     loaded, platform, rollouts = json.loads(output.splitlines()[-1])
-    assert "orarl.integrations.verl_plugin.entry" in loaded
-    assert [name for name in loaded if "verl_cpu." in name or "trainer_" in name or "algorithm" in name] == []
+    assert {name for name in loaded if name.startswith("orarl.")} == {
+        "orarl.errors",
+        "orarl.integrations",
+        "orarl.integrations.patching",
+        "orarl.integrations.verl_cpu",  # the package alone, which holds the platform's name
+        "orarl.integrations.verl_plugin",
+        "orarl.integrations.verl_plugin.entry",
+        "orarl.integrations.verl_plugin.patches",
+        "orarl.integrations.verl_plugin.switch",
+    }
+    assert {"ijson", "joblib", "matplotlib", "openai", "pebble", "pydantic", "scipy"} & set(loaded) == set()
     assert {name.partition(".")[0] for name in [platform, *rollouts]} == {"verl"}
