@@ -5,21 +5,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from orarl.algorithm.groups import Floats, Groups
-from orarl.config import CorrectionConfig, check_count, check_number
+from orarl.config import CorrectionConfig
+from orarl.config.validation import NonNegative, PositiveCount, Validated
 
 
 @dataclass(frozen=True)
-class PostSelectionReference:
-    """What one group's policy rows looked like before any was dropped."""
+class PostSelectionReference(Validated):
+    """The statistics of one group's rollouts, taken before any row was dropped."""
 
-    policy_rms: float
-    sigma_policy: float
-    policy_rows: int
-
-    def __post_init__(self) -> None:
-        check_number("policy_rms", self.policy_rms)
-        check_number("sigma_policy", self.sigma_policy)
-        check_count("policy_rows", self.policy_rows, at_least=1)
+    policy_rms: NonNegative  # the root mean square of their advantages
+    sigma_policy: NonNegative  # the standard deviation of their scores
+    policy_rows: PositiveCount
 
 
 @dataclass(frozen=True)

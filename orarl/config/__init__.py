@@ -1,12 +1,11 @@
-"""Typed settings. Each class validates itself; docs/settings.md describes the keys."""
+"""The settings under `algorithm.orarl`, as frozen dataclasses that pydantic validates."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Annotated, Any
 
-from orarl.config.checks import PREFIX as PREFIX
-from orarl.config.checks import check_count as check_count
-from orarl.config.checks import check_number as check_number
+from pydantic import ValidationError
+
 from orarl.config.method import ANSWER_SLOT as ANSWER_SLOT
 from orarl.config.method import DEFAULT_ORACLE_KEY as DEFAULT_ORACLE_KEY
 from orarl.config.method import EPS as EPS
@@ -20,50 +19,53 @@ from orarl.config.method import trains_rollouts as trains_rollouts
 from orarl.config.objective import SECTIONS
 from orarl.config.objective import Objective as Objective
 from orarl.config.speed import SpeedSettings as SpeedSettings
+from orarl.config.validation import PREFIX as PREFIX
+from orarl.config.validation import adapter_for, describe_problem, must, validate
 from orarl.errors import OraRLError, suggest
 
-TRAINER_SECTIONS: dict[str, Any] = {**SECTIONS, "speed": SpeedSettings}  # each brings our trainer, under GRPO too
+# A run that sets any of these sections gets our trainer, even under GRPO.
+TRAINER_SECTIONS: dict[str, Any] = {**SECTIONS, "speed": SpeedSettings}
 _SECTIONS: dict[str, Any] = {"oracle": OracleSettings, **TRAINER_SECTIONS}
 KEYS = (
     *(key.name for key in fields(OraRLConfig)),
     *(f"{name}.{key.name}" for name, section in _SECTIONS.items() for key in fields(section)),
 )
+_Section = Annotated[dict[Any, Any] | None, must("be a section", "Set its keys one by one, as in ++SECTION.KEY=VALUE.")]
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Everything under `algorithm.orarl`."""
+    """All the settings of a run."""
 
     method: OraRLConfig = field(default_factory=OraRLConfig)
     oracle: OracleSettings = field(default_factory=OracleSettings)
-    has_reward_range: bool = False  # a range that the user set overrides the known ranges of the host's scorers
+    has_reward_range: bool = False  # A range that the user set overrides those of the host's reward functions.
     objective: Objective = field(default_factory=Objective)
     speed: SpeedSettings = field(default_factory=SpeedSettings)
 
 
 def read_settings(section: Any, opd_defaults: Mapping[str, float] | None = None) -> Settings:
     """Parse the `algorithm.orarl` section of a host's config; None gives the defaults."""
-    method = _as_dict(section, PREFIX)
-    sections = {name: _as_dict(method.pop(name, None), f"{PREFIX}.{name}") for name in _SECTIONS}
-    for key in [*method, *(f"{name}.{key}" for name, values in sections.items() for key in values)]:
-        if key not in KEYS:
-            raise OraRLError(f"{PREFIX}.{key} is not a setting. {suggest(_nearest_form(str(key), method), KEYS)}")
-    sections["opd"] = {**(opd_defaults or {}), **{key: v for key, v in sections["opd"].items() if v is not None}}
+    method = validate(PREFIX, section, _Section) or {}
+    sections = {name: validate(f"{PREFIX}.{name}", method.pop(name, None), _Section) or {} for name in _SECTIONS}
+    given_opd = {key: value for key, value in sections["opd"].items() if value is not None}
+    sections["opd"] = {**(opd_defaults or {}), **given_opd}
+
+    config = _read_record(PREFIX, method, OraRLConfig)
+    records = {name: _read_record(f"{PREFIX}.{name}", sections[name], kind) for name, kind in _SECTIONS.items()}
+    objective = Objective(**{name: records[name] for name in SECTIONS})
+    return Settings(config, records["oracle"], "reward_range" in method, objective, records["speed"])
+
+
+def _read_record(name: str, values: dict[Any, Any], kind: type) -> Any:
     try:
-        parsed = {name: _SECTIONS[name](**values) for name, values in sections.items()}
-        oracle, speed = parsed.pop("oracle"), parsed.pop("speed")
-        return Settings(OraRLConfig(**method), oracle, "reward_range" in method, Objective(**parsed), speed)
-    except OraRLError as error:
-        raise OraRLError(f"{PREFIX}.{error}") from None  # each message starts with its key
-
-
-def _nearest_form(key: str, method: Mapping[str, Any]) -> str:
-    """A misspelt section is nearer to a known key with its first own key attached."""
-    value = method.get(key)
-    return f"{key}.{next(iter(value))}" if isinstance(value, Mapping) and value else key
-
-
-def _as_dict(section: Any, name: str) -> dict[str, Any]:
-    if section is not None and not isinstance(section, Mapping):
-        raise OraRLError(f"{name} is a section, so it cannot be {section!r}. Set its keys: ++{name}.KEY=VALUE.")
-    return dict(section or {})
+        return adapter_for(kind).validate_python(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+    if problem["type"] not in ("unexpected_keyword_argument", "invalid_key"):
+        raise OraRLError(describe_problem(name, problem))
+    key = f"{name}.{problem['loc'][0]}"
+    written = key.removeprefix(f"{PREFIX}.")
+    if isinstance(problem["input"], Mapping) and problem["input"]:
+        written += f".{next(iter(problem['input']))}"  # `techer.offload` is nearer to a known key than `techer` is.
+    raise OraRLError(f"{key} is not a setting. {suggest(written, KEYS)}")

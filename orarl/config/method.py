@@ -1,82 +1,89 @@
 """Settings of the OraRL method and of its oracles."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Annotated, Literal
 
-from orarl.config.checks import PREFIX, check_choice, check_count, check_number, check_switch, is_finite_number
+from pydantic import AfterValidator, Field
+
+from orarl.config.validation import (
+    PREFIX,
+    Count,
+    Finite,
+    NonNegative,
+    Positive,
+    Share,
+    Switch,
+    Text,
+    Validated,
+    must,
+    suggest_among,
+)
 from orarl.errors import OraRLError
 
 EPS = 1e-6
 ANSWER_SLOT = "{answer}"
 DEFAULT_ORACLE_KEY = "extra_info.oracle"
-ADVANTAGES = ("orarl", "grpo", "sft")
+
+
+def _require_ascending(bounds: tuple[float, float]) -> tuple[float, float]:
+    if bounds[0] >= bounds[1]:
+        raise ValueError("The range is empty.")
+    return bounds
+
+
+_Advantages = Literal["orarl", "grpo", "sft"]
+_Range = Annotated[
+    tuple[Finite, Finite], AfterValidator(_require_ascending), must("be [lowest, highest], two finite numbers")
+]
+_QUOTING = f"On a command line, quote it twice: '++{PREFIX}.oracle.template=\"#### {ANSWER_SLOT}\"'."
+_Template = Annotated[
+    Text, Field(pattern=re.escape(ANSWER_SLOT)), must(f"be text that contains {ANSWER_SLOT}", _QUOTING)
+]
 
 
 @dataclass(frozen=True)
-class CorrectionConfig:
-    """Settings of the post-selection correction on its own."""
+class CorrectionConfig(Validated):
+    """Settings of the post-selection correction, for trainers that call it on its own."""
 
-    rms_match: bool = True
-    rms_min_scale: float = 0.25
-    sigma_policy_floor: float = 1e-3
-    eps: float = EPS
-
-    def __post_init__(self) -> None:
-        check_switch("rms_match", self.rms_match)
-        check_number("rms_min_scale", self.rms_min_scale, at_most=1)
-        check_number("sigma_policy_floor", self.sigma_policy_floor)
-        check_number("eps", self.eps, positive=True)
+    rms_match: Switch = True
+    rms_min_scale: Share = 0.25
+    sigma_policy_floor: NonNegative = 1e-3
+    eps: Positive = EPS
 
 
 @dataclass(frozen=True)
-class OraRLConfig:
+class OraRLConfig(Validated):
     """Settings of the method. The defaults are those of Li et al., arXiv 2608.20492."""
 
-    gain_gamma: float = 0.25
-    oracle_scale: float = 2.0
-    oracle_gap_beta: float = 2.0
-    oracle_cap_ratio: float | None = 1.2
-    oracle_cap_min: float = 0.05
-    oracle_cap_max: float = 1.0
-    keep_positive: int = 1
-    keep_negative: int = 2
-    rms_match: bool = True
-    rms_min_scale: float = 0.25
-    sigma_floor: float = 1e-3
-    reward_range: tuple[float, float] = (0, 1)
-    oracle_boost: float = 0.0
-    prune: bool = True
-    correct: bool = True
-    advantages: str = "orarl"
+    gain_gamma: NonNegative = 0.25
+    oracle_scale: NonNegative = 2.0
+    oracle_gap_beta: NonNegative = 2.0
+    oracle_cap_ratio: NonNegative | None = 1.2
+    oracle_cap_min: NonNegative = 0.05
+    oracle_cap_max: NonNegative = 1.0
+    keep_positive: Count = 1
+    keep_negative: Count = 2
+    rms_match: Switch = True
+    rms_min_scale: Share = 0.25
+    sigma_floor: NonNegative = 1e-3
+    reward_range: _Range = (0, 1)
+    oracle_boost: NonNegative = 0.0
+    prune: Switch = True
+    correct: Switch = True
+    advantages: Annotated[_Advantages, suggest_among(_Advantages)] = "orarl"
 
     def __post_init__(self) -> None:
-        for name in ("gain_gamma", "oracle_scale", "oracle_gap_beta", "oracle_boost", "sigma_floor"):
-            check_number(name, getattr(self, name))
-        for name in ("rms_match", "prune", "correct"):
-            check_switch(name, getattr(self, name))
-        check_number("rms_min_scale", self.rms_min_scale, at_most=1)
-
-        check_choice("advantages", self.advantages, ADVANTAGES)
+        super().__post_init__()
         if self.oracle_boost and self.advantages != "orarl":
             raise OraRLError(f"oracle_boost has no meaning with advantages={self.advantages}. Set it to 0.")
-
-        if self.oracle_cap_ratio is not None:
-            check_number("oracle_cap_ratio", self.oracle_cap_ratio)
-        check_number("oracle_cap_min", self.oracle_cap_min)
-        check_number("oracle_cap_max", self.oracle_cap_max)
         if self.oracle_cap_min > self.oracle_cap_max:
-            raise OraRLError(f"oracle_cap_min ({self.oracle_cap_min}) exceeds oracle_cap_max ({self.oracle_cap_max}).")
-
-        check_count("keep_positive", self.keep_positive)
-        check_count("keep_negative", self.keep_negative)
+            raise OraRLError(
+                f"oracle_cap_min ({self.oracle_cap_min:g}) exceeds oracle_cap_max ({self.oracle_cap_max:g})."
+            )
         if self.keep_positive + self.keep_negative == 0:
             raise OraRLError("keep_positive and keep_negative are both 0: keep at least one sampled row.")
-
-        bounds = self.reward_range
-        is_pair = isinstance(bounds, Sequence) and len(bounds) == 2 and all(map(is_finite_number, bounds))
-        if not is_pair or bounds[0] >= bounds[1]:
-            raise OraRLError(f"reward_range must be [lowest, highest], two finite numbers, not {bounds!r}.")
-        object.__setattr__(self, "reward_range", tuple(bounds))
 
 
 def trains_rollouts(config: OraRLConfig) -> bool:
@@ -84,38 +91,30 @@ def trains_rollouts(config: OraRLConfig) -> bool:
 
 
 def min_policy_rows(config: OraRLConfig) -> int:
-    """How many sampled rows a group needs."""
+    """Return how many rollouts a group needs."""
     return config.keep_positive + config.keep_negative if config.prune and trains_rollouts(config) else 1
 
 
 def find_too_few_rollouts(config: OraRLConfig, rollouts: int, key: str) -> Iterator[str]:
-    """A sentence, if the host's setting `key` is too low."""
-    if rollouts < (needed := min_policy_rows(config)):
+    """Yield a sentence for the user if the host's setting `key` samples too few rollouts."""
+    needed = min_policy_rows(config)
+    if rollouts < needed:
         yield (
             f"{key}={rollouts} is too few to keep keep_positive + keep_negative = {needed} rows. Raise it to at least "
             f"{needed} (the paper uses 8), lower those two, or keep all rows with ++{PREFIX}.prune=false."
         )
 
 
-def kept_per_group(config: OraRLConfig, policy_rows: int) -> int:
-    """How many rows a group of `policy_rows` sampled rows and an oracle keeps."""
+def kept_per_group(config: OraRLConfig, rollouts: int) -> int:
+    """Return how many rows are kept of a group that has an oracle and this many rollouts."""
     if not trains_rollouts(config):
         return 1
-    return 1 + (min_policy_rows(config) if config.prune else policy_rows)
+    return 1 + (min_policy_rows(config) if config.prune else rollouts)
 
 
 @dataclass(frozen=True)
-class OracleSettings:
-    """Where the oracle's text comes from."""
+class OracleSettings(Validated):
+    """Settings that say where the oracle's text comes from."""
 
-    key: str | None = None
-    template: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.key is not None and not (isinstance(self.key, str) and self.key):
-            raise OraRLError(f"oracle.key must name a column, such as extra_info.solution, not {self.key!r}.")
-        if self.template is not None and not (isinstance(self.template, str) and ANSWER_SLOT in self.template):
-            raise OraRLError(
-                f"oracle.template must be text that contains {ANSWER_SLOT}, not {self.template!r}. "
-                f"On a command line, quote it twice: '++{PREFIX}.oracle.template=\"#### {ANSWER_SLOT}\"'."
-            )
+    key: Annotated[Text, must("name a column, such as extra_info.solution")] | None = None
+    template: _Template | None = None

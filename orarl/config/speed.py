@@ -2,26 +2,23 @@
 
 from dataclasses import dataclass, replace
 
-from orarl.config.checks import check_switch
+from orarl.config.validation import Switch, Validated
 
 FAST_PATHS = ("skip_old_pass", "response_logits", "shared_prompt")
 
 
 @dataclass(frozen=True)
-class SpeedSettings:
-    skip_old_pass: bool = True
-    response_logits: bool = True
-    shared_prompt: bool = True
-    self_check: bool = True  # before the first update, compare them with the plain path on the run's own model
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            check_switch(f"speed.{name}", value)
+class SpeedSettings(Validated):
+    skip_old_pass: Switch = True
+    response_logits: Switch = True
+    shared_prompt: Switch = True
+    self_check: Switch = True  # It compares the fast paths with the plain path before the first update.
 
     @property
     def paths(self) -> list[str]:
-        """Those that are on."""
+        """Return the names of the fast paths that are on."""
         return [name for name in FAST_PATHS if getattr(self, name)]
 
     def only(self, *paths: str) -> "SpeedSettings":
+        """Return a copy in which just these fast paths are on."""
         return replace(self, **{name: name in paths for name in FAST_PATHS})

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from orarl.config import check_number
+from orarl.config.validation import NonNegative, validate
 from orarl.data.readers import read_records
 from orarl.data.records import Values, field_name, read_values
 from orarl.errors import OraRLError, excerpt
@@ -91,7 +91,7 @@ def _read_weight(record: _Entry) -> float | None:
         with contextlib.suppress(ValueError):
             weight = float(weight)
     if weight is not None:
-        check_number(f"{record.where}: `weight`", weight)
+        validate(f"{record.where}: `weight`", weight, NonNegative)
     return weight
 
 

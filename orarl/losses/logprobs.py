@@ -1,8 +1,9 @@
 """Log-probabilities of response tokens, from a causal model's logits."""
 
+from numbers import Integral
+
 from torch import Tensor
 
-from orarl.config import check_count
 from orarl.errors import OraRLError
 from orarl.losses.softmax import token_log_probs
 
@@ -18,7 +19,8 @@ def response_token_logps(logits: Tensor, response_ids: Tensor, response_start: i
     Returns:
         (..., response tokens), computed in float32 (float64 for float64 logits), without a copy of the logits.
     """
-    check_count("response_start", response_start, at_least=1)
+    if isinstance(response_start, bool) or not isinstance(response_start, Integral) or response_start < 1:
+        raise OraRLError(f"response_start must be a whole number of at least 1, not {response_start!r}.")
     if logits.ndim < 2 or response_ids.ndim != logits.ndim - 1 or response_ids.shape[:-1] != logits.shape[:-2]:
         raise OraRLError(
             "logits must be (..., positions, vocabulary) and response_ids (..., response tokens), "
