@@ -1,6 +1,6 @@
 """One step's rollouts, written down, which both verl and EasyR1 are made to sample. A response's score is its digit."""
 
-from orarl import OraRLConfig, plan_step
+from tests.plain_plan import plain_plan
 
 N = 6
 # Each prompt's oracle, and its responses.
@@ -21,13 +21,22 @@ def grade(response):
 
 
 def rows():
-    """Each as (prompt, response)."""
-    return [(p, text) for p, (oracle, texts) in GROUPS.items() for text in [*texts, *[oracle] * (p in USABLE)]]
+    """Return every rollout and every usable oracle, each as (prompt, response)."""
+    found = []
+    for prompt, (oracle, texts) in GROUPS.items():
+        found += [(prompt, text) for text in texts]
+        if prompt in USABLE:
+            found.append((prompt, oracle))
+    return found
 
 
 def planned_advantages(penalties=None, **settings):
-    """Of the rows that should train."""
-    scores, is_oracle = [grade(text) for _, text in rows()], [text == GROUPS[prompt][0] for prompt, text in rows()]
-    rewards = [score - (penalties[row] if penalties else 0) for row, score in zip(rows(), scores, strict=True)]
-    plan = plan_step(rewards, [prompt for prompt, _ in rows()], is_oracle, OraRLConfig(**settings), scores=scores)
-    return {rows()[row]: advantage for row, advantage in zip(plan.keep, plan.advantages, strict=True)}
+    """Return the advantage of each row that should train. `penalties` holds each row's KL penalty."""
+    kept = plain_plan(
+        scores=[grade(text) for _, text in rows()],
+        group_ids=[prompt for prompt, _ in rows()],
+        is_oracle=[text == GROUPS[prompt][0] for prompt, text in rows()],
+        penalties=[penalties[row] for row in rows()] if penalties else None,
+        **settings,
+    )
+    return {rows()[row]: advantage for row, advantage in kept.items()}

@@ -11,11 +11,11 @@ import torch
 
 from orarl.integrations.launch.local_ray import local_ray_environment
 from orarl.integrations.launch.local_run import read_json_lines
+from tests.e2e.reference import RATE, TEMPERATURE
 from tests.tiny_model import make_tokenizer, save_tiny_model
 
 PROBES = Path(__file__).parent / "probes"
 CUSTOM_REWARD = f"reward.custom_reward_function.path='{PROBES / 'reward.py'}'"
-TEMPERATURE, RATE = 0.7, 0.5
 V1, LEGACY = "trainer.use_v1=true", "trainer.use_v1=false"
 
 TINY_RUN = (

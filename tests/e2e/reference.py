@@ -1,20 +1,21 @@
-"""What a step should do, computed from verl's dump of the rollouts, without verl."""
+"""What a step should do, computed from verl's dump of the rollouts, without verl or orarl."""
 
 import itertools
 
 import pytest
 import torch
 
-from orarl import plan_step
-from tests.e2e.launching import RATE, TEMPERATURE
+from tests.plain_plan import plain_plan
 from tests.tiny_model import make_model, response_log_probs
 
+TEMPERATURE, RATE = 0.7, 0.5  # of every launch on the tiny model
 
-def planned_advantages(rollouts, oracle_score_of, config, penalties=None):
-    """The advantage of each row that should train, by (prompt, session). An oracle's session follows its rollouts'.
 
-    `oracle_score_of` maps a ground truth to its oracle's score, and lacks those whose oracle is bad. `penalties`
-    holds each row's KL penalty.
+def planned_advantages(rollouts, oracle_score_of, penalties=None, **settings):
+    """Return the advantage of each row that should train, by (prompt, session).
+
+    An oracle's session follows those of its rollouts. `oracle_score_of` maps a ground truth to its oracle's score,
+    and lacks those whose oracle is bad. `penalties` holds each row's KL penalty.
     """
     scores = {key: row["score"] for key, row in rollouts.items()}
     oracle_session = 1 + max(session for _, session in rollouts)
@@ -22,10 +23,14 @@ def planned_advantages(rollouts, oracle_score_of, config, penalties=None):
         if row["gts"] in oracle_score_of:
             scores[prompt, oracle_session] = oracle_score_of[row["gts"]]
     keys = sorted(scores)
-    rewards = [scores[key] - (penalties[key] if penalties else 0) for key in keys]
-    groups, is_oracle = [prompt for prompt, _ in keys], [key not in rollouts for key in keys]
-    plan = plan_step(rewards, groups, is_oracle, config, scores=[scores[key] for key in keys])
-    return {keys[row]: advantage for row, advantage in zip(plan.keep, plan.advantages, strict=True)}
+    kept = plain_plan(
+        scores=[scores[key] for key in keys],
+        group_ids=[prompt for prompt, _ in keys],
+        is_oracle=[key not in rollouts for key in keys],
+        penalties=[penalties[key] for key in keys] if penalties else None,
+        **settings,
+    )
+    return {keys[row]: advantage for row, advantage in kept.items()}
 
 
 def real(rows):

@@ -6,7 +6,6 @@ import pytest
 import torch
 from verl.utils.config import omega_conf_to_dataclass
 
-from orarl import sampled_token_opd_loss
 from tests.e2e.launching import (
     CUSTOM_REWARD,
     LEGACY,
@@ -30,8 +29,19 @@ TEACHER, ROLLOUTS = "algorithm.orarl.teacher.path=teacher", "actor_rollout_ref.r
 
 
 def opd_loss(model, rows):
+    """Return the published loss of these rows, and its statistics."""
     student, teacher = (torch.cat([log_probs(m, row) for row in rows]) for m in (model, make_teacher().double()))
-    return sampled_token_opd_loss(student, teacher)
+    gap = (teacher - student).detach()
+    advantage = gap.clamp(-10, 10)
+    stats = {
+        "advantage_mean": advantage.mean(),
+        "advantage_std": advantage.std(correction=0),
+        "advantage_positive_fraction": (advantage > 0).double().mean(),
+        "advantage_clip_fraction": (gap.abs() > 10).double().mean(),
+        "student_logp_mean": student.mean(),
+        "teacher_logp_mean": teacher.mean(),
+    }
+    return -(advantage * student).mean(), {name: value.item() for name, value in stats.items()}
 
 
 @pytest.mark.parametrize(

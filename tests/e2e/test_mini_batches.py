@@ -2,7 +2,6 @@
 
 import pytest
 
-from orarl import OraRLConfig
 from tests.e2e.launching import CUSTOM_REWARD, LEGACY, V1, train_tiny_model
 from tests.e2e.reference import assert_scored_by, planned_advantages, trained_advantages
 from tests.tiny_model import make_model
@@ -38,7 +37,7 @@ def run(tmp_path_factory, request):
 def test_a_step_has_as_many_updates_as_under_grpo_and_each_kept_row_trains_once(run, step):
     updates = run.calls("train", step)
     assert [len(rows) for rows in updates] == [6, 6]
-    expected = planned_advantages(run.rollouts(step), {"a": 1, "bb": 1, "ccc": 1}, OraRLConfig(keep_negative=1))
+    expected = planned_advantages(run.rollouts(step), {"a": 1, "bb": 1, "ccc": 1}, keep_negative=1)
     assert trained_advantages([*updates[0], *updates[1]]) == pytest.approx(expected, abs=1e-5)
     assert_scored_by(make_model(), updates[1], "ref_log_prob")
 

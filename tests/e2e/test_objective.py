@@ -8,7 +8,6 @@ import pytest
 import torch
 from verl.utils.config import omega_conf_to_dataclass
 
-from orarl import OraRLConfig
 from orarl.integrations.verl_plugin.startup.preflight import check_config
 from orarl.integrations.verl_plugin.worker.instructions import OWN_METRICS
 from tests.conftest import ROOT
@@ -134,7 +133,7 @@ def test_the_first_rollouts_come_from_the_warmed_up_model_and_the_reference_stay
 
 
 def test_two_tasks_end_with_equal_spread(run):
-    planned = planned_advantages(run.rollouts(1), dict.fromkeys(TASK_OF, 1), OraRLConfig())
+    planned = planned_advantages(run.rollouts(1), dict.fromkeys(TASK_OF, 1))
     trained = trained_advantages([row for rows in run.calls("train", 1) for row in rows])
     for task in set(TASK_OF.values()):
         keys = [key for key in planned if TASK_OF[key[0][4:-1]] == task]

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from orarl import OraRLConfig
 from tests.architectures import flat_gradient
 from tests.e2e.launching import LEGACY, V1, train_tiny_model
 from tests.e2e.reference import (
@@ -53,7 +52,7 @@ def test_all_rows_train_with_each_scorer_in_its_own_range(run):
     assert {row["score"] for row in rollouts.values()} == {-1, 0}  # DAPO's failure, and the others'
     failed = {key: {**row, "score": 0} for key, row in rollouts.items()}
     scores = {sample["reward_model"]["ground_truth"]: 1 for sample, _ in ROWS}
-    expected = planned_advantages(failed, scores, OraRLConfig(prune=False, oracle_boost=1))
+    expected = planned_advantages(failed, scores, prune=False, oracle_boost=1)
     assert len(expected) == len(ROWS) * (N + 1)
     assert trained_advantages(run.calls("train", 1)[0]) == pytest.approx(expected, abs=1e-5)
     assert run.metrics(1)["orarl/reward_out_of_range_fraction"] == 0

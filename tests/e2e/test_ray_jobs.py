@@ -7,7 +7,6 @@ import sys
 
 import pytest
 
-from orarl import OraRLConfig
 from tests.conftest import ROOT
 from tests.e2e.cluster import start_cluster
 from tests.e2e.installing import make_environment
@@ -56,7 +55,7 @@ def assert_trained_on_both_nodes(run):
     trained = make_tokenizer().batch_decode([row["responses"] for row in real(first) if row["session"] == 4])
     assert sorted(trained) == [f"{text}<end>" for text in oracles.values()]
     scores = {truth: grade(text, truth) for truth, text in oracles.items()}
-    expected = planned_advantages(run.rollouts(1), scores, OraRLConfig())
+    expected = planned_advantages(run.rollouts(1), scores)
     assert trained_advantages(first) == pytest.approx(expected, abs=1e-5)
     assert_scored_by(model_after_update(first), real(second), "old_log_probs")
 

@@ -10,7 +10,6 @@ import pytest
 import torch
 from verl.utils.config import omega_conf_to_dataclass
 
-from orarl import OraRLConfig
 from tests.e2e.launching import CUSTOM_REWARD, LEGACY, TEMPERATURE, TINY_RUN, V1, train_tiny_model
 from tests.e2e.reference import assert_scored_by, log_probs, planned_advantages, real
 from tests.tiny_model import make_model
@@ -43,7 +42,7 @@ class Case:
     v1: tuple
     legacy: tuple
     presets: tuple = ()
-    method: OraRLConfig = OraRLConfig(keep_negative=1)  # noqa: RUF009 (it is frozen)
+    correct: bool = True
 
 
 CASES = {
@@ -75,7 +74,7 @@ CASES = {
         v1=WHOLE,
         legacy=TWO_RANKS + DYNAMIC,
         presets=("no_correction",),
-        method=OraRLConfig(keep_negative=1, correct=False),
+        correct=False,
     ),
 }
 
@@ -125,7 +124,8 @@ def test_each_update_trains_the_planned_rows_of_its_own_prompts(case, runs, repl
         kl = {row["key"]: log_probs(replay[step][0], row) - log_probs(make_model(), row) for row in passed}
         penalties = {key: KL * value.sum().item() for key, value in kl.items()}
         assert (max(map(abs, penalties.values())) > 0.01) == (step == 2)
-    expected = planned_advantages(runs[0].rollouts(step), dict.fromkeys(TRUTHS, 1), case.method, penalties)
+    method = {"keep_negative": 1, "correct": case.correct}
+    expected = planned_advantages(runs[0].rollouts(step), dict.fromkeys(TRUTHS, 1), penalties, **method)
     for run in runs:
         updates = [real(rows) for rows in run.calls("train", step)]
         assert [sorted(row["key"] for row in rows) for rows in updates] == 2 * [

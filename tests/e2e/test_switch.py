@@ -8,7 +8,6 @@ import pytest
 import torch
 from torch.distributions import Categorical
 
-from orarl import OraRLConfig
 from tests.architectures import flat_gradient
 from tests.e2e.installing import make_environment
 from tests.e2e.launching import CUSTOM_REWARD, LEGACY, TEMPERATURE, V1, train_tiny_model
@@ -77,7 +76,7 @@ def test_the_wheel_is_typed_and_has_the_command_and_the_presets(python):
 @pytest.mark.parametrize("step", [1, 2])
 def test_only_the_planned_rows_reach_the_update_and_no_pass_comes_before_it(run, step):
     scores = {truth: grade(text, truth) for truth, text in ORACLES.items()}
-    expected = planned_advantages(run.rollouts(step), scores, OraRLConfig())
+    expected = planned_advantages(run.rollouts(step), scores)
     assert len(expected) == 4 * len(CASES)
     [trained] = run.calls("train", step)
     assert run.calls("infer", step) == []

@@ -17,6 +17,7 @@ from orarl import (
     correct_post_selection_group,
     plan_step,
 )
+from tests.plain_plan import plain_plan
 
 REWARDS = [0.9, 0.0, 0.3, 0.0, 0.6, 0.0, 0.0, 0.0, 0.2, 1.0, 1.0]
 UIDS = list("ababababaab")
@@ -45,7 +46,8 @@ def test_capture_then_correct_equals_plan_step(data):
 
     kept = data.select_idxs(PLAN.keep)
     metrics = apply_post_selection_correction(kept, references)
-    expected = torch.tensor(PLAN.advantages).float().unsqueeze(1) * kept.batch["response_mask"]
+    planned = plain_plan(REWARDS, UIDS, IS_ORACLE)
+    expected = torch.tensor(list(planned.values())).unsqueeze(1) * kept.batch["response_mask"]
     torch.testing.assert_close(kept.batch["advantages"], expected)
     assert metrics == pytest.approx({k: v for k, v in PLAN.metrics.items() if "post_selection" in k}, abs=1e-6)
 
