@@ -1,5 +1,6 @@
 """Launches the real verl command on the tiny model, and reads back what it did."""
 
+import os
 import subprocess
 import sys
 from collections import Counter
@@ -83,8 +84,9 @@ class Run:
 
 
 def probe_variables(folder):
+    paths = filter(None, [str(PROBES), os.environ.get("PYTHONPATH")])  # so that a launch imports the same orarl
     return {
-        "PYTHONPATH": str(PROBES),
+        "PYTHONPATH": os.pathsep.join(paths),
         "PROBE_DIR": str(folder),
         "RAY_DEDUP_LOGS": "0",
         "VERL_FILE_LOGGER_PATH": str(folder / "metrics.jsonl"),
