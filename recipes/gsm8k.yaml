@@ -1,5 +1,5 @@
-# The paper's training settings on GSM8K, whose worked solutions are the oracles, for one node of 8 GPUs.
-# It has never run on a GPU. Prepare the data with verl's examples/data_preprocess/gsm8k.py, then:
+# Trains on GSM8K with the paper's settings, on one node of 8 GPUs. The worked solutions are the oracles.
+# Prepare the data with verl's examples/data_preprocess/gsm8k.py, then run:
 #
 #   python -m verl.trainer.main_ppo --config-dir recipes --config-name gsm8k [KEY=VALUE ...]
 defaults:
@@ -19,11 +19,11 @@ actor_rollout_ref:
   rollout:
     name: vllm
     tensor_model_parallel_size: 1
-    max_model_len: 8192  # or vLLM wants cache for the model's whole context; raise it with the lengths above
+    max_model_len: 8192  # If unset, vLLM wants cache for the model's whole context. Raise it with the lengths above.
     log_prob_micro_batch_size_per_gpu: 8
   actor:
     ppo_micro_batch_size_per_gpu: 8
-    freeze_vision_tower: false  # the model has none
+    freeze_vision_tower: false  # this model has no vision tower
 
 trainer:
   experiment_name: gsm8k_orarl

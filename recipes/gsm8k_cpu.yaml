@@ -1,4 +1,4 @@
-# A few steps of gsm8k.yaml with a small model, to check the data and the oracles without a GPU:
+# Runs a few steps of gsm8k.yaml with a small model, to check the data and the oracles without a GPU:
 #
 #   python -m verl.trainer.main_ppo --config-dir recipes --config-name gsm8k_cpu +orarl=cpu [KEY=VALUE ...]
 defaults:

@@ -1,5 +1,5 @@
-# On-policy distillation alone, on GSM8K's questions, for one node of 8 GPUs. No reward trains; GSM8K's own scorer
-# fills the metrics. It has never run on a GPU. Prepare the data with verl's examples/data_preprocess/gsm8k.py, then:
+# Trains with on-policy distillation alone, on GSM8K's questions, on one node of 8 GPUs. GSM8K's reward function only
+# fills the metrics. Prepare the data with verl's examples/data_preprocess/gsm8k.py, then run:
 #
 #   python -m verl.trainer.main_ppo --config-dir recipes --config-name opd [KEY=VALUE ...]
 defaults:
@@ -28,10 +28,10 @@ actor_rollout_ref:
   rollout:
     name: vllm
     tensor_model_parallel_size: 1
-    max_model_len: 8192  # or vLLM wants cache for the model's whole context; raise it with the lengths above
-    log_prob_micro_batch_size_per_gpu: 8  # the teacher's too
+    max_model_len: 8192  # If unset, vLLM wants cache for the model's whole context. Raise it with the lengths above.
+    log_prob_micro_batch_size_per_gpu: 8  # the teacher uses this size too
   actor:
-    ppo_mini_batch_size: ${data.train_batch_size}  # one update a step
+    ppo_mini_batch_size: ${data.train_batch_size}  # so that a step has one update
     ppo_micro_batch_size_per_gpu: 8
     optim:
       lr: 2e-6

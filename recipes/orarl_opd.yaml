@@ -1,5 +1,5 @@
-# gsm8k.yaml with a teacher: OraRL on the kept rows, and OPD on those of them that the student sampled.
-# It has never run on a GPU, and the weight is a starting point.
+# Adds a teacher to gsm8k.yaml. OraRL trains on the kept rows, and OPD trains on those of them that the student sampled.
+# The weight of OPD is a starting point.
 #
 #   python -m verl.trainer.main_ppo --config-dir recipes --config-name orarl_opd [KEY=VALUE ...]
 defaults:

@@ -1,5 +1,5 @@
-# The paper's recipe for a video model of 4B, with its vision tower frozen, for one node of 8 GPUs. It has never run on
-# a GPU. The model and the lengths are our choice. The data comes from `orarl data prepare`.
+# Trains a video model of 4B parameters with the paper's settings and a frozen vision tower, on one node of 8 GPUs.
+# The model and the lengths are our choice. Prepare the data with `orarl data prepare`, then run:
 #
 #   python -m verl.trainer.main_ppo --config-dir recipes --config-name paper [KEY=VALUE ...]
 defaults:
@@ -20,7 +20,7 @@ actor_rollout_ref:
   rollout:
     name: vllm
     tensor_model_parallel_size: 1
-    max_model_len: 32768  # or vLLM wants cache for the model's whole context; raise it with the lengths above
+    max_model_len: 32768  # If unset, vLLM wants cache for the model's whole context. Raise it with the lengths above.
   actor:
     strategy: fsdp2
     use_dynamic_bsz: true

@@ -1,5 +1,5 @@
-# paper.yaml with a larger model and the paper's rate for one of 9B, on a running Ray cluster of 4 nodes of 8 GPUs.
-# It has never run. Every node must see the data and the checkpoints under one path, /shared here.
+# Runs paper.yaml with a larger model, on a running Ray cluster of 4 nodes with 8 GPUs each. The learning rate is the
+# paper's for a model of 9B parameters. Every node must see the data and the checkpoints under one path, here /shared.
 #
 #   scripts/submit.sh --working-dir recipes -- --config-dir . --config-name paper_multinode [KEY=VALUE ...]
 defaults:

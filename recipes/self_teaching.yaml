@@ -1,5 +1,5 @@
-# opd.yaml without a larger model: the teacher is the student as it starts, reading each question with its worked
-# solution. It has never run on a GPU.
+# Runs opd.yaml without a larger model. The teacher is a frozen copy of the initial student, which reads each question
+# together with its worked solution.
 #
 #   python -m verl.trainer.main_ppo --config-dir recipes --config-name self_teaching [KEY=VALUE ...]
 defaults:

@@ -1,5 +1,5 @@
-# paper.yaml on all seven image and video families, for one node of 8 GPUs. It has never run on a GPU. Copy
-# mixtures/seven_tasks.yaml beside your data and adapt its paths, then:
+# Runs paper.yaml on all seven image and video tasks, on one node of 8 GPUs. Copy mixtures/seven_tasks.yaml beside your
+# data and adapt its paths, then run:
 #
 #   orarl data prepare seven_tasks.yaml --out ~/data/seven/train.parquet
 #   orarl data check ~/data/seven/train.parquet --val ~/data/seven/train.held_out.parquet \

@@ -1,4 +1,4 @@
-# paper.yaml on temporal grounding, for one node of 8 GPUs. It has never run on a GPU. From Charades-STA:
+# Runs paper.yaml on temporal grounding, on one node of 8 GPUs. These commands start from the files of Charades-STA:
 #
 #   orarl data prepare charades_sta_train.txt --media-root Charades_v1 --late-spans trim --held-out 512 \
 #       --out ~/data/temporal/train.parquet

@@ -1,6 +1,7 @@
 # @package _global_
-# Clipped PPO, held near a teacher and near demonstrations. Add algorithm.orarl.teacher.path=MODEL and
-# algorithm.orarl.offline.path=FILE, or set the weight of either to 0. Like `opd`, it leaves the estimator alone.
+# Trains with PPO's clipped loss, and keeps the policy near a teacher and near demonstrations. Add
+# algorithm.orarl.teacher.path=MODEL and algorithm.orarl.offline.path=FILE, or set the weight of the term that you do
+# not want to 0. This preset selects no estimator, for the reason that opd.yaml gives.
 algorithm:
   orarl:
     teacher:

@@ -1,20 +1,20 @@
 # @package _global_
-# +orarl=cpu runs a verl command without a GPU. These are defaults that the command line can override;
-# docs/cpu.md lists the hardware settings that the preset replaces whatever the command line says.
+# Runs a verl command without a GPU. The values here are defaults that the command line can override.
+# docs/check.md#the-quick-preset lists the hardware settings that the preset replaces whatever the command line says.
 ray_kwargs:
   ray_init:
     runtime_env:
       env_vars:
-        VERL_PLATFORM: orarl_cpu  # the switch itself, for the launcher and for every Ray worker
+        VERL_PLATFORM: orarl_cpu  # turns the CPU back end on, in the launcher and in every Ray worker
         VERL_DISABLE_FLASH_ATTN_CE: "1"  # verl uses this CUDA kernel wherever it is installed
         TQ_NUM_THREADS: "1"  # TransferQueue's default of 8 logs a warning for every row on fewer cores
 
 trainer:
   device: cpu
-  n_gpus_per_node: 1  # training ranks
+  n_gpus_per_node: 1  # the number of ranks
   logger: [console]
 
-# One of each helper process: every one imports torch and verl.
+# Start as few auxiliary processes as possible, because each of them imports torch and verl.
 data:
   dataloader_num_workers: 0
 reward:

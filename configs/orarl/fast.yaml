@@ -1,5 +1,5 @@
 # @package _global_
-# The fast paths for plain GRPO. OraRL and distillation have them without this.
+# Turns on the fast paths for plain GRPO. OraRL and distillation have them without this preset.
 algorithm:
   orarl:
     speed:

@@ -1,5 +1,5 @@
 # @package _global_
-# The paper's naive baseline: GRPO, with the oracle as one more row of its group.
+# Trains the paper's naive baseline, which is GRPO with the oracle as one more row of its group.
 algorithm:
   adv_estimator: orarl
   orarl:

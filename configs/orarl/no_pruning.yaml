@@ -1,5 +1,5 @@
 # @package _global_
-# Every rollout trains.
+# No row is dropped, so every rollout trains.
 algorithm:
   adv_estimator: orarl
   orarl:

@@ -1,7 +1,7 @@
 # @package _global_
-# On-policy distillation. Add algorithm.orarl.teacher.path=MODEL.
-# It leaves the estimator alone, so that it combines with the method's presets in any order. verl's default, which
-# would start a critic, becomes grpo at launch.
+# Trains with on-policy distillation. Add algorithm.orarl.teacher.path=MODEL.
+# This preset selects no estimator, so that it combines with the method's presets in any order. verl's default
+# estimator would start a critic, so the plugin replaces it with grpo at launch.
 algorithm:
   orarl:
     teacher:

@@ -1,5 +1,6 @@
 # @package _global_
-# The training settings of Li et al., arXiv 2608.20492, for a model of 4B. They train one of 9B at a rate of 1e-6.
+# These are the training settings of Li et al., arXiv 2608.20492, for a model of 4B parameters. For a model of 9B, the
+# paper lowers the learning rate to 1e-6.
 algorithm:
   adv_estimator: orarl
   use_kl_in_reward: false
@@ -13,7 +14,7 @@ actor_rollout_ref:
     temperature: 1.0
     top_p: 0.85
   actor:
-    ppo_mini_batch_size: ${data.train_batch_size}  # one update for each batch
+    ppo_mini_batch_size: ${data.train_batch_size}  # so that a step has one update
     ppo_epochs: 1
     clip_ratio: 0.2
     loss_agg_mode: token-mean

@@ -1,6 +1,7 @@
 # @package _global_
-# +orarl=rehearsal runs a GPU command on the CPU with its own engine, precision and packing. These are defaults that
-# the command line can override; docs/cpu.md lists the few settings that the preset replaces whatever that says.
+# Runs a GPU command on the CPU with its own engine, precision and packing. The values here are defaults that the
+# command line can override. docs/check.md#rehearsing-a-gpu-command lists the few settings that the preset replaces
+# whatever the command line says.
 ray_kwargs:
   ray_init:
     runtime_env:
@@ -14,7 +15,7 @@ trainer:
   device: cpu
   logger: [console]
 
-# One of each helper process: every one imports torch and verl.
+# Start as few auxiliary processes as possible, because each of them imports torch and verl.
 data:
   dataloader_num_workers: 0
 reward:

@@ -1,5 +1,5 @@
 # @package _global_
-# Supervised training on the oracles alone.
+# Trains on the likelihood of the oracles alone, which is supervised fine-tuning.
 algorithm:
   adv_estimator: orarl
   orarl:
@@ -7,7 +7,7 @@ algorithm:
 
 actor_rollout_ref:
   rollout:
-    n: 1  # for the reward and length metrics only
+    n: 1  # this rollout only fills the reward and length metrics
     temperature: 1.0  # verl divides the logits by it in training too
   actor:
     policy_loss:

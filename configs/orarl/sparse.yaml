@@ -1,5 +1,5 @@
 # @package _global_
-# For rewards that few rollouts earn: the oracle keeps a large advantage where every rollout fails.
+# Use this if few rollouts earn a reward. The oracle then keeps a large advantage in a group whose rollouts all fail.
 algorithm:
   adv_estimator: orarl
   orarl:

@@ -1,5 +1,6 @@
 # @package _global_
-# Scores with orarl's tasks, for data from `orarl data prepare`. It chooses no estimator, so GRPO can use it too.
+# Makes the built-in tasks the reward function, for data from `orarl data prepare`. This preset selects no estimator, so
+# GRPO can use it too.
 reward:
   custom_reward_function:
     path: pkg://orarl

@@ -1,8 +1,9 @@
-# Qwen2.5-VL-7B on Geometry3K under EasyR1, for one node of 8 GPUs. It has never run on a GPU. In EasyR1's checkout:
+# Trains Qwen2.5-VL-7B on Geometry3K under EasyR1, on one node of 8 GPUs. Run this in EasyR1's checkout:
 #
 #   python -m orarl.easyr1 config=ORARL/recipes/easyr1/geometry3k.yaml [KEY=VALUE ...]
 #
-# These rows hold only final answers, so each oracle has an empty <think> block: watch response_length/mean.
+# These samples hold only final answers, so each oracle has an empty <think> block. The model may learn to skip its
+# reasoning, so watch response_length/mean.
 data:
   train_files: hiyouga/geometry3k@train
   val_files: hiyouga/geometry3k@test

@@ -1,9 +1,9 @@
-# Qwen3-4B on MATH under EasyR1, for one node of 8 GPUs. It has never run on a GPU. In EasyR1's checkout:
+# Trains Qwen3-4B on MATH under EasyR1, on one node of 8 GPUs. Run this in EasyR1's checkout:
 #
 #   python -m orarl.easyr1 config=ORARL/recipes/easyr1/math.yaml [KEY=VALUE ...]
 #
-# These rows hold only final answers, and a bare answer as oracle teaches the model to skip its reasoning. A column
-# `solution` of worked solutions is used if the data has one.
+# These samples hold only final answers, and an oracle that is a bare answer teaches the model to skip its reasoning.
+# If you add worked solutions in a column `solution`, the oracles include them.
 data:
   train_files: hiyouga/math12k@train
   val_files: hiyouga/math12k@test
@@ -19,7 +19,7 @@ algorithm:
 
 worker:
   actor:
-    global_batch_size: ${data.rollout_batch_size}  # one update for each batch, so no old log-prob pass
+    global_batch_size: ${data.rollout_batch_size}  # a step has one update, so it needs no old pass
     clip_ratio_high: 0.2
     model:
       model_path: Qwen/Qwen3-4B

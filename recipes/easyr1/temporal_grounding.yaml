@@ -1,4 +1,4 @@
-# The paper's settings on temporal grounding under EasyR1, for one node of 8 GPUs. It has never run on a GPU.
+# Trains on temporal grounding with the paper's settings under EasyR1, on one node of 8 GPUs.
 #
 #   orarl data prepare charades_sta_train.txt --media-root Charades_v1 --late-spans trim --held-out 512 \
 #       --trainer easyr1 --out ~/data/temporal_easyr1/train.parquet
@@ -8,8 +8,8 @@ data:
   val_files: ${oc.env:HOME}/data/temporal_easyr1/train.held_out.parquet
   video_fps: 2.0
   min_pixels: 4096
-  max_pixels: 100352  # of a frame: 128 tokens for each two
-  max_prompt_length: 10240  # 80 seconds. EasyR1 has no limit on frames, and filters out longer prompts.
+  max_pixels: 100352  # the limit for a frame, at which two frames take 128 tokens
+  max_prompt_length: 10240  # This fits 80 seconds. EasyR1 has no limit on frames, and filters out longer prompts.
   max_response_length: 64
   rollout_batch_size: 64
   val_batch_size: 64

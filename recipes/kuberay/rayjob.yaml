@@ -1,7 +1,7 @@
-# NOT RUN: this example has never been applied to a Kubernetes cluster.
+# Runs paper_multinode.yaml as a KubeRay job. Read docs/status.md#status before you rely on this example.
 #
-# paper_multinode.yaml as a KubeRay job. It assumes an image with verl, vLLM, orarl and this repository's recipes in
-# /opt/recipes, and a ReadWriteMany claim named `shared`.
+# It assumes a ReadWriteMany claim named `shared`, and an image that has verl, vLLM, orarl and this repository's recipes
+# in /opt/recipes.
 #
 #   kubectl apply -f recipes/kuberay/rayjob.yaml
 apiVersion: ray.io/v1

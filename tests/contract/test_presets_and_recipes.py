@@ -120,9 +120,8 @@ def test_the_trainer_composes_what_the_doctor_does_even_beside_a_folder_named_or
     )
 
 
-def test_the_kuberay_example_is_marked_and_fits_its_recipe():
+def test_the_kuberay_example_fits_its_recipe():
     path = ROOT / "recipes/kuberay/rayjob.yaml"
-    assert path.read_text().startswith("# NOT RUN")
     job = OmegaConf.load(path).spec
     trainer = compose_config(ROOT / "recipes", job.entrypoint.split()[-1], []).trainer
     [workers] = job.rayClusterSpec.workerGroupSpecs

@@ -152,6 +152,6 @@ def test_the_exact_kl_is_measured_every_second_step(run, replay):
 
 
 def test_the_manual_lists_every_metric(run):
-    page = (ROOT / "docs/metrics.md").read_text()
+    page = (ROOT / "docs/reference.md").read_text()
     names = [name for step in STEPS for name in run.metrics(step) if name.startswith(OWN_METRICS)]
     assert [name for name in names if f"`{name}`" not in page] == []

@@ -9,7 +9,7 @@ from orarl.integrations.installed_host import has_easyr1
 @pytest.fixture(scope="session", autouse=True)
 def needs_easyr1():
     if not has_easyr1():
-        pytest.skip("EasyR1 is not installed. It needs an environment of its own: see docs/easyr1.md")
+        pytest.skip("EasyR1 is not installed. It needs an environment of its own: see docs/status.md#testing-easyr1")
 
 
 @pytest.fixture(scope="session")

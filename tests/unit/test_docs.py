@@ -1,95 +1,186 @@
-"""The manual against the code."""
+"""The manual agrees with the code, its links resolve, and it keeps its shape."""
 
 import re
 
 import numpy as np
 import pytest
+import torch
 import yaml
 
 import orarl
-from orarl import OraRLConfig
-from orarl.cli.main import main
-from orarl.config import KEYS, read_settings
+from orarl.algorithm.diagnostics import describe_groups
+from orarl.algorithm.groups import Groups
+from orarl.config import KEYS
 from orarl.data.audit import FIXES
 from orarl.data.layouts.detection import LAYOUTS
-from orarl.oracles.finding import OracleText
-from orarl.oracles.oracle import Oracle
 from orarl.tasks.registry import BUILT_IN, TASKS
-from orarl.training.screening import Planner, Prompt
 from tests.conftest import ROOT
+from tests.release.surface import command_parsers, settings_by_key
+
+MOST_PAGES = 13
+PAGES = sorted(ROOT.glob("docs/*.md"))
+MANUAL = [ROOT / "README.md", *PAGES]
+CONFIGS = sorted([*ROOT.glob("recipes/**/*.yaml"), *ROOT.glob("configs/**/*.yaml")])
+SOURCES = sorted(ROOT.glob("orarl/**/*.py"))
+
+PAGE_OF_COMMAND = {
+    "orarl demo": "guide.md",
+    "orarl data prepare": "data.md",
+    "orarl data check": "check.md",
+    "orarl doctor": "check.md",
+    "orarl teacher generate": "objective.md",
+    "orarl compare": "evaluation.md",
+    "orarl report": "evaluation.md",
+    "orarl eval": "evaluation.md",
+}
+# The reference lists the metrics of these sections without their prefix. The longer of two prefixes comes first.
+SECTION_OF_PREFIX = {
+    "orarl/post_selection_": "Metrics of the correction",
+    "orarl/": "Metrics of the plan",
+    "groups/": "Metrics of groups",
+    "": "Metrics of the objective",
+}
+NEVER_RAN = re.compile(
+    r"\b(never|(has|have|was|were) not|not yet) (been )?(run|ran|tried|tested|measured|trained|applied)\b"
+    r"|\b(untested|untried|unmeasured)\b|\b(run|ran|tested) only (on|against)\b|\bon (the|a) CPU only\b",
+    re.IGNORECASE,
+)
+
+
+def read(path):
+    return path.read_text(encoding="utf-8")
 
 
 def page(name):
-    return (ROOT / "docs" / name).read_text(encoding="utf-8")
+    return read(ROOT / "docs" / name)
 
 
-def test_every_setting_and_public_name_is_listed():
-    assert [key for key in KEYS if f"`{key}`" not in page("settings.md")] == []
-    assert [name for name in orarl.__all__ if name not in page("api.md")] == []
+def section(name, heading):
+    """Return a page's text from a heading to the next heading of any level."""
+    return re.search(rf"^#+ {heading}\n(.*?)(?=^#+ |\Z)", page(name), re.MULTILINE | re.DOTALL)[1]
 
 
-@pytest.mark.parametrize(
-    ("command", "name"),
-    [("data prepare", "data.md"), ("data check", "check.md"), ("eval", "evaluation.md"), ("compare", "evaluation.md")],
-)
-def test_every_flag_is_on_its_page(command, name, capsys):
-    with pytest.raises(SystemExit):
-        main([*command.split(), "--help"])
-    flags = set(re.findall(r"^  (--[a-z-]+)", capsys.readouterr().out, re.MULTILINE))
-    assert len(flags) > 3
-    assert {flag for flag in flags if flag not in page(name)} == set()
+def anchors(path):
+    """Return the anchors that GitHub gives to a page's headings."""
+    prose = re.sub(r"```.*?```", "", read(path), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-def test_every_metric_of_a_step_and_of_a_task_is_listed():
-    prompts = [Prompt(Oracle("", OracleText("", ""), []))]
-    rows = Planner(OraRLConfig()).screen(prompts, np.zeros(5, int), [False] * 4 + [True], np.linspace(0, 1, 5), 1)
-    names = [name.partition("/")[2].removeprefix("post_selection_") for name in rows.plan().metrics]
-    assert [name for name in names if f"`{name}`" not in page("metrics.md")] == []
-    source = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("orarl/**/*.py"))
-    names = set(re.findall(r'"((?:opd|anchor|offline|teacher|guards|speed)/\w+)"', source))
-    assert len(names) > 10
-    assert {name for name in names if f"`{name}`" not in page("metrics.md")} == set()
-    for task, truth in re.findall(r"^\| `(\w+)` \| `(.*?)`", page("tasks.md"), re.MULTILINE):
-        measures = TASKS[task].measure("", TASKS[task].parse(truth, {}))
-        assert [name for name in measures if f"`{name}`" not in page("evaluation.md")] == []
+def resolves(target, anchor):
+    return target.exists() and (not anchor or anchor in anchors(target))
 
 
-def test_the_listed_defaults_are_the_code_s():
-    defaults = read_settings(None)
-    sections = vars(defaults.objective) | {"": defaults.method, "oracle": defaults.oracle, "speed": defaults.speed}
-    listed = dict(re.findall(r"^\| `([\w.]+)` \| `?([^|`]+?)`? \|.*\|$", page("settings.md"), re.MULTILINE))
-    for key in set(KEYS) - {"opd.task_weight"}:
-        section, _, name = key.rpartition(".")
-        value = getattr(sections[section], name)
-        assert yaml.safe_load(listed[key]) == (list(value) if isinstance(value, tuple) else value), key
+def example_answers():
+    return dict(re.findall(r"^\| `(\w+)` \| `(.*?)`", section("oracles.md", "The built-in tasks"), re.MULTILINE))
 
 
-def test_every_fault_and_layout_is_listed_and_each_family_s_example_scores_one():
+def test_the_manual_is_short_and_the_readme_ends_with_a_table_of_its_pages():
+    table = read(ROOT / "README.md").strip().rpartition("\n\n")[2]
+    assert sorted(re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", table, re.MULTILINE)) == [path.name for path in PAGES]
+    assert len(PAGES) <= MOST_PAGES
+
+
+@pytest.mark.parametrize("source", MANUAL, ids=lambda path: path.name)
+def test_links_lead_to_a_file_and_a_heading(source):
+    links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", read(source))
+    assert [link for link in links if not resolves(source.parent / (link[0] or source.name), link[1])] == []
+
+
+def test_pages_that_messages_and_comments_name_exist():
+    others = [*ROOT.glob("tests/**/*.py"), *ROOT.glob("benchmarks/*.py"), *ROOT.glob("scripts/*.sh")]
+    mentions = [
+        (path.relative_to(ROOT), name, anchor)
+        for path in (*SOURCES, *ROOT.glob("orarl/**/*.html"), *CONFIGS, *others)
+        for name, anchor in re.findall(r"\b(docs/\w+\.\w+)(?:#([\w-]+))?", read(path))
+    ]
+    assert len(mentions) > 5
+    assert [(path, name, anchor) for path, name, anchor in mentions if not resolves(ROOT / name, anchor)] == []
+
+
+def test_only_the_status_table_says_what_has_never_run():
+    status = section("status.md", "Status")
+    assert NEVER_RAN.search(status)
+    claims = []
+    for path in (*MANUAL, *CONFIGS):
+        text = re.sub(r"[\s#*]+", " ", read(path).replace(status, ""))  # a claim may span two lines of a comment
+        claims += [(path.name, claim[0]) for claim in NEVER_RAN.finditer(text)]
+    assert claims == []
+
+
+def test_the_glossary_defines_each_word_once_and_the_manual_avoids_their_synonyms():
+    words = re.findall(r"^\| \*\*(.*?)\*\* \|", section("reference.md", "Glossary"), re.MULTILINE)
+    assert {"sample", "rollout", "oracle", "row", "score", "reward", "step", "update", "host"} <= set(words)
+    assert len(words) == len(set(words))
+    synonyms = re.compile(r"\b(?:scorer|completion|trajector(?:y|ie))s?\b", re.IGNORECASE)
+    assert [(path.name, word) for path in (*MANUAL, *CONFIGS) for word in synonyms.findall(read(path))] == []
+
+
+def test_the_reference_lists_exactly_the_settings_with_their_defaults():
+    settings = page("reference.md").partition("\n## Settings\n")[2].partition("\n## Presets\n")[0]
+    listed = dict(re.findall(r"^\| `([\w.]+)` \| `?([^|`]+?)`? \|", settings, re.MULTILINE))
+    assert sorted(listed) == sorted(KEYS)
+    defaults = settings_by_key(None)
+    for key in set(KEYS) - {"opd.task_weight"}:  # its default depends on the loss and the estimator
+        assert yaml.safe_load(listed[key]) == defaults[key], key
+
+
+@pytest.mark.parametrize(("folder", "heading"), [("configs/orarl", "Presets"), ("recipes", "Recipes")])
+def test_every_preset_and_recipe_is_listed(folder, heading):
+    names = [path.stem for path in (ROOT / folder).glob("*.yaml")]
+    assert len(names) > 5
+    assert [name for name in names if f"`{name}`" not in section("reference.md", heading)] == []
+
+
+def test_every_command_is_on_its_page_with_all_its_flags():
+    parsers = command_parsers()
+    commands = {name for name in parsers if not any(other.startswith(f"{name} ") for other in parsers)}
+    assert commands == set(PAGE_OF_COMMAND)
+    for command, name in PAGE_OF_COMMAND.items():
+        flags = set(re.findall(r"^  (--[a-z-]+)", parsers[command].format_help(), re.MULTILINE))
+        assert command in page(name)
+        assert flags - set(re.findall(r"--[a-z-]+", page(name))) == set(), command
+
+
+def test_every_public_name_fault_and_layout_is_listed():
+    assert [name for name in orarl.__all__ if f"`{name}" not in page("method.md")] == []
     assert [name for name in FIXES if f"`{name}`" not in page("check.md")] == []
     assert [name for name in LAYOUTS if f"`{name}`" not in page("data.md")] == []
-    answers = dict(re.findall(r"^\| `(\w+)` \| `(.*?)`", page("tasks.md"), re.MULTILINE))
+
+
+def test_every_metric_of_training_is_listed_in_its_section():
+    rewards = np.linspace(0, 1, 5)
+    group_ids = np.zeros(5, int)
+    is_oracle = rewards == 1
+    plan = orarl.plan_step(rewards, group_ids, is_oracle, orarl.OraRLConfig())
+    _, statistics = orarl.sampled_token_opd_loss(-torch.ones(1, 2), -torch.ones(1, 2))
+    names = {*plan.metrics, *describe_groups(Groups.from_rows(group_ids, is_oracle), rewards, plan)}
+    names |= {f"opd/{name}" for name in statistics}
+    for path in SOURCES:
+        names |= set(re.findall(r'"((?:orarl|groups|opd|anchor|offline|teacher|guards|speed)/\w+)"', read(path)))
+    assert len(names) > 60
+    for name in names:
+        prefix = next(prefix for prefix in SECTION_OF_PREFIX if name.startswith(prefix))
+        assert f"`{name.removeprefix(prefix)}`" in section("reference.md", SECTION_OF_PREFIX[prefix]), name
+
+
+def test_every_metric_of_a_task_is_listed():
+    answers = example_answers()
+    for name in BUILT_IN:
+        measures = TASKS[name].measure("", TASKS[name].parse(answers[name], {}))
+        assert [measure for measure in measures if f"`{measure}`" not in page("evaluation.md")] == []
+
+
+def test_the_example_answer_of_each_task_scores_one():
     scores = {
-        name: orarl.compute_score(name, f"<answer>{text}</answer>", text)["score"] for name, text in answers.items()
+        name: orarl.compute_score(name, f"<answer>{text}</answer>", text)["score"]
+        for name, text in example_answers().items()
     }
     assert scores == dict.fromkeys(BUILT_IN, 1)
 
 
-def test_links_lead_to_a_file_and_a_heading():
-    for source in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", source.read_text(encoding="utf-8")):
-            target = source.parent / path if path else source
-            assert target.exists(), (source.name, path)
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
-                assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], (
-                    source.name
-                )
-
-
 @pytest.mark.parametrize(
-    "example",
-    re.findall(r"```python\n(.*?)```", page("api.md") + page("tasks.md") + page("method.md"), re.DOTALL),
-    ids=len,
+    "example", re.findall(r"```python\n(.*?)```", page("oracles.md") + page("method.md"), re.DOTALL), ids=len
 )
 def test_the_examples_hold(example, monkeypatch):
     assert "assert " in example
