@@ -6,7 +6,6 @@ import json
 import shlex
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from orarl.cli.rewards import load_reward
@@ -22,11 +21,11 @@ from orarl.data.prepare.summary import count_tasks, describe_manifest
 from orarl.data.sources import NeedsSetting
 from orarl.data.verl_layout import Keys
 from orarl.errors import OraRLError
-from orarl.integrations.installed_host import load_verl_scorer
+from orarl.integrations.installed_host import load_verl_reward_function
 from orarl.integrations.launch.local_run import interruptible
-from orarl.oracles.judge import Length, OracleJudge
-from orarl.rewards.easyr1_reward import EasyR1Scorer
-from orarl.rewards.reward_function import Reward, load_module
+from orarl.oracles.judge import OracleJudge, ResponseLimit
+from orarl.rewards.easyr1_reward import EasyR1RewardFunction
+from orarl.rewards.reward_function import RewardFunction, load_module
 
 _VERL_RESPONSE_LENGTH = 512
 
@@ -68,34 +67,32 @@ def run_check(options: argparse.Namespace) -> int:
         length = None
         if options.tokenizer:
             limit = options.max_response_length or _VERL_RESPONSE_LENGTH
-            length = Length(options.tokenizer, limit, options.chat_template_kwargs, options.trust_remote_code)
+            length = ResponseLimit(options.tokenizer, limit, options.chat_template_kwargs, options.trust_remote_code)
         settings = OracleSettings(key=options.oracle_key, template=options.oracle_template)
         judge = OracleJudge(reward, options.full_score, settings, length)
         audit = Audit(judge, Keys() if open_file else keys, not options.skip_media, options.examples, open_file)
         report = audit.run(options.files, options.val)
         judge.finish()
     report["reward_functions"] = (
-        [f"{options.reward}:{options.reward_name}"] if options.reward else sorted(judge.scorers)
+        [f"{options.reward}:{options.reward_name}"] if options.reward else sorted(judge.reward_functions)
     )
+    report["oracle_writers"] = judge.describe_writers()
     report["unchecked"] += ["the oracles' lengths (give --tokenizer)"] * (length is None)
     show([json.dumps(report, indent=2)] if options.json else list(_describe_report(report)))
     return 0 if report["ok"] else 1
 
 
-def _read_as_easyr1(options: argparse.Namespace, keys: Keys) -> tuple[Reward, FileOpener]:
+def _read_as_easyr1(options: argparse.Namespace, keys: Keys) -> tuple[RewardFunction, FileOpener]:
     for path in options.register:
         load_module(path)
-    scorer = None
-    if options.reward not in (None, "orarl"):
-        path, name = (
-            options.reward.rsplit(":", 1) if ".py:" in options.reward else (options.reward, options.reward_name)
-        )
-        scorer, options.reward, options.reward_name = EasyR1Scorer.load(path, name), path, name
-    task = options.reward_kwargs.get("task") if scorer is None or scorer.is_ours else None
-    rows = EasyR1Reader(keys, options.answer_key, options.image_dir, scorer is None, task)
-    if scorer is not None and scorer.is_ours and has_layout(options.files[0]):
-        rows = replace(rows, uses_tasks=True)
-    return Reward(scorer, options.reward_kwargs if scorer else {}, load_verl_scorer), rows.open
+    if options.reward in (None, "orarl"):
+        rows = EasyR1Reader(keys, options.answer_key, options.image_dir, True, options.reward_kwargs.get("task"))
+        return RewardFunction(None, {}, load_verl_reward_function), rows.open
+    if ".py:" in options.reward:
+        options.reward, options.reward_name = options.reward.rsplit(":", 1)
+    reward = EasyR1RewardFunction(options.reward, options.reward_name, options.reward_kwargs)
+    uses_tasks = has_layout(options.files[0]) and reward.reads_prepared_annotations()
+    return reward, EasyR1Reader(keys, options.answer_key, options.image_dir, uses_tasks, reward.task).open
 
 
 def _describe_report(report: Mapping[str, Any]) -> Iterator[str]:
@@ -113,6 +110,7 @@ def _describe_report(report: Mapping[str, Any]) -> Iterator[str]:
     yield ""
     if report["reward_functions"]:
         yield f"Scored with {' and '.join(report['reward_functions'])}."
+    yield from report["oracle_writers"]
     if report["unchecked"]:
         yield f"Not checked: {'; '.join(report['unchecked'])}."
     yield "No fault was found." if report["ok"] else f"{sum(f['rows'] for f in report['faults'].values())} fault(s)."

@@ -17,7 +17,7 @@ from orarl.data.verl_layout import Keys
 from orarl.errors import OraRLError
 from orarl.evaluation.scoring.measures import CONFIDENCE, Estimate, Measures
 from orarl.evaluation.scoring.predictions import FORMAT, read_predictions
-from orarl.rewards.reward_function import Reward
+from orarl.rewards.reward_function import RewardFunction
 from orarl.tasks.registry import TASKS
 
 Results = Mapping[str, Mapping[str, Estimate]]
@@ -43,7 +43,7 @@ def run_eval(options: argparse.Namespace) -> int:
     return 0
 
 
-def _predict(options: argparse.Namespace, reward: Reward) -> Path:
+def _predict(options: argparse.Namespace, reward: RewardFunction) -> Path:
     from orarl.evaluation.scoring.questions import digest, read_questions
     from orarl.inference.answers import Answerer, write_answers
     from orarl.inference.chat_server import ChatServer

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from orarl.cli.arguments import json_object
 
 if TYPE_CHECKING:
-    from orarl.rewards.reward_function import Reward
+    from orarl.rewards.reward_function import RewardFunction
 
 
 def add_reward_flags(add: Callable[..., Any]) -> None:
@@ -17,11 +17,13 @@ def add_reward_flags(add: Callable[..., Any]) -> None:
     add("--reward-kwargs", type=json_object, default={}, metavar="JSON", help="further arguments of the function")
 
 
-def load_reward(options: argparse.Namespace) -> "Reward":
-    from orarl.integrations.installed_host import load_verl_scorer
-    from orarl.rewards.reward_function import Reward, load_module, load_scorer
+def load_reward(options: argparse.Namespace) -> "RewardFunction":
+    from orarl.integrations.installed_host import load_verl_reward_function
+    from orarl.rewards.reward_function import RewardFunction, find_function, load_module
 
     for path in options.register:
         load_module(path)
-    scorer = load_scorer(options.reward, options.reward_name) if options.reward else None
-    return Reward(scorer, options.reward_kwargs, load_verl_scorer)
+    if not options.reward:
+        return RewardFunction(None, options.reward_kwargs, load_verl_reward_function)
+    function = find_function(load_module(options.reward), options.reward, options.reward_name)
+    return RewardFunction(function, options.reward_kwargs)

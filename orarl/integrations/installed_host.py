@@ -34,7 +34,7 @@ def has_easyr1() -> bool:
 
 
 @functools.cache
-def load_verl_scorer() -> Callable[..., Any]:
+def load_verl_reward_function() -> Callable[..., Any]:
     """Return the reward function that verl uses when a run names none."""
     require_verl("Without --reward, scoring data that has none of orarl's tasks")
     from verl.utils.reward_score import default_compute_score

@@ -1,4 +1,4 @@
-"""Which text stands for a sample's annotation. docs/oracles.md gives the order of the sources."""
+"""Finds the text that stands for a sample's annotation: in a column, by a template, or from a writer."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -7,8 +7,6 @@ from orarl.config import ANSWER_SLOT, DEFAULT_ORACLE_KEY, PREFIX, OracleSettings
 from orarl.data.samples import Sample, as_text, ground_truth, lookup
 from orarl.errors import OraRLError, suggest
 
-Writer = Callable[[Sample], str]  # raises ValueError for an unusable annotation
-
 
 @dataclass(frozen=True)
 class OracleText:
@@ -16,8 +14,8 @@ class OracleText:
     origin: str  # where it came from, or why there is none
 
 
-def find_oracle_text(sample: Sample, settings: OracleSettings, writer: Writer | None) -> OracleText:
-    """Take the first source that applies. `writer` is the one for the sample's data source, if there is one."""
+def find_oracle_text(sample: Sample, settings: OracleSettings, write: Callable[[Sample], OracleText]) -> OracleText:
+    """Return the first that exists of the oracle's column, the filled template and what `write` makes of the sample."""
     for key in filter(None, (settings.key, DEFAULT_ORACLE_KEY)):
         if text := as_text(lookup(sample, key)):
             return OracleText(text, f"the column {key}")
@@ -27,16 +25,11 @@ def find_oracle_text(sample: Sample, settings: OracleSettings, writer: Writer | 
     if settings.template is not None:
         # Not str.format: LaTeX and JSON templates are full of braces.
         return OracleText(settings.template.replace(ANSWER_SLOT, answer), "oracle.template")
-    if writer is None:
-        return OracleText(answer, "the ground truth")
-    try:
-        return OracleText(writer(sample), f"the writer for {sample['data_source']}")
-    except ValueError as error:
-        return OracleText("", f"the annotation is unusable: {error}")
+    return write(sample)
 
 
 def check_oracle_key(layouts: Iterable[Sample], settings: OracleSettings) -> None:
-    """Refuse an `oracle.key` that names no column, which would otherwise pass every row on to the next source.
+    """Refuse an `oracle.key` that names no column, which would otherwise pass every sample on to the next source.
 
     `layouts` are samples or schemas of the training data; the column may be in any of them.
     """

@@ -5,18 +5,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from orarl.config import OracleSettings
-from orarl.data.audit import Fault
 from orarl.data.samples import Sample
-from orarl.errors import MissingExtra, OraRLError, excerpt
+from orarl.errors import OraRLError
 from orarl.models.turns import find_turn_end, read_generation_config, starts_in_think_block
 from orarl.oracles.finding import check_oracle_key, find_oracle_text
-from orarl.oracles.oracle import build_oracle
-from orarl.oracles.writers import choose_writer, our_family
-from orarl.rewards.reward_function import Reward
+from orarl.oracles.oracle import SCORE_TOLERANCE, Fault, Oracle, build_oracle, call_in_this_process, score_oracles
+from orarl.oracles.writers import Writers
+from orarl.rewards.reward_function import RewardFunction
 
 
-class Length:
-    """A model's tokenizer, and the response limit of its run."""
+class ResponseLimit:
+    """The most tokens that a response may have, with the tokenizer that counts them."""
 
     def __init__(self, model: str, max_tokens: int, template_options: Mapping[str, Any], runs_code: bool) -> None:
         from transformers import AutoTokenizer
@@ -25,43 +24,60 @@ class Length:
             self.tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=runs_code)
         except (OSError, ValueError) as error:
             raise OraRLError(f"Cannot load the tokenizer of {model}: {error}") from None
-        self.turn_end, self.max_tokens = find_turn_end(self.tokenizer, read_generation_config(model)), max_tokens
+        self.max_tokens = max_tokens
+        self.turn_end = find_turn_end(self.tokenizer, read_generation_config(model))
         self.in_think_block = starts_in_think_block(self.tokenizer, template_options)
 
 
 class OracleJudge:
-    def __init__(self, reward: Reward, full_score: float, settings: OracleSettings, length: Length | None) -> None:
-        self._reward, self._full_score, self._settings, self._length = reward, full_score, settings, length
-        self._layouts: dict[tuple[str, ...], Sample] = {}  # a sample of each set of columns
-        self.scorers: set[str] = set()
+    def __init__(
+        self, reward: RewardFunction, full_score: float, settings: OracleSettings, limit: ResponseLimit | None
+    ) -> None:
+        self._reward = reward
+        self._full_score = full_score
+        self._lowest_score = min(0, full_score - 1)  # the command is told only the top of the range
+        self._settings = settings
+        self._limit = limit
+        in_think_block = limit is not None and limit.in_think_block
+        # Only training samples choose the training data's writers, as in a run.
+        self._training_writers = Writers(reward, self._lowest_score, in_think_block)
+        self._validation_writers = Writers(reward, self._lowest_score, in_think_block)
+        self._layouts: dict[tuple[str, ...], Sample] = {}  # one sample for each set of columns
+        self.reward_functions: set[str] = set()  # the names of those that have scored
 
-    def judge(self, sample: Sample, is_trained: bool) -> Fault | None:
-        """An oracle of validation data is never used, but one that fails shows that no answer can score."""
-        scorer, length = self._reward.choose(sample), self._length
-        self.scorers.add(f"{scorer.__module__}.{getattr(scorer, '__name__', 'compute_score')}")
+    def judge(self, sample: Sample, is_trained: bool) -> tuple[str, str] | None:
+        """Return the kind of the oracle's fault and the reason, or None if the oracle earns the full score.
+
+        An oracle of validation data is never used, but if it fails, no response to that sample can score.
+        """
+        function = self._reward.resolve(sample)
+        self.reward_functions.add(f"{function.__module__}.{getattr(function, '__name__', 'compute_score')}")
         self._layouts.setdefault((*sample, *(sample.get("extra_info") or ())), sample)
-        writer = choose_writer(sample, scorer, length is not None and length.in_think_block)
-        if not (source := find_oracle_text(sample, self._settings, writer)).text:
-            return "oracle_missing", source.origin
-        response, named = source.text, f"the oracle {excerpt(source.text)}, from {source.origin},"
-        if length is not None:
-            limit = length.max_tokens if is_trained else sys.maxsize
-            oracle = build_oracle("", source, length.tokenizer, length.turn_end, limit)
-            if oracle.fault is not None:
-                return f"oracle_{oracle.fault.value}", f"{named} {oracle.reason}"
-            response = length.tokenizer.decode(oracle.token_ids, skip_special_tokens=True)
-        try:
-            score = self._reward.score(sample, response)
-        except MissingExtra:
-            raise
-        except Exception as error:  # the user's function may raise anything
-            return "reward_failed", f"{named} makes the reward function raise {excerpt(error)}"
-        if not score >= self._full_score - 1e-6:
-            return "oracle_below_full_score", f"{named} scores {score:.4g}"
-        return None
+        writers = self._training_writers if is_trained else self._validation_writers
+        text = find_oracle_text(sample, self._settings, writers.write)
+        if self._limit is None:
+            oracle = Oracle.without_tokens(text)
+            call = call_in_this_process(self._reward)
+        else:
+            max_tokens = self._limit.max_tokens if is_trained else sys.maxsize
+            oracle = build_oracle("", text, self._limit.tokenizer, self._limit.turn_end, max_tokens)
+            call = call_in_this_process(self._reward, self._limit.tokenizer)
+        [oracle] = score_oracles([sample], [oracle], [self._lowest_score], call)
+
+        if oracle.fault in (Fault.MISSING, Fault.TOO_LONG):
+            return f"oracle_{oracle.fault.value}", oracle.verdict
+        if oracle.score is None:
+            return "reward_failed", oracle.verdict
+        if oracle.score >= self._full_score - SCORE_TOLERANCE:
+            return None
+        return "oracle_below_full_score", oracle.verdict
 
     def scores_with_our_tasks(self, sample: Sample) -> bool:
-        return our_family(sample, self._reward.choose(sample)) is not None
+        return self._training_writers.find_scoring_task(sample) is not None
+
+    def describe_writers(self) -> list[str]:
+        return self._training_writers.describe()
 
     def finish(self) -> None:
+        """Raise if the oracle's key was a column of none of the samples."""
         check_oracle_key(self._layouts.values(), self._settings)

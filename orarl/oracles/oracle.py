@@ -1,18 +1,22 @@
-"""The oracle as a row of tokens, and what happens to a bad one: it is left out, counted and named."""
+"""An oracle's tokens, its score, and the verdict on it. An unusable oracle is left out, counted and named."""
 
 import enum
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from orarl.config import PREFIX
-from orarl.errors import OraRLError, excerpt
+from orarl.data.samples import Sample
+from orarl.errors import MissingExtra, OraRLError, excerpt
 from orarl.models.turns import TurnEnd
 from orarl.oracles.finding import OracleText
+from orarl.rewards.reward_function import RewardFunction
 
 logger = logging.getLogger(__name__)
+
+SCORE_TOLERANCE = 1e-6  # a score this near to the top of its range counts as the top
 
 
 class Fault(enum.Enum):
@@ -39,24 +43,46 @@ class Oracle:
     token_ids: list[int]
     score: float | None = None
     fault: Fault | None = None
-    reason: str = ""
+    reason: str = ""  # describes the fault
+    error: BaseException | None = None  # what the reward function raised
 
-    def scored(self, score: float | None, lowest: float) -> "Oracle":
-        """This oracle after the reward function has run; a `score` of None means that it raised."""
+    @classmethod
+    def without_tokens(cls, source: OracleText) -> "Oracle":
+        """Return an oracle that will only be scored, by its text."""
+        return cls("", source, [], fault=None if source.text else Fault.MISSING)
+
+    def scored(self, score: float | BaseException | None, lowest: float) -> "Oracle":
+        """Return this oracle with the verdict on its score. It is usable if it scores above the range's `lowest`.
+
+        In place of a score, pass the reward function's error, or None if the host has logged that and dropped the row.
+        """
         if self.fault is not None:
             return self
         if score is None:
             return replace(self, fault=Fault.REJECTED, reason="could not be scored (the error is logged above)")
-        if score <= lowest:
-            reason = f"scored {score:g}, and the reward range starts at {lowest:g}"
-            return replace(self, score=score, fault=Fault.REJECTED, reason=reason)
-        return replace(self, score=score)
+        if isinstance(score, BaseException):
+            reason = f"could not be scored, because the reward function raised {excerpt(score)}"
+            return replace(self, fault=Fault.REJECTED, reason=reason, error=score)
+        if score > lowest:
+            return replace(self, score=score)
+        reason = f"scored {score:g}, and the reward range starts at {lowest:g}"
+        return replace(self, score=score, fault=Fault.REJECTED, reason=reason)
+
+    @property
+    def verdict(self) -> str:
+        if not self.source.text:
+            return self.source.origin
+        outcome = self.reason or f"scored {self.score:g}"
+        return f"the oracle {excerpt(self.source.text)}, from {self.source.origin}, {outcome}"
 
     def __str__(self) -> str:
         if not self.source.text:
-            return f"[{self.sample}] has no oracle: {self.source.origin}"
-        verdict = self.reason or f"scored {self.score:g}"
-        return f"[{self.sample}] the oracle {excerpt(self.source.text)}, from {self.source.origin}, {verdict}"
+            return f"[{self.sample}] has no oracle: {self.verdict}"
+        return f"[{self.sample}] {self.verdict}"
+
+
+# A host's way to call the reward function. It returns each oracle's score, or the error that the function raised on it.
+RewardCall = Callable[[Sequence[Sample], Sequence[Oracle]], Sequence[float | BaseException]]
 
 
 def build_oracle(sample: str, source: OracleText, tokenizer: Any, turn_end: TurnEnd, max_tokens: int) -> Oracle:
@@ -72,8 +98,37 @@ def build_oracle(sample: str, source: OracleText, tokenizer: Any, turn_end: Turn
     return Oracle(sample, source, token_ids)
 
 
+def score_oracles(
+    samples: Sequence[Sample], oracles: Sequence[Oracle], lowest_scores: Sequence[float], call: RewardCall
+) -> list[Oracle]:
+    """Return each oracle with its score and its verdict. One that already has a fault is not scored."""
+    judged = list(oracles)
+    positions = [position for position, oracle in enumerate(oracles) if oracle.fault is None]
+    if not positions:
+        return judged
+    outcomes = call([samples[position] for position in positions], [oracles[position] for position in positions])
+    for position, outcome in zip(positions, outcomes, strict=True):
+        if isinstance(outcome, MissingExtra):  # that is no fault of the sample
+            raise outcome
+        judged[position] = oracles[position].scored(outcome, lowest_scores[position])
+    return judged
+
+
+def call_in_this_process(reward_function: RewardFunction, tokenizer: Any = None) -> RewardCall:
+    """Return a call that scores each oracle's text or, given a tokenizer, its tokens as a host would decode them."""
+
+    def score(sample: Sample, oracle: Oracle) -> float | Exception:
+        text = oracle.source.text if tokenizer is None else tokenizer.decode(oracle.token_ids, skip_special_tokens=True)
+        try:
+            return reward_function.score(sample, text)
+        except Exception as error:  # the user's function may raise anything
+            return error
+
+    return lambda samples, oracles: list(map(score, samples, oracles))
+
+
 def refuse_mostly_bad(oracles: Sequence[Oracle], which: str = "the first step's") -> None:
-    """A few bad oracles are the data's fault, but more than half are a wrong setup."""
+    """Raise if more than half of the oracles are unusable, which shows a wrong setup and not a few bad samples."""
     counts = Counter(oracle.fault for oracle in oracles if oracle.fault is not None)
     if 2 * counts.total() > len(oracles):
         commonest = counts.most_common(1)[0][0]
@@ -81,7 +136,7 @@ def refuse_mostly_bad(oracles: Sequence[Oracle], which: str = "the first step's"
         raise OraRLError(
             f"{counts.total()} of {which} {len(oracles)} oracles are unusable. "
             f"For example, {example}. {_FIXES[commonest]}"
-        )
+        ) from example.error
 
 
 class OracleLedger:
@@ -92,7 +147,7 @@ class OracleLedger:
         self._has_shown_one = False
 
     def record(self, oracles: Sequence[Oracle]) -> dict[str, float]:
-        """Return the step's metrics."""
+        """Log each unusable oracle the first time that it occurs, and return the step's metrics."""
         bad = [oracle for oracle in oracles if oracle.fault is not None]
         counts = Counter(oracle.fault for oracle in bad)
         if not self._has_shown_one and len(bad) < len(oracles):

@@ -1,51 +1,146 @@
-"""Which writer makes a sample's oracle. One `data_source` can mean different formats to different reward functions."""
+"""Chooses the writer that turns a data source's annotations into responses.
 
-import functools
-import sys
+There are three writers: one of our tasks, the format of a host's own reward function, and the annotation as it stands.
+A name such as `video_qa` does not show which of them a user's reward function expects. The function is therefore tried
+on our task's text and on the text that the sample would get otherwise. For the annotation `B`:
+
+    the function              `<answer>B</answer>`   `B`   calls our compute_score   the oracle is
+    wraps ours                 1                      0    yes                       our task's text
+    compares with `B`          0                      1    no                        the annotation
+    looks for `B` anywhere     1                      1    no                        the annotation
+    wraps ours, or takes `B`   1                      1    yes                       our task's text
+"""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from orarl.data.samples import Sample, ground_truth
+from orarl.data.samples import Sample, as_text, ground_truth
 from orarl.data.schema import is_prepared
-from orarl.oracles.finding import Writer
-from orarl.rewards.easyr1_reward import EasyR1Scorer
-from orarl.rewards.stock_formats import find_stock_format
-from orarl.tasks.registry import BUILT_IN, TASKS, compute_score, find_family, read_truth
+from orarl.oracles.finding import OracleText
+from orarl.oracles.oracle import Oracle, call_in_this_process, score_oracles
+from orarl.rewards.easyr1_reward import EasyR1RewardFunction
+from orarl.rewards.reward_function import RewardFunction
+from orarl.tasks import registry
+
+logger = logging.getLogger(__name__)
+
+_MOST_TRIALS = 8  # after this many samples that do not tell the two texts apart, a data source's choice stands
 
 
-def choose_writer(sample: Sample, scorer: Any, in_think_block: bool) -> Writer | None:
-    if (family := our_family(sample, scorer)) is not None:
-        task, name = TASKS[family], sample.get("data_source")
-        return lambda row: task.oracle(read_truth(task, ground_truth(row), row.get("extra_info") or {}, name))
-    stock = scorer.stock if isinstance(scorer, EasyR1Scorer) else find_stock_format(str(sample.get("data_source")))
-    return None if stock is None else functools.partial(stock.write, in_think_block=in_think_block)
+@dataclass(frozen=True)
+class _Choice:
+    writing_task: str | None  # the task of ours that writes the oracle
+    scoring_task: str | None  # the task of ours with which the reward function scores
+    evidence: str = ""  # what a trial showed; empty if no trial was needed, or if neither text was usable
 
 
-def known_range(sample: Sample, scorer: Any) -> tuple[float, float] | None:
-    """Of a host's own reward function."""
-    if isinstance(scorer, EasyR1Scorer):
-        return scorer.stock.reward_range if scorer.stock else None
-    is_verls = getattr(scorer, "__module__", None) == "verl.utils.reward_score"
-    return stock.reward_range if is_verls and (stock := find_stock_format(str(sample.get("data_source")))) else None
+class Writers:
+    def __init__(self, reward_function: RewardFunction, lowest_score: float = 0, in_think_block: bool = False) -> None:
+        """`in_think_block` says that the chat template ends each prompt with <think>."""
+        self._reward_function = reward_function
+        self._lowest_score = lowest_score
+        self._in_think_block = in_think_block
+        self._is_under_verl = not isinstance(reward_function, EasyR1RewardFunction)
+        self._settled: dict[tuple[str, str], _Choice] = {}  # by data source and task
+        self._trials = Counter[tuple[str, str]]()
+        self._logged: dict[tuple[str, str | None], str] = {}  # by data source and writing task
+
+    def write(self, sample: Sample) -> OracleText:
+        """Return the sample's annotation as a response, and log the choice that a trial made for its data source."""
+        source = str(sample.get("data_source"))
+        choice = self._choose(sample)
+        if choice.evidence and (source, choice.writing_task) not in self._logged:
+            writer = f"by orarl's task {choice.writing_task}" if choice.writing_task else "without orarl's tasks"
+            sentence = f"The oracles of {source} are written {writer}: the reward function {choice.evidence}."
+            self._logged[source, choice.writing_task] = sentence
+            logger.info("orarl: %s", sentence)
+        if choice.writing_task is None:
+            return self._write_without_task(sample)
+        return _write_with_task(sample, choice.writing_task)
+
+    def describe(self) -> list[str]:
+        """Return the sentences that `write` has logged."""
+        return list(self._logged.values())
+
+    def find_scoring_task(self, sample: Sample) -> str | None:
+        """Return the name of the built-in or registered task with which the reward function scores this sample."""
+        return self._choose(sample).scoring_task
+
+    def _choose(self, sample: Sample) -> _Choice:
+        source = str(sample.get("data_source"))
+        task = registry.find_family(source, sample.get("extra_info") or {})
+        if task is None or is_prepared(sample) or self._reward_function.is_ours(sample):
+            return _Choice(task, task)
+        if self._is_under_verl and self._reward_function.stock_format(sample) is not None:
+            return _Choice(None, None)  # `math` also names one of verl's data sets
+        if self._is_under_verl and source in registry.users_tasks():
+            return _Choice(task, task)
+        return self._settled.get((source, task)) or self._try_both_texts(sample, source, task)
+
+    def _try_both_texts(self, sample: Sample, source: str, task: str) -> _Choice:
+        """Choose for this sample, and for the rest of its data source if the sample is conclusive."""
+        texts = _write_with_task(sample, task), self._write_without_task(sample)
+        calls_before = registry.score_calls
+        ours, other = score_oracles(
+            [sample, sample],
+            [Oracle.without_tokens(text) for text in texts],
+            [self._lowest_score, self._lowest_score],
+            call_in_this_process(self._reward_function),
+        )
+        calls_ours = registry.score_calls > calls_before
+        # Under verl, `temporal_grounding` means our task unless the function prefers the annotation as it stands.
+        ours_by_default = calls_ours or (self._is_under_verl and source == "temporal_grounding")
+        # A host's format is written from the sample's solution, so its low score may only show a wrong solution.
+        can_compare = bool(ours.source.text) and self._reward_function.stock_format(sample) is None
+        scores_differ = can_compare and _rank(ours) != _rank(other)
+        ours_wins = _rank(ours) > _rank(other) if scores_differ else ours_by_default
+
+        writing_task = task if ours_wins else None
+        scoring_task = task if calls_ours or (ours_wins and ours_by_default) else None
+        winner = ours if ours_wins else other
+        if winner.fault is not None:
+            return _Choice(writing_task, scoring_task)
+        evidence = f"gives {_describe_score(ours)} to that task's text and {_describe_score(other)} to the plain text"
+        evidence += ", and it calls orarl.compute_score" if calls_ours else ", and it does not call orarl.compute_score"
+        choice = _Choice(writing_task, scoring_task, evidence)
+        self._trials[source, task] += 1
+        if scores_differ or calls_ours or self._trials[source, task] == _MOST_TRIALS:
+            self._settled[source, task] = choice
+        return choice
+
+    def _write_without_task(self, sample: Sample) -> OracleText:
+        stock = self._reward_function.stock_format(sample)
+        if stock is None:
+            return OracleText(as_text(ground_truth(sample)), "the ground truth")
+        return OracleText(stock.write(sample, self._in_think_block), f"the writer for {sample['data_source']}")
 
 
-def our_family(sample: Sample, scorer: Any) -> str | None:
-    """The task by which `scorer` reads the sample, if one of ours or one that the user registered.
-
-    A user's own function may have its own format under a name as plain as `video_qa`, so a name alone is not enough.
-    """
-    name = str(sample.get("data_source"))
-    family = find_family(name, sample.get("extra_info") or {})
-    if family is None or is_prepared(sample) or scorer is compute_score:
-        return family
-    if isinstance(scorer, EasyR1Scorer):
-        return family if scorer.is_ours else None
-    if find_stock_format(name) is not None:
-        return None
-    is_registered = name in TASKS and (TASKS[name] is not BUILT_IN.get(name) or name == "temporal_grounding")
-    return family if is_registered or _imports_ours(scorer) else None
+def first_of_each_source(data_sources: Iterable[Any]) -> Iterator[int]:
+    """Yield the positions of the first samples of each data source, as many as a choice may need."""
+    seen = Counter[str]()
+    for position, source in enumerate(map(str, data_sources)):
+        seen[source] += 1
+        if seen[source] <= _MOST_TRIALS:
+            yield position
 
 
-@functools.lru_cache(8)
-def _imports_ours(scorer: Any) -> bool:
-    names = getattr(scorer, "__globals__", {}).values()
-    return any(value is sys.modules["orarl"] or value is compute_score for value in names)
+def _write_with_task(sample: Sample, name: str) -> OracleText:
+    task = registry.TASKS[name]
+    source = sample.get("data_source")
+    try:
+        annotation = registry.read_truth(task, ground_truth(sample), sample.get("extra_info") or {}, source)
+        return OracleText(task.oracle(annotation), f"the writer for {source}")
+    except ValueError as error:
+        return OracleText("", f"the annotation is unusable: {error}")
+
+
+def _rank(oracle: Oracle) -> float:
+    return -math.inf if oracle.score is None or math.isnan(oracle.score) else oracle.score
+
+
+def _describe_score(oracle: Oracle) -> str:
+    return "no score" if oracle.score is None else f"{oracle.score:g}"

@@ -1,13 +1,14 @@
-"""Between EasyR1's reward functions and verl's: our tasks as one of the former, and any of those as the latter."""
+"""Reward functions with EasyR1's signature: the one that scores with our tasks, and the way to call any of them."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from orarl.data.easyr1_layout import ANNOTATION, pack, unpack
-from orarl.data.schema import FORMAT_KEY
+from orarl.data.samples import Sample, ground_truth
+from orarl.data.schema import FORMAT, FORMAT_KEY
 from orarl.errors import OraRLError, excerpt
-from orarl.rewards.reward_function import Scorer, find_function, load_module
+from orarl.rewards.reward_function import RewardFunction, find_function, load_module
 from orarl.rewards.stock_formats import EASYR1_FORMATS, StockFormat
 from orarl.tasks import registry
 
@@ -17,7 +18,7 @@ def compute_score(reward_inputs: Sequence[Mapping[str, Any]], task: str | None =
 
     Args:
         reward_inputs: each has a `response` and a `ground_truth`.
-        task: of the ground truths that do not come from the `annotation` column of prepared data.
+        task: the task of the ground truths that do not come from the `annotation` column of prepared data.
     """
     scores = []
     for entry in reward_inputs:
@@ -32,29 +33,40 @@ def compute_score(reward_inputs: Sequence[Mapping[str, Any]], task: str | None =
     return scores
 
 
-@dataclass(frozen=True)
-class EasyR1Scorer:
-    function: Scorer
-    takes_lists: bool
-    stock: StockFormat | None  # where it has the name of one of EasyR1's examples
-    is_ours: bool
-
-    @classmethod
-    def load(cls, path: str, name: str) -> "EasyR1Scorer":
-        """Loading the user's file also runs its `register_task` calls in this process."""
+class EasyR1RewardFunction(RewardFunction):
+    def __init__(self, path: str, name: str, options: Mapping[str, Any]) -> None:
         module = load_module(path)
-        return cls(
-            find_function(module, path, name),
-            getattr(module, "REWARD_TYPE", "batch") == "batch",
-            EASYR1_FORMATS.get(getattr(module, "REWARD_NAME", "")),
-            any(value is compute_score for value in vars(module).values()),
-        )
+        super().__init__(find_function(module, path, name), options)
+        self._takes_batches = getattr(module, "REWARD_TYPE", "batch") == "batch"
+        self._stock = EASYR1_FORMATS.get(getattr(module, "REWARD_NAME", ""))
+        # EasyR1's samples need not have a `data_source`, so the function's argument `task` may name their task.
+        task = options.get("task")
+        self.task = task if self.function is compute_score or registry.find_family(task, {}) else None
 
-    def __call__(
-        self, data_source: str, solution_str: str, ground_truth: Any, extra_info: Mapping[str, Any], **options: Any
-    ) -> float:
-        """The response's words stand in for its tokens."""
-        truth = pack(data_source, ground_truth, extra_info) if FORMAT_KEY in extra_info else ground_truth
-        entry = {"response": solution_str, "response_length": len(solution_str.split()), "ground_truth": truth}
-        scores = self.function([entry], **options)[0] if self.takes_lists else self.function(entry, **options)
-        return float(scores["overall"])
+    def is_ours(self, sample: Sample) -> bool:
+        return self.function is compute_score
+
+    def stock_format(self, sample: Sample) -> StockFormat | None:
+        return self._stock
+
+    def known_range(self, sample: Sample) -> tuple[float, float] | None:
+        return None if self._stock is None else self._stock.reward_range
+
+    def score(self, sample: Sample, response: str) -> float:
+        """Call the function as EasyR1's reward manager does, but count the response's words in place of its tokens."""
+        truth = ground_truth(sample)
+        extra_info = sample.get("extra_info") or {}
+        if FORMAT_KEY in extra_info:
+            truth = pack(sample["data_source"], truth, extra_info)
+        entry = {"response": response, "response_length": len(response.split()), "ground_truth": truth}
+        if self._takes_batches:
+            return float(self.resolve(sample)([entry], **self.options)[0]["overall"])
+        return float(self.resolve(sample)(entry, **self.options)["overall"])
+
+    def reads_prepared_annotations(self) -> bool:
+        """Return whether the function hands a value of the column `annotation` on to our tasks."""
+        sample = {"data_source": "video_qa", "reward_model": {"ground_truth": "A"}, "extra_info": {FORMAT_KEY: FORMAT}}
+        calls_before = registry.score_calls
+        with contextlib.suppress(Exception):  # a function that expects another column may raise anything
+            self.score(sample, "<answer>A</answer>")
+        return registry.score_calls > calls_before

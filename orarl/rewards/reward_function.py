@@ -1,75 +1,79 @@
-"""Reward functions, loaded and called as verl does."""
+"""Loads a run's reward function, and calls it in this process with the arguments that its host would give it."""
 
 import asyncio
 import atexit
-import copy
 import functools
 import importlib
 import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from orarl.data.samples import Sample, ground_truth
 from orarl.data.schema import is_prepared
 from orarl.errors import OraRLError, suggest
-from orarl.rewards.stock_formats import find_stock_format
+from orarl.rewards.stock_formats import StockFormat, find_stock_format
 from orarl.tasks.registry import compute_score, find_family
 
-Scorer = Callable[..., Any]
+Function = Callable[..., Any]
 
 
-@dataclass(frozen=True)
-class Reward:
-    scorer: Scorer | None  # None chooses ours or verl's, for each sample
-    options: Mapping[str, Any]
-    load_host_scorer: Callable[[], Scorer]  # called only for data that has none of our tasks
+@dataclass
+class RewardFunction:
+    """A reward function with verl's signature. `EasyR1RewardFunction` adapts the other host's."""
 
-    def choose(self, sample: Sample) -> Scorer:
-        if self.scorer is not None:
-            return self.scorer
-        name = str(sample.get("data_source"))
-        is_ours = is_prepared(sample) or (
-            not find_stock_format(name) and find_family(name, sample.get("extra_info") or {})
-        )
-        return compute_score if is_ours else self.load_host_scorer()
+    function: Function | None  # None stands for our function on the samples of our tasks, and verl's on the others
+    options: Mapping[str, Any] = field(default_factory=dict)  # further keyword arguments
+    load_verl_function: Callable[[], Function] | None = None  # needed only where `function` is None
+
+    def resolve(self, sample: Sample) -> Function:
+        """Return the Python function that scores this sample."""
+        if self.function is not None:
+            return self.function
+        has_task = find_family(sample.get("data_source"), sample.get("extra_info") or {}) is not None
+        if is_prepared(sample) or (has_task and self.stock_format(sample) is None):
+            return compute_score
+        assert self.load_verl_function is not None
+        return self.load_verl_function()
+
+    def is_ours(self, sample: Sample) -> bool:
+        return self.resolve(sample) is compute_score
+
+    def stock_format(self, sample: Sample) -> StockFormat | None:
+        """Return the answer format of the host's own reward function for this sample, if the host has one."""
+        return find_stock_format(str(sample.get("data_source")))
+
+    def known_range(self, sample: Sample) -> tuple[float, float] | None:
+        """Return the range of the scores if this is the host's own function. A user's function may have any range."""
+        stock = self.stock_format(sample)
+        is_stock = getattr(self.function, "__module__", None) == "verl.utils.reward_score"
+        return stock.reward_range if is_stock and stock is not None else None
 
     def score(self, sample: Sample, response: str) -> float:
-        """As verl's `naive` reward manager calls it."""
-        extra_info = copy.copy(sample.get("extra_info") or {}) | {"num_turns": 2, "rollout_reward_scores": {}}
-        result = self.choose(sample)(
+        """Call the function as verl's `naive` reward manager does."""
+        result = self.resolve(sample)(
             data_source=sample.get("data_source"),
             solution_str=response,
             ground_truth=ground_truth(sample),
-            extra_info=extra_info,
+            extra_info={**(sample.get("extra_info") or {}), "num_turns": 2, "rollout_reward_scores": {}},
             **self.options,
         )
-        result = _event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
+        if inspect.isawaitable(result):
+            result = shared_event_loop().run_until_complete(result)
         return float(result["score"] if isinstance(result, dict) else result)
 
 
-def load_scorer(path: str, name: str) -> Scorer:
-    """`path` and `name` as in verl's `reward.custom_reward_function`."""
-    return find_function(load_module(path), path, name)
-
-
-def find_function(module: Any, path: str, name: str) -> Scorer:
-    if not callable(scorer := getattr(module, name, None)):
-        functions = [key for key, value in vars(module).items() if inspect.isfunction(value)]
-        raise OraRLError(f"{path} has no function {name}. Set --reward-name. {suggest(name, functions)}")
-    return scorer
-
-
 def load_module(path: str) -> Any:
-    """A Python file, or `pkg://` and a module's name."""
+    """Import a Python file, or a module that is named after `pkg://`. This runs its `register_task` calls."""
     try:
         if path.startswith("pkg://"):
             return importlib.import_module(path.removeprefix("pkg://").replace("/", "."))
         file = Path(path.removeprefix("file://"))
-        if (spec := importlib.util.spec_from_file_location(f"orarl_user_{file.stem}", file)) is None or not spec.loader:
+        spec = importlib.util.spec_from_file_location(f"orarl_user_{file.stem}", file)
+        if spec is None or spec.loader is None:
             raise ImportError("it is not a Python file")
         sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
@@ -78,9 +82,17 @@ def load_module(path: str) -> Any:
     return module
 
 
+def find_function(module: Any, path: str, name: str) -> Function:
+    function = getattr(module, name, None)
+    if not callable(function):
+        functions = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        raise OraRLError(f"{path} has no function {name}. Set --reward-name. {suggest(name, functions)}")
+    return function
+
+
 @functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, as in verl: a reward function may keep a client that is bound to it."""
+def shared_event_loop() -> asyncio.AbstractEventLoop:
+    """Return the one loop for all calls, as in verl: a reward function may keep a client that is bound to it."""
     loop = asyncio.new_event_loop()
     atexit.register(loop.close)
     return loop

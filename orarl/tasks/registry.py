@@ -34,6 +34,7 @@ BUILT_IN: Mapping[str, Task] = {
 TASKS: dict[str, Task] = dict(BUILT_IN)
 # In the extra_info of prepared rows of a user's task: the ground truth and the other fields, with their types, as JSON.
 RECORD = "record"
+score_calls = 0  # how often `compute_score` has run, which shows whether a user's reward function calls it
 
 _ALIASES = {alias: name for name, task in BUILT_IN.items() for alias in (normalise(name), *task.aliases)}
 
@@ -73,6 +74,8 @@ def compute_score(
     data_source: str, solution_str: str, ground_truth: Any, extra_info: Mapping[str, Any] | None = None, **_: Any
 ) -> dict[str, float]:
     """Score a response. An unusable annotation scores 0, with a warning and `annotation_ok` at 0."""
+    global score_calls
+    score_calls += 1
     task = _find(data_source, extra_info or {})
     try:
         annotation = read_truth(task, ground_truth, extra_info or {}, data_source)

@@ -1,7 +1,9 @@
 """Gives each training sample its oracle, written for the reward function of this run, and its teacher's prompt."""
 
 import logging
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from orarl.config import PREFIX, Settings
@@ -9,9 +11,9 @@ from orarl.data.samples import Sample, describe, message_text
 from orarl.errors import OraRLError
 from orarl.models.turns import find_turn_end, starts_in_think_block
 from orarl.oracles.finding import OracleText, find_oracle_text
-from orarl.oracles.oracle import Fault, Oracle, build_oracle
-from orarl.oracles.writers import choose_writer, known_range
-from orarl.rewards.reward_function import Scorer
+from orarl.oracles.oracle import Fault, Oracle, RewardCall, build_oracle, score_oracles
+from orarl.oracles.writers import Writers, first_of_each_source
+from orarl.rewards.reward_function import RewardFunction
 from orarl.tasks.formats import END_THINK, THINK
 from orarl.teachers.teacher_prompt import TeacherPrompts
 from orarl.training.screening import Prompt
@@ -26,7 +28,7 @@ class PromptBuilder:
         self,
         settings: Settings,
         model: Any,
-        scorer: Scorer,
+        reward_function: RewardFunction,
         *,
         max_tokens: int,
         template_options: Mapping[str, Any],
@@ -34,27 +36,44 @@ class PromptBuilder:
         teacher: TeacherPrompts | None,
     ) -> None:
         """`model` has the student's `tokenizer` and `generation_config`, and `max_tokens` limits its response."""
-        self._settings, self._teacher, self._uses_oracles, self._scorer = settings, teacher, uses_oracles, scorer
+        self._settings, self._teacher, self._uses_oracles = settings, teacher, uses_oracles
+        self._reward_function = reward_function
         self._needs_text = uses_oracles or (teacher is not None and teacher.template is not None)
         self._tokenizer, self._max_tokens = model.tokenizer, max_tokens
         self._turn_end = find_turn_end(model.tokenizer, model.generation_config)
         self._in_think_block = starts_in_think_block(model.tokenizer, template_options)
         self._warned_of_open_block = False
+        self.writers = Writers(reward_function, settings.method.reward_range[0], self._in_think_block)
 
     def build(self, sample: Sample) -> Prompt:
         text = OracleText("", "none is needed")
         if self._needs_text:
-            writer = choose_writer(sample, self._scorer, self._in_think_block)
-            text = find_oracle_text(sample, self._settings.oracle, writer)
+            text = find_oracle_text(sample, self._settings.oracle, self.writers.write)
         oracle = (
             self._build_oracle(sample, text)
             if self._uses_oracles
             else Oracle(describe(sample), text, [], fault=Fault.MISSING)
         )
-        known = None if self._settings.has_reward_range else known_range(sample, self._scorer)
+        known = None if self._settings.has_reward_range else self._reward_function.known_range(sample)
         teacher_prompt = None if self._teacher is None else self._teacher.build(sample, text)
         task, question = str(sample.get("data_source")), "\n".join(map(message_text, sample["raw_prompt"]))
         return Prompt(oracle, known or self._settings.method.reward_range, task, teacher_prompt, question)
+
+    def build_scored(self, samples: Sequence[Sample], call: RewardCall) -> list[Prompt]:
+        """Return the samples' prompts, each with the verdict on its oracle."""
+        prompts = [self.build(sample) for sample in samples]
+        lowest_scores = [prompt.reward_range[0] for prompt in prompts]
+        oracles = score_oracles(samples, [prompt.oracle for prompt in prompts], lowest_scores, call)
+        for oracle in oracles:
+            if oracle.score is not None and not math.isfinite(oracle.score):
+                raise OraRLError(f"The oracle of [{oracle.sample}] scores {oracle.score}. A score must be finite.")
+        return [replace(prompt, oracle=oracle) for prompt, oracle in zip(prompts, oracles, strict=True)]
+
+    def choose_writers(self, data_sources: Iterable[Any], read_sample: Callable[[int], Sample]) -> None:
+        """Choose each data source's writer on its first samples in the files, so that no shuffle can change it."""
+        if self._needs_text:
+            for number in first_of_each_source(data_sources):
+                find_oracle_text(read_sample(number), self._settings.oracle, self.writers.write)
 
     def check_for_teacher(self, samples: Sequence[Sample]) -> None:
         """Raises for a sample that it cannot read, and if most lack the annotation that its template shows."""

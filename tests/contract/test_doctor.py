@@ -105,7 +105,7 @@ def test_a_row_that_verl_cannot_read_is_named(doctor):
     assert (status, "cannot read row 3 of the training data" in report) == (1, True)
 
 
-def test_the_user_s_reward_range_replaces_that_of_verl_s_scorer(doctor):
+def test_the_user_s_reward_range_replaces_that_of_verl_s_reward_function(doctor):
     rows = [row("math_dapo", "?", "34", oracle=text) for text in ("Answer: 34", "Answer: 0")]
     assert "1 of all 2 are usable" in doctor(rows, *RUN)[1]
     report = doctor(rows, *RUN, "++algorithm.orarl.reward_range=[-2,0]")[1]
@@ -162,3 +162,25 @@ def test_the_teacher_and_the_demonstrations_are_checked_without_weights(doctor, 
     command = *launch_arguments("opd"), *RUN[4:], "algorithm.orarl.teacher.path=teacher", *overrides
     found, report = doctor([{"prompt": [{"role": "user", "content": "?"}]}] * 2, *command)
     assert (found, message in report) == (status, True), report
+
+
+WRAPPER = """
+async def compute_score(data_source, solution_str, ground_truth, extra_info, bonus):
+    import orarl
+    return bonus * len(extra_info["raw_prompt"]) * orarl.compute_score(data_source, solution_str, ground_truth)["score"]
+"""
+
+
+def test_the_writer_is_chosen_through_the_run_s_own_reward_manager(doctor):
+    Path("wrapper.py").write_text(WRAPPER)
+    reward = "reward.custom_reward_function.path=wrapper.py", "+reward.custom_reward_function.reward_kwargs.bonus=0.5"
+    status, report = doctor([row("video_qa", "?", truth, index=0) for truth in "AB"], *RUN, *reward)
+    assert status == 0, report
+    assert report.count("The oracles of video_qa are written by orarl's task video_qa") == 1
+    assert "2 of all 2 are usable, with a mean score of 0.5" in report
+
+
+def test_a_score_that_is_not_finite_stops_the_run(doctor):
+    Path("nan.py").write_text("def compute_score(**_): return float('nan')")
+    status, report = doctor(samples("=a", "=a"), *RUN, "reward.custom_reward_function.path=nan.py")
+    assert (status, "scores nan. A score must be finite." in report) == (1, True)

@@ -1,4 +1,4 @@
-"""The oracles that we write for verl's data sets, against verl's own scorers."""
+"""The oracles that we write for verl's data sets, against verl's own reward functions."""
 
 import json
 from types import SimpleNamespace
@@ -10,7 +10,8 @@ from verl.utils.reward_score import default_compute_score
 
 from orarl import OraRLError
 from orarl.config import read_settings
-from orarl.integrations.verl_plugin.startup.dataset_check import VerlPrompts, max_length_penalty
+from orarl.integrations.verl_plugin.startup.dataset_check import VerlPrompts
+from orarl.integrations.verl_plugin.startup.reward_manager import max_length_penalty
 from tests.tiny_model import make_tokenizer
 from tests.verl_config import verl_config
 from tests.verl_data import STOCK_ROWS, gsm8k_row, row
@@ -53,7 +54,7 @@ def build():
 
 
 @pytest.mark.parametrize(("sample", "expected"), STOCK_ROWS + WORKED)
-def test_an_oracle_gets_the_top_of_its_scorer_s_range_and_nonsense_the_bottom(build, sample, expected):
+def test_an_oracle_gets_the_top_of_its_reward_function_s_range_and_nonsense_the_bottom(build, sample, expected):
     prompt = build(sample)
     assert prompt.oracle.source.text == expected
     assert (score(sample, "no idea"), score(sample, expected)) == prompt.reward_range
@@ -96,7 +97,7 @@ def test_a_user_s_oracle_that_leaves_the_think_block_open_is_pointed_out_once(ca
     assert caplog.text.count("has no </think>") == 1
 
 
-def test_the_range_of_a_user_s_scorer_is_not_guessed_from_the_data_source():
+def test_the_range_of_a_user_s_reward_function_is_not_guessed_from_the_data_source():
     build = builder("reward.custom_reward_function.path=pkg://orarl")
     assert build(row("math_dapo", "?", "4")).reward_range == (0, 1)
 

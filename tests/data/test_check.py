@@ -102,12 +102,15 @@ def test_the_user_s_reward_function_scores_the_oracles(check):
     reward = "--reward", "reward.py", "--reward-name", "grade", "--full-score", 10
     expected = {"oracle_below_full_score": ["t.parquet, row 2"], "reward_failed": ["t.parquet, row 3"]}
     assert faults(check(file, *reward)) == expected
+    assert check(table("b.parquet", [row("video_qa", "?", "1")]), *reward)["oracle_writers"][0].startswith(
+        "The oracles of video_qa are written without orarl's tasks"
+    )
     reward += "--reward-kwargs", '{"prefix": "="}'
     assert check(file, *reward)["faults"]["oracle_below_full_score"]["rows"] == 2
     assert faults(check(file, *reward, "--oracle-template", "={answer}")) == expected
 
 
-def test_verl_s_data_gets_verl_s_scorer_and_leaks_under_another_instruction(check, prepare):
+def test_verl_s_data_gets_verl_s_reward_function_and_leaks_under_another_instruction(check, prepare):
     rows = [gsm8k_row(f"{n} + 1?", f"{n} + 1\n#### {n + 1}", n) for n in range(3)]
     rows[2]["extra_info"]["answer"] = "#### 9"
     file = write_records(Path("val.jsonl"), [{"question": "0 + 1?", "answer": "#### 1"}])

@@ -89,7 +89,7 @@ def test_the_user_s_own_data_is_checked_with_their_own_reward_function(capsys):
         "oracle_missing": ["mine.jsonl, line 2"],
         "unreadable_row": ["mine.jsonl, line 3"],
     }
-    assert "scores 0.5" in faults(capsys, *flags, "--reward-kwargs", '{"full": 0.5}')["oracle_below_full_score"][0]
+    assert "scored 0.5" in faults(capsys, *flags, "--reward-kwargs", '{"full": 0.5}')["oracle_below_full_score"][0]
 
 
 def test_a_plain_ground_truth_needs_its_task_named_and_a_later_format_is_refused():

@@ -1,13 +1,10 @@
 import os
 import subprocess
 import sys
-from types import FunctionType
 
 import pytest
 
-import orarl
 from orarl import OraRLError, compute_score, oracle_text, register_task
-from orarl.oracles.writers import our_family
 from orarl.tasks.registry import TASKS, find_family
 
 
@@ -42,18 +39,6 @@ def test_a_registered_task_scores_and_writes_oracles(monkeypatch):
     register_task("shout", score=lambda response, word: response == word.upper(), oracle=str.upper)
     assert oracle_text("shout", "hi", None) == "HI"
     assert [compute_score("shout", response, "hi", None)["score"] for response in ("HI", "hi")] == [1, 0]
-
-
-def test_a_user_s_own_reward_keeps_its_own_format_under_our_names():
-    own, wrapper = (FunctionType((lambda: 0).__code__, names) for names in ({}, {"orarl": orarl}))
-    names = "video_qa", "math", "temporal_grounding"
-
-    def are_ours(scorer, **extra):
-        return [our_family({"data_source": name, "extra_info": extra}, scorer) is not None for name in names]
-
-    assert are_ours(own) == [False, False, True]
-    assert are_ours(wrapper) == [True, False, True]
-    assert are_ours(compute_score) == are_ours(own, orarl_format=1) == [True] * 3
 
 
 @pytest.mark.parametrize(

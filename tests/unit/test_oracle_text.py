@@ -1,21 +1,24 @@
 import numpy as np
 import pytest
 
-from orarl import OraRLError
+from orarl import OraRLError, compute_score
 from orarl.config import OracleSettings
 from orarl.data.samples import describe
-from orarl.oracles.finding import check_oracle_key, find_oracle_text
-from orarl.oracles.writers import choose_writer
+from orarl.oracles.finding import OracleText, check_oracle_key, find_oracle_text
+from orarl.oracles.writers import Writers
+from orarl.rewards.reward_function import RewardFunction
 from tests.verl_data import row
 
+WRITE = Writers(RewardFunction(compute_score)).write
 
-def text(sample, writer=None, **settings):
+
+def text(sample, writer=WRITE, **settings):
     return find_oracle_text(sample, OracleSettings(**settings), writer).text
 
 
 def test_the_first_source_that_applies_wins():
     def writer(sample):
-        return "written"
+        return OracleText("written", "a test")
 
     full = row("mine", "?", "7", oracle="own", solution="worked")
     assert text(full, writer, key="extra_info.solution", template="={answer}") == "worked"
@@ -29,7 +32,7 @@ def test_the_first_source_that_applies_wins():
 @pytest.mark.parametrize("empty", [None, "", " \n", float("nan"), [], np.array([])])
 def test_an_empty_cell_passes_on_to_the_next_source(empty):
     assert text(row("mine", "?", "7", oracle=empty)) == "7"
-    missing = find_oracle_text(row("mine", "?", empty), OracleSettings(template="={answer}"), None)
+    missing = find_oracle_text(row("mine", "?", empty), OracleSettings(template="={answer}"), WRITE)
     assert (missing.text, missing.origin) == ("", "reward_model.ground_truth is empty")
 
 
@@ -53,12 +56,10 @@ def test_a_template_and_its_answer_stay_plain_text():
 
 
 def test_a_task_writes_its_oracle_or_says_why_not():
-    writer = choose_writer({"data_source": "temporal_grounding"}, max, False)
-    assert text(row("temporal_grounding", "?", "[3, 7]"), writer) == "<answer>3 to 7</answer>"
-    unusable = find_oracle_text(row("temporal_grounding", "?", "soon"), OracleSettings(), writer)
+    assert text(row("temporal_grounding", "?", "[3, 7]")) == "<answer>3 to 7</answer>"
+    unusable = find_oracle_text(row("temporal_grounding", "?", "soon"), OracleSettings(), WRITE)
     assert unusable.text == ""
     assert "soon" in unusable.origin
-    assert choose_writer({"data_source": "mine"}, max, False) is None
 
 
 @pytest.mark.parametrize("key", ["solution", "extra_info.soluton"])

@@ -12,8 +12,8 @@ from orarl.data.samples import ground_truth
 from orarl.data.tally import Tally
 from orarl.errors import MissingExtra, OraRLError, excerpt, suggest
 from orarl.evaluation.scoring.predictions import Prediction
-from orarl.oracles.writers import our_family
-from orarl.rewards.reward_function import Reward
+from orarl.oracles.writers import Writers
+from orarl.rewards.reward_function import RewardFunction
 from orarl.rewards.stock_formats import find_stock_format
 from orarl.tasks.registry import TASKS, compute_score, find_family, read_truth
 from orarl.tasks.task import VIOLATIONS
@@ -30,9 +30,10 @@ class Estimate(NamedTuple):
 
 
 class Measures:
-    def __init__(self, reward: Reward) -> None:
+    def __init__(self, reward: RewardFunction) -> None:
         self._reward, self._rows = reward, Counter[str]()
         self._values: dict[str, dict[str, array[float]]] = defaultdict(lambda: defaultdict(lambda: array("d")))
+        self._writers = Writers(reward)
         self.unusable = Tally()  # by task
 
     def add(self, predictions: Iterable[Prediction]) -> None:
@@ -62,8 +63,8 @@ class Measures:
     def _measure(self, prediction: Prediction) -> tuple[str, dict[str, float]]:
         where, sample, response = prediction
         name, extra_info = sample["data_source"], sample["extra_info"]
-        if self._reward.scorer is not None:
-            family = our_family(sample, self._reward.scorer)
+        if self._reward.function is not None:
+            family = self._writers.find_scoring_task(sample)
         elif (family := find_family(name, extra_info)) is None and find_stock_format(name) is None:
             raise OraRLError(
                 f"{where}: no task is named {name!r}. {suggest(name, TASKS)} For one of your own, add --register or "
@@ -76,7 +77,7 @@ class Measures:
         except ValueError as error:
             self.unusable.add(family, f"{where}: {error}")
             return family, {}
-        is_ours = self._reward.scorer in (None, compute_score)
+        is_ours = self._reward.function in (None, compute_score)
         score = float(task.score(response, annotation)) if is_ours else self._reward.score(sample, response)
         return family, task.measure(response, annotation) | {REWARD: score}
 

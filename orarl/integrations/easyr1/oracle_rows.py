@@ -1,6 +1,5 @@
 """Oracles as rows of EasyR1's batches, and their scores from its reward manager."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,33 +9,31 @@ import torch
 from torch import Tensor
 from verl.protocol import DataProto
 
+from orarl.data.samples import Sample
 from orarl.oracles.oracle import Oracle
 
-logger = logging.getLogger(__name__)
 
+def call_reward_manager(
+    manager: Any, data_config: Any, padding: int, samples: Sequence[Sample], oracles: Sequence[Oracle]
+) -> list[float | BaseException]:
+    """Return each oracle's score, or the error that the reward function raised on it.
 
-def score_oracles(
-    manager: Any, oracles: Sequence[Oracle], truths: Sequence[Any], width: int, padding: int
-) -> list[float | None]:
-    """None for one that is unusable, or on which the reward function raises.
-
-    They go apart from the rollouts, so that they are in none of the function's metrics.
+    The oracles are sent apart from the rollouts, so that they count in none of the function's metrics.
     """
-    numbers = [number for number, oracle in enumerate(oracles) if oracle.fault is None]
-    scores: list[float | None] = [None] * len(oracles)
-    if not numbers:
-        return scores
-    responses, mask = _pad([oracles[number].token_ids for number in numbers], width, padding)
-    column = np.fromiter((truths[number] for number in numbers), object)
-    rows = DataProto.from_dict({"responses": responses, "response_mask": mask}, {"ground_truth": column})
-    try:
-        for number, score in zip(numbers, ray.get(manager.compute_reward.remote(rows))[0].sum(-1), strict=True):
-            scores[number] = float(score)
-    except ray.exceptions.RayTaskError as error:
-        if len(oracles) > 1:  # find those that fail
-            return [score_oracles(manager, [o], [t], width, padding)[0] for o, t in zip(oracles, truths, strict=True)]
-        logger.error("orarl: the reward function failed on the oracle of [%s]: %r", oracles[0].sample, error.cause)
-    return scores
+    responses, mask = _pad([oracle.token_ids for oracle in oracles], data_config.max_response_length, padding)
+    truths = np.fromiter((sample[data_config.answer_key] for sample in samples), object)
+    rows = DataProto.from_dict({"responses": responses, "response_mask": mask}, {"ground_truth": truths})
+
+    def call(batch: DataProto) -> list[float | BaseException]:
+        try:
+            token_scores, _ = ray.get(manager.compute_reward.remote(batch))
+        except ray.exceptions.RayTaskError as error:
+            if len(batch) == 1:
+                return [error.cause]
+            return [call(batch[number : number + 1])[0] for number in range(len(batch))]  # finds the rows that fail
+        return list(token_scores.sum(-1).tolist())
+
+    return call(rows)
 
 
 def as_rows(siblings: DataProto, oracles: Sequence[Oracle], padding: int) -> DataProto:

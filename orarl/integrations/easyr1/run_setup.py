@@ -1,5 +1,6 @@
 """What a run knows before any weights load: its teacher, its fast path, and how each sample gets its oracle."""
 
+import functools
 import logging
 import math
 from collections.abc import Iterable, Iterator
@@ -11,13 +12,13 @@ from orarl.config import PREFIX
 from orarl.errors import OraRLError
 from orarl.integrations.easyr1.config import Config
 from orarl.integrations.easyr1.dataset import Dataset
-from orarl.integrations.easyr1.oracle_rows import score_oracles
+from orarl.integrations.easyr1.oracle_rows import call_reward_manager
 from orarl.integrations.easyr1.teacher import TeacherOrder, describe_model, describe_teacher
 from orarl.integrations.easyr1.worker import TEACHER_KEY
 from orarl.models.passes.architectures import why_random
 from orarl.oracles.finding import check_oracle_key
 from orarl.oracles.oracle import refuse_mostly_bad
-from orarl.rewards.easyr1_reward import EasyR1Scorer
+from orarl.rewards.easyr1_reward import EasyR1RewardFunction
 from orarl.teachers.compatibility import CheckedTeacher, check_teacher, find_idle_teacher, log_findings
 from orarl.training.prompt_builder import SAMPLES_CHECKED, PromptBuilder
 from orarl.training.screening import Prompt
@@ -28,31 +29,30 @@ logger = logging.getLogger(__name__)
 class Setup:
     def __init__(self, config: Config, tokenizer: Any, processor: Any, dataset: Dataset, reward_manager: Any) -> None:
         """Raises for a wrong teacher, and for oracles that the reward function does not accept."""
-        self._config, self._dataset, self._manager, self._padding = (
-            config,
-            dataset,
-            reward_manager,
-            tokenizer.pad_token_id,
-        )
+        self._config = config
+        self._call = functools.partial(call_reward_manager, reward_manager, config.data, tokenizer.pad_token_id)
         model, reward = config.worker.actor.model, config.worker.reward
         student = describe_model(model.model_path, model.trust_remote_code, tokenizer, processor)
         student.hf_config.update(model.override_config)
         self.teacher = self._check_teacher(student)
 
-        scorer = EasyR1Scorer.load(reward.reward_function, reward.reward_function_name)
-        self._task = reward.reward_function_kwargs.get("task") if scorer.is_ours else None
+        function = EasyR1RewardFunction(
+            reward.reward_function, reward.reward_function_name, reward.reward_function_kwargs
+        )
+        self._read_sample = functools.partial(dataset.read_sample, task=function.task)
         self.max_penalty = float(
             reward.reward_function_kwargs.get("overlong_penalty_factor", 0)
         )  # as in its DAPO example
         self._builder = PromptBuilder(
             config.settings,
             student,
-            scorer,
+            function,
             max_tokens=config.data.max_response_length,
             template_options={},
             uses_oracles=config.uses_oracles,
             teacher=self.teacher.prompts if self.teacher else None,
         )
+        self._builder.choose_writers(dataset.data_sources, self._read_sample)
         self._check_samples(range(0, len(dataset), math.ceil(len(dataset) / SAMPLES_CHECKED)))
 
         reason = next(filter(None, self._against_skipping(student.hf_config)), None)
@@ -65,10 +65,8 @@ class Setup:
 
     def read_prompts(self, numbers: Iterable[int]) -> tuple[list[Prompt], list[float | None]]:
         """Of these rows of the data set, with their oracles' scores."""
-        samples, data = [self._dataset.read_sample(int(number), self._task) for number in numbers], self._config.data
-        prompts = list(map(self._builder.build, samples))
-        oracles, truths = [prompt.oracle for prompt in prompts], [sample[data.answer_key] for sample in samples]
-        return prompts, score_oracles(self._manager, oracles, truths, data.max_response_length, self._padding)
+        prompts = self._builder.build_scored([self._read_sample(int(number)) for number in numbers], self._call)
+        return prompts, [prompt.oracle.score for prompt in prompts]
 
     def _check_teacher(self, student: Any) -> CheckedTeacher | None:
         """Also tells the workers, through the config."""
@@ -91,12 +89,12 @@ class Setup:
         return checked
 
     def _check_samples(self, numbers: range) -> None:
-        samples = [self._dataset.read_sample(number, self._task) for number in numbers]
+        samples = [self._read_sample(number) for number in numbers]
         check_oracle_key(samples, self._config.settings.oracle)
         self._builder.check_for_teacher(samples)
         if self._config.uses_oracles and not self._config.trainer.val_only:
-            scored = zip(*self.read_prompts(numbers), strict=True)
-            refuse_mostly_bad([p.oracle.scored(score, p.reward_range[0]) for p, score in scored], "a sample of")
+            prompts = self._builder.build_scored(samples, self._call)
+            refuse_mostly_bad([prompt.oracle for prompt in prompts], "a sample of")
 
     def _against_skipping(self, model: Any) -> Iterator[str | None]:
         config, actor = self._config, self._config.worker.actor

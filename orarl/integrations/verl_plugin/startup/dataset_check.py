@@ -1,16 +1,18 @@
 """Checks verl's training data and finds its reward function, for the shared `PromptBuilder`."""
 
+import functools
+import itertools
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
-from verl.utils.import_utils import load_extern_object
-from verl.utils.reward_score import default_compute_score
+from omegaconf import DictConfig
+from verl.trainer.ppo.utils import create_rl_sampler
 
 from orarl.config import Settings
 from orarl.data.samples import Sample, describe
 from orarl.data.schema import is_prepared
 from orarl.errors import OraRLError
 from orarl.integrations.verl_plugin.startup.media_check import check_media, require_processor
+from orarl.integrations.verl_plugin.startup.reward_manager import ManagedRewardFunction
 from orarl.integrations.verl_plugin.switch import SINGLE_TURN_LOOP, uses_oracles
 from orarl.oracles.finding import check_oracle_key
 from orarl.teachers.teacher_prompt import TeacherPrompts
@@ -23,10 +25,11 @@ class VerlPrompts(PromptBuilder):
         self, config: DictConfig, settings: Settings, model: Any, teacher: TeacherPrompts | None = None
     ) -> None:
         """`model` is verl's config of the student, with its tokenizer."""
+        self._managed = ManagedRewardFunction(config, model.tokenizer)
         super().__init__(
             settings,
             model,
-            _load_scorer(config),
+            self._managed,
             max_tokens=config.actor_rollout_ref.rollout.response_length,
             template_options=config.data.apply_chat_template_kwargs,
             uses_oracles=uses_oracles(config),
@@ -49,17 +52,28 @@ class VerlPrompts(PromptBuilder):
         samples = [read_sample(dataset, number) for number in range(min(len(dataset), SAMPLES_CHECKED))]
         check_oracle_key([samples[0], schema], self._settings.oracle)
         _check_agent(samples[0])
-        self._check_scorer(samples)
+        self._check_reward_function(samples)
         check_media(samples, dataset, self._model, self._config)
+        if not self._config.trainer.val_only:
+            self.choose_writers(_read_data_sources(dataset), functools.partial(read_sample, dataset))
         self.check_for_teacher(samples)
+
+    def score_first_oracles(self, dataset: Any, count: int) -> list[Prompt]:
+        """Return the first `count` prompts in the order of training, each with the verdict on its oracle."""
+        numbers = list(itertools.islice(create_rl_sampler(self._config.data, dataset), count))
+        prompts = []
+        for start in range(0, len(numbers), SAMPLES_CHECKED):
+            samples = [read_sample(dataset, number) for number in numbers[start : start + SAMPLES_CHECKED]]
+            prompts += self.build_scored(samples, self._managed.call_manager)
+        return prompts
 
     def build(self, sample: Sample) -> Prompt:
         _check_agent(sample)
         return super().build(sample)
 
-    def _check_scorer(self, samples: list[Sample]) -> None:
+    def _check_reward_function(self, samples: list[Sample]) -> None:
         is_rewarded = self._uses_oracles or self._settings.objective.opd.task_weight
-        if any(map(is_prepared, samples)) and self._scorer is default_compute_score and is_rewarded:
+        if is_rewarded and any(map(is_prepared, samples)) and not self._config.reward.custom_reward_function.path:
             raise OraRLError(
                 "The data comes from `orarl data prepare`, and verl's own reward function cannot score it. "
                 "Add +orarl=tasks, or with other presets +orarl=[tasks,NAME]."
@@ -76,6 +90,14 @@ def read_sample(dataset: Any, number: int) -> Sample:
         ) from error
 
 
+def _read_data_sources(dataset: Any) -> list[Any]:
+    """Return each sample's `data_source`. The samples of a custom data set without that column count as one source."""
+    rows = getattr(dataset, "dataframe", None)
+    if "data_source" not in getattr(rows, "column_names", ()):
+        return [None] * len(dataset)
+    return list(dataset.dataframe.select_columns("data_source")[: len(dataset)]["data_source"])
+
+
 def _names_media(dataset: Any) -> bool:
     rows = getattr(dataset, "dataframe", None)
     columns = [getattr(dataset, key, None) for key in ("image_key", "video_key")]
@@ -88,16 +110,3 @@ def _check_agent(sample: Sample) -> None:
             f"[{describe(sample)}] has agent_name={sample['agent_name']}, but an oracle is a single turn. "
             f"Remove that column, or set it to {SINGLE_TURN_LOOP}."
         )
-
-
-def _load_scorer(config: DictConfig) -> Any:
-    """The run's reward function. Loading the user's file also runs its `register_task` calls in this process."""
-    custom = config.reward.custom_reward_function
-    return load_extern_object(custom.path, custom.name) if custom.path else default_compute_score
-
-
-def max_length_penalty(config: DictConfig) -> float:
-    """What the overlong buffer of verl's DAPO reward manager takes off a response of the full length."""
-    buffer = OmegaConf.select(config, "reward.reward_kwargs.overlong_buffer_cfg")
-    applies = config.reward.reward_manager.name == "dapo" and buffer is not None and buffer.enable
-    return float(buffer.penalty_factor) if applies else 0.0

@@ -69,7 +69,6 @@ def check_run(config: DictConfig, samples: int | None) -> Iterator[Finding]:
     from orarl.integrations.verl_plugin.startup.batch_sizes import describe_step
     from orarl.integrations.verl_plugin.startup.dataset_check import VerlPrompts
     from orarl.integrations.verl_plugin.startup.fast_paths import choose_fast_paths
-    from orarl.integrations.verl_plugin.startup.first_oracles import score_first_oracles
     from orarl.integrations.verl_plugin.startup.model_needs import adjust_for_model
     from orarl.integrations.verl_plugin.startup.overrides import adjust_config, adjust_for_objective
     from orarl.integrations.verl_plugin.startup.preflight import check_config
@@ -105,6 +104,7 @@ def check_run(config: DictConfig, samples: int | None) -> Iterator[Finding]:
             raise OraRLError(f"verl cannot read data.{part}_files={files}. It needs Parquet or JSON rows.") from error
 
     dataset, validation = load("train"), load("val")
+    logging.getLogger("orarl").setLevel(logging.WARNING)  # the findings say what the trainer would log
     builder = VerlPrompts(config, settings, model, orders.teacher_prompts)
     builder.check(dataset)
     note = ", before overlong prompts are filtered" * filters
@@ -112,8 +112,9 @@ def check_run(config: DictConfig, samples: int | None) -> Iterator[Finding]:
     if not switch.uses_oracles(config):
         return
 
-    logging.getLogger("orarl").setLevel(logging.WARNING)
-    prompts = score_first_oracles(config, builder, dataset, model.tokenizer, samples or len(dataset))
+    prompts = builder.score_first_oracles(dataset, samples or len(dataset))
+    for sentence in builder.writers.describe():
+        yield "ok", sentence
     refuse_mostly_bad([prompt.oracle for prompt in prompts[: config.data.train_batch_size]])
     refuse_mostly_bad([prompt.oracle for prompt in prompts], "the first")
     yield from _describe_oracles(prompts, len(dataset))

@@ -22,12 +22,12 @@ from verl.utils.config import omega_conf_to_dataclass
 from orarl.algorithm.groups import Ints
 from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.startup.batch_sizes import describe_step, split_of_role
-from orarl.integrations.verl_plugin.startup.dataset_check import VerlPrompts, max_length_penalty
+from orarl.integrations.verl_plugin.startup.dataset_check import VerlPrompts
 from orarl.integrations.verl_plugin.startup.fast_paths import choose_fast_paths
-from orarl.integrations.verl_plugin.startup.first_oracles import score_first_oracles
 from orarl.integrations.verl_plugin.startup.model_needs import adjust_for_model
 from orarl.integrations.verl_plugin.startup.overrides import adjust_config, adjust_for_objective, overridden
 from orarl.integrations.verl_plugin.startup.preflight import check_config
+from orarl.integrations.verl_plugin.startup.reward_manager import max_length_penalty
 from orarl.integrations.verl_plugin.trainer.instruction_writer import OrderWriter
 from orarl.integrations.verl_plugin.worker.instructions import ORDER, OWN_METRICS, WHOLE_NAME, SkippedPass
 from orarl.integrations.verl_plugin.worker.ray_worker import OraRLWorker
@@ -92,7 +92,7 @@ class OraRLStages:
         self._builder.check(self.train_dataset)
         if switch.uses_oracles(self.config) and not self.config.trainer.val_only:
             count = min(self.config.data.train_batch_size, SAMPLES_CHECKED)
-            prompts = score_first_oracles(self.config, self._builder, self.train_dataset, self.tokenizer, count)
+            prompts = self._builder.score_first_oracles(self.train_dataset, count)
             refuse_mostly_bad([prompt.oracle for prompt in prompts])
 
     def _use_our_worker(self) -> None:
