@@ -1,6 +1,8 @@
 """Compares symbolic answers with math-verify, in a process of its own.
 
 SymPy can work for ever on a short answer, and math-verify's own time limits fail in threads, where verl runs rewards.
+No process pool serves: pebble's and loky's build on `multiprocessing`, which refuses to start a child from a daemonic
+process such as a worker of a DataLoader or of a `multiprocessing.Pool`.
 """
 
 import atexit
@@ -32,17 +34,20 @@ def require() -> None:
 
 
 def are_equal(truth: str, answer: str) -> bool:
-    if not is_available():  # the truth is then a number
+    if not is_available():  # The truth is a number, or else `require` would have raised.
         warnings.warn(
             f"An answer that is not a plain number scores 0. {MissingExtra('math', 'Reading one')}", stacklevel=1
         )
         return False
-    if (verdict := _CHECKER.ask(truth, answer)) is None:
+    verdict = _CHECKER.ask(truth, answer)
+    if verdict is None:
         warnings.warn(f"The answer {excerpt(answer)} scores 0: it was not read within {SECONDS:g} s.", stacklevel=1)
     return bool(verdict)
 
 
 class _Checker:
+    """Sends one comparison at a time to the `symbolic_server` process, which it starts when it needs one."""
+
     _process: Any
 
     def __init__(self) -> None:
@@ -51,7 +56,7 @@ class _Checker:
         os.register_at_fork(after_in_child=self._forget)
 
     def ask(self, truth: str, answer: str) -> bool | None:
-        """None where the process ran out of time or died. The next question starts another."""
+        """Return whether the two are equal, or None if the process ran out of time or died."""
         with self._lock:
             if self._process is None or self._process.poll() is not None:
                 self._start()
@@ -83,6 +88,7 @@ class _Checker:
             self._process = None
 
     def _forget(self) -> None:
+        """Start afresh, so that a forked child uses neither its parent's process nor its lock."""
         self._lock = threading.Lock()
         self._process = None
 

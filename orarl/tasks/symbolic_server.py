@@ -21,7 +21,10 @@ _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.m
 
 
 def _read_arithmetic(node: ast.expr) -> Any:
-    """Stands in for SymPy's `eval` of text, which math-verify needs for numbers, and SymPy for its own constants."""
+    """Evaluate plain arithmetic, such as `Integer(1)/Integer(2)`, and refuse any other code.
+
+    This replaces SymPy's `eval`, which math-verify calls for numbers and SymPy calls for its own constants.
+    """
     match node:
         case ast.Call(ast.Name(atom), [ast.Constant(value)], []) if atom in _ATOMS:
             return getattr(sympy, atom)(value)
@@ -44,7 +47,8 @@ def serve() -> None:
     sympy_parser.eval_expr = lambda code, *_: _read_arithmetic(ast.parse(code, mode="eval").body)
     logging.disable()
     warnings.simplefilter("ignore")
-    replies, sys.stdout = sys.stdout, sys.stderr
+    replies = sys.stdout
+    sys.stdout = sys.stderr  # What a library prints must not pass for a reply.
     if not _are_equal("(x+1)^2", "x^2+2x+1"):  # this also loads the grammar, which should not count against a limit
         sys.exit(f"math-verify fails on a plain case, with SymPy {sympy.__version__}.")
     if sys.platform == "linux" and resource.getrlimit(resource.RLIMIT_DATA)[1] == resource.RLIM_INFINITY:

@@ -43,9 +43,11 @@ def server(monkeypatch):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             listener.requests.append((self.path, self.headers["Authorization"], body))
+            assert self.headers["OpenAI-Organization"] is None
             status = listener.first.pop(0) if listener.first else 200
             choice = {"message": {"content": r"\boxed{3}"}, "finish_reason": "stop"}
             self.send_response(status)
+            self.send_header("Location", f"{listener.url}/elsewhere")
             self.end_headers()
             self.wfile.write(json.dumps({"choices": [choice]} if status == 200 else {"error": "no way"}).encode())
 
@@ -54,6 +56,7 @@ def server(monkeypatch):
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("OPENAI_API_KEY", "for another server")
+    monkeypatch.setenv("OPENAI_ORG_ID", "for another server")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as listener:
         listener.requests, listener.first, listener.url = [], [], f"http://127.0.0.1:{listener.server_port}"
         threading.Thread(target=listener.serve_forever, args=(0.01,)).start()
@@ -117,6 +120,28 @@ def test_a_server_is_asked_again_when_busy_and_gets_only_the_key_that_was_named(
         {"model": "model", "max_tokens": 5, "temperature": 0, "messages": chat},
     )
     assert not any(b"secret" in file.read_bytes() for file in Path("outputs/eval").iterdir())
+
+
+@pytest.mark.parametrize("status", [307, 202], ids=["a redirect", "a success without an answer"])
+def test_a_reply_without_an_answer_is_shown_and_not_followed(refused, server, status):
+    server.first = [status]
+    message = refused("eval", *MODEL, "--batch-size", 1, "--server", server.url)
+    assert f"row 1: {server.url}/v1 answered {status}" in message
+    assert "no way" in message
+    assert len(server.requests) == 1
+
+
+def test_a_server_gets_the_template_s_options(evaluate, server):
+    evaluate(*MODEL, "--server", f"{server.url}/v1/chat/completions", "--chat-template-kwargs", '{"thinks": false}')
+    path, _, body = server.requests[0]
+    assert (path, body["chat_template_kwargs"]) == ("/v1/chat/completions", {"thinks": False})
+
+
+def test_a_server_that_is_down_is_named(refused, server, monkeypatch):
+    monkeypatch.setattr("orarl.inference.chat_server._RETRIES", 0)
+    server.shutdown()
+    server.server_close()
+    assert f"Cannot reach {server.url}/v1 (ConnectError)" in refused("eval", *MODEL, "--server", server.url)
 
 
 def test_a_server_gets_the_media_in_their_places(evaluate, server, media):

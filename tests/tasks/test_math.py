@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -77,6 +78,11 @@ def test_symbolic_answers_are_compared_from_threads():
     with ThreadPoolExecutor(4) as threads:
         scores = threads.map(lambda case: score(rf"\boxed{{{case[0]}}}", case[1]), cases)
     assert dict(zip(cases, scores, strict=True)) == cases
+
+
+def test_symbolic_answers_are_compared_from_a_daemonic_process():
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        assert pool.apply(score, (r"\boxed{x+x}", "2x")) == 1
 
 
 @pytest.mark.parametrize(("response", "truth"), [("5 million", 5), ("18 but maybe nineteen", 18), ("2**3", 23)])

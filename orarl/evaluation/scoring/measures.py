@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
+import scipy.stats
 
 from orarl.data.samples import ground_truth
 from orarl.data.tally import Tally
@@ -83,13 +84,17 @@ class Measures:
 
 
 def bootstrap(values: list[float]) -> Estimate:
-    """The mean, and the middle of those of resampled rows. The same values give the same interval, in any order."""
-    distinct, counts = np.unique(values, return_counts=True)
-    random, rows = np.random.RandomState(0), len(values)
-    if len(distinct) * 20 < rows:  # the same distribution, and far quicker for a share
-        means = random.multinomial(rows, counts / rows, RESAMPLES) @ distinct / rows
-    else:
-        ordered = distinct.repeat(counts)
-        means = np.array([ordered[random.randint(rows, size=rows)].mean() for _ in range(RESAMPLES)])
-    mean, (low, high) = math.fsum(values) / rows, np.quantile(means, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
-    return Estimate(mean, min(float(low), mean), max(float(high), mean), rows)
+    """Return the mean and its percentile interval. The same values give the same interval, in any order."""
+    mean = math.fsum(values) / len(values)
+    if min(values) == max(values):  # SciPy refuses a single value.
+        return Estimate(mean, mean, mean, len(values))
+    low, high = scipy.stats.bootstrap(
+        [np.sort(values)],
+        np.mean,
+        n_resamples=RESAMPLES,
+        batch=20,  # Only this many resamples are in memory at once.
+        confidence_level=CONFIDENCE,
+        method="percentile",
+        random_state=np.random.RandomState(0),
+    ).confidence_interval
+    return Estimate(mean, min(float(low), mean), max(float(high), mean), len(values))
