@@ -1,6 +1,6 @@
 """Rows that share a prompt, and statistics over them without a loop over groups.
 
-A *group* is the rows with one id, adjacent or not. At most one is its *oracle*; the others are *policy rows*.
+A *group* is the rows with one id, adjacent or not. At most one is its *oracle*; the policy sampled the others.
 """
 
 import itertools
@@ -21,7 +21,7 @@ Flags = NDArray[np.bool_]
 
 
 def as_column(name: str, values: Any, rows: int | None = None, dtype: type = np.float64) -> NDArray[Any]:
-    """A list, array or tensor as a one-dimensional array, of `rows` entries where that is given."""
+    """Turn a list, array or tensor into a one-dimensional array. If `rows` is given, it must have that length."""
     if hasattr(values, "detach"):  # a tensor, on any device; NumPy has no bfloat16
         values = values.detach().cpu()
         values = (values.double() if values.is_floating_point() else values).numpy()
@@ -75,13 +75,13 @@ class Groups:
             raise OraRLError(f"Group {self.ids[faulty.argmax()]!r} {reason}.{others}")
 
     def finite_column(self, name: str, values: Any) -> Floats:
-        """`values` as one float per row; NaN or infinity is an error that names the group."""
+        """Return `values` as one float per row. NaN or infinity is an error that names the group."""
         column = as_column(name, values, len(self.of_row))
         self.refuse(self.sum(~np.isfinite(column)) > 0, f"has NaN or infinity in its {name}")
         return column
 
     def take(self, rows: Ints | Flags) -> "Groups":
-        """The same groups, with only `rows` in them."""
+        """Return the same groups with only `rows` in them."""
         return Groups(self.ids, self.of_row[rows], self.is_oracle[rows])
 
     @cached_property
@@ -111,15 +111,15 @@ class Groups:
         return np.sqrt(self.mean(values**2))
 
     def sd(self, values: Floats) -> Floats:
-        """Standard deviation with divisor count - 1, and 0 for a single value."""
+        """Return the standard deviation with the divisor count - 1, which is 0 for a single value."""
         return np.sqrt(self.sum(self.centre(values) ** 2) / np.maximum(self.sizes - 1, 1))
 
     def oracle_value(self, values: Floats) -> Floats:
-        """Each group's value on its oracle row, or 0 without one."""
+        """Return each group's value on its oracle row, or 0 if it has no oracle."""
         return self.sum(np.where(self.is_oracle, values, 0.0))
 
     def centre(self, values: Floats) -> Floats:
-        """Each row minus its group's mean. Shifting by a member first makes equal values give exactly 0."""
+        """Subtract from each row its group's mean. Shifting by a member first makes equal values give exactly 0."""
         shifted = values - self.max(values)[self.of_row]
         return shifted - self.mean(shifted)[self.of_row]
 

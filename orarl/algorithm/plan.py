@@ -14,9 +14,9 @@ from orarl.config import EPS, CorrectionConfig, OraRLConfig, min_policy_rows, tr
 
 @dataclass(frozen=True, eq=False)
 class StepPlan:
-    keep: Ints  # ascending row numbers
-    advantages: Floats  # aligned with `keep`
-    advantages_before_selection: Floats  # aligned with the input
+    keep: Ints  # the numbers of the rows that train, in ascending order
+    advantages: Floats  # one for each kept row
+    advantages_before_selection: Floats  # one for each row of the input
     metrics: dict[str, float]
 
 
@@ -38,18 +38,22 @@ def plan_step(rewards: Any, group_ids: Any, is_oracle: Any, config: OraRLConfig,
     groups.refuse(groups.policy.sizes < needed, f"has fewer sampled rows than keep_positive + keep_negative = {needed}")
     rewards = groups.finite_column("rewards", rewards)
     scores = rewards if scores is None else groups.finite_column("scores", scores)
-    rewards, scores = to_unit_range(rewards, *config.reward_range), to_unit_range(scores, *config.reward_range)
+    lowest, highest = config.reward_range
+    return plan_groups(groups, to_unit_range(rewards, lowest, highest), to_unit_range(scores, lowest, highest), config)
 
-    outside = (scores < -EPS) | (scores > 1 + EPS)
+
+def plan_groups(groups: Groups, rewards: Floats, unpenalised: Floats, config: OraRLConfig) -> StepPlan:
+    """Plan rows whose `rewards` are already normalised. `unpenalised` holds the rewards before any KL penalty."""
+    outside = (unpenalised < -EPS) | (unpenalised > 1 + EPS)
     if outside.any():
         warnings.warn(  # no figures in the text, so that Python shows it once and not at every step
             "Some scores lie outside reward_range, which misjudges the oracle's lead. "
             "Set algorithm.orarl.reward_range to the reward function's lowest and highest score.",
-            stacklevel=2,
+            stacklevel=3,
         )
 
     if config.advantages == "orarl":
-        advantages = compute_advantages(groups, rewards, scores, config)
+        advantages = compute_advantages(groups, rewards, unpenalised, config)
     else:
         advantages = baseline_advantages(groups, rewards, config.advantages)
     selection = select_rows(groups, advantages.values, config)
@@ -58,7 +62,7 @@ def plan_step(rewards: Any, group_ids: Any, is_oracle: Any, config: OraRLConfig,
     metrics["orarl/reward_out_of_range_fraction"] = float(outside.mean())
 
     if config.correct and trains_rollouts(config):
-        references = capture_references(groups, advantages.values, scores)
+        references = capture_references(groups, advantages.values, unpenalised)
         options = CorrectionConfig(config.rms_match, config.rms_min_scale, config.sigma_floor)
         correction = correct_advantages(kept, values, references, options)
         values = correction.advantages
@@ -68,6 +72,6 @@ def plan_step(rewards: Any, group_ids: Any, is_oracle: Any, config: OraRLConfig,
     return StepPlan(selection.keep, values + boost, advantages.values, metrics)
 
 
-def to_unit_range(rewards: Floats, lowest: float | Floats, highest: float | Floats) -> Floats:
-    """The formulas assume rewards in [0, 1]. Those outside the range stay outside: nothing is clipped."""
-    return (rewards - lowest) / (highest - lowest)
+def to_unit_range(scores: Floats, lowest: float | Floats, highest: float | Floats) -> Floats:
+    """Turn scores into rewards, which the formulas assume to lie in [0, 1]. Nothing is clipped."""
+    return (scores - lowest) / (highest - lowest)

@@ -93,6 +93,6 @@ def _refusal(differences: list[str]) -> OraRLError:
     more = f"; and {len(differences) - _IDS_SHOWN} more" * (len(differences) > _IDS_SHOWN)
     return OraRLError(
         f"The teacher's tokens are not the student's: {'; '.join(differences[:_IDS_SHOWN])}{more}. "
-        f"Set {PREFIX}.teacher.path to a model with the student's tokenizer. To learn from this one under verl, write "
+        f"Set {PREFIX}.teacher.path to a model with the student's tokenizer. To learn from this one, write "
         f"its answers with `orarl teacher generate` and set {PREFIX}.offline.path."
     )

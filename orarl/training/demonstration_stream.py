@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from tqdm import tqdm
 
@@ -14,50 +15,108 @@ from orarl.config import PREFIX
 from orarl.config.objective import OfflineSettings
 from orarl.data.demonstrations import Demonstration, read_demonstrations
 from orarl.errors import OraRLError, suggest
-from orarl.models.turns import TurnEnd, encode_prompt
+from orarl.models.passes.packing import TokenRow
+from orarl.models.turns import encode_prompt, find_turn_end
+from orarl.teachers.compatibility import Finding
+from orarl.training.rows import Row, RowKind, RowNote
 
 
 @dataclass(frozen=True, eq=False)
-class Example:
-    where: str
+class EncodedDemonstration:
+    where: str  # its file and line
     prompt: NDArray[np.int32]
     response: NDArray[np.int32]
-    weight: float | None  # None takes the default of the phase
+    weight: float | None  # None until the stream gives it the default weight of a step or of the warm-up
+
+    def as_row(self) -> Row:
+        tokens = TokenRow(torch.tensor(self.prompt).long(), torch.tensor(self.response).long())
+        trained = torch.ones_like(tokens.response, dtype=torch.bool)
+        return Row(RowNote(self.where, RowKind.DEMONSTRATION), tokens, trained, sampled=~trained, weight=self.weight)
 
 
-@dataclass(frozen=True)
 class Encoder:
-    """The student's way from text to tokens."""
+    """Turns a demonstration into the tokens that the student would read and write."""
 
-    tokenizer: Any
-    template_options: Mapping[str, Any]
-    turn_end: TurnEnd
-    max_tokens: int
+    def __init__(self, student: Any, template_options: Mapping[str, Any], max_tokens: int) -> None:
+        """`student` has a `tokenizer` and a `generation_config`. `max_tokens` limits prompt and response together."""
+        self._tokenizer, self._template_options, self._max_tokens = student.tokenizer, template_options, max_tokens
+        self._turn_end = find_turn_end(student.tokenizer, student.generation_config)
 
-    def encode(self, row: Demonstration, weight: float | None) -> Example:
-        prompt = encode_prompt(self.tokenizer, row.prompt, self.template_options, row.where)
-        response = self.turn_end.encode(self.tokenizer, row.response, row.finished)
-        if not response or self.turn_end.comes_early(response):
+    def encode(self, row: Demonstration, weight: float | None) -> EncodedDemonstration:
+        prompt = encode_prompt(self._tokenizer, row.prompt, self._template_options, row.where)
+        response = self._turn_end.encode(self._tokenizer, row.response, row.finished)
+        if not response or self._turn_end.comes_early(response):
             raise OraRLError(f"{row.where}: the response is empty, or ends the model's turn before its own end.")
-        if (length := len(prompt) + len(response)) > self.max_tokens:
+        if (length := len(prompt) + len(response)) > self._max_tokens:
             raise OraRLError(
                 f"{row.where} takes {length} tokens, over data.max_prompt_length + data.max_response_length = "
-                f"{self.max_tokens}. Raise one of them, or give the row a weight of 0: demonstrations are never cut."
+                f"{self._max_tokens}. Raise one of them, or give the row a weight of 0: demonstrations are never cut."
             )
-        return Example(row.where, np.array(prompt, np.int32), np.array(response, np.int32), weight)
+        return EncodedDemonstration(row.where, np.array(prompt, np.int32), np.array(response, np.int32), weight)
 
 
-def load_examples(settings: OfflineSettings, encoder: Encoder) -> tuple[list[Example], int]:
-    """The demonstrations that a weight of 0 does not silence, and the number that it does."""
+class DemonstrationStream:
+    """The file's demonstrations, repeated without end. With a `seed`, each repetition has its own order.
+
+    The stream has no state, so a resumed run needs only its step to find its place.
+    """
+
+    def __init__(self, settings: OfflineSettings, encoder: Encoder, prompts_per_step: int, seed: int | None) -> None:
+        """Read the file, if the run has one, and raise for the first row that cannot train."""
+        self._settings, self._batch_size = settings, settings.batch_size or prompts_per_step
+        self._seed = None if seed is None else seed % 2**32
+        self._all, self._silenced = ([], 0) if settings.path is None else _read(settings, encoder)
+        if settings.warmup_steps and not self._all:
+            raise OraRLError(f"{PREFIX}.offline.warmup_steps has nothing to train on: every row's weight is 0.")
+        self._has_default_weight = bool(settings.weight or settings.preferred_weight)
+        self._in_steps = [row for row in self._all if row.weight or self._has_default_weight]
+
+    def for_warm_up(self, number: int) -> list[EncodedDemonstration]:
+        return self._take(self._all, number, self._settings.weight if self._has_default_weight else 1.0)
+
+    def for_step(self, step: int) -> tuple[list[EncodedDemonstration], dict[str, float]]:
+        """Return the demonstrations of a step, which follow those of the warm-up, and its metrics."""
+        if not self._in_steps:
+            return [], {}
+        batches = self._settings.warmup_steps + step
+        metrics = {"offline/position": float(batches * self._batch_size)}
+        return self._take(self._in_steps, batches - 1, self._settings.weight), metrics
+
+    def describe(self) -> list[Finding]:
+        if self._settings.path is None:
+            return []
+        count = f"Demonstrations: {len(self._all)} in {self._settings.path}"
+        if self._silenced:
+            count += f", beside {self._silenced} silenced"
+        uses = []
+        if self._settings.warmup_steps:
+            uses.append(f"{self._settings.warmup_steps} warm-up step(s)")
+        if self._in_steps:
+            uses.append("each step")
+        if not uses:
+            return [("warn", f"{count}; none trains, as no weight is above 0. See {PREFIX}.offline.weight.")]
+        return [("ok", f"{count}; {self._batch_size} at a time train in {' and in '.join(uses)}.")]
+
+    def _take(self, rows: list[EncodedDemonstration], batch: int, default_weight: float) -> list[EncodedDemonstration]:
+        taken = []
+        for position in range(batch * self._batch_size, (batch + 1) * self._batch_size):
+            repetition, place = divmod(position, len(rows))
+            row = rows[place if self._seed is None else _shuffled(len(rows), self._seed, repetition)[place]]
+            taken.append(replace(row, weight=default_weight) if row.weight is None else row)
+        return taken
+
+
+def _read(settings: OfflineSettings, encoder: Encoder) -> tuple[list[EncodedDemonstration], int]:
+    """Return the demonstrations that train, and the number of those that a weight of 0 silences."""
     path = Path(str(settings.path)).expanduser()
-    examples, origins, silenced = [], set(), 0
+    encoded, origins, silenced = [], set(), 0
     for row in tqdm(read_demonstrations(path), f"Reading {path.name}", unit=" rows", delay=5):
         origins.add(row.origin)
-        of_origin = None if row.origin is None else settings.origin_weights.get(row.origin)
-        if 0 in (of_origin, row.weight):
+        origin_weight = None if row.origin is None else settings.origin_weights.get(row.origin)
+        if 0 in (origin_weight, row.weight):
             silenced += 1
         else:
-            examples.append(encoder.encode(row, of_origin if row.weight is None else row.weight))
+            encoded.append(encoder.encode(row, origin_weight if row.weight is None else row.weight))
     if not origins:
         raise OraRLError(f"{path} holds no demonstration.")
     known = [origin for origin in origins if origin is not None]
@@ -65,18 +124,9 @@ def load_examples(settings: OfflineSettings, encoder: Encoder) -> tuple[list[Exa
         if name not in known:
             hint = suggest(name, known) if known else "No row has an `origin`."
             raise OraRLError(f"{PREFIX}.offline.origin_weights names {name}, which is no origin in {path}. {hint}")
-    return examples, silenced
-
-
-def take(examples: list[Example], position: int, count: int, seed: int | None) -> list[Example]:
-    """`count` examples from `position` of an endless stream, which a `seed` shuffles anew for each pass.
-
-    The stream has no state, so a resumed run needs only its step to find its place.
-    """
-    places = (divmod(place, len(examples)) for place in range(position, position + count))
-    return [examples[place if seed is None else _shuffled(len(examples), seed, lap)[place]] for lap, place in places]
+    return encoded, silenced
 
 
 @functools.lru_cache(maxsize=1)
-def _shuffled(count: int, seed: int, lap: int) -> NDArray[np.intp]:
-    return np.random.RandomState([seed, lap]).permutation(count)  # this generator's stream never changes
+def _shuffled(count: int, seed: int, repetition: int) -> NDArray[np.intp]:
+    return np.random.RandomState([seed, repetition]).permutation(count)  # NumPy never changes this generator's output

@@ -11,13 +11,13 @@ import numpy as np
 from orarl.algorithm.groups import Floats, Groups, Ints
 from orarl.algorithm.plan import StepPlan
 from orarl.data.schema import FORMAT_KEY
-from orarl.training.screening import Prompt
+from orarl.training.rows import Prompt
 
 logger = logging.getLogger(__name__)
 
 FORMAT, SUFFIX = 1, ".groups.jsonl"
 EASYR1_LOG = "experiment_log.jsonl"
-_EVERY = 50  # steps. Before that, at the powers of two.
+_EVERY = 50  # a group is logged at each multiple of this step, and at the powers of two below it
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class GroupRow:
     is_oracle: bool
     reward: float
     advantage: float  # before the selection
-    trained_with: float | None  # None where it was dropped
+    trained_with: float | None  # the advantage after the correction, or None if the row was dropped
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,8 @@ def beside(log: Path) -> Path:
 
 class GroupLog:
     def __init__(self, log: Path) -> None:
-        self._path, self._mode = beside(log), "w"  # the trainers start their own log afresh too
+        self._path = beside(log)
+        self._is_started = False  # a run replaces the file, as the hosts replace their own log
 
     def add(
         self,
@@ -54,25 +55,23 @@ class GroupLog:
         plan: StepPlan,
         read_responses: Callable[[Ints], list[str]],
     ) -> None:
-        """At some steps, the first group whose rollouts differ in reward, or else the first."""
-        if self._mode == "a" and step % _EVERY and (step > _EVERY or step & (step - 1)):
+        """If the step is due, log its first group whose rollouts differ in score, or else its first group."""
+        is_due = step % _EVERY == 0 or (step < _EVERY and step.bit_count() == 1)
+        if self._is_started and not is_due:
             return
-        differ = groups.policy.sd(scores[~groups.is_oracle]) if groups.policy.sizes.all() else groups.policy.sizes
-        number, trained = (
-            int(np.argmax(differ > 0)),
-            dict(zip(plan.keep.tolist(), plan.advantages.tolist(), strict=True)),
-        )
-        numbers = np.flatnonzero(groups.of_row == number)
+        rollouts, rollout_scores = groups.policy, scores[~groups.is_oracle]
+        differs = rollouts.max(rollout_scores) > -rollouts.max(-rollout_scores)  # the highest exceeds the lowest
+        number = int(np.argmax(differs))
+        trained_with = dict(zip(plan.keep.tolist(), plan.advantages.tolist(), strict=True))
+        members, before = np.flatnonzero(groups.of_row == number), plan.advantages_before_selection
         rows = [
-            GroupRow(
-                text, bool(groups.is_oracle[n]), float(scores[n]), plan.advantages_before_selection[n], trained.get(n)
-            )
-            for n, text in zip(numbers.tolist(), read_responses(numbers), strict=True)
+            GroupRow(text, bool(groups.is_oracle[row]), float(scores[row]), before[row], trained_with.get(row))
+            for row, text in zip(members.tolist(), read_responses(members), strict=True)
         ]
         group = LoggedGroup(step, prompts[number].task, prompts[number].text, rows)
         try:
-            with self._path.open(self._mode, encoding="utf-8") as file:
+            with self._path.open("a" if self._is_started else "w", encoding="utf-8") as file:
                 print(json.dumps({FORMAT_KEY: FORMAT, **asdict(group)}), file=file)
-        except OSError as error:  # not worth the run
+        except OSError as error:  # a missing example is no reason to stop the run
             logger.warning("orarl: cannot log a group of step %d in %s: %s.", step, self._path, error.strerror)
-        self._mode = "a"
+        self._is_started = True

@@ -28,7 +28,7 @@ class Balancer(Protocol):
 class Split:
     """How one model, the actor or the reference, divides a batch."""
 
-    ranks: int  # data-parallel ones
+    ranks: int  # the number of data-parallel ranks
     micro_batch_group: int = 1  # a rank's micro-batches must number a multiple of this
 
     def padded(self, rows: int) -> int:
@@ -53,7 +53,7 @@ class Placement:
 
 
 class SharedRows(NamedTuple):
-    """Each row's group and prompt length, for a pass that computes a group's prompt only once."""
+    """The group and the prompt length of each row, for a pass that computes a group's prompt only once."""
 
     group: Ints
     prompt_length: Ints

@@ -16,7 +16,7 @@ from orarl.oracles.writers import Writers, first_of_each_source
 from orarl.rewards.reward_function import RewardFunction
 from orarl.tasks.formats import END_THINK, THINK
 from orarl.teachers.teacher_prompt import TeacherPrompts
-from orarl.training.screening import Prompt
+from orarl.training.rows import Prompt
 
 logger = logging.getLogger(__name__)
 

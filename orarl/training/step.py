@@ -1,116 +1,152 @@
-"""The rows of one training step, by number, and which of them each stage takes. Every host's trainer follows it."""
+"""One step on the driver: from scored rows to the rows that train, their advantages and the workers' instructions.
 
+Rows are known by their number in `ScoredRows`. A host's adapter moves the rows that these numbers name.
+"""
+
+import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from orarl.algorithm.groups import Floats, Ints
-from orarl.algorithm.plan import StepPlan
+from orarl.algorithm.diagnostics import describe_groups
+from orarl.algorithm.groups import Floats, Groups, Ints
+from orarl.algorithm.plan import StepPlan, plan_groups, to_unit_range
 from orarl.algorithm.scaling import scale_per_task
-from orarl.config import Settings, trains_rollouts
-from orarl.training.group_log import GroupLog
-from orarl.training.grpo_rows import Estimator, GrpoRows
+from orarl.config import trains_rollouts
+from orarl.training.instructions import Instructions
+from orarl.training.placement import Placement
 from orarl.training.post_selection import token_sum
-from orarl.training.screening import Planner, Prompt, ScoredRows, name_groups
+from orarl.training.rows import PADDING, RowKind, RowNote, ScoredRows
+from orarl.training.run import TrainingRun
 
-
-class Rows(NamedTuple):
-    """A step's rollouts and oracles, as the host has scored them."""
-
-    prompts: Sequence[Prompt]
-    prompt_of_row: Ints
-    is_oracle: Sequence[bool]
-    scores: Floats
-    lengths: Ints  # of prompt and response
-
-
-@dataclass(frozen=True)
-class RowNote:
-    name: str  # for errors
-    is_oracle: bool = False
-    teacher_prompt: list[int] | None = None  # where it is not the student's
-
-
-@dataclass(eq=False)
-class Steps:
-    """What the steps of a run have in common."""
-
-    settings: Settings
-    grpo: Estimator | None  # the host's, in a run without oracles
-    prompts_per_update: int
-    has_kl_in_reward: bool
-    max_penalty: float = 0.0  # see `Planner`
-
-    def __post_init__(self) -> None:
-        self._planner = Planner(self.settings.method, self.max_penalty)
-
-    def begin(self, number: int, rows: Rows, metrics: dict[str, Any]) -> "Step":
-        """A run's first step has the `number` 1. `metrics` are the step's, which the host will log."""
-        prompts, prompt_of_row, is_oracle, scores, lengths = rows
-        scored: ScoredRows | GrpoRows
-        if self.grpo is None:
-            scored = self._planner.screen(prompts, prompt_of_row, is_oracle, scores, number)
-        else:
-            ranges = np.array([prompt.reward_range for prompt in prompts], float)[prompt_of_row]
-            scored = GrpoRows(name_groups(prompts, prompt_of_row, is_oracle), scores, ranges, self.grpo)
-        objective = self.settings.objective
-        if objective.teacher_weights and objective.teacher.template is not None:
-            metrics["teacher/annotations_missing"] = float(sum(prompt.teacher_prompt is None for prompt in prompts))
-        return Step(self, scored, prompts, lengths, metrics)
+logger = logging.getLogger(__name__)
 
 
 class Step:
-    plan: StepPlan  # with a KL penalty in the reward, only after `plan_with_kl`
+    plan: StepPlan  # with a KL penalty in the reward, this exists only after `plan_with_kl`
 
-    def __init__(
-        self, run: Steps, rows: ScoredRows | GrpoRows, prompts: Sequence[Prompt], lengths: Ints, metrics: dict[str, Any]
-    ) -> None:
-        self._run, self._rows, self._prompts, self._scaling = run, rows, prompts, run.settings.objective.scaling
-        self.lengths, self.metrics = lengths, metrics
-        self.is_oracle = rows.groups.is_oracle
-        self.rollouts = np.flatnonzero(~self.is_oracle)  # kept or dropped
+    def __init__(self, run: TrainingRun, number: int, rows: ScoredRows, metrics: dict[str, Any]) -> None:
+        """Screen the rows and plan them. A run's first step has the `number` 1. The host will log `metrics`."""
+        self._run, self._number, self._prompts = run, number, rows.prompts
+        self.lengths, self.metrics = rows.lengths, metrics
+        is_oracle = np.array([kind is RowKind.ORACLE for kind in rows.kinds])
+        self.rollouts, self.oracles = np.flatnonzero(~is_oracle), np.flatnonzero(is_oracle)
+
+        names = [f"prompt {place} of the step: {prompt.oracle.sample}" for place, prompt in enumerate(rows.prompts, 1)]
+        self._groups = Groups(list(names), rows.prompt_of_row, is_oracle)
+        self._scores = self._groups.finite_column("rewards", rows.scores)
+        lowest, highest = np.array([prompt.reward_range for prompt in rows.prompts], float)[rows.prompt_of_row].T
+        self._is_usable = np.ones(len(is_oracle), bool)
+        if run.uses_oracles:
+            self._is_usable, counts = run.screen.find_usable_rows(rows.prompts, self._groups, self._scores, number == 1)
+            metrics.update(counts)
+            lowest -= run.max_penalty
+        # This is the only place where a step's scores are normalised. Each group may have its own range.
+        self._rewards = to_unit_range(self._scores, lowest, highest)
+        self._range_widths = highest - lowest
+
+        objective = run.settings.objective
+        if objective.teacher_weights and objective.teacher.template is not None:
+            metrics["teacher/annotations_missing"] = float(sum(p.teacher_prompt is None for p in rows.prompts))
+        metrics.update(run.take_warm_up_metrics())
+
         self.awaits_kl = run.has_kl_in_reward
         if not self.awaits_kl:
-            self._make_plan(0.0)
-
-        # The rows that get log-prob passes. verl's stages need some rollouts, even where none will train.
-        drops_early = not self.awaits_kl and trains_rollouts(rows.config)
-        self.passed = self.plan.keep if drops_early else np.flatnonzero(rows.usable | ~self.is_oracle)
-        self.passed_rollouts = self.passed[~self.is_oracle[self.passed]]
-        self.passed_oracles = self.passed[self.is_oracle[self.passed]]
+            self._make_plan(np.zeros(len(is_oracle)))
+        # `passed` are the rows that get the old and the reference pass. They cannot be only the kept ones where the
+        # plan needs those passes, or where no rollout trains, because verl's stages need some rollouts.
+        if self.awaits_kl or (run.uses_oracles and not trains_rollouts(run.settings.method)):
+            self.passed = np.flatnonzero(self._is_usable | ~is_oracle)
+        else:
+            self.passed = self.plan.keep
+        self.passed_rollouts = self.passed[~is_oracle[self.passed]]
+        self.passed_oracles = self.passed[is_oracle[self.passed]]
 
     def plan_with_kl(self, kl: Tensor, mask: Tensor, coefficient: float) -> None:
-        """Take the penalty off each reward, the oracles' too. The tensors hold the tokens of the passed rows."""
+        """Take the KL penalty off each score, the oracles' too, and plan. The tensors hold the passed rows' tokens."""
         penalties = np.zeros(len(self.lengths))
         penalties[self.passed] = coefficient * token_sum(kl, mask)
-        self._make_plan(penalties)
+        self._make_plan(self._groups.finite_column("rewards after the KL penalty", penalties))
+
+    @property
+    def advantages(self) -> Floats:
+        """The advantage that each row trains with, which is 0 for a dropped row."""
+        advantages = np.zeros(len(self.lengths))
+        advantages[self.plan.keep] = self.plan.advantages
+        return advantages
+
+    @property
+    def rollout_advantages(self) -> Floats:
+        """Each rollout's advantage before the selection. The host's own metrics describe these."""
+        return self.plan.advantages_before_selection[self.rollouts]
 
     def updates(self) -> list[Ints]:
-        """The kept rows of each update, in the order of the data."""
+        """Return the kept rows of each update, in the order of the data."""
         keep = self.plan.keep
-        update_of_row = self._rows.groups.of_row[keep] // self._run.prompts_per_update
+        update_of_row = self._groups.of_row[keep] // self._run.prompts_per_update
         return [keep[update_of_row == number] for number in np.unique(update_of_row)]
 
-    def notes(self) -> list[RowNote]:
-        """What the workers need to know of each row. Rollouts are numbered within their group, from 1."""
-        groups, notes, seen = self._rows.groups, [], Counter[int]()
-        for number, is_oracle in zip(groups.of_row.tolist(), self.is_oracle.tolist(), strict=True):
-            seen[number] += not is_oracle
-            name = f"{groups.ids[number]}, {'the oracle' if is_oracle else f'rollout {seen[number]}'}"
-            notes.append(RowNote(name, is_oracle, self._prompts[number].teacher_prompt))
+    def log_plan(self, read_responses: Callable[[Ints], list[str]]) -> None:
+        """Add a group to the group log, and warn if no row is kept, which only `advantages=sft` allows."""
+        if self._run.group_log is not None:
+            self._run.group_log.add(self._number, self._prompts, self._groups, self._scores, self.plan, read_responses)
+        if not len(self.plan.keep):
+            logger.warning("orarl: step %d has no usable oracle, so it makes no update.", self._number)
+
+    def instruct(self, placement: Placement) -> Instructions:
+        """Return what the workers need to know to train on the rows of `updates`, placed on the ranks in this way."""
+        note_of_row = self._write_notes()
+        notes = [
+            PADDING if is_padding else note_of_row[row]
+            for row, is_padding in zip(placement.rows, placement.is_padding, strict=True)
+        ]
+        demonstrations, metrics = self._run.demonstrations.for_step(self._number)
+        self.metrics.update(metrics | placement.metrics | {"orarl/padding_rows": float(placement.is_padding.sum())})
+        objective, folder = self._run.settings.objective, self._run.nonfinite_folder
+        return Instructions(self._number, objective, notes, len(self.updates()), demonstrations, folder)
+
+    def _write_notes(self) -> list[RowNote]:
+        notes, rollouts_seen = [], Counter[int]()
+        for group, is_oracle in zip(self._groups.of_row.tolist(), self._groups.is_oracle, strict=True):
+            name, teacher_prompt = self._groups.ids[group], self._prompts[group].teacher_prompt
+            if is_oracle:
+                notes.append(RowNote(f"{name}, the oracle", RowKind.ORACLE, teacher_prompt))
+            else:
+                rollouts_seen[group] += 1
+                notes.append(RowNote(f"{name}, rollout {rollouts_seen[group]}", RowKind.SAMPLED, teacher_prompt))
         return notes
 
-    def log_group(self, log: GroupLog, step: int, read_responses: Callable[[Ints], list[str]]) -> None:
-        log.add(step, self._prompts, self._rows.groups, self._rows.scores, self.plan, read_responses)
+    def _make_plan(self, penalties: Floats) -> None:
+        """Plan the usable rows. The others are dropped, and have an advantage of 0 before the selection."""
+        usable, method = np.flatnonzero(self._is_usable), self._run.settings.method
+        groups = Groups.from_rows(self._groups.of_row[usable], self._groups.is_oracle[usable])
+        if self._run.uses_oracles:
+            penalised = self._rewards - penalties / self._range_widths
+            plan = plan_groups(groups, penalised[usable], self._rewards[usable], method)
+            self.metrics["groups/oracle_boost"] = float(method.oracle_boost)
+        else:
+            plan = self._plan_as_grpo(self._scores - penalties)
+        self.metrics.update(plan.metrics | describe_groups(groups, self._rewards[usable], plan))
 
-    def _make_plan(self, penalties: Floats | float) -> None:
-        self.plan = self._rows.plan(penalties)
-        if self._scaling.per_task:
-            tasks = [self._prompts[number].task for number in self._rows.groups.of_row[self.plan.keep]]
-            advantages, metrics = scale_per_task(self.plan.advantages, tasks, self._scaling.floor)
-            self.plan = replace(self.plan, advantages=advantages, metrics=self.plan.metrics | metrics)
-        self.metrics.update(self.plan.metrics)
+        before_selection = np.zeros(len(penalties))
+        before_selection[usable] = plan.advantages_before_selection
+        self.plan = replace(plan, keep=usable[plan.keep], advantages_before_selection=before_selection)
+        scaling = self._run.settings.objective.scaling
+        if scaling.per_task:
+            tasks = [self._prompts[group].task for group in self._groups.of_row[self.plan.keep]]
+            advantages, metrics = scale_per_task(self.plan.advantages, tasks, scaling.floor)
+            self.plan = replace(self.plan, advantages=advantages)
+            self.metrics.update(metrics)
+
+    def _plan_as_grpo(self, scores: Floats) -> StepPlan:
+        """Keep every row, with the advantage that the host's own estimator gives its raw score."""
+        assert self._run.grpo is not None
+        column = torch.tensor(scores).float()[:, None]
+        advantages, _ = self._run.grpo(column, torch.ones_like(column), self._groups.of_row)
+        values = advantages[:, 0].double().numpy()
+        return StepPlan(np.arange(len(values)), values, values, {})

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from orarl.config import read_settings
-from orarl.integrations.verl_plugin.worker.instructions import SkippedPass
-from orarl.training.demonstration_stream import Example
+from orarl.integrations.verl_plugin.worker.batch_keys import SkippedPass
+from orarl.training.demonstration_stream import EncodedDemonstration
 from tests.architectures import make_architecture, make_mixed_groups
 from tests.distributed import cell_reference as weights
 from tests.distributed.cell_reference import GROWTH, TEMPERATURE, expected_gradient, relative_error
@@ -122,7 +122,7 @@ class Trial:
                 module.register_forward_hook(flatten_as_the_triton_kernels_do)
             for weight in module.parameters():
                 weight.mul_(GROWTH if weight.requires_grad else 1)
-        worker.actor.optimizer_step = lambda: found.append(gather_gradients(module)) or 0.0
+        worker.actor.runner.optimizer_step = lambda: found.append(gather_gradients(module)) or 0.0
         if cell.self_check and speed.paths:
             verdicts = self_check(worker, self.rows)
             assert not any(verdict.faults for verdict in verdicts), verdicts
@@ -143,7 +143,8 @@ class Trial:
             )
         rows = [row | {name: column[n] for name, column in columns.items()} for n, row in enumerate(self.rows)]
         examples = [
-            Example("", np.array(row["prompts"]), np.array(row["responses"]), None) for row in self.demonstrations
+            EncodedDemonstration("", np.array(row["prompts"]), np.array(row["responses"]), None)
+            for row in self.demonstrations
         ]
         skipped = SkippedPass(None) if skips_old_pass else None
         update(worker, self.rank, rows, None, self.objective, examples, TEMPERATURE, skipped, **sizes)

@@ -6,7 +6,7 @@ import inspect
 from torch import nn
 from verl.models.transformers import monkey_patch
 
-from orarl.integrations.verl_plugin.worker.instructions import SkippedPass
+from orarl.integrations.verl_plugin.worker.batch_keys import SkippedPass
 from orarl.integrations.verl_plugin.worker.isolation import patch_one_model
 from tests.architectures import make_architecture, make_groups, policy_gradient
 from tests.distributed.cells import Cell, assert_cell

@@ -71,8 +71,8 @@ def check_a_gradient_that_is_not_finite_is_traced_to_its_row(rank):
         update(worker, rank, rows, micro_batch_size_per_gpu=None)
     assert torch.equal(whole(worker), before)
 
-    step = worker.actor.optimizer_step
-    worker.actor.optimizer_step = lambda: (model.model.norm.weight.grad.mul_(math.inf), step())[1]
+    step = worker.actor.runner.optimizer_step
+    worker.actor.runner.optimizer_step = lambda: (model.model.norm.weight.grad.mul_(math.inf), step())[1]
     with pytest.raises(
         FloatingPointError, match=r"no single row shows it.* `policy` on all of \[row 0\], .*\[row 4\]\."
     ):

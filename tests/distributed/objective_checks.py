@@ -9,9 +9,9 @@ from verl.workers.engine_workers import ActorRolloutRefWorker
 
 from orarl import OraRLError
 from orarl.config import read_settings
-from orarl.integrations.verl_plugin.worker.instructions import Order
 from orarl.losses.anchor import LOG_FLOOR
-from orarl.training.demonstration_stream import Example
+from orarl.training.demonstration_stream import EncodedDemonstration
+from orarl.training.instructions import Instructions
 from tests.distributed.own_checks import random_values
 from tests.distributed.working import (
     ACTOR,
@@ -45,7 +45,7 @@ EVERY_TERM = {
     "offline": {"path": "-", "weight": 0.15, "preferred_weight": 0.4},
 }
 EXAMPLES = [
-    Example(f"line {number}", np.array(row["prompts"]), np.array([*row["responses"], END]), weight)
+    EncodedDemonstration(f"line {number}", np.array(row["prompts"]), np.array([*row["responses"], END]), weight)
     for number, (row, weight) in enumerate(zip(make_rows(8)[5:], [None, 0.6, None], strict=True), 1)
 ]
 
@@ -177,8 +177,8 @@ def check_the_warm_up_trains_while_the_schedule_stands_at_0(rank):
     optimiser = "optimizer=SGD", "lr=0.1", "weight_decay=0", "clip_grad=1000", "lr_warmup_steps=5"
     worker, _ = start_worker(rank, make_model(), *(f"{ACTOR}.optim.{setting}" for setting in optimiser))
     objective = read_settings({"offline": {"path": "-", "warmup_steps": 1}}).objective
-    before, model, examples = whole(worker), make_model().double(), [replace(e, weight=None) for e in EXAMPLES]
-    metrics = worker.warm_up(Order(0, objective, [], [examples], 1.0, str(rank.folder)), 0)
+    before, model, examples = whole(worker), make_model().double(), [replace(e, weight=1.0) for e in EXAMPLES]
+    metrics = worker.warm_up(Instructions(0, objective, [], 1, examples, str(rank.folder)), 0)
     loss, expected = offline_terms(model, None, [(e.prompt.tolist(), e.response.tolist(), 1) for e in examples], 0)
     assert metrics == pytest.approx(expected, rel=1e-5)
     torch.testing.assert_close(whole(worker), (before - 0.1 * gradient_of(loss, model)).float())

@@ -11,7 +11,7 @@ import torch
 from orarl import OraRLError
 from orarl.config import read_settings
 from orarl.integrations.verl_plugin.worker import fast_inputs
-from orarl.integrations.verl_plugin.worker.instructions import SkippedPass
+from orarl.integrations.verl_plugin.worker.batch_keys import SkippedPass
 from orarl.models.passes import packing, response_head
 from orarl.models.passes.branches import Branches
 from tests.architectures import make_architecture, make_mixed_groups, policy_gradient

@@ -13,7 +13,7 @@ from verl.utils import tensordict_utils
 from verl.workers.utils.padding import no_padding_2_padding
 
 from orarl.config import SpeedSettings
-from orarl.integrations.verl_plugin.worker.instructions import SkippedPass
+from orarl.integrations.verl_plugin.worker.batch_keys import SkippedPass
 from tests.architectures import make_architecture, make_groups, plain_log_probs, plain_logits, policy_gradient
 from tests.distributed.objective_checks import EVERY_TERM, PACKED, TEMPERATURE, WARM, assert_plain, objective_of
 from tests.distributed.working import ACTOR, MICRO_BATCHES, hand_out, record_gradients, save, start_worker, update

@@ -16,12 +16,13 @@ from orarl.config import Objective, Settings, SpeedSettings
 from orarl.integrations.verl_plugin.startup.fast_paths import choose_fast_paths
 from orarl.integrations.verl_plugin.startup.model_needs import adjust_for_model
 from orarl.integrations.verl_plugin.startup.overrides import adjust_config, adjust_for_objective
-from orarl.integrations.verl_plugin.worker.instructions import ORDER, Order
+from orarl.integrations.verl_plugin.worker.batch_keys import SKIPPED_PASS
 from orarl.integrations.verl_plugin.worker.ray_worker import OraRLWorker
-from orarl.integrations.verl_plugin.worker.self_check import choose_rows
 from orarl.models.passes.packing import TokenRow
+from orarl.training.instructions import INSTRUCTIONS, Instructions
 from orarl.training.placement import SharedRows, Split, place_rows
-from orarl.training.step import RowNote
+from orarl.training.rows import PADDING, RowKind, RowNote
+from orarl.training.self_check import choose_rows
 from tests.e2e.probes.gathering import gather_gradients
 from tests.tiny_model import make_model, response_log_probs, save_tiny_model
 from tests.verl_config import verl_config
@@ -83,7 +84,7 @@ def record_gradients(worker):
         gradients.append(torch.cat([part.flatten() for part in gather_gradients(worker.actor.engine.module).values()]))
         return 0.0
 
-    (worker.actor if isinstance(worker, OraRLWorker) else worker.actor.engine).optimizer_step = record
+    (worker.actor.runner if isinstance(worker, OraRLWorker) else worker.actor.engine).optimizer_step = record
     return gradients
 
 
@@ -173,10 +174,13 @@ def update(
 ):
     """One update on `rows`, which may also hold `is_oracle` and `teacher_prompt`. Returns its metrics."""
     data, placement, _ = hand_to(worker, rank, rows, media, options)
-    notes = [RowNote(f"row {n}", row.get("is_oracle", False), row.get("teacher_prompt")) for n, row in enumerate(rows)]
-    notes = [None if pads else notes[n] for n, pads in zip(placement.rows, placement.is_padding, strict=True)]
-    weight, folder = objective.offline.weight, str(rank.folder)
-    options = {ORDER: Order(1, objective, notes, [list(examples)], weight, folder, skipped_pass)}
+    kinds = [RowKind.ORACLE if row.get("is_oracle") else RowKind.SAMPLED for row in rows]
+    notes = [RowNote(f"row {n}", kinds[n], row.get("teacher_prompt")) for n, row in enumerate(rows)]
+    notes = [PADDING if pads else notes[n] for n, pads in zip(placement.rows, placement.is_padding, strict=True)]
+    examples = [replace(example, weight=example.weight or objective.offline.weight) for example in examples]
+    options = {INSTRUCTIONS: Instructions(1, objective, notes, 1, examples, str(rank.folder))}
+    if skipped_pass is not None:
+        options[SKIPPED_PASS] = skipped_pass
     options["global_batch_size"] = len(rows)
     tensordict_utils.assign_non_tensor(data, mini_batch_size=placement.update_size, temperature=temperature, **options)
     output = worker.update_actor(data)

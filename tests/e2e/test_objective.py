@@ -9,7 +9,7 @@ import torch
 from verl.utils.config import omega_conf_to_dataclass
 
 from orarl.integrations.verl_plugin.startup.preflight import check_config
-from orarl.integrations.verl_plugin.worker.instructions import OWN_METRICS
+from orarl.integrations.verl_plugin.worker.batch_keys import OWN_METRICS
 from tests.conftest import ROOT
 from tests.e2e.launching import CUSTOM_REWARD, LEGACY, TEMPERATURE, TINY_RUN, V1, train_tiny_model
 from tests.e2e.reference import assert_scored_by, planned_advantages, real, trained_advantages

@@ -66,12 +66,10 @@ class Run:
         """For each call of this method of EasyR1's actor, each rank's rows."""
         return list(zip(*map(read_json_lines, sorted(self.folder.glob(f"{name}-*.jsonl"))), strict=True))
 
-    def updates(self, count):
-        """The rows of each of the first step's updates, without padding."""
-        shares = self.calls("update_policy")[0]
-        size = len(shares[0]) // count
-        updates = ([row for share in shares for row in share[n * size : (n + 1) * size]] for n in range(count))
-        return [[row for row in rows if not row["is_padding"]] for rows in updates]
+    def updates(self):
+        """Return the rows of each update of the run, without padding."""
+        calls = self.calls("update_policy")
+        return [[row for share in shares for row in share if not row["is_padding"]] for shares in calls]
 
     def gradients(self):
         return list(map(torch.tensor, read_json_lines(self.folder / "gradients.jsonl")))
@@ -94,7 +92,7 @@ def launch(folder, *arguments, module="orarl.easyr1"):
     return Run(folder, process.returncode, (folder / "log").read_text(errors="replace"))
 
 
-def train(folder, records, *arguments, script=None, **options):
+def train(folder, records, *arguments, script=None, status=0, **options):
     """Each step takes all of `records`. With a `script`, a prompt gets the responses of the first key that it holds."""
     if not (folder / "model").exists():
         save_tiny_model(folder / "model")
@@ -103,5 +101,5 @@ def train(folder, records, *arguments, script=None, **options):
         (folder / "script.json").write_text(json.dumps(script))
     sizes = f"data.rollout_batch_size={len(records)}", f"{ACTOR}.global_batch_size={len(records)}"
     run = launch(folder, *sizes, *arguments, **options)
-    assert run.status == 0, run.log[-6000:]
+    assert run.status == status, run.log[-6000:]
     return run

@@ -60,7 +60,7 @@ def prepared(run):
 
 
 def test_every_family_trains_on_its_oracle(run, prepared):
-    [rows] = run.updates(1)
+    [rows] = run.updates()
     trained = set(tokenizer.batch_decode([row["response"] for row in rows], skip_special_tokens=True))
     assert trained >= {oracle_text(row["task"], row["ground_truth"], row["extra_info"]) for row in prepared}
     assert (len(rows), run.steps[1]["orarl/oracle_score_min"]) == (4 * len(prepared), 1)
@@ -84,7 +84,7 @@ def test_each_row_trains_with_its_own_media_and_positions(run, prepared):
 
     prefer_pyav(vision_process)
     processor = transformers.AutoProcessor.from_pretrained(run.folder / "model", use_fast=True)  # as EasyR1 loads it
-    model, [rows], terms = make_model(), run.updates(1), []
+    model, [rows], terms = make_model(), run.updates(), []
     for row in rows:
         [source] = [each for each in prepared if each["extra_info"]["question"][-6:] in tokenizer.decode(row["prompt"])]
         images = [process_image(path, *PIXELS) for path in source["images"]] or None

@@ -66,7 +66,7 @@ def run(tmp_path_factory):
 
 
 def test_it_keeps_the_rows_and_advantages_that_verl_keeps(run):
-    [rows] = run.updates(1)
+    [rows] = run.updates()
     assert {texts(row): row["advantage"] for row in rows} == pytest.approx(scripted.planned_advantages(), abs=1e-6)
     assert run.steps[1].items() >= scripted.FAULTS.items()
     assert "index 3, prompt 'The oracle is rejected.'] the oracle '0 wrong'" in run.log
@@ -79,7 +79,7 @@ def test_only_kept_rows_get_the_reference_pass_and_none_the_old_one(run):
 
 
 def test_the_gradient_is_the_whole_batch_s(run):
-    model, [rows] = make_model(), run.updates(1)
+    model, [rows] = make_model(), run.updates()
     loss = torch.cat([(1e-3 - row["advantage"]) * log_probs(model, row) for row in rows]).mean()  # with the KL loss
     assert_gradient(model, loss, *run.gradients())
 
@@ -109,7 +109,7 @@ def test_a_teacher_and_a_kl_penalty_over_padded_updates(tmp_path):
 
     model, start, gaps = make_model(), make_model().requires_grad_(False), []
     optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=0)
-    for rows, gradient in zip(run.updates(2), run.gradients(), strict=False):
+    for rows, gradient in zip(run.updates()[:2], run.gradients(), strict=False):
         task = torch.cat([clipped(log_probs(model, r), log_probs(start, r), r["advantage"]) for r in rows]).mean()
         new, old, taught = (
             torch.cat([log_probs(each, row) for row in rows if not is_oracle(row)]) for each in (model, start, teacher)
@@ -118,10 +118,9 @@ def test_a_teacher_and_a_kl_penalty_over_padded_updates(tmp_path):
         assert_gradient(model, task + 0.5 * clipped(new, old, gaps[-1]).mean(), gradient)
         torch.nn.utils.vector_to_parameters(gradient, [weight.grad for weight in model.parameters()])
         optimizer.step()  # on the run's own gradient, since Adam magnifies rounding
-    gaps, metrics = torch.cat(gaps), run.steps[1]
-    assert (metrics["opd/advantage_mean"], metrics["opd/advantage_std"], metrics["opd/tokens"]) == pytest.approx(
-        (gaps.mean().item(), gaps.std(correction=0).item(), len(gaps) / 2), rel=1e-4
-    )
+    each = [(gap.mean().item(), gap.std(correction=0).item(), len(gap)) for gap in gaps]
+    logged = [run.steps[1][f"opd/{name}"] for name in ("advantage_mean", "advantage_std", "tokens")]
+    assert logged == pytest.approx([fmean(values) for values in zip(*each, strict=True)], rel=1e-4)
 
     # The student has left its reference, so the second step's rewards carry a penalty.
     penalties = {}
@@ -131,7 +130,7 @@ def test_a_teacher_and_a_kl_penalty_over_padded_updates(tmp_path):
             "response": tokenizer.encode(f"{response}<end>"),
         }
         penalties[prompt, response] = 0.02 * (log_probs(model, row) - log_probs(start, row)).sum().item()
-    rows = [row for share in run.calls("update_policy")[1] for row in share if not row["is_padding"]]
+    rows = [row for update in run.updates()[2:] for row in update]
     expected = scripted.planned_advantages(penalties, keep_negative=1)
     assert expected != pytest.approx(scripted.planned_advantages(keep_negative=1), abs=1e-3)
     assert {texts(row): row["advantage"] for row in rows} == pytest.approx(expected, abs=1e-4)
@@ -142,7 +141,7 @@ def test_distillation_alone_from_a_teacher_that_sees_the_annotation(tmp_path):
     template = f"{OURS}.teacher.template='{{prompt}} Hint: {{annotation}}'"
     sizes = f"{ACTOR}.micro_batch_size_per_device_for_experience=4", "algorithm.disable_kl=true"
     run = run_script(tmp_path, *ours, template, *sizes)
-    model, [rows] = make_model(), run.updates(1)
+    model, [rows] = make_model(), run.updates()
     assert sorted(texts(row)[1] for row in rows) == sorted(ROLLOUTS)
     teacher, terms = copy.deepcopy(model).requires_grad_(False), []
     for row in rows:

@@ -18,7 +18,7 @@ from orarl.algorithm.groups import Groups
 from orarl.cli.main import main
 from orarl.integrations.launch.local_run import read_json_lines
 from orarl.training.group_log import GroupLog
-from orarl.training.screening import Prompt
+from orarl.training.rows import Prompt
 
 MARKUP = (
     "</pre></td><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\"> {{ 7*7 }} $x^$ \ud83d"

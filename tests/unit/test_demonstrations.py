@@ -7,8 +7,8 @@ import pytest
 from orarl import OraRLError
 from orarl.config.objective import OfflineSettings
 from orarl.data.demonstrations import read_demonstrations
-from orarl.models.turns import find_turn_end
-from orarl.training.demonstration_stream import Encoder, load_examples, take
+from orarl.training.demonstration_stream import DemonstrationStream
+from tests.stepping import make_encoder
 from tests.tiny_model import make_tokenizer
 
 ROWS = [
@@ -86,20 +86,22 @@ def test_a_fault_names_its_place(tmp_path, name, content, message):
         read(tmp_path, name, content)
 
 
-def load(tmp_path, rows, **settings):
+def load(tmp_path, rows, seed=None, **settings):
     (tmp_path / "a.json").write_text(json.dumps([{"prompt": "?", "response": "a"} | row for row in rows]))
-    encoder = Encoder(make_tokenizer(), {}, find_turn_end(make_tokenizer(), None), max_tokens=10)
-    return load_examples(OfflineSettings(**{"path": str(tmp_path / "a.json")} | settings), encoder)
+    settings = OfflineSettings(**{"path": str(tmp_path / "a.json")} | settings)
+    return DemonstrationStream(settings, make_encoder(), prompts_per_step=3, seed=seed)
 
 
 def test_a_row_s_weight_overrides_its_origin_s_unless_that_is_0(tmp_path):
     rows = [{}, {"origin": "book"}, {"origin": "book", "weight": 3}, {"origin": "web", "weight": 3}, {"weight": 0}]
-    examples, silenced = load(tmp_path, rows, origin_weights={"book": 2, "web": 0})
-    assert ([example.weight for example in examples], silenced) == ([None, 2, 3], 2)
+    stream = load(tmp_path, rows, weight=0.5, origin_weights={"book": 2, "web": 0})
+    assert [row.weight for row in stream.for_step(1)[0]] == [0.5, 2, 3]
+    assert "beside 2 silenced" in stream.describe()[0][1]
 
 
 def test_only_a_finished_answer_ends_the_turn_and_only_once(tmp_path):
-    examples, _ = load(tmp_path, [{}, {"response": "a<end>"}, {"finished": False}, {"response": "", "orarl_format": 1}])
+    rows = [{}, {"response": "a<end>"}, {"finished": False}, {"response": "", "orarl_format": 1}]
+    examples = load(tmp_path, rows, batch_size=4).for_warm_up(0)
     assert [make_tokenizer().decode(example.response) for example in examples] == ["a<end>", "a<end>", "a", "<end>"]
     assert make_tokenizer().decode(examples[0].prompt) == "<turn>?<end><turn>"
 
@@ -123,10 +125,13 @@ def test_what_cannot_train_is_refused(tmp_path, rows, settings, message):
         load(tmp_path, rows, **settings)
 
 
-def test_the_stream_passes_over_every_example_and_can_be_entered_anywhere():
-    examples = list(range(7))
-    assert take(examples, 5, 4, None) == [5, 6, 0, 1]
-    stream = take(examples, 0, 21, seed=0)
-    assert [sorted(stream[start : start + 7]) for start in (0, 7, 14)] == [examples] * 3
-    assert stream[:7] != stream[7:14]
-    assert take(examples, 12, 3, seed=0) == stream[12:15] != take(examples, 12, 3, seed=1)
+def test_the_stream_passes_over_every_row_and_can_be_entered_anywhere(tmp_path):
+    def weights(steps, **settings):
+        stream = load(tmp_path, [{"weight": weight} for weight in range(1, 8)], **settings)
+        return [row.weight for step in steps for row in stream.for_step(step)[0]]
+
+    assert weights([3]) == weights([1], warmup_steps=2) == [7, 1, 2]
+    shuffled = weights(range(1, 8), seed=0)
+    assert [sorted(shuffled[start : start + 7]) for start in (0, 7, 14)] == [list(range(1, 8))] * 3
+    assert shuffled[:7] != shuffled[7:14]
+    assert weights([5], seed=0) == shuffled[12:15] != weights([5], seed=1)

@@ -1,66 +1,127 @@
-"""EasyR1's own `update_policy`, which has no hook for a loss. Ours acts on each micro-batch's log-probs instead."""
+"""EasyR1's actor as the `Runner` on which our terms and guards run."""
 
+import contextlib
+import functools
+import itertools
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
 from verl.protocol import DataProto
 from verl.workers.actor.dp_actor import DataParallelPPOActor
 
-from orarl.integrations.easyr1.update import COLUMNS, IS_ORACLE, OPD_SHARE, ORDER, TEACHER_LOG_PROBS, UpdateOrder
-from orarl.losses.opd import ClippedRatio, opd_token_losses
+from orarl.integrations.easyr1 import patches
+from orarl.integrations.easyr1.passes import ROW, Passes, pad_rows, reshard, split
+from orarl.losses.opd import ClippedRatio
+from orarl.models.passes.packing import TokenRow
+from orarl.teachers.scoring import Teacher
+from orarl.training.instructions import INSTRUCTIONS, Instructions
+from orarl.training.rows import Row, unpad_row
+from orarl.training.runner import Batch, Loss, Runner, even_out
+from orarl.training.saved_batch import SAVED_COLUMNS
+from orarl.training.worker_step import WorkerStep
 
-# EasyR1 lists its other metrics by micro-batch. Of the KL loss it keeps only the last micro-batch's.
-_KL_LOSS, _NOT_LISTED = "actor/kl_loss", ("actor/grad_norm", "actor/kl_loss", "actor/kl_coef")
 
-
-class _KeepingOurColumns(DataProto):
-    def select(self, batch_keys: list[str], *args: Any, **kwargs: Any) -> DataProto:
-        return super().select([*batch_keys, *COLUMNS], *args, **kwargs)
-
-
-class Actor(DataParallelPPOActor):
-    _order: UpdateOrder | None = None  # during an update
+class Actor(DataParallelPPOActor, Runner):
+    def __init__(self, config: Any, module: Any, optimizer: Any, group: Any, teacher: Teacher | None) -> None:
+        super().__init__(config, module, optimizer)
+        self.passes, self.teacher = Passes(config, module), teacher
+        self.optimizer, self.optimizer_step = optimizer, lambda: self._optimizer_step().item()
+        self.device = torch.device(torch.cuda.current_device())
+        self.group, self.rank, self.ranks = group, dist.get_rank(group), dist.get_world_size(group)
 
     def update_policy(self, data: DataProto) -> dict[str, Any]:
-        self._order = data.meta_info[ORDER]
-        self._has_tokens: list[bool] = []  # of each micro-batch
-        self._opd: dict[str, list[float]] = defaultdict(list)
-        try:
-            metrics = super().update_policy(_KeepingOurColumns(data.batch, data.non_tensor_batch, data.meta_info))
-        finally:
-            self._order = None
+        """Make all updates of a step. Return a list of values for each metric, which EasyR1 averages."""
+        instructions: Instructions = data.meta_info[INSTRUCTIONS]
+        config, masks = self.config, data.batch["response_mask"].cpu()
+        rows = map(Row.from_host, instructions.notes_of(self.rank, len(data)), _read_rows(data), masks, masks)
+        step = WorkerStep(instructions, list(rows), self, self.teacher)
+        bounds = {"lowest": 1 - config.clip_ratio_low, "highest": 1 + config.clip_ratio_high}
+        clip = functools.partial(ClippedRatio, **bounds, highest_when_negative=config.clip_ratio_dual)
+
+        size, metrics = len(data) // instructions.updates, defaultdict(list)
+        with step.guarding_drift(data.meta_info["temperature"]):
+            for _ in range(config.ppo_epochs):
+                for start in range(0, len(data), size):
+                    batch = _UpdateBatch(self, data[start : start + size], step.rows[start : start + size])
+                    batch.run(step.begin_update(batch, clip, config.ppo_epochs))
+                    metrics["actor/grad_norm"].append(step.finish_update())
+                    for name, value in step.reduce_update_metrics().items():
+                        metrics[name].append(value)
+                    for name, values in batch.metrics.items():
+                        metrics[name] += [] if step.was_skipped else values
+        return {**metrics, **step.metrics}
+
+    def make_batch(
+        self, rows: Sequence[Row], *, trains: bool, temperature: float = 1.0, spare: Sequence[TokenRow] = ()
+    ) -> Batch:
+        return _OwnBatch(self, rows, trains, temperature, spare)
+
+    def watch_embeddings(self, hook: Callable[..., None]) -> contextlib.AbstractContextManager[Any]:
+        return patches.MODEL_HOOKS.after_forward(self.actor_module.get_input_embeddings(), hook)
+
+    def zero_grad(self) -> None:
+        self.optimizer.zero_grad()
+
+
+class _UpdateBatch(Batch):
+    """The kept rows of one update, on which EasyR1 computes its own loss."""
+
+    def __init__(self, actor: Actor, data: DataProto, rows: list[Row]) -> None:
+        self._actor, self._data, self.rows, self.temperature = actor, data, rows, data.meta_info["temperature"]
+        data.batch[ROW] = torch.arange(len(rows))
+        renamed = {name.replace("ref_log_probs", "ref_log_prob"): column for name, column in data.batch.items()}
+        self.columns = {name: renamed[name] for name in SAVED_COLUMNS if name in renamed}
+
+    def run(self, loss: Loss, one_row_at_a_time: bool = False) -> None:
+        config, passes = self._actor.config, self._actor.passes
+        if one_row_at_a_time:
+            passes.run_update(self._data, self.rows, loss, 1, is_dynamic=False)
+            return
+        size = config.micro_batch_size_per_device_for_update
+        metrics = passes.run_update(self._data, self.rows, loss, size, config.dynamic_batching)
+        del metrics["actor/grad_norm"]
+        self.metrics = {}  # without the micro-batches of padding, each of which would count as a 0
         for name, values in metrics.items():
-            if name not in _NOT_LISTED:  # one of padding alone would count as a 0
-                metrics[name] = [value for value, counts in zip(values, self._has_tokens, strict=True) if counts]
-        if _KL_LOSS in metrics and not self._has_tokens[-1]:
-            metrics[_KL_LOSS] = []
-        return {**metrics, **self._opd}
+            if isinstance(values, list):
+                self.metrics[name] = list(itertools.compress(values, passes.has_tokens))
+            else:  # of the KL loss, EasyR1 keeps only the last micro-batch's value
+                self.metrics[name] = [values] if passes.has_tokens[-1] else []
 
-    def _forward_micro_batch(self, micro_batch: dict[str, Tensor], temperature: float) -> Tensor:
-        log_probs: Tensor = super()._forward_micro_batch(micro_batch, temperature)
-        if self._order is None:
-            return log_probs
-        if self._order.skipped_old_pass:
-            micro_batch["old_log_probs"].copy_(log_probs.detach())  # in place: the caller has already taken it
-        is_real = micro_batch["response_mask"].any(1)
-        self._has_tokens.append(bool(is_real.any()))
-        # The mean over a micro-batch's rows counts its padding.
-        scale = len(is_real) / is_real.sum().clamp(min=1) if self.config.loss_avg_mode == "seq" else 1
-        added = self._opd_gradient(log_probs, micro_batch, self._order) if TEACHER_LOG_PROBS in micro_batch else 0
-        log_probs.register_hook(lambda gradient: gradient * scale + added)
-        return log_probs
 
-    def _opd_gradient(self, log_probs: Tensor, rows: dict[str, Tensor], order: UpdateOrder) -> Tensor:
-        valid, student = rows["response_mask"].bool() & ~rows[IS_ORACLE][:, None], log_probs.detach().requires_grad_()
-        if not valid.any():
-            return torch.zeros_like(student)
-        config, ratio = self.config, None
-        if order.has_several_updates:
-            bounds = 1 - config.clip_ratio_low, 1 + config.clip_ratio_high, config.clip_ratio_dual
-            ratio = ClippedRatio(rows["old_log_probs"][valid], *bounds)
-        losses, stats = opd_token_losses(student[valid], rows[TEACHER_LOG_PROBS][valid], order.advantage_clip, ratio)
-        for name, value in {**stats, "loss": losses.mean().item(), "tokens": len(losses)}.items():
-            self._opd[f"opd/{name}"].append(value)
-        return torch.autograd.grad((losses * rows[OPD_SHARE][:, None].expand_as(valid)[valid]).sum(), student)[0]
+class _OwnBatch(Batch):
+    """Demonstrations, or the rows on which the drift is measured."""
+
+    def __init__(
+        self, actor: Actor, rows: Sequence[Row], trains: bool, temperature: float, spare: Sequence[TokenRow]
+    ) -> None:
+        self._actor, self._trains, self.temperature, self.columns = actor, trains, temperature, {}
+        config = actor.config
+        size = config.micro_batch_size_per_device_for_update
+        if not trains:
+            size = config.micro_batch_size_per_device_for_experience
+        even = even_out([row.tokens for row in rows], spare, size, actor.group, actor.device)
+        self.rows = [*rows, *map(Row.padding, even.rows[len(rows) :])]
+        self._data, self._size = pad_rows(even.rows, actor.actor_module.config), even.micro_batch_size
+
+    def run(self, loss: Loss, one_row_at_a_time: bool = False) -> None:
+        module, is_dynamic = self._actor.actor_module, self._actor.config.dynamic_batching
+        parts = split(self._data, 1, False) if one_row_at_a_time else split(self._data, self._size, is_dynamic)
+        module.train(self._trains)
+        for inputs in parts:
+            rows = [self.rows[number] for number in inputs[ROW].tolist()]
+            with torch.set_grad_enabled(self._trains):
+                value = loss(rows, self._actor.passes.forward(inputs, self.temperature, rows, loss))
+            if self._trains:
+                value.backward()
+        if not self._trains:
+            reshard(module)
+
+
+def _read_rows(data: DataProto) -> list[TokenRow]:
+    columns = data.batch.select("input_ids", "attention_mask", "position_ids").cpu()
+    prompt_width = columns["input_ids"].shape[1] - data.batch["responses"].shape[1]
+    media = data.non_tensor_batch.get("multi_modal_inputs", [None] * len(data))
+    return [unpad_row(row, prompt_width, inputs) for row, inputs in zip(columns, media, strict=True)]

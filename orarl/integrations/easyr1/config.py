@@ -10,7 +10,7 @@ from typing import Any
 from verl.trainer.config import AlgorithmConfig, PPOConfig
 
 import orarl
-from orarl.config import PREFIX, Objective, Settings, find_too_few_rollouts, kept_per_group, read_settings
+from orarl.config import PREFIX, TRAINER_SECTIONS, Settings, find_too_few_rollouts, kept_per_group, read_settings
 from orarl.errors import OraRLError
 from orarl.integrations.easyr1.task_data import use_prepared_data
 
@@ -18,8 +18,6 @@ logger = logging.getLogger(__name__)
 
 ESTIMATOR = "orarl"
 TASKS = "orarl"  # as `worker.reward.reward_function`
-_VERL_ONLY = ("anchor", "offline", "guards")
-_SERVE_GRPO_TOO = ("teacher", "opd", "scaling", "speed")
 
 
 @dataclass
@@ -41,7 +39,7 @@ class Config(PPOConfig):
 
     @property
     def needs_our_trainer(self) -> bool:
-        return self.uses_oracles or any(name in self.algorithm.orarl for name in (*_SERVE_GRPO_TOO, *_VERL_ONLY))
+        return self.uses_oracles or any(name in self.algorithm.orarl for name in TRAINER_SECTIONS)
 
     @property
     def has_kl_in_reward(self) -> bool:
@@ -92,7 +90,7 @@ class Config(PPOConfig):
         settings, estimator = self.settings, self.algorithm.adv_estimator
         if estimator != ESTIMATOR and estimator.lower() == ESTIMATOR:
             raise OraRLError(f"Estimator names are in lower case: set algorithm.adv_estimator={ESTIMATOR}.")
-        used = [*_SERVE_GRPO_TOO, *_VERL_ONLY, *["oracle"] * bool(settings.objective.teacher.template)]
+        used = [*TRAINER_SECTIONS, *["oracle"] * bool(settings.objective.teacher.template)]
         if not self.uses_oracles and (idle := [f"{PREFIX}.{key}" for key in self.algorithm.orarl if key not in used]):
             logger.warning("orarl: %s has no effect, as algorithm.adv_estimator is %s.", ", ".join(idle), estimator)
         if self.needs_our_trainer and (problems := list(self._find_problems(settings))):
@@ -104,9 +102,19 @@ class Config(PPOConfig):
             yield f"algorithm.adv_estimator={algorithm.adv_estimator} has no {PREFIX}. Set it to grpo or {ESTIMATOR}."
         if algorithm.online_filtering:
             yield "algorithm.online_filtering drops the groups that only an oracle or a teacher can teach. Turn it off."
-        for name in _VERL_ONLY:
-            if getattr(settings.objective, name) != getattr(Objective(), name):
-                yield f"{PREFIX}.{name} works only under verl. Remove it."
+        objective = settings.objective
+        if actor.ulysses_size > 1 and (
+            objective.anchor.weight or objective.offline.preferred_weight or objective.guards.kl_every
+        ):
+            yield (
+                "The anchor, offline.preferred_weight and guards.kl_every need whole rows of logits. "
+                "Set worker.actor.ulysses_size=1."
+            )
+        if actor.fsdp.enable_cpu_offload and objective.offline.path is not None:
+            yield (
+                "worker.actor.fsdp.enable_cpu_offload allows one micro-batch in an update, and demonstrations add "
+                "their own. Use worker.actor.offload instead."
+            )
         if settings.objective.scaling.per_task and settings.method.advantages == "sft":
             yield f"{PREFIX}.scaling.per_task would erase the advantages of `sft`. Set it to false."
         if not settings.objective.opd.task_weight and not settings.objective.opd.weight:

@@ -5,7 +5,9 @@ import sys
 from importlib.metadata import version
 from typing import Any
 
+import ray
 from omegaconf import OmegaConf, ValidationError
+from verl.trainer import data_loader
 from verl.trainer import main as stock
 
 from orarl.config import PREFIX
@@ -32,7 +34,7 @@ def launch() -> None:
         stock.main()
         return
     _show_our_log()
-    with patches.main_with(Config, Runner):
+    with patches.MAIN.during(stock, PPOConfig=Config, Runner=ray.remote(num_cpus=1)(Runner)):
         stock.main()
 
 
@@ -40,7 +42,14 @@ class Runner:
     def run(self, config: Config) -> None:
         _show_our_log()
         classes = {"RayPPOTrainer": Trainer, "FSDPWorker": OraRLWorker} if config.needs_our_trainer else {}
-        with patches.runner_with(Dataset, config.fit_to_data, **classes):
+
+        def create_dataloader(*args: Any) -> Any:
+            with patches.DATASET.during(data_loader, RLHFDataset=Dataset):
+                loaders = data_loader.create_dataloader(*args)
+            config.fit_to_data(loaders[0].dataset)
+            return loaders
+
+        with patches.RUNNER.during(stock, create_dataloader=create_dataloader, **classes):
             stock.Runner.__ray_actor_class__().run(config)
 
 

@@ -1,51 +1,77 @@
-"""Every change that the launcher makes to EasyR1's modules and objects. Each lasts for one call.
+"""The index of the patches to EasyR1. Only a run that `python -m orarl.easyr1` selects gets any of them."""
 
-Each function states its target, its reason, and what would make it unnecessary.
-"""
+from orarl.integrations.patching import Patch
 
-import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+_WORKER = "verl.workers.fsdp_workers:FSDPWorker"
 
-import ray
-from verl.trainer import data_loader, main, ray_trainer
+# The launcher and the driver
 
-from orarl.integrations.patching import replaced
+MAIN = Patch(
+    target="verl.trainer.main",
+    members=("PPOConfig", "Runner"),
+    reason="`main` names these classes, and refuses keys that its config lacks.",
+    remove_when="`main` takes them as arguments.",
+)
+RUNNER = Patch(
+    target="verl.trainer.main",
+    members=("RayPPOTrainer", "FSDPWorker", "create_dataloader"),
+    reason="`Runner.run` names these, and has no hook between reading the data and starting the workers.",
+    remove_when="`Runner.run` takes them as arguments.",
+)
+DATASET = Patch(
+    target="verl.trainer.data_loader",
+    members=("RLHFDataset",),
+    reason="A batch does not say which samples it holds, so their annotations could not be found again.",
+    remove_when="`create_dataloader` takes the class of the data set.",
+)
+KNOWN_ESTIMATOR = Patch(
+    target="verl.trainer.config:AlgorithmConfig",
+    members=("adv_estimator",),
+    reason="The trainer's constructor refuses an estimator that it does not know.",
+    remove_when="The constructor accepts every registered estimator.",
+)
+WORKER_CALLS = Patch(
+    target="verl.single_controller.ray:RayWorkerGroup",
+    members=("compute_log_probs", "compute_ref_log_probs", "update_actor"),
+    reason="`fit` gives one batch to every stage and to its metrics, but the workers must get only the kept rows.",
+    remove_when="Those stages are methods of the trainer.",
+)
+ADVANTAGES = Patch(
+    target="verl.trainer.ray_trainer",
+    members=("compute_advantage",),
+    reason="The advantages are planned before the log-prob passes, so this stage only hands them to the metrics.",
+    remove_when=WORKER_CALLS.remove_when,
+)
 
-Patch = contextlib.AbstractContextManager[None]
+# The worker
 
-
-def main_with(config: type, runner: type) -> Patch:
-    """Target: `PPOConfig` and `Runner` of `verl.trainer.main`, in the launcher.
-
-    Reason: `main` names them, and refuses keys that its config lacks. Unnecessary once it takes them as arguments.
-    """
-    return replaced(main, PPOConfig=config, Runner=ray.remote(num_cpus=1)(runner))
-
-
-@contextlib.contextmanager
-def runner_with(dataset: type, on_reading: Callable[[Any], None], **classes: type) -> Iterator[None]:
-    """Target: `RLHFDataset`, and `create_dataloader` and these `classes` of `main`, in the trainer's process.
-
-    Reason: `Runner.run` names them, and has no hook between reading the data and starting the workers. Unnecessary once
-    it takes them as arguments.
-    """
-
-    def create_dataloader(*args: Any) -> Any:
-        with replaced(data_loader, RLHFDataset=dataset):
-            loaders = data_loader.create_dataloader(*args)
-        on_reading(loaders[0].dataset)
-        return loaders
-
-    with replaced(main, create_dataloader=create_dataloader, **classes):
-        yield
-
-
-@contextlib.contextmanager
-def fit_with(workers: Any, compute_advantage: Callable[..., Any], **calls: Callable[..., Any]) -> Iterator[None]:
-    """Target: `compute_advantage`, and these `calls` of the trainer's worker group, during `fit`.
-
-    Reason: it gives one batch to every stage and to its metrics. Unnecessary once those stages are methods.
-    """
-    with replaced(workers, **calls), replaced(ray_trainer, compute_advantage=compute_advantage):
-        yield
+MICRO_BATCH_SIZES = Patch(
+    target="verl.workers.actor.config:ActorConfig",
+    members=(
+        "global_batch_size_per_device",
+        "micro_batch_size_per_device_for_update",
+        "micro_batch_size_per_device_for_experience",
+        "dynamic_batching",
+        "ppo_epochs",
+    ),
+    reason="The actor reads its sizes from its config, and the user's sizes need not divide the kept rows.",
+    remove_when="A batch can carry its own sizes.",
+)
+BUILD_TEACHER = Patch(
+    target=_WORKER,
+    members=("model_config", "ref_fsdp_module", "_use_ref_param_offload"),
+    reason="`_build_model_optimizer` reads and writes the reference's members, and we build the teacher with it.",
+    remove_when="That method takes a config and returns the model.",
+)
+READ_LOGITS = Patch(
+    target="verl.workers.actor.dp_actor:DataParallelPPOActor",
+    members=("log_probs_from_logits",),
+    reason="The anchor and the guards read the logits, which reach no other function. The teacher makes none.",
+    remove_when="The forward pass can return its logits.",
+)
+MODEL_HOOKS = Patch(
+    target="torch.nn:Module",
+    members=("forward",),
+    reason="The terms read the input of the teacher's last layer, and a guard reads the gradient of the embeddings.",
+    remove_when="The forward pass can return hidden states, and a micro-batch's own gradient.",
+)

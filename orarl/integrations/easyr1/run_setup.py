@@ -20,8 +20,9 @@ from orarl.oracles.finding import check_oracle_key
 from orarl.oracles.oracle import refuse_mostly_bad
 from orarl.rewards.easyr1_reward import EasyR1RewardFunction
 from orarl.teachers.compatibility import CheckedTeacher, check_teacher, find_idle_teacher, log_findings
+from orarl.training.demonstration_stream import DemonstrationStream, Encoder
 from orarl.training.prompt_builder import SAMPLES_CHECKED, PromptBuilder
-from orarl.training.screening import Prompt
+from orarl.training.rows import Prompt
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +36,11 @@ class Setup:
         student = describe_model(model.model_path, model.trust_remote_code, tokenizer, processor)
         student.hf_config.update(model.override_config)
         self.teacher = self._check_teacher(student)
+        data = config.data
+        encoder = Encoder(student, {}, data.max_prompt_length + data.max_response_length)
+        offline, seed = config.settings.objective.offline, data.seed if data.shuffle else None
+        self.demonstrations = DemonstrationStream(offline, encoder, data.rollout_batch_size, seed)
+        log_findings(self.demonstrations.describe())
 
         function = EasyR1RewardFunction(
             reward.reward_function, reward.reward_function_name, reward.reward_function_kwargs
@@ -84,7 +90,7 @@ class Setup:
         setattr(
             config.worker,
             TEACHER_KEY,
-            TeacherOrder(path, temperature, objective.teacher.offload, checked.tokens.columns()),
+            TeacherOrder(path, temperature, objective.teacher.offload, checked.tokens),
         )
         return checked
 

@@ -1,20 +1,25 @@
-"""EasyR1's worker, with batch sizes that follow the kept rows, and with a teacher beside the reference."""
+"""EasyR1's worker with our actor, a teacher, and micro-batch sizes that follow the kept rows.
+
+The modules that import EasyR1's actor are imported late, as in EasyR1 itself, because flash-attn needs a GPU.
+"""
 
 from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import Tensor
 from transformers import AutoConfig
 from verl.protocol import DataProto
 from verl.single_controller.base import Worker
 from verl.single_controller.base.decorator import Dispatch, register
+from verl.utils.fsdp_utils import load_fsdp_model, load_fsdp_optimizer, offload_fsdp_model, offload_fsdp_optimizer
 from verl.workers.fsdp_workers import FSDPWorker
 
+from orarl.integrations.easyr1 import patches
 from orarl.integrations.easyr1.teacher import TeacherOrder
-from orarl.integrations.patching import replaced
+from orarl.teachers.scoring import Teacher
+from orarl.training.instructions import Instructions
+from orarl.training.worker_step import WorkerStep
 
-TEACHER_KEY = "orarl_teacher"  # workers get only the section `worker`, so the trainer puts its `TeacherOrder` there
+TEACHER_KEY = "orarl_teacher"  # workers get only the section `worker`, so the driver puts its `TeacherOrder` there
 
 
 class _Colocated(Worker):
@@ -22,60 +27,60 @@ class _Colocated(Worker):
 
 
 class OraRLWorker(_Colocated, FSDPWorker):
+    _teacher: Teacher | None = None
+
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def init_model(self) -> None:
-        from orarl.integrations.easyr1.actor import Actor  # EasyR1 too imports its own late, for flash-attn needs a GPU
+        from orarl.integrations.easyr1.actor import Actor
 
+        mesh = self.ulysses_device_mesh
+        self._data_parallel_group = None if mesh is None else mesh["dp"].get_group()  # None stands for all ranks
         super().init_model()
-        self.actor = Actor(self.config.actor, self.fsdp_module, self.optimizer)
+        self.actor = Actor(
+            self.config.actor, self.fsdp_module, self.optimizer, self._data_parallel_group, self._teacher
+        )
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
-    def set_sizes(self, update: int, update_micro_batch: int, pass_micro_batch: int) -> None:
-        """In rows of one rank."""
-        actor = self.config.actor
-        actor.global_batch_size_per_device, actor.micro_batch_size_per_device_for_update = update, update_micro_batch
-        for role in (actor, self.config.ref):
-            role.micro_batch_size_per_device_for_experience = pass_micro_batch
+    def set_micro_batch_sizes(self, for_update: int, for_pass: int) -> None:
+        patches.MICRO_BATCH_SIZES.set(self.config.actor, micro_batch_size_per_device_for_update=for_update)
+        for role in (self.config.actor, self.config.ref):
+            patches.MICRO_BATCH_SIZES.set(role, micro_batch_size_per_device_for_experience=for_pass)
 
-    @register(dispatch_mode=Dispatch.DP_COMPUTE_PROTO)
-    def compute_teacher_log_probs(self, data: DataProto) -> DataProto:
-        """The reference's pass, with the teacher in its place."""
-        roles = {"ref_policy": self._teacher, "ref_fsdp_module": self._teacher.actor_module, "_has_ref": True}
-        with (
-            replaced(self, **roles, _is_lora=False, _use_ref_param_offload=False),
-            replaced(self.config.rollout, temperature=getattr(self.config, TEACHER_KEY).temperature),
-        ):
-            return self.compute_ref_log_probs(data)
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def warm_up(self, instructions: Instructions, number: int) -> dict[str, float]:
+        if self._use_param_offload:
+            load_fsdp_model(self.fsdp_module)
+        if self._use_optimizer_offload:
+            load_fsdp_optimizer(self.optimizer)
+        with self.ulysses_sharding_manager:
+            metrics = WorkerStep(instructions, [], self.actor, self._teacher).warm_up(number)
+        if self._use_param_offload:
+            offload_fsdp_model(self.fsdp_module)
+        if self._use_optimizer_offload:
+            offload_fsdp_optimizer(self.optimizer)
+        return metrics
 
     def _build_rollout(self) -> None:
-        """The teacher comes first, since vLLM measures the memory that is left."""
+        """Build the teacher first, because vLLM measures the memory that is left."""
         if (order := getattr(self.config, TEACHER_KEY, None)) is not None:
             self._teacher = self._build_teacher(order)
         super()._build_rollout()
 
     def _build_teacher(self, order: TeacherOrder) -> Any:
-        from verl.workers.actor.dp_actor import DataParallelPPOActor
+        from orarl.integrations.easyr1.teacher_model import FsdpTeacher
 
         student, ref = self.config.actor.model, self.config.ref
         model = replace(student, model_path=order.path, enable_gradient_checkpointing=False, freeze_vision_tower=False)
         config = AutoConfig.from_pretrained(order.path, trust_remote_code=model.trust_remote_code)
         fsdp = replace(ref.fsdp, enable_cpu_offload=order.offload)
-        with replaced(self, model_config=config, ref_fsdp_module=None, _use_ref_param_offload=False):
+        with patches.BUILD_TEACHER.during(
+            self, model_config=config, ref_fsdp_module=None, _use_ref_param_offload=False
+        ):
             self._build_model_optimizer(model, fsdp, None, ref.padding_free, "ref")
-            teacher = DataParallelPPOActor(ref, self.ref_fsdp_module)
-
-        read = teacher.log_probs_from_logits
-        unshared = torch.tensor(sorted(set(range(config.get_text_config().vocab_size)) - set(order.columns))).long()
-
-        def read_shared(logits: Tensor, labels: Tensor) -> Tensor:
-            """Over the tokens that the student has."""
-            return read(logits.index_fill_(-1, unshared.to(logits.device), torch.finfo(logits.dtype).min), labels)
-
-        teacher.log_probs_from_logits = read_shared
-        return teacher
+            return FsdpTeacher(ref, self.ref_fsdp_module, order, self._data_parallel_group)
 
     def _process_multi_modal_inputs(self, data: DataProto) -> None:
-        """EasyR1 compares a batch's ids with its last batch's, which raises if their numbers differ."""
+        """EasyR1 compares a batch's ids with those of its cache, and would raise if their numbers differed."""
         if len(self._cache.get("uid", ())) != len(data):
             self._cache.clear()
         super()._process_multi_modal_inputs(data)

@@ -17,7 +17,7 @@ from orarl.integrations.verl_plugin.switch import SINGLE_TURN_LOOP, uses_oracles
 from orarl.oracles.finding import check_oracle_key
 from orarl.teachers.teacher_prompt import TeacherPrompts
 from orarl.training.prompt_builder import SAMPLES_CHECKED, PromptBuilder
-from orarl.training.screening import Prompt
+from orarl.training.rows import Prompt
 
 
 class VerlPrompts(PromptBuilder):

@@ -18,7 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 from orarl.errors import OraRLError
 from orarl.integrations.verl_plugin import switch
 from orarl.oracles.oracle import refuse_mostly_bad
-from orarl.training.screening import Prompt
+from orarl.training.rows import Prompt
 
 _VERL_CONFIGS = "verl.trainer.config"
 _BAD_ORACLES_SHOWN = 10
@@ -70,9 +70,9 @@ def check_run(config: DictConfig, samples: int | None) -> Iterator[Finding]:
     from orarl.integrations.verl_plugin.startup.dataset_check import VerlPrompts
     from orarl.integrations.verl_plugin.startup.fast_paths import choose_fast_paths
     from orarl.integrations.verl_plugin.startup.model_needs import adjust_for_model
+    from orarl.integrations.verl_plugin.startup.objective_check import check_objective
     from orarl.integrations.verl_plugin.startup.overrides import adjust_config, adjust_for_objective
     from orarl.integrations.verl_plugin.startup.preflight import check_config
-    from orarl.integrations.verl_plugin.trainer.instruction_writer import OrderWriter
 
     if not switch.is_selected(config):
         raise OraRLError(
@@ -87,13 +87,13 @@ def check_run(config: DictConfig, samples: int | None) -> Iterator[Finding]:
         yield "ok", f"The trainer will use {change}"
 
     model = omega_conf_to_dataclass(config.actor_rollout_ref.model)  # reads the tokenizer and configs, and no weights
-    orders = OrderWriter(config, settings.objective, model)
+    objective = check_objective(config, settings.objective, model)
     for change in adjust_for_model(config, model.hf_config):
         yield "ok", f"The trainer will use {change}"
-    paths = choose_fast_paths(config, settings, model.hf_config, orders.teacher_config)
+    paths = choose_fast_paths(config, settings, model.hf_config, objective.teacher_config)
     yield "ok", f"Batches: {describe_step(config, settings.method, paths.active.shared_prompt)}"
     yield "ok", paths.line
-    yield from orders.findings
+    yield from objective.findings
     filters, config.data.filter_overlong_prompts = config.data.filter_overlong_prompts, False  # it would read every row
 
     def load(part: str) -> Any:
@@ -105,7 +105,7 @@ def check_run(config: DictConfig, samples: int | None) -> Iterator[Finding]:
 
     dataset, validation = load("train"), load("val")
     logging.getLogger("orarl").setLevel(logging.WARNING)  # the findings say what the trainer would log
-    builder = VerlPrompts(config, settings, model, orders.teacher_prompts)
+    builder = VerlPrompts(config, settings, model, objective.teacher_prompts)
     builder.check(dataset)
     note = ", before overlong prompts are filtered" * filters
     yield "ok", f"Data: {len(dataset)} training and {len(validation)} validation samples{note}."

@@ -52,7 +52,7 @@ def compute_opd_loss(
     student, metrics = log_prob[valid].float(), {}
     losses = student  # where it is empty, a sum of 0 that still has a gradient
     if len(student):
-        ratio = _clipped_ratio(old_log_prob[valid].float(), config) if uses_ratio else None
+        ratio = clipped_ratio(old_log_prob[valid].float(), config) if uses_ratio else None
         teacher = teacher_log_prob.detach()[valid].float()
         losses, stats = opd_token_losses(student, teacher, settings.advantage_clip, ratio)
         if rollout_is_weights is not None:
@@ -68,7 +68,7 @@ def compute_opd_loss(
     return loss, metrics
 
 
-def _clipped_ratio(old_logp: Tensor, config: Any) -> ClippedRatio:
+def clipped_ratio(old_logp: Tensor, config: Any) -> ClippedRatio:
     low, high = (
         config.clip_ratio if bound is None else bound for bound in (config.clip_ratio_low, config.clip_ratio_high)
     )

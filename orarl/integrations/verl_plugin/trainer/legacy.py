@@ -24,18 +24,18 @@ from orarl.integrations.verl_plugin.rollout import pixels
 from orarl.integrations.verl_plugin.rollout.oracle_loop import GROUP_COLUMN, Group
 from orarl.integrations.verl_plugin.trainer import patches
 from orarl.integrations.verl_plugin.trainer.stages import KL_FIELDS, Metrics, OraRLStages, WorkerOptions
-from orarl.integrations.verl_plugin.worker.ray_worker import COUNTED_TOKENS
+from orarl.integrations.verl_plugin.worker.batch_keys import COUNTED_TOKENS
 from orarl.integrations.verl_plugin.worker.sampler_metrics import SAMPLER_METRICS
 from orarl.models.passes.packing import TokenRow
 from orarl.training.placement import Placement
 from orarl.training.post_selection import spread_over_tokens
-from orarl.training.step import Rows
+from orarl.training.rows import RowKind, ScoredRows, unpad_row
 
 logger = logging.getLogger(__name__)
 
 
 class LegacyTrainer(OraRLStages, RayPPOTrainer):
-    _rollouts: DataProto  # all of the step's, as verl made them
+    _rollouts: DataProto  # all rollouts of the step, as verl made them
     _rows: DataProto  # the rollouts and then the oracles, as `_step` numbers them, with the columns that workers need
 
     def __init__(self, config: DictConfig, *args: Any, **kwargs: Any) -> None:
@@ -85,9 +85,9 @@ class LegacyTrainer(OraRLStages, RayPPOTrainer):
             values = {"session_id": n, "global_steps": self.global_steps}
             row.non_tensor_batch |= {name: np.array([value], dtype=object) for name, value in values.items()}
             row.meta_info = {"global_steps": self.global_steps}
-            worker = workers[number * len(workers) // len(samples)]  # the one that verl gives this prompt's rollouts
+            worker = workers[number * len(workers) // len(samples)]  # the worker that gets this prompt's rollouts
             self._replays[number] = worker.generate_sequences.remote(row)
-        # verl calls `_balance_batch` only under this setting. That puts it back.
+        # verl calls `_balance_batch` only if this setting is on. That method then restores the user's value.
         self._balances, self.config.trainer.balance_batch = self.config.trainer.balance_batch, True
         return samples
 
@@ -111,9 +111,9 @@ class LegacyTrainer(OraRLStages, RayPPOTrainer):
 
         columns = self._rows.batch
         scores, lengths = columns["rm_scores"].sum(-1).numpy(), columns["attention_mask"].sum(-1).numpy()
-        is_oracle = [False] * len(batch) + [True] * len(oracles)
+        kinds = [RowKind.SAMPLED] * len(batch) + [RowKind.ORACLE] * len(oracles)
         prompt_lengths = columns["attention_mask"][:, : columns["prompts"].shape[1]].sum(-1).numpy()
-        self._begin_step(Rows(self._prompts, prompt_of_row, is_oracle, scores, lengths), prompt_lengths, metrics)
+        self._begin_step(ScoredRows(self._prompts, prompt_of_row, kinds, scores, lengths), prompt_lengths, metrics)
         batch.reorder(torch.as_tensor(self._step.passed_rollouts))
         if self._bypasses_old_pass and not self._speed.skip_old_pass:  # verl makes no pass, but the oracles need one
             columns["old_log_probs"] = columns["rollout_log_probs"].clone()
@@ -143,18 +143,16 @@ class LegacyTrainer(OraRLStages, RayPPOTrainer):
                 del step.metrics[name]
         else:
             if "rollout_is_weights" in batch.batch:
-                columns["rollout_is_weights"] = columns["response_mask"].float()  # an oracle's stay 1
+                columns["rollout_is_weights"] = columns["response_mask"].float()  # an oracle's weights stay 1
             corrected = {name: batch.batch[name] for name in ("response_mask", "rollout_is_weights") if name in columns}
             self._write(step.passed_rollouts, corrected)
-        advantages = np.zeros(len(self._rows))
-        advantages[step.plan.keep] = step.plan.advantages
-        columns["advantages"] = spread_over_tokens(advantages, columns["rm_scores"], columns["response_mask"])
+        columns["advantages"] = spread_over_tokens(step.advantages, columns["rm_scores"], columns["response_mask"])
 
         shown = self._rollouts.batch
         scores = shown["token_level_scores"] = shown["rm_scores"]
         shown["token_level_rewards"] = batch.batch["token_level_rewards"] if step.awaits_kl else scores
-        before_selection = step.plan.advantages_before_selection[step.rollouts]
-        shown["advantages"] = shown["returns"] = spread_over_tokens(before_selection, scores, shown["response_mask"])
+        shown["advantages"] = spread_over_tokens(step.rollout_advantages, scores, shown["response_mask"])
+        shown["returns"] = shown["advantages"]
         self._rollouts.meta_info["global_token_num"] = step.lengths[step.rollouts].tolist()
         return self._rollouts
 
@@ -167,7 +165,7 @@ class LegacyTrainer(OraRLStages, RayPPOTrainer):
         return output
 
     def _log_rollout_data(self, batch: DataProto, reward_extra_infos_dict: Any, *args: Any) -> None:
-        """verl read the reward function's extra values from the passed rows alone."""
+        """Log the reward function's extra values for every rollout. verl has read them from the passed rows alone."""
         super()._log_rollout_data(batch, extract_reward(batch)[1], *args)
 
     def _collect_oracles(self) -> dict[int, DataProto]:
@@ -180,7 +178,7 @@ class LegacyTrainer(OraRLStages, RayPPOTrainer):
         return oracles
 
     def _run_old_pass(self, rows: Ints) -> tuple[list[str], float]:
-        """Returns the names of the columns that it wrote, and verl's utilisation figure."""
+        """Return the names of the columns that it wrote, and verl's utilisation figure."""
         placement, options = self._place_old_pass(rows)
         output, mfu = super()._compute_old_log_prob(self._placed(placement, options))
         self._write_output(placement, output)
@@ -206,9 +204,7 @@ class LegacyTrainer(OraRLStages, RayPPOTrainer):
 
     def _read_token_row(self, number: int) -> TokenRow:
         row, media = self._rows.batch[number], self._rows.non_tensor_batch["multi_modal_inputs"][number]
-        is_token = row["attention_mask"].bool()
-        tokens, prompt = row["input_ids"][is_token], int(is_token[: len(row["prompts"])].sum())
-        return TokenRow(tokens[:prompt], tokens[prompt:], row["position_ids"][..., is_token], media or None)
+        return unpad_row(row, len(row["prompts"]), media)
 
     def _read(self, rows: Ints, *names: str) -> DataProto:
         return DataProto(self._rows.batch.select(*names)[torch.as_tensor(rows)])

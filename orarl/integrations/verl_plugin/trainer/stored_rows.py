@@ -12,13 +12,13 @@ from verl.utils.tensordict_utils import list_of_dict_to_tensordict
 
 
 def split_key(key: str) -> tuple[str, int]:
-    """A row's prompt uid and session number."""
+    """Return the uid of a row's prompt, and the number of the row's session."""
     uid, session, _ = key.rsplit("_", 2)
     return uid, int(session)
 
 
 def unbind(prompts: TensorDict) -> list[dict[str, Any]]:
-    """A batch of prompts as one plain dictionary each."""
+    """Return a plain dictionary for each prompt of a batch."""
     return [
         {name: column.data if isinstance(column, NonTensorData) else column for name, column in prompt.items()}
         for prompt in prompts.unbind(0)
@@ -38,7 +38,7 @@ def read(batch: KVBatchMeta, *fields: str) -> TensorDict:
 
 
 def read_whole(batch: KVBatchMeta, number: int) -> dict[str, Any]:
-    """Every field of one row."""
+    """Return every field of one row."""
     stored = tq.kv_batch_get(keys=[batch.keys[number]], partition_id=batch.partition_id)[0]
     return {name: stored[name] for name in stored.keys()}  # noqa: SIM118 (a TensorDict iterates over rows)
 

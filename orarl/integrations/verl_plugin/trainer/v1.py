@@ -20,25 +20,25 @@ from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.rollout import pixels
 from orarl.integrations.verl_plugin.rollout.oracle_loop import GROUP_COLUMN, Group
 from orarl.integrations.verl_plugin.startup.overrides import overridden
-from orarl.integrations.verl_plugin.trainer import stored_rows
+from orarl.integrations.verl_plugin.trainer import patches, stored_rows
 from orarl.integrations.verl_plugin.trainer.stages import KL_FIELDS, Metrics, OraRLStages, WorkerOptions
 from orarl.integrations.verl_plugin.trainer.watchdog import watching
 from orarl.integrations.verl_plugin.worker.sampler_metrics import describe_sampler
 from orarl.models.passes.packing import TokenRow
 from orarl.training.placement import Placement
-from orarl.training.screening import Prompt
-from orarl.training.step import Rows
+from orarl.training.rows import Prompt, RowKind, ScoredRows
 
-_POLL_SECONDS = 0.1  # for finished rollouts. verl's 2 s would idle every step for one on average.
+_POLL_SECONDS = 0.1  # how often the trainer looks for finished rollouts
 
 
 class V1Trainer(OraRLStages, PPOTrainerSync):
-    _rows: KVBatchMeta  # all of the step's, as `_step` numbers them
+    _rows: KVBatchMeta  # all rows of the step, as `_step` numbers them
 
     def __init__(self, config: DictConfig) -> None:
         self._configure(config)
         super().__init__(config)
-        self.replay_buffer.poll_interval = min(self.replay_buffer.poll_interval, _POLL_SECONDS)
+        interval = min(self.replay_buffer.poll_interval, _POLL_SECONDS)
+        patches.POLL_OFTEN.set(self.replay_buffer, poll_interval=interval)
         self._prompts: dict[str, Prompt] = {}  # by uid, in the order of the data
         self._oracle_sessions: dict[str, int] = {}
 
@@ -82,25 +82,26 @@ class V1Trainer(OraRLStages, PPOTrainerSync):
         """Return every rollout, not the trained rows: verl's metrics, dumps and clean-up then see what GRPO's do."""
         super()._step_once(metrics, *args, **kwargs)
         step, rollouts = self._step, stored_rows.take(self._rows, self._step.rollouts)
-        stored_rows.clear(stored_rows.take(self._rows, np.flatnonzero(step.is_oracle)))
+        stored_rows.clear(stored_rows.take(self._rows, step.oracles))
         pixels.clear()
-        stored_rows.write_per_token(
-            rollouts, step.plan.advantages_before_selection[step.rollouts], "advantages", "returns"
-        )
+        stored_rows.write_per_token(rollouts, step.rollout_advantages, "advantages", "returns")
         return rollouts
 
     def _balance_batch(self, batch: KVBatchMeta, metrics: Metrics, **kwargs: Any) -> KVBatchMeta:
         """Begin the step and drop rows. This is verl's first call after the rewards, before any log-prob pass."""
         number_of = {uid: number for number, uid in enumerate(self._prompts)}
+
+        def place_in_the_data(key: str) -> tuple[int, int]:
+            uid, session = stored_rows.split_key(key)
+            return number_of[uid], session
+
         # Rows arrive as they finish. Ties in the selection go to the earlier row, and must not favour quick ones.
-        places = sorted(
-            (number_of[uid], session, uid, key) for key in batch.keys for uid, session in [stored_rows.split_key(key)]
-        )
-        self._rows = batch.select_keys([key for *_, key in places])
-        scored = Rows(
+        self._rows = batch.select_keys(sorted(batch.keys, key=place_in_the_data))
+        sessions = [stored_rows.split_key(key) for key in self._rows.keys]
+        scored = ScoredRows(
             list(self._prompts.values()),
-            np.array([place[0] for place in places]),
-            [session == self._oracle_sessions[uid] for _, session, uid, _ in places],
+            np.array([number_of[uid] for uid, _ in sessions]),
+            [RowKind.ORACLE if session == self._oracle_sessions[uid] else RowKind.SAMPLED for uid, session in sessions],
             np.array([row.sum().item() for row in stored_rows.read(self._rows, "rm_scores")["rm_scores"]]),
             np.array([tag["seq_len"] for tag in self._rows.tags]),
         )
@@ -116,7 +117,8 @@ class V1Trainer(OraRLStages, PPOTrainerSync):
         bypasses = self._bypasses_old_pass
         if bypasses:
             super()._compute_old_log_prob(batch, metrics)
-        if len(numbers := self._step.passed_oracles if bypasses else self._step.passed):
+        numbers = self._step.passed_oracles if bypasses else self._step.passed
+        if len(numbers):
             no_bypass = overridden(self.config, {"algorithm.rollout_correction.bypass_mode": False} if bypasses else {})
             with no_bypass, self._placed(*self._place_old_pass(numbers)) as passed:
                 super()._compute_old_log_prob(passed, {})

@@ -1,6 +1,6 @@
-"""Loss functions that need more of the logits than verl's log-probs, on the fast path and on the plain one."""
+"""Presents one of our losses as the loss function that verl's engines call, on the fast path and on the plain one."""
 
-import abc
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,44 +8,48 @@ from tensordict import TensorDict
 from torch import Tensor
 from verl.utils import tensordict_utils
 
-from orarl.integrations.verl_plugin.worker.token_rows import response_places, response_tokens
+from orarl.integrations.verl_plugin.worker.token_rows import ROW, response_places, response_tokens
+from orarl.integrations.verl_plugin.worker.update_loss import UpdateLoss
 from orarl.losses.softmax import token_log_probs
 from orarl.models.passes.response_head import Reader
+from orarl.training.rows import Row
+from orarl.training.runner import Loss
 
 Outputs = dict[str, Tensor]
 HANDS_OVER = "distillation_use_topk"
 
 
-def hand_over_logits(data: TensorDict) -> None:
-    """Have the engine give this batch's logits to its `LogitsLoss`.
+class LogitsLoss:
+    def __init__(self, loss: Loss, data: TensorDict, rows: Sequence[Row], policy: UpdateLoss | None) -> None:
+        """The column `ROW` of `data` numbers the `rows`. `policy` is verl's own loss, in the batch of an update."""
+        self._loss, self._rows, self._policy = loss, rows, policy
+        if loss.reads_logits:
+            # The plain path then leaves the log-probs to us too. Its own may overwrite the logits with their gradient.
+            tensordict_utils.assign_non_tensor(data, **{HANDS_OVER: True}, distillation_only=True)
 
-    The plain path then leaves the log-probs to it too: its own may overwrite the logits with their gradient.
-    """
-    tensordict_utils.assign_non_tensor(data, **{HANDS_OVER: True}, distillation_only=True)
-
-
-class LogitsLoss(abc.ABC):
-    @abc.abstractmethod
     def reader(self, data: TensorDict) -> Reader:
-        """For one micro-batch. What it reads joins the model's outputs."""
-
-    @abc.abstractmethod
-    def loss(self, model_output: Outputs, data: TensorDict) -> tuple[Tensor, dict[str, Any]]: ...
+        """Return the reader of one micro-batch's logits. What it reads joins the model's outputs."""
+        return self._loss.reader(self._rows_of(data))
 
     def __call__(
         self, *, data: TensorDict, model_output: Any = None, dp_group: Any = None, student_logits: Tensor | None = None
     ) -> Any:
-        """The plain path calls this first with all its logits, (1, positions, vocabulary)."""
-        if student_logits is None:
-            return self.loss(model_output, data)
-        places = torch.cat(response_places(data))
-        logits = student_logits[0, places]
-        log_probs, _ = token_log_probs(logits[None], response_tokens(data)[None])
-        values = self.reader(data)(logits, slice(None)) | {"log_probs": log_probs[0]}
-        return {name: column[None] for name, column in spread_over_rows(values, data).items()}
+        """The plain path first calls this with all its logits, of shape (1, positions, vocabulary)."""
+        rows, places = self._rows_of(data), torch.cat(response_places(data))
+        if student_logits is not None:
+            logits = student_logits[0, places]
+            log_probs, _ = token_log_probs(logits[None], response_tokens(data)[None])
+            values = self._loss.reader(rows)(logits, slice(None)) | {"log_probs": log_probs[0]}
+            return {name: column[None] for name, column in spread_over_rows(values, data).items()}
+        values, metrics = ({}, {}) if self._policy is None else self._policy(model_output, data, rows)
+        values |= {name: column.values()[places] for name, column in model_output.items()}
+        return self._loss(rows, values), metrics
+
+    def _rows_of(self, data: TensorDict) -> list[Row]:
+        return [self._rows[number] for number in data[ROW].tolist()]
 
 
 def spread_over_rows(values: Outputs, data: TensorDict) -> Outputs:
-    """From a value for each response token to one for each position, as verl has them. The others are 0."""
+    """Turn a value for each response token into one for each position, as verl has them. The others are 0."""
     places, length = torch.cat(response_places(data)), len(data["input_ids"].values())
     return {name: column.new_zeros(length).index_copy(0, places, column) for name, column in values.items()}

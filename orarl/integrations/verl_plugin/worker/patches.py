@@ -36,6 +36,12 @@ TEACHER_ENGINE = Patch(
     "returns log-probs over the teacher's own vocabulary.",
     remove_when="The engine takes a loader and an offload setting, and can return hidden states.",
 )
+TEACHER_OFFLOAD = Patch(
+    target="verl.workers.config:FSDPEngineConfig",
+    members=("forward_only",),
+    reason="While the engine shards its model, this setting alone decides whether the shards stay on the CPU.",
+    remove_when="The engine takes an offload setting for a model that does not train.",
+)
 TEACHER_HIDDEN_STATES = Patch(
     target=_TORCH_MODULE,
     members=("forward",),

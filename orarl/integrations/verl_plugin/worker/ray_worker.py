@@ -16,29 +16,30 @@ from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 from orarl.config import SpeedSettings
 from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.rollout import pixels
+from orarl.integrations.verl_plugin.startup.policy_loss import clipped_ratio
+from orarl.integrations.verl_plugin.worker import patches
+from orarl.integrations.verl_plugin.worker.batch_keys import COUNTED_TOKENS, SKIPPED_PASS
+from orarl.integrations.verl_plugin.worker.engine_runner import EngineBatch, EngineRunner
 from orarl.integrations.verl_plugin.worker.fsdp_passes import FsdpPasses
-from orarl.integrations.verl_plugin.worker.guards import NonFiniteGuard
-from orarl.integrations.verl_plugin.worker.instructions import ORDER, Order
-from orarl.integrations.verl_plugin.worker.self_check import Verdict, check_paths
-from orarl.integrations.verl_plugin.worker.teacher import Teacher
+from orarl.integrations.verl_plugin.worker.logits_loss import LogitsLoss
+from orarl.integrations.verl_plugin.worker.own_log_probs import OwnLogProbs
+from orarl.integrations.verl_plugin.worker.teacher import EngineTeacher
 from orarl.integrations.verl_plugin.worker.teacher_model import read_teacher_config
-from orarl.integrations.verl_plugin.worker.terms import Terms
-from orarl.integrations.verl_plugin.worker.token_rows import ROW, read_rows
+from orarl.integrations.verl_plugin.worker.token_rows import ROW, find_device, read_rows
 from orarl.integrations.verl_plugin.worker.update_loss import UpdateLoss
 from orarl.integrations.verl_plugin.worker.vision import freeze_vision_tower, repair_position_ids
-from orarl.integrations.verl_plugin.worker.worker_step import WorkerStep
 from orarl.losses.reductions import gather_objects
 from orarl.models.passes.packing import TokenRow
-
-# The tokens that `token-mean` divides by. V1 counts those that rollout correction rejects; this column makes
-# RayPPOTrainer do the same.
-COUNTED_TOKENS = "orarl_counted_tokens"
+from orarl.training.instructions import INSTRUCTIONS, Instructions
+from orarl.training.rows import Row
+from orarl.training.self_check import Verdict, check_paths
+from orarl.training.worker_step import WorkerStep
 
 
 class Model(TrainingWorker):
     """The actor or the reference."""
 
-    passes: FsdpPasses | None = None  # other engines stay as they are
+    passes: FsdpPasses | None = None  # engines other than FSDP get no fast paths
 
     def __init__(self, config: Any, speed: SpeedSettings, trains_entropy: bool = False) -> None:
         super().__init__(config)
@@ -50,106 +51,104 @@ class Model(TrainingWorker):
 
 
 class Actor(Model):
-    teacher: Teacher | None = None
-    loss_fn: Terms | None
-    _step: WorkerStep
-    _update: int  # its number in the step
-    _passes: list[Terms]  # of that update
-    _computed_tokens: int | None  # in its pass of the rollouts, on this rank
+    """Follows verl's own loop over a step's updates, and tells a `WorkerStep` where that loop is."""
+
+    teacher: EngineTeacher | None = None
+    loss_fn: LogitsLoss | None
 
     def __init__(self, config: Any, speed: SpeedSettings, actor_config: DictConfig) -> None:
         super().__init__(config, speed, trains_entropy=bool(actor_config.entropy_coeff))
-        self._actor_config, self._guard = omega_conf_to_dataclass(actor_config), NonFiniteGuard(self.engine)
-        self.optimizer_step, self.engine.optimizer_step = self.engine.optimizer_step, self._finish_update
+        self._actor_config, self._optimizer_step = omega_conf_to_dataclass(actor_config), self.engine.optimizer_step
+        patches.FINISH_UPDATE.set(self.engine, optimizer_step=self._finish_update)
         if actor_config.freeze_vision_tower:
-            shard = self.engine._build_fsdp_module  # runs after LoRA has added its adapters
-            self.engine._build_fsdp_module = lambda model: shard(freeze_vision_tower(model))
+            patches.FREEZE_VISION_TOWER.wrap(
+                self.engine, _build_fsdp_module=lambda shard, model: shard(freeze_vision_tower(model))
+            )
+
+    @functools.cached_property
+    def runner(self) -> EngineRunner:
+        return EngineRunner(self.engine, self._optimizer_step)
 
     def set_loss_fn(self, loss_fn: Callable[..., Any]) -> None:
-        # In this mode of Megatron the engine, and not a group of ranks, gathers the micro-batches' metrics.
-        engine_gathers = getattr(self.engine_config, "dynamic_context_parallel", False)
-        self._policy = UpdateLoss(loss_fn, self._actor_config.policy_loss.loss_mode, reduces_metrics=not engine_gathers)
+        self._stock_loss = loss_fn
 
     def train_mini_batch(self, data: TensorDict) -> Any:
-        """All updates of a step."""
+        """Make all updates of a step."""
         tensordict_utils.maybe_fix_3d_position_ids(repair_position_ids(data))  # verl does this too, but later
         pixels.restore(data)
-        order = tensordict_utils.pop(data, ORDER)
+        if COUNTED_TOKENS in data:
+            data["loss_mask"] = data[COUNTED_TOKENS]
         data[ROW] = torch.arange(len(data))
-        self._uses_ratio = len(order.examples) * tensordict_utils.get(data, "epochs", 1) > 1
-        self._step, self._update = WorkerStep(order, read_rows(data), self.engine, self.teacher), 0
-        drift = self._step.begin_drift(data["temperature"])
-        output = super().train_mini_batch(data)
-        if drift is not None:
-            self._step.end_drift(drift)
+        self._instructions: Instructions = tensordict_utils.pop(data, INSTRUCTIONS)
+        self._skipped_pass = tensordict_utils.pop(data, SKIPPED_PASS)
+        self._epochs = tensordict_utils.get(data, "epochs", 1)
+
+        notes = self._instructions.notes_of(self.runner.rank, len(data))
+        rows = map(Row.from_host, notes, read_rows(data), data["response_mask"].unbind(), data["loss_mask"].unbind())
+        self._step = WorkerStep(self._instructions, list(rows), self.runner, self.teacher)
+        with self._step.guarding_drift(data["temperature"]):
+            output = super().train_mini_batch(data)
         if output is not None:
-            metrics = self._step.metrics | {"guards/skipped_updates": self._guard.skipped}
-            tensordict_utils.get(output, "metrics").update({name: [value] for name, value in metrics.items()})
-        del self._step, self._passes
-        self.loss_fn = None  # with it goes the teacher's last layer, before the sampler wakes
+            metrics = tensordict_utils.get(output, "metrics")
+            metrics.update({name: [value] for name, value in self._step.metrics.items()})
+        del self._step, self._policy  # this frees the teacher's last layer before the sampler wakes
+        self.loss_fn = None
         return output
 
     def train_batch(self, data: TensorDict) -> Any:
-        """One update. verl would count its padding among the rows that the `seq-mean` modes divide by."""
-        if COUNTED_TOKENS in data:
-            data["loss_mask"] = data[COUNTED_TOKENS]
+        """Make one update."""
+        rows = [self._step.rows[number] for number in data[ROW].tolist()]
+        data[ROW] = torch.arange(len(rows))
+        self._count_without_padding(data)
+        self._policy = UpdateLoss(
+            self._stock_loss,
+            self._actor_config,
+            self.runner,
+            task_weight=self._instructions.objective.opd.task_weight,
+            own=None if self._skipped_pass is None else OwnLogProbs(self._skipped_pass, data),
+            # In this mode of Megatron the engine, and not a group of ranks, gathers the micro-batches' metrics.
+            reduces_metrics=not getattr(self.engine_config, "dynamic_context_parallel", False),
+        )
+        batch = EngineBatch(self.engine, data, rows, trains=True, policy=self._policy)
+        terms = self._step.begin_update(
+            batch, functools.partial(clipped_ratio, config=self._actor_config), self._epochs
+        )
+        self.loss_fn = LogitsLoss(terms, data, rows, self._policy)
+        return super().train_batch(data)
+
+    def warm_up(self, instructions: Instructions, number: int) -> dict[str, float]:
+        step = WorkerStep(instructions, [], self.runner, self.teacher)
+        with self.engine.train_mode():
+            return step.warm_up(number)
+
+    def _count_without_padding(self, data: TensorDict) -> None:
+        """verl would count the padding among the rows that its `seq-mean` modes divide by."""
         rows = zip(data["input_ids"].unbind(), data["loss_mask"].unbind(), strict=True)
-        group = self.engine.get_data_parallel_group()
-        shares = gather_objects([len(tokens) for tokens, mask in rows if mask.any()], group)
+        shares = gather_objects([len(tokens) for tokens, mask in rows if mask.any()], self.runner.group)
         lengths = [length for share in shares for length in share]
         tensordict_utils.assign_non_tensor(
             data, global_batch_size=len(lengths), global_token_num=NonTensorData(lengths)
         )
-        self._policy.begin_update()
-        self.loss_fn = terms = self._step.rollout_terms(data, self._policy, self._actor_config, self._uses_ratio)
-        self._passes = [terms]
-        output = super().train_batch(data)
-        if self._computed_tokens is not None:
-            self._step.metrics["speed/computed_tokens"] += sum(gather_objects(self._computed_tokens, group))
-        self._update += 1
-        return output
 
-    def warm_up(self, order: Order, number: int) -> dict[str, float]:
-        """One update on demonstrations alone, at the full learning rate: the schedule is for RL, and may start at 0."""
-        teacher = self.teacher if order.objective.offline.preferred_weight else None
-        self._step, self._update, self._passes = WorkerStep(order, [], self.engine, teacher), number, []
-        groups = self.engine.optimizer.param_groups
-        scheduled = [group["lr"] for group in groups]
-        for group in groups:
-            group["lr"] = group["initial_lr"]
-        with self.engine.train_mode():
-            self.engine.optimizer_zero_grad()
-            self._finish_update()
-        for group, rate in zip(groups, scheduled, strict=True):
-            group["lr"] = rate
-        return self._reduce_metrics()
-
-    def _finish_update(self) -> float:
-        """Stands in for the engine's `optimizer_step`: adds the demonstrations' gradient, and guards the step."""
-        self._computed_tokens = self.passes.computed_tokens if self.passes else None  # before any other pass
-        if (offline := self._step.offline_terms(self._update)) is not None:
-            self.engine.forward_backward_batch(offline.data, offline)
-            self._passes.append(offline)
-        skipped = self._guard.skipped
-        norm = self._guard.step(self.optimizer_step, self._passes, self._step.order, self._update)
-        if self._guard.skipped > skipped:
-            self._passes = []  # its metrics would turn the step's into NaN
-        return norm
+    def _finish_update(self) -> float | None:
+        """verl calls this in place of the engine's `optimizer_step`, after the pass over the kept rows."""
+        if self.passes is not None and self.passes.computed_tokens is not None:
+            tokens = gather_objects(self.passes.computed_tokens, self.runner.group)
+            self._step.metrics["speed/computed_tokens"] += sum(tokens)
+        return self._step.finish_update()
 
     def _postprocess_output(self, output: dict[str, Any], *, forward_only: bool, **kwargs: Any) -> TensorDict:
-        if not forward_only:
-            output["metrics"].update({name: [value] for name, value in self._reduce_metrics().items()})
+        if not forward_only and not self._step.was_skipped:
+            metrics = self._step.reduce_update_metrics() | self._policy.reduce_metrics()
+            output["metrics"].update({name: [value] for name, value in metrics.items()})
         return super()._postprocess_output(output, forward_only=forward_only, **kwargs)
-
-    def _reduce_metrics(self) -> dict[str, float]:
-        return {name: value for terms in self._passes for name, value in terms.reduce_metrics().items()}
 
 
 class OraRLWorker(ActorRolloutRefWorker):
     def __init__(self, config: DictConfig, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
         if config.actor.policy_loss.loss_mode == switch.OPD_LOSS:
-            config.actor.policy_loss.loss_mode = "vanilla"  # its PPO half; `RolloutTerms` calls it for the other
+            config.actor.policy_loss.loss_mode = "vanilla"  # verl computes the PPO half, and our terms add OPD
         self._speed = SpeedSettings(**config[switch.SPEED_KEY])
         self.actor_worker_cls = functools.partial(Actor, speed=self._speed, actor_config=config.actor)
         self.ref_worker_cls = functools.partial(Model, speed=self._speed)
@@ -159,18 +158,18 @@ class OraRLWorker(ActorRolloutRefWorker):
         super().init_model()
         if (settings := self.config.get(switch.TEACHER_KEY)) and self.actor is not None:
             config = read_teacher_config(settings.path, self.config.model)
-            self.actor.teacher = Teacher(
+            self.actor.teacher = EngineTeacher(
                 config, self.actor.engine, settings.temperature, settings.offload, self._speed.shared_prompt
             )
             aggressive_empty_cache(force_sync=True)  # the sampler starts next, and measures the free memory
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def check_fast_paths(self, rows: list[TokenRow]) -> list[Verdict]:
-        """Turns off any that fail. The actor's verdict comes first, and holds for the reference, which is its copy."""
+        """Turn off the paths that fail. The actor's verdict comes first, and holds for its copy, the reference."""
         pixels.restore_inputs([row.media for row in rows])
         passes, engine = self.actor.passes, self.actor.engine
         run = functools.partial(passes.try_out, rows=rows)
-        verdicts = [check_paths("actor", run, passes.speed, engine._autocast_dtype)]
+        verdicts = [check_paths("actor", run, passes.speed, engine._autocast_dtype, find_device())]
         for model in filter(None, (self.actor, self.ref)):
             if model.passes is not None:
                 model.passes.switch(verdicts[0].speed)
@@ -179,5 +178,5 @@ class OraRLWorker(ActorRolloutRefWorker):
         return verdicts
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
-    def warm_up(self, order: Order, number: int) -> dict[str, float]:
-        return self.actor.warm_up(order, number)
+    def warm_up(self, instructions: Instructions, number: int) -> dict[str, float]:
+        return self.actor.warm_up(instructions, number)

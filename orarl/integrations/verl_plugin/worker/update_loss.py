@@ -1,49 +1,63 @@
-"""verl's loss over the micro-batches of one update.
+"""verl's own loss over the micro-batches of one update, and its metrics.
 
-verl averages a metric such as `ppo_kl` over micro-batches, whatever they hold, so one of padding would count as a 0.
-Here each weighs as much as its tokens.
+verl averages a metric such as `ppo_kl` over micro-batches, whatever they hold, so a micro-batch of padding would count
+as a 0. Here each micro-batch weighs as much as its tokens.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 from verl.utils.metric import AggregationType, Metric
 
+from orarl.integrations.verl_plugin.worker.batch_keys import WHOLE_NAME
+from orarl.integrations.verl_plugin.worker.own_log_probs import OwnLogProbs
 from orarl.losses.reductions import distributed_masked_mean, distributed_mean_max_min_std, gather_objects
+from orarl.training.rows import Row, join_responses
+from orarl.training.runner import Runner, Values
+
+_TERMS_READ = ("response_mask", "old_log_probs", "rollout_is_weights")
 
 
-@dataclass(frozen=True)
-class _MicroBatch:
+class _MicroBatch(NamedTuple):
     tokens: int
     metrics: dict[str, Any]
 
 
 class UpdateLoss:
-    def __init__(self, stock: Callable[..., Any], loss_mode: str, reduces_metrics: bool) -> None:
-        self._stock, self._loss_mode, self._reduces_metrics = stock, loss_mode, reduces_metrics
+    def __init__(
+        self,
+        stock: Callable[..., Any],
+        actor: Any,
+        runner: Runner,
+        *,
+        task_weight: float,
+        own: OwnLogProbs | None,
+        reduces_metrics: bool,
+    ) -> None:
+        """`stock` is verl's loss function, and `actor` its config. `own` stands in for an old pass that was skipped."""
+        self._stock, self._actor, self._runner = stock, actor, runner
+        self._task_weight, self._own, self._reduces_metrics = task_weight, own, reduces_metrics
         self._micro_batches: list[_MicroBatch] = []
 
-    def begin_update(self) -> None:
-        self._micro_batches.clear()
+    def __call__(
+        self, model_output: dict[str, Tensor], data: TensorDict, rows: Sequence[Row]
+    ) -> tuple[Values, dict[str, Any]]:
+        """Return the values that our terms read, `policy` among them, and any metrics that the engine must gather."""
+        if self._own is not None:
+            data = self._own.fill(model_output, data, rows)
+        values = {name: join_responses(data[name].unbind(), rows) for name in _TERMS_READ if name in data}
+        values["policy"], metrics = self._compute(model_output, data)
+        if self._reduces_metrics:
+            self._micro_batches.append(_MicroBatch(int(values["response_mask"].sum()), metrics))
+            return values, {}
+        return values, metrics
 
-    def __call__(self, model_output: dict[str, Tensor], data: TensorDict, dp_group: Any = None) -> tuple[Tensor, dict]:
-        if not data["loss_mask"].sum():  # all padding, which some of verl's losses refuse
-            return (0 * model_output["log_probs"].values()).sum(), {}  # in this order, for a contiguous gradient
-        if self._loss_mode == "geo_mean":  # it takes the mean of the micro-batch's rows, not of the update's
-            share = len(data) * data["dp_size"] / data["global_batch_size"]
-            data = data.clone(recurse=False).set("advantages", data["advantages"] * share)
-        loss, metrics = self._stock(model_output=model_output, data=data, dp_group=dp_group)
-        if not self._reduces_metrics:
-            return loss, metrics
-        self._micro_batches.append(_MicroBatch(int(data["response_mask"].sum()), metrics))
-        return loss, {}
-
-    def reduce_metrics(self, group: Any, device: str) -> dict[str, float]:
-        """The update's metrics over all ranks of `group`, each of which must call this."""
+    def reduce_metrics(self) -> dict[str, float]:
+        """Return the update's metrics over all ranks. All ranks call this."""
+        group, device = self._runner.group, self._runner.device
         local = {name: _kind(name, value) for batch in self._micro_batches for name, value in batch.metrics.items()}
         everyone = gather_objects(local, group)  # a rank with only padding knows no name
 
@@ -52,21 +66,36 @@ class UpdateLoss:
             pairs = [(_number(b.metrics[name]), b.tokens) for b in self._micro_batches if name in b.metrics]
             values, tokens = torch.tensor(pairs, dtype=torch.float64, device=device).reshape(-1, 2).unbind(1)
             if kind is AggregationType.MEAN:
-                reduced[name] = distributed_masked_mean(values, tokens, group=group).item()
+                value = distributed_masked_mean(values, tokens, group=group)
+            elif kind is AggregationType.SUM:  # verl scales each loss so that the ranks' sums average to the update's
+                value = distributed_mean_max_min_std(values.sum(), group=group)[0]
             else:
-                # verl scales each micro-batch's loss so that the ranks' sums average to the update's.
-                is_sum = kind is AggregationType.SUM
-                mean, highest, lowest, _ = distributed_mean_max_min_std(values.sum() if is_sum else values, group=group)
-                value = mean if is_sum else highest if kind is AggregationType.MAX else lowest
-                reduced[name] = _number(value)
+                _, highest, lowest, _ = distributed_mean_max_min_std(values, group=group)
+                value = highest if kind is AggregationType.MAX else lowest
+            reduced[name] = _number(value)
+        if self._own is not None:
+            reduced |= {WHOLE_NAME + name: value for name, value in self._own.describe(self._actor, group).items()}
         return reduced
+
+    def _compute(self, model_output: dict[str, Tensor], data: TensorDict) -> tuple[Tensor, dict[str, Any]]:
+        if not data["loss_mask"].sum():  # all padding, which some of verl's losses refuse
+            return (0 * model_output["log_probs"].values()).sum(), {}  # in this order, for a contiguous gradient
+        # PPO's loss is proportional to the advantages, and verl adds its entropy and KL terms in the same function.
+        scale = self._task_weight
+        if self._actor.policy_loss.loss_mode == "geo_mean":  # it averages over the micro-batch's rows, not the update's
+            scale *= len(data) * data["dp_size"] / data["global_batch_size"]
+        if scale != 1:
+            data = data.clone(recurse=False).set("advantages", data["advantages"] * scale)
+        return self._stock(model_output=model_output, data=data, dp_group=self._runner.group)
 
 
 def _kind(name: str, value: Any) -> AggregationType:
     if isinstance(value, Metric) and value.aggregation is not AggregationType.MEAN:
         return value.aggregation
     words = name.replace("/", "_").split("_")
-    return AggregationType.MAX if "max" in words else AggregationType.MIN if "min" in words else AggregationType.MEAN
+    if "max" in words:
+        return AggregationType.MAX
+    return AggregationType.MIN if "min" in words else AggregationType.MEAN
 
 
 def _number(value: Any) -> float:

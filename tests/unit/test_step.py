@@ -1,25 +1,55 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
+import torch
+from verl.utils import seqlen_balancing
 
 from orarl import OraRLConfig, OraRLError, plan_step
-from orarl.oracles.finding import OracleText
-from orarl.oracles.oracle import Oracle
-from orarl.training.screening import Planner, Prompt
+from orarl.models.passes.packing import TokenRow
+from orarl.training.placement import Split, place_rows
+from orarl.training.rows import Row, RowKind, RowNote
+from tests.stepping import make_step
 
 GOOD = ([0.1, 0.9, 0.4, 0.2], 1.0)
 
 
-def plan(*groups, ranges=None, max_penalty=0, step=1, penalties=0):
-    """Each group is its rollouts' scores and its oracle's, or None where that row never came back."""
-    ranges = ranges or [(0, 1)] * len(groups)
-    prompts = [Prompt(Oracle(f"sample {n}", OracleText("a", "a test"), [5]), r) for n, r in enumerate(ranges)]
-    rows = [(number, False, score) for number, (scores, _) in enumerate(groups) for score in scores]
-    rows += [(number, True, score) for number, (_, score) in enumerate(groups) if score is not None]
-    numbers, flags, scores = zip(*rows, strict=True)
-    screened = Planner(OraRLConfig(), max_penalty).screen(
-        prompts, np.array(numbers), flags, np.array(scores, float), step
-    )
-    return screened.plan(np.array(penalties))
+def plan(*groups, step=1, penalties=None, **options):
+    made = make_step(*groups, number=step, has_kl_in_reward=penalties is not None, **options)
+    if penalties is not None:
+        made.plan_with_kl(torch.tensor(penalties)[:, None], torch.ones(len(penalties), 1), 1.0)
+    return replace(made.plan, metrics=made.metrics)
+
+
+def test_groups_of_any_size_are_each_planned_as_if_alone():
+    groups = [GOOD, ([0.0, 0.3, 0.8], 0.9), ([n / 11 for n in range(9)], None)]
+    step, alone = make_step(*groups, prompts_per_update=1), []
+    for scores, oracle in groups:
+        rewards = scores if oracle is None else [*scores, oracle]
+        is_oracle = np.arange(len(rewards)) == len(scores)
+        alone.append(plan_step(rewards, [0] * len(rewards), is_oracle, OraRLConfig()).advantages)
+    for rows, expected in zip(step.updates(), alone, strict=True):
+        assert step.advantages[rows] == pytest.approx(expected)
+
+
+def test_the_workers_are_told_each_row_s_kind_and_name():
+    step = make_step(GOOD)
+    placement = place_rows(seqlen_balancing, step.updates(), step.lengths, Split(3), balance=False)
+    notes = step.instruct(placement).notes
+    assert [note.kind.value for note in notes] == ["sampled"] * 3 + ["oracle", "padding", "padding"]
+    assert [note.name.rpartition(", ")[2] for note in notes[:4]] == [
+        "rollout 1",
+        "rollout 2",
+        "rollout 4",
+        "the oracle",
+    ]
+
+
+@pytest.mark.parametrize(("kind", "sampled"), [(RowKind.SAMPLED, [1, 1, 0, 1]), (RowKind.ORACLE, [0, 0, 0, 0])])
+def test_only_a_rollout_s_own_turns_count_as_sampled(kind, sampled):
+    trained, own = torch.tensor([[1, 0, 0, 1, 0], [1, 1, 0, 1, 0]])  # a rejected token, a tool's token and padding
+    row = Row.from_host(RowNote("", kind), TokenRow(torch.ones(2), torch.ones(4)), trained, own)
+    assert (row.trained.tolist(), row.sampled.tolist()) == ([1, 0, 0, 1], sampled)
 
 
 @pytest.mark.parametrize("bad_score", [0, None])

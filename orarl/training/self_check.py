@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from verl.utils.device import get_device_id, get_device_name
 
 from orarl.config import PREFIX, SpeedSettings
 from orarl.errors import OraRLError
@@ -18,19 +17,19 @@ from orarl.models.passes.packing import TokenRow
 
 logger = logging.getLogger(__name__)
 
-ROWS, RESPONSE_TOKENS = 3, 256  # the most that are compared
+ROWS, RESPONSE_TOKENS = 3, 256  # at most this many are compared
 # In bfloat16, rounding moves SmolLM2-135M's log-probs by 0.04 to 0.08, and a wrong mask by 0.2 to 2.6.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
 _FEWEST_TOKENS = 8  # a shorter response counts as this long, or one token's rounding could pass for a fault
 
-Pass = Callable[[SpeedSettings], Sequence[Tensor]]  # each response's log-probs on these paths
+Pass = Callable[[SpeedSettings], Sequence[Tensor]]  # returns each response's log-probs with these paths on
 
 
 @dataclass(frozen=True)
 class Verdict:
-    model: str  # whose, for the log
+    model: str  # "actor" or "teacher", for the log
     tried: SpeedSettings
-    error: float  # with all of those paths
+    error: float  # with all of the tried paths on
     tolerance: float
     faults: dict[str, float] = field(default_factory=dict)  # each path that is turned off, and its error
 
@@ -51,21 +50,24 @@ class Verdict:
 
 
 def choose_rows(group: Sequence[TokenRow]) -> list[TokenRow]:
-    """A few distinct responses to one prompt. A lone one is also read backwards, so that there is a prompt to share."""
+    """Choose a few distinct responses to one prompt. A lone response is joined by its reverse, to share its prompt."""
     shortened = [_shorten(row) for row in sorted(group, key=lambda row: -len(row.response))]
     rows = list({tuple(row.response.tolist()): row for row in shortened}.values())[:ROWS]
     return rows if len(rows) > 1 else [rows[0], replace(rows[0], response=rows[0].response.flip(0))]
 
 
-def check_paths(model: str, run: Pass, speed: SpeedSettings, precision: torch.dtype) -> Verdict:
-    """Two passes if all is well. Otherwise the paths are added one at a time, and each stays only if it agrees."""
-    tolerance, device = TOLERANCES[precision], get_device_name()
-    with torch.random.fork_rng([] if device == "cpu" else [get_device_id()], device_type=device):
+def check_paths(model: str, run: Pass, speed: SpeedSettings, precision: torch.dtype, device: torch.device) -> Verdict:
+    """Compare all fast paths together with the plain path, which takes two passes.
+
+    If they disagree, the paths are added one at a time, and each stays on only if the log-probs still agree.
+    """
+    tolerance = TOLERANCES[precision]
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         plain = run(speed.only())
 
         def measure(*paths: str) -> float:
             try:
-                return _distance(run(speed.only(*paths)), plain)
+                return _distance(run(speed.only(*paths)), plain, device)
             except Exception as error:  # FSDP is then in the middle of a pass, so the run cannot go on
                 switches = " ".join(f"++{PREFIX}.speed.{path}=false" for path in paths)
                 raise OraRLError(
@@ -73,8 +75,11 @@ def check_paths(model: str, run: Pass, speed: SpeedSettings, precision: torch.dt
                     f"Turn them off with: {switches}"
                 ) from error
 
-        verdict, sound = Verdict(model, speed, measure(*speed.paths), tolerance), list[str]()
-        for path in speed.paths if verdict.error > tolerance else ():
+        verdict = Verdict(model, speed, measure(*speed.paths), tolerance)
+        if verdict.error <= tolerance:
+            return verdict
+        sound: list[str] = []
+        for path in speed.paths:
             if (error := measure(*sound, path)) > tolerance:
                 verdict.faults[path] = error
             else:
@@ -82,14 +87,14 @@ def check_paths(model: str, run: Pass, speed: SpeedSettings, precision: torch.dt
     return verdict
 
 
-def _distance(fast: Sequence[Tensor], plain: Sequence[Tensor]) -> float:
-    """The mean absolute difference of a response's log-probs, at its largest over the responses and the ranks."""
+def _distance(fast: Sequence[Tensor], plain: Sequence[Tensor], device: torch.device) -> float:
+    """Return the mean absolute difference of a response's log-probs, at its largest over responses and ranks."""
     means = []
     for ours, theirs in zip(fast, plain, strict=True):
         gaps = (ours.float() - theirs.float()).abs().nan_to_num(torch.inf)
-        is_same = ours.float().isclose(theirs.float(), 0, 0, equal_nan=True)  # a model's own NaN is the guards' matter
+        is_same = ours.float().isclose(theirs.float(), 0, 0, equal_nan=True)  # the guards deal with a model's NaN
         means.append(gaps.masked_fill(is_same, 0).sum() / max(len(gaps), _FEWEST_TOKENS))
-    largest = torch.stack(means).max().to(get_device_id())
+    largest = torch.stack(means).max().to(device)
     dist.all_reduce(largest, dist.ReduceOp.MAX)
     return largest.item()
 

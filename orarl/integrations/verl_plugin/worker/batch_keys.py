@@ -1,0 +1,23 @@
+"""The names under which our trainers and our worker exchange values in verl's batches and metrics."""
+
+from dataclasses import dataclass
+from typing import Any
+
+# The tokens that `token-mean` divides by. V1 counts those that rollout correction rejects; this column makes
+# RayPPOTrainer do the same.
+COUNTED_TOKENS = "orarl_counted_tokens"
+SKIPPED_PASS = "orarl_skipped_pass"
+# verl files every metric of an update under `actor/`. The trainers remove that prefix from names that start like this.
+OWN_METRICS = ("opd/", "anchor/", "offline/", "teacher/", "guards/", "speed/")
+WHOLE_NAME = "="  # marks one of verl's own metric names, which must not get the prefix either
+
+
+@dataclass(frozen=True)
+class SkippedPass:
+    """Tells the worker that there was no old pass, so the update must do what verl would have done with one."""
+
+    rollout_correction: dict[str, Any] | None  # verl's settings
+
+    @property
+    def bypasses(self) -> bool:
+        return bool((self.rollout_correction or {}).get("bypass_mode"))

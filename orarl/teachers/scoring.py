@@ -1,0 +1,94 @@
+"""A teacher's pass over the student's responses. A host provides the sharded model and its micro-batches.
+
+The pass stops short of the logits and keeps the hidden states before the last layer. `Head` turns those into what each
+term needs, a chunk at a time, so the teacher's whole distribution is never held.
+"""
+
+import abc
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orarl.config import PREFIX
+from orarl.errors import OraRLError
+from orarl.losses.head import Head
+from orarl.models.passes.architectures import find_logit_changes
+from orarl.models.passes.packing import TokenRow
+from orarl.teachers.vocabulary import TokenMap
+
+
+@dataclass(frozen=True, eq=False)
+class TeacherOutput:
+    """What the teacher makes of one response, token by token. It is kept on the CPU."""
+
+    log_probs: Tensor
+    likeliest: Tensor  # the token that the teacher would have chosen
+    hidden: Tensor | None  # (tokens, hidden size), where the anchor needs it
+
+
+class Teacher(abc.ABC):
+    """A subclass must make `_keep_hidden_states` a forward pre-hook of the model's last layer."""
+
+    def __init__(self, config: Any, tokens: TokenMap, temperature: float) -> None:
+        self._config, self._tokens, self._temperature = config, tokens, temperature
+        self._hidden: Tensor | None = None
+
+    @abc.abstractmethod
+    def _gather_last_layer(self, columns: list[int]) -> list[Tensor]:
+        """Return these rows of the last layer's weight, and of its bias if it has one, whole on this rank."""
+
+    @abc.abstractmethod
+    def _run(self, rows: Sequence[TokenRow], spare: Sequence[TokenRow]) -> None:
+        """Pass the rows through the model. For each micro-batch, call `_take_hidden_states` and `_read_responses`."""
+
+    def gather_head(self) -> Head:
+        """Return the last layer, in the student's token ids. All ranks call this."""
+        weight, *bias = self._gather_last_layer(self._tokens.columns())
+        return Head(weight, bias[0] if bias else None, *find_logit_changes(self._config), self._temperature)
+
+    def read(
+        self, rows: Sequence[TokenRow], head: Head, keeps_hidden: bool = False, spare: Sequence[TokenRow] = ()
+    ) -> list[TeacherOutput]:
+        """Return an output for each row. All ranks call this; one without rows passes a `spare` row in their place."""
+        self._rows, self._head, self._keeps_hidden, self._is_checked = rows, head, keeps_hidden, False
+        self._outputs: dict[int, TeacherOutput] = {}
+        self._run([self._readable(row) for row in rows], [self._readable(row) for row in spare])
+        del self._rows, self._head
+        return [self._outputs.pop(number) for number in range(len(rows))]
+
+    def _readable(self, row: TokenRow) -> TokenRow:
+        tokens = self._tokens
+        return replace(row, prompt=tokens.readable(row.prompt, True), response=tokens.readable(row.response, False))
+
+    def _keep_hidden_states(self, _: Any, inputs: tuple[Tensor]) -> Tensor:
+        self._hidden = inputs[0]
+        return inputs[0][:, :1]  # the model makes logits at its first position only, for `_head_gives`
+
+    def _take_hidden_states(self, logits: Tensor) -> Tensor:
+        """Return the hidden states of the micro-batch for which the model has just returned these `logits`."""
+        hidden, self._hidden = self._hidden, None
+        if hidden is None or not (self._is_checked or self._head_gives(logits[:, 0], hidden[:, 0])):
+            raise OraRLError(
+                f"{self._config.architectures[0]} cannot be a teacher: its logits are not its last layer's, scaled or "
+                f"soft-capped. Write its answers with `orarl teacher generate`, and set {PREFIX}.offline.path."
+            )
+        self._is_checked = True
+        return hidden
+
+    def _head_gives(self, logits: Tensor, hidden: Tensor) -> bool:
+        """Some architectures change their logits after the last layer, in a way that `Head` may not know."""
+        ours = replace(self._head, temperature=1).logits(hidden)
+        theirs = logits[:, self._tokens.columns()].to(ours)
+        tolerance = (4 * torch.finfo(ours.dtype).eps + 1e-4) * theirs.nan_to_num(0, 0, 0).abs().max().item()
+        return torch.allclose(ours, theirs, rtol=0, atol=tolerance, equal_nan=True)
+
+    def _read_responses(self, numbers: Sequence[int], hidden: Sequence[Tensor]) -> None:
+        """Keep the outputs for these rows, from the hidden states that predict each one's response."""
+        for number, states in zip(numbers, hidden, strict=True):
+            if number < len(self._rows):  # higher numbers are padding
+                log_probs, likeliest = self._head.score(states, self._rows[number].response.to(states.device))
+                kept = states.cpu() if self._keeps_hidden else None
+                self._outputs[number] = TeacherOutput(log_probs.cpu(), likeliest.cpu(), kept)

@@ -1,0 +1,118 @@
+"""The rows of a step, as the driver and the workers see them.
+
+A row is a prompt with one response. Each term, metric and correction picks its rows by their `RowKind`.
+"""
+
+import enum
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orarl.algorithm.groups import Floats, Ints
+from orarl.models.passes.packing import TokenRow
+from orarl.oracles.oracle import Oracle
+from orarl.teachers.scoring import TeacherOutput
+
+
+class RowKind(enum.Enum):
+    SAMPLED = "sampled"  # a rollout of the policy
+    ORACLE = "oracle"
+    DEMONSTRATION = "demonstration"
+    PADDING = "padding"  # a copy of another row that evens out the ranks' work, and counts in nothing
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """What all rows of one group have in common."""
+
+    oracle: Oracle
+    reward_range: tuple[float, float] = (0, 1)
+    task: str = ""  # the sample's `data_source`
+    teacher_prompt: list[int] | None = None  # None if the teacher reads the student's prompt
+    text: str = ""  # the text of the prompt's messages, for the group log
+
+
+@dataclass(frozen=True, eq=False)
+class ScoredRows:
+    """A step's rollouts and oracles on the driver, after the reward function has scored them.
+
+    A group has any number of rows, and they need not be adjacent. In this example the second prompt has lost a
+    rollout and has no oracle:
+
+        prompt_of_row   0        0        0        1        1        0
+        kinds           sampled  sampled  sampled  sampled  sampled  oracle
+    """
+
+    prompts: Sequence[Prompt]
+    prompt_of_row: Ints
+    kinds: Sequence[RowKind]
+    scores: Floats
+    lengths: Ints  # the tokens of the prompt and the response together
+
+
+@dataclass(frozen=True)
+class RowNote:
+    """What the driver tells a worker about a row, beside the tokens that the host carries."""
+
+    name: str  # names the row in errors
+    kind: RowKind
+    teacher_prompt: list[int] | None = None
+
+
+PADDING = RowNote("padding", RowKind.PADDING)
+
+
+@dataclass(eq=False)
+class Row:
+    """A row on a worker. Both masks have one entry for each token of the response.
+
+    The masks differ where a token trains that the policy did not sample, as in an oracle, and where a sampled token
+    does not train, as after rollout correction. Neither covers the output of a tool:
+
+        response   Let me add . [tool: 7] It is 7
+        sampled    1   1  1   1  0     0  1  1  1
+        trained    1   0  1   1  0     0  1  1  1      rollout correction has rejected "me"
+    """
+
+    note: RowNote
+    tokens: TokenRow
+    trained: Tensor
+    sampled: Tensor
+    weight: float | None = None  # a demonstration's weight in its term
+    teacher: TeacherOutput | None = None  # set once the teacher has read the row
+
+    @classmethod
+    def from_host(cls, note: RowNote, tokens: TokenRow, trained: Tensor, own: Tensor) -> "Row":
+        """Make a row from a host's masks, which may be padded. `own` marks the tokens of the model's own turns."""
+        length = len(tokens.response)
+        sampled = own[:length].bool() & (note.kind is RowKind.SAMPLED)
+        return cls(note, tokens, trained[:length].bool(), sampled)
+
+    @classmethod
+    def padding(cls, tokens: TokenRow) -> "Row":
+        nothing = torch.zeros_like(tokens.response, dtype=torch.bool)
+        return cls(PADDING, tokens, nothing, nothing)
+
+    @property
+    def kind(self) -> RowKind:
+        return self.note.kind
+
+    @property
+    def length(self) -> int:
+        """The number of tokens in the response."""
+        return len(self.tokens.response)
+
+
+def join_responses(column: Iterable[Tensor], rows: Sequence[Row]) -> Tensor:
+    """Lay a host's values for each row end to end, without the padding after each response."""
+    return torch.cat([values[: row.length] for values, row in zip(column, rows, strict=True)])
+
+
+def unpad_row(row: Any, prompt_width: int, media: dict[str, Any] | None) -> TokenRow:
+    """Read one row of a host's padded batch, which has `input_ids`, `attention_mask` and `position_ids`."""
+    is_token = row["attention_mask"].bool()
+    tokens, prompt_length = row["input_ids"][is_token], int(is_token[:prompt_width].sum())
+    return TokenRow(tokens[:prompt_length], tokens[prompt_length:], row["position_ids"][..., is_token], media or None)

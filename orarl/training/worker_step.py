@@ -1,0 +1,115 @@
+"""One step on one rank: the teacher's pass, and then the terms and the guards of each update.
+
+A host's worker calls it in this order, on all ranks:
+
+    step = WorkerStep(instructions, rows, runner, teacher)
+    with step.guarding_drift(temperature):
+        for batch in the updates of every epoch:
+            batch.run(step.begin_update(batch, clip, epochs))
+            step.finish_update()
+"""
+
+import contextlib
+import time
+from collections import defaultdict
+
+import torch
+
+from orarl.losses.head import Head
+from orarl.models.passes.packing import TokenRow
+from orarl.teachers.scoring import Teacher
+from orarl.training.drift import guard_drift
+from orarl.training.guards import guarded_step
+from orarl.training.instructions import Instructions
+from orarl.training.rows import Row, RowKind
+from orarl.training.runner import Batch, Runner
+from orarl.training.terms import Clip, DemonstrationTerms, RolloutTerms, Terms
+
+
+class WorkerStep:
+    def __init__(self, instructions: Instructions, rows: list[Row], runner: Runner, teacher: Teacher | None) -> None:
+        """`rows` are this rank's share of the rows that the instructions describe. The warm-up has none."""
+        self.rows, self._instructions, self._runner = rows, instructions, runner
+        self.metrics: dict[str, float] = defaultdict(float)  # those of the whole step
+        self.was_skipped = False  # whether the guard skipped the latest update
+        self._update = 0  # the number of the current update, counted over all epochs
+        self._passes: list[Terms] = []  # the current update's
+        self._head: Head | None = None
+        updates = instructions.updates
+        shares = [
+            instructions.demonstrations[number::updates][runner.rank :: runner.ranks] for number in range(updates)
+        ]
+        self._demonstrations = [[demonstration.as_row() for demonstration in share] for share in shares]
+        if teacher is not None and (rows or instructions.objective.offline.preferred_weight):
+            self._run_teacher(teacher)
+
+    def guarding_drift(self, temperature: float) -> contextlib.AbstractContextManager[None]:
+        return guard_drift(self._runner, self._instructions, self.rows, temperature, self.metrics)
+
+    def begin_update(self, batch: Batch, clip: Clip, epochs: int) -> Terms:
+        """Return the loss with which the host must run this batch of kept rows."""
+        student_moves = self._instructions.updates * epochs > 1
+        objective = self._instructions.objective
+        self._passes = [RolloutTerms(batch, self._runner, objective, self._head, clip if student_moves else None)]
+        return self._passes[0]
+
+    def finish_update(self) -> float | None:
+        """Add the demonstrations' gradient, and step the optimizer under the guard. Return the gradient's norm."""
+        runner, instructions = self._runner, self._instructions
+        number = self._update % instructions.updates  # a later epoch repeats the demonstrations of the first
+        if number < len(instructions.demonstrations):  # so some rank has one
+            batch = runner.make_batch(self._demonstrations[number], trains=True)
+            self._passes.append(DemonstrationTerms(batch, runner, instructions.objective.offline.preferred_weight))
+            batch.run(self._passes[-1])
+        skipped_before = runner.skipped_updates
+        norm = guarded_step(runner, self._passes, instructions, self._update)
+        self.was_skipped = runner.skipped_updates > skipped_before
+        self.metrics["guards/skipped_updates"] = runner.skipped_updates
+        self._update += 1
+        return norm
+
+    def reduce_update_metrics(self) -> dict[str, float]:
+        """Return the latest update's metrics. A skipped update has none, since they would turn the step's into NaN."""
+        if self.was_skipped:
+            return {}
+        return {name: value for terms in self._passes for name, value in terms.reduce_metrics().items()}
+
+    def warm_up(self, number: int) -> dict[str, float]:
+        """Make one update on demonstrations alone, and return its metrics.
+
+        It runs at the full learning rate, because the host's schedule is meant for RL and may start at 0.
+        """
+        self._update, groups = number, self._runner.optimizer.param_groups
+        scheduled = [group["lr"] for group in groups]
+        for group in groups:
+            group["lr"] = group["initial_lr"]
+        self._runner.zero_grad()
+        self.finish_update()
+        for group, rate in zip(groups, scheduled, strict=True):
+            group["lr"] = rate
+        return self.reduce_update_metrics()
+
+    def _run_teacher(self, teacher: Teacher) -> None:
+        """Have the teacher read every row that some term needs."""
+        objective, start = self._instructions.objective, time.perf_counter()
+        head = teacher.gather_head()
+
+        def read(rows: list[Row], keeps_hidden: bool, spare: list[TokenRow]) -> None:
+            outputs = teacher.read([_as_the_teacher_reads(row) for row in rows], head, keeps_hidden, spare)
+            for row, output in zip(rows, outputs, strict=True):
+                row.teacher = output
+
+        if self.rows and objective.anchor.weight:
+            read([row for row in self.rows if row.kind is not RowKind.PADDING], True, [self.rows[0].tokens])
+            self._head = head
+        elif self.rows and objective.opd.weight:
+            read([row for row in self.rows if row.kind is RowKind.SAMPLED], False, [self.rows[0].tokens])
+        if objective.offline.preferred_weight:  # in a pass apart, so that no rank skips a vision tower that others call
+            read([row for rows in self._demonstrations for row in rows], False, [])
+        self.metrics["teacher/seconds"] = time.perf_counter() - start
+
+
+def _as_the_teacher_reads(row: Row) -> TokenRow:
+    if row.note.teacher_prompt is None:
+        return row.tokens
+    return TokenRow(torch.tensor(row.note.teacher_prompt), row.tokens.response)
