@@ -1,1 +1,1 @@
-"""Users' files, read and checked."""
+"""Reads users' files, checks them, and prepares them as the Parquet that a host trains on."""

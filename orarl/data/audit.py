@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from orarl.data.media import REMOTE, Media, Shape, measure
-from orarl.data.overlap import Prompts
+from orarl.data.overlap import Prompts, identify
 from orarl.data.readers import read_records
 from orarl.data.readers.text_files import show_progress
-from orarl.data.record_fields import identify
 from orarl.data.records import Record
 from orarl.data.samples import Sample
 from orarl.data.schema import FORMAT_KEY, LATE_BY

@@ -9,7 +9,7 @@ from typing import Any
 from orarl.data.easyr1_layout import ANNOTATION, ANSWER, EASYR1, PROBLEM, as_sample, has_layout, why_unreadable
 from orarl.data.media import locate
 from orarl.data.prepare.conversion import Converter
-from orarl.data.records import Record
+from orarl.data.records import Record, read_object
 from orarl.data.sources import Source
 from orarl.data.verl_layout import Keys
 from orarl.errors import OraRLError, excerpt, suggest
@@ -17,35 +17,36 @@ from orarl.errors import OraRLError, excerpt, suggest
 
 @dataclass(frozen=True)
 class EasyR1Reader:
-    keys: Keys  # the prompt's is `problem` in a row that lacks it, as in EasyR1's examples
+    keys: Keys  # A record without the prompt's key is read by `problem`, as in EasyR1's examples.
     answer_key: str | None
     image_dir: Path | None
     uses_tasks: bool  # as with worker.reward.reward_function=orarl
     task: str | None
 
     def open(self, path: Path) -> Callable[[Record], dict[str, Any]]:
-        """The reader of this file's rows. It raises for one that the run could not read."""
+        """Return a function that turns the file's records into samples, and raises where the run could not."""
         if self.uses_tasks and not has_layout(path):
             source = Source(path, task=self.task, media_root=self.image_dir, missing_media="keep")
-            convert = Converter(source, EASYR1).convert
-            return lambda row: convert(row).row
+            converter = Converter(source, EASYR1)
+            return lambda record: converter.convert(record)[0]
         return self._read
 
-    def _read(self, row: Record) -> dict[str, Any]:
-        if not isinstance(columns := row.value, dict):
-            raise OraRLError(f"it must hold an object with named fields, not {excerpt(columns)}")
+    def _read(self, record: Record) -> dict[str, Any]:
+        columns = read_object(record)
         prompt_key = self.keys.prompt if self.keys.prompt in columns else PROBLEM
         answer_key = self.answer_key or (ANNOTATION if self.uses_tasks else ANSWER)
         if answer_key not in columns:
             raise OraRLError(f"it has no `{answer_key}` (--answer-key). {suggest(answer_key, columns)[:-1]}")
-        if not isinstance(text := columns.get(prompt_key), str):
+        text = columns.get(prompt_key)
+        if not isinstance(text, str):
             raise OraRLError(f"its `{prompt_key}` is not text (--prompt-key)")
-        images, videos = (self._locate(columns.get(key) or [], key) for key in self.keys[1:])
-        paths = ([locate(item, False) for item in each if isinstance(item, str)] for each in (images, videos))
-        if reason := why_unreadable(*paths):
+        media_keys = self.keys.image, self.keys.video
+        images, videos = (self._locate(columns.get(key) or [], key) for key in media_keys)
+        files = ([locate(item, False) for item in entries if isinstance(item, str)] for entries in (images, videos))
+        if reason := why_unreadable(*files):
             raise OraRLError(reason)
-        others = {name: value for name, value in columns.items() if name not in self.keys[1:]}
-        sample = as_sample(others, answer_key, row.line, self.task)
+        others = {name: value for name, value in columns.items() if name not in media_keys}
+        sample = as_sample(others, answer_key, record.line, self.task)
         return sample | {"prompt": [{"role": "user", "content": text}], "images": images, "videos": videos}
 
     def _locate(self, entries: Any, key: str) -> list[Any]:
@@ -53,7 +54,7 @@ class EasyR1Reader:
             raise OraRLError(f"its `{key}` is not a list: {excerpt(entries)}")
         located: list[Any] = []
         for entry in entries:
-            if isinstance(entry, dict) and not entry.get("bytes"):  # `datasets` opens the path of a declared image
+            if isinstance(entry, dict) and not entry.get("bytes"):  # `datasets` opens the path of a declared image.
                 entry = entry.get("path")
             if isinstance(entry, str):
                 located.append(entry if "://" in entry else os.path.join(self.image_dir or "", entry))

@@ -1,4 +1,4 @@
-"""Boxes and points from pixels or fractions to thousandths of the image."""
+"""Converts boxes and points from pixels or fractions to thousandths of the image."""
 
 from typing import Any
 
@@ -8,7 +8,10 @@ THOUSANDTHS, FRACTIONS, PIXELS, PIXELS_XYWH = UNITS = "thousandths", "fractions"
 
 
 def rescale(value: Any, width: float, height: float, has_sizes: bool = False) -> Any:
-    """An annotation, with each box and point in it rounded to thousandths. `has_sizes` reads boxes as x, y, w, h."""
+    """Return an annotation with each box and point in thousandths. `has_sizes` reads boxes as x, y, width, height.
+
+    In an image of 200 by 100, {"time": [1, 2], "box": [20, 10, 100, 50]} keeps its time and gets [100, 100, 500, 500].
+    """
     if isinstance(value, dict):
         return {key: item if key == "time" else rescale(item, width, height, has_sizes) for key, item in value.items()}
     if not isinstance(value, list):
@@ -22,6 +25,6 @@ def rescale(value: Any, width: float, height: float, has_sizes: bool = False) ->
 
 
 def from_pixels(box: Any, width: float, height: float) -> list[int]:
-    """x, y, w, h to the corners of the part of the box that is in the image."""
+    """Return the corners, in thousandths, of the part of a box (x, y, width, height) that is in the image."""
     numbers = annotated_numbers(box, 4, "a box of x, y, width and height")
     return [min(max(number, 0), SCALE) for number in rescale(numbers, width, height, has_sizes=True)]

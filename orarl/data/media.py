@@ -1,10 +1,12 @@
-"""Media files: finding them, measuring them, and telling whether two are the same."""
+"""Finds images and videos, measures them, and tells whether two are the same."""
 
 import base64
+import contextlib
 import functools
 import hashlib
 import io
 import os
+import re
 import stat
 from collections import defaultdict
 from pathlib import Path
@@ -15,8 +17,9 @@ from orarl.errors import OraRLError, import_extra
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp")
 VIDEO_SUFFIXES = (".mp4", ".mkv", ".webm", ".avi", ".mov")
 REMOTE = ("http://", "https://")
+MARKER = re.compile("<(image|video|audio)>")  # stands in a prompt's text where its media belong
 _EMBEDDED = "data:image"
-_SAMPLES, _SAMPLE_BYTES = 8, 16 << 10
+_PIECES, _PIECE_BYTES = 8, 16 << 10  # that a fingerprint reads
 
 
 class Media(NamedTuple):
@@ -47,18 +50,21 @@ def embed(content: bytes) -> str:
     return f"{_EMBEDDED};base64,{base64.b64encode(content).decode()}"
 
 
+def embedded_bytes(path: str) -> bytes:
+    return base64.b64decode(path.partition(",")[2])
+
+
 def locate(path: str, is_video: bool) -> Media:
     if path.startswith((_EMBEDDED, *REMOTE)):
         return Media(path, hashlib.sha256(path.partition(",")[2].encode() or path.encode()).hexdigest(), None, is_video)
     path = os.path.abspath(path.removeprefix("file://"))
     folder, name = os.path.split(path)
     identity, size = f"{_real_folder(folder)}/{name}", None
-    try:
-        if stat.S_ISLNK((status := os.lstat(path)).st_mode):
+    with contextlib.suppress(OSError):
+        status = os.lstat(path)
+        if stat.S_ISLNK(status.st_mode):
             identity, status = os.path.realpath(path), os.stat(path)
         size = status.st_size if stat.S_ISREG(status.st_mode) else None
-    except OSError:
-        pass
     return Media(path, identity, size, is_video)
 
 
@@ -66,8 +72,13 @@ _real_folder = functools.lru_cache(4096)(os.path.realpath)
 
 
 class MediaFinder:
+    """Finds the file that a record names.
+
+    Under the root `clips`, the video `a` is the first that exists of `clips/a` and `clips/a.mp4`, or another suffix.
+    With `searches` it may also lie in a deeper folder, such as `clips/train/a.mkv`.
+    """
+
     def __init__(self, root: Path, searches: bool) -> None:
-        """`searches` says that records name media by an id, whose file may lie in any folder under `root`."""
         self._root, self._searches = os.path.abspath(root), searches
         self.find = functools.lru_cache(4096)(self._find)
 
@@ -77,15 +88,16 @@ class MediaFinder:
         path = os.path.join(self._root, os.path.expanduser(name))
         if not (media := locate(path, is_video)).is_missing:
             return media
-        path, suffixes = path.replace("\\", "/"), VIDEO_SUFFIXES if is_video else IMAGE_SUFFIXES
-        has_suffix = path.lower().endswith(suffixes)
-        candidates = [path] if has_suffix else [path + suffix for suffix in suffixes]
+        path = path.replace("\\", "/")
+        suffixes = VIDEO_SUFFIXES if is_video else IMAGE_SUFFIXES
+        candidates = [path] if path.lower().endswith(suffixes) else [path + suffix for suffix in suffixes]
         found = [candidate for candidate in candidates if os.path.isfile(candidate)]
         if self._searches and not found:
-            found = [path for candidate in candidates for path in self._index.get(os.path.basename(candidate), ())]
+            found = [file for candidate in candidates for file in self._index.get(os.path.basename(candidate), ())]
+            path = candidates[0]
         if len(found) > 1:
             raise OraRLError(f"{name} could be {found[0]} or {found[1]}")
-        return locate(found[0] if found else candidates[0] if self._searches else path, is_video)
+        return locate(found[0] if found else path, is_video)
 
     @functools.cached_property
     def _index(self) -> dict[str, list[str]]:
@@ -120,8 +132,8 @@ class MediaSet:
             return self._labels.get(media.identity)
         while unread := self._unread[media.size]:
             known = unread.pop()
-            self._labels[_content(known.path)] = self._labels[known.identity]
-        return self._labels.get(_content(media.path))
+            self._labels[_content_digest(known.path)] = self._labels[known.identity]
+        return self._labels.get(_content_digest(media.path))
 
 
 def file_digest(path: str | Path) -> str:
@@ -132,39 +144,39 @@ def file_digest(path: str | Path) -> str:
     return digest.hexdigest()
 
 
-_content = functools.lru_cache(4096)(file_digest)
+_content_digest = functools.lru_cache(4096)(file_digest)
 
 
 @functools.lru_cache(4096)
-def _sample_content(path: str, size: int) -> str:
+def _digest_pieces(path: str, size: int) -> str:
     digest = hashlib.blake2b(b"%d" % size)
     try:
         with open(path, "rb", buffering=0) as file:
-            for sample in range(_SAMPLES):
-                file.seek(sample * size // _SAMPLES)
-                digest.update(file.read(min(size // _SAMPLES + 1, _SAMPLE_BYTES)))
+            for piece in range(_PIECES):
+                file.seek(piece * size // _PIECES)
+                digest.update(file.read(min(size // _PIECES + 1, _PIECE_BYTES)))
     except OSError as error:
         raise OraRLError(f"{path} cannot be read: {error.strerror}") from None
     return digest.hexdigest()
 
 
 def fingerprint(media: Media) -> str:
-    """The same for copies of a file. It reads the size and evenly spaced samples, which in a small file are all."""
-    return _sample_content(media.identity, media.size) if media.size else media.identity
+    """Return a digest that copies share. It covers the size and evenly spaced pieces, and so all of a small file."""
+    return _digest_pieces(media.identity, media.size) if media.size else media.identity
 
 
 def measure(media: Media, decodes: bool = False) -> Shape:
-    """From its header. `decodes` also reads the image, or the video's two ends, which finds a file that was cut off."""
+    """Read the header. `decodes` also reads the image, or the video's two ends, to find a file that was cut off."""
     module = import_extra("av" if media.is_video else "PIL.Image", "media", "Reading images and videos")
     try:
-        return (_measure_video if media.is_video else _measure_image)(module, media, decodes)
-    except Exception as error:  # decoders raise many kinds
+        return _measure_video(module, media, decodes) if media.is_video else _measure_image(module, media, decodes)
+    except Exception as error:  # Decoders raise many kinds of error.
         reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
         raise OraRLError(f"{media} cannot be read: {reason}") from None
 
 
 def _measure_image(pillow: Any, media: Media, decodes: bool) -> Shape:
-    file = io.BytesIO(base64.b64decode(media.path.partition(",")[2])) if media.is_embedded else media.path
+    file = io.BytesIO(embedded_bytes(media.path)) if media.is_embedded else media.path
     with pillow.open(file) as image:
         if decodes:
             image.load()

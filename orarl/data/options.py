@@ -1,4 +1,4 @@
-"""The options of a multiple-choice record, and which of them its annotation names."""
+"""Reads the options of a multiple-choice record, and which of them its annotation names."""
 
 import re
 from collections.abc import Sequence
@@ -14,19 +14,19 @@ from orarl.tasks.video_qa import LETTERS, find_letter
 
 CHOICE_TASKS = ("video_qa", "spatial_intelligence")
 
-_NAMED_COLUMNS, _BARE_COLUMNS = [f"option_{letter}" for letter in LETTERS.lower()], list(LETTERS.lower())
+_NAMED_COLUMNS = [f"option_{letter}" for letter in LETTERS.lower()]
 _SAY_NUMBERS = "Say what a number means: --option-numbers from-0, from-1 or text"
 _SECOND_OPTION = re.compile(r"\b[Bb]\s?[-\u2013).:]")
 
 
 def read_options(values: Values, task: str | None) -> list[str]:
-    """Without their letters. In a sum, columns named `a` and `b` are no options."""
+    """Return the options without their letters: ["A. up", "B) down"] gives ["up", "down"]."""
     listed = values.get("options", values.get("choices"))
     given = [] if listed is None else as_list(listed)
     if not given and "option_a" in values:
         given = _read_columns(values, _NAMED_COLUMNS)
     if not given and "a" in values and "b" in values and find_family(task, values) in (None, *CHOICE_TASKS):
-        given = _read_columns(values, _BARE_COLUMNS)
+        given = _read_columns(values, LETTERS.lower())  # In other tasks, such as a sum, `a` and `b` are no options.
     if not given:
         return []
     options = _split(given[0]) if len(given) == 1 else list(map(_as_text, given))
@@ -41,12 +41,16 @@ def lists_options(question: str) -> bool:
     return bool(_SECOND_OPTION.search(question))
 
 
-def choose_option(ground_truth: Any, options: Sequence[str], numbers: str | None) -> str:
-    """The letter of the option that an annotation names: by its letter, its text or, as `numbers` says, its place."""
-    text, letters = read_text_annotation(ground_truth), LETTERS[: len(options)]
+def choose_option(annotation: Any, options: Sequence[str], numbers: str | None) -> str:
+    """Return the letter of the option that an annotation names by its letter, its text or its place.
+
+    Among the options 2, 3 and 5, the annotation 2 is A if `numbers` is "text", B if "from-1" and C if "from-0".
+    """
+    text, letters = read_text_annotation(annotation), LETTERS[: len(options)]
     is_number = text.isdecimal() and len(text) < 10
     if is_number and numbers in ("from-0", "from-1"):
-        if not 0 <= (place := int(text) - (numbers == "from-1")) < len(options):
+        place = int(text) - 1 if numbers == "from-1" else int(text)
+        if not 0 <= place < len(options):
             raise OraRLError(f"it has no option {text}, counting {numbers.replace('-', ' ')}")
         return letters[place]
     texts = [option.casefold() for option in options]
@@ -54,9 +58,10 @@ def choose_option(ground_truth: Any, options: Sequence[str], numbers: str | None
         if is_number and numbers is None and int(text) <= len(options):
             raise NeedsSetting(f"its answer {text} could be an option's text or its place. {_SAY_NUMBERS}.")
         return letters[texts.index(text.casefold())]
-    if (letter := find_letter(text)) is None or letter not in letters:
-        hint = f". {_SAY_NUMBERS}" * (is_number and numbers is None)
-        raise OraRLError(f"{excerpt(ground_truth)} is none of its {len(options)} options{hint}")
+    letter = find_letter(text)
+    if letter is None or letter not in letters:
+        hint = f". {_SAY_NUMBERS}" if is_number and numbers is None else ""
+        raise OraRLError(f"{excerpt(annotation)} is none of its {len(options)} options{hint}")
     return letter
 
 
@@ -66,7 +71,7 @@ def _read_columns(values: Values, columns: Sequence[str]) -> list[Any]:
 
 
 def _split(options: Any) -> list[str]:
-    """Given by letter, or on a line each."""
+    """Split options that are given as an object by letter, or as text with one on each line."""
     if isinstance(options, dict):
         return [f"{letter}. {_as_text(text)}" for letter, text in sorted(options.items())]
     return [line.strip() for line in str(options).splitlines()]

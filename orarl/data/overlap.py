@@ -1,13 +1,21 @@
-"""Whether a prompt gives away one that is meant for evaluation."""
+"""Tells whether two prompts are the same, and whether one gives away a prompt that is meant for evaluation."""
 
+import hashlib
+import unicodedata
 from collections.abc import Sequence
 
-from orarl.data.media import Media, MediaSet
-from orarl.data.record_fields import identify
+from orarl.data.media import MARKER, Media, MediaSet
+
+
+def identify(question: str, media: Sequence[Media] = (), task: str = "") -> bytes:
+    """Return a digest that prompts share if they differ only in case, spacing, markers or the names of their files."""
+    words = unicodedata.normalize("NFC", MARKER.sub(" ", question)).casefold().split()
+    parts = [task, " ".join(words), *[item.identity for item in media]]
+    return hashlib.blake2b("\0".join(parts).encode(errors="surrogatepass"), digest_size=16).digest()
 
 
 class Prompts:
-    """A prompt overlaps these if it shares a file with one or, having no media, its question."""
+    """Prompts for evaluation. Another prompt overlaps one if they share a file or, having no media, a question."""
 
     def __init__(self) -> None:
         self._media = MediaSet()
@@ -20,7 +28,7 @@ class Prompts:
             self._questions.setdefault(identify(question), where)
 
     def find(self, question: str, media: Sequence[Media]) -> str | None:
-        """What it shares, and with which."""
+        """Return a clause that says what the prompt shares and with which, or None."""
         for item in media:
             if where := self._media.find(item):
                 return f"{item} is also in {where}"

@@ -1,9 +1,6 @@
-"""The fields of a record, under any of their names: its question, annotation and media. docs/data.md lists them."""
+"""Reads a record's question, annotation and media, under any of the names that the manual lists for them."""
 
-import hashlib
-import re
-import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from orarl.data.media import Media, MediaFinder, embed, locate
@@ -16,7 +13,6 @@ from orarl.tasks.video_qa import LETTERS
 QUESTION_FIELDS = ("problem", "question", "prompt", "query", "messages")
 ANSWER_FIELDS = ("answer", "ground_truth", "oracle_label", "oracle_labels", "solution")
 IMAGE_FIELDS, VIDEO_FIELDS = ("images", "image", "image_path"), ("videos", "video", "video_path")
-MARKER = re.compile("<(image|video|audio)>")
 
 _ANSWER_COLUMNS = ("start", "end"), ("start_time", "end_time"), ("x1", "y1", "x2", "y2")
 
@@ -29,6 +25,10 @@ class Question(NamedTuple):
     videos: list[Media]
     video_fps: list[float | None]
 
+    @property
+    def media(self) -> list[Media]:
+        return self.images + self.videos
+
 
 def read_question(values: Values, finder: MediaFinder, task: str | None) -> Question:
     name = _first(values, QUESTION_FIELDS)
@@ -40,7 +40,8 @@ def read_question(values: Values, finder: MediaFinder, task: str | None) -> Ques
         turns, inside = _read_turns(text)
         text, system = turns.get("user"), turns.get("system")
         images, videos = images or inside["image"], videos or inside["video"]
-    if not (isinstance(text, str) and (text := text.strip())):
+    text = text.strip() if isinstance(text, str) else ""
+    if not text:
         raise OraRLError(f"its `{name}` holds no question: {excerpt(values[name])}")
     if options := read_options(values, task):
         lines = [f"{letter}. {option}" for letter, option in zip(LETTERS, options, strict=False)]
@@ -55,14 +56,14 @@ def read_question(values: Values, finder: MediaFinder, task: str | None) -> Ques
     )
 
 
-def read_ground_truth(values: Values, has_sizes: bool) -> Any:
-    """`has_sizes` says that the caller takes boxes as x, y, w, h."""
+def find_annotation(values: Values, has_sizes: bool) -> Any:
+    """Return the annotation as the record spells it. `has_sizes` says that the caller takes boxes as x, y, w, h."""
     if name := _first(values, ANSWER_FIELDS):
         return values[name]
     if "messages" in values and (answer := _read_turns(values["messages"])[0].get("assistant")):
         return answer
     for columns in _ANSWER_COLUMNS:
-        if all(map(values.__contains__, columns)):
+        if all(column in values for column in columns):
             return [values[column] for column in columns]
     if all(column in values for column in "xywh"):
         x, y, width, height = (read_number(values[column]) for column in "xywh")
@@ -70,18 +71,8 @@ def read_ground_truth(values: Values, has_sizes: bool) -> Any:
     raise OraRLError(f"it has no annotation. Its fields are {', '.join(values)}; --field answer=NAME names one")
 
 
-def identify(question: str, media: Iterable[Media] = (), task: str = "") -> bytes:
-    """The same for prompts that differ only in case, spacing, markers or the names of their files."""
-    words = unicodedata.normalize("NFC", MARKER.sub(" ", question)).casefold().split()
-    parts = [task, " ".join(words), *[item.identity for item in media]]
-    return hashlib.blake2b("\0".join(parts).encode(errors="surrogatepass"), digest_size=16).digest()
-
-
 def _first(values: Values, names: Sequence[str]) -> str | None:
-    for name in names:
-        if name in values:
-            return name
-    return None
+    return next((name for name in names if name in values), None)
 
 
 def _entries(values: Values, names: Sequence[str]) -> list[Any]:
@@ -97,13 +88,17 @@ def _find_media(entry: Any, is_video: bool, finder: MediaFinder) -> Media:
         if isinstance(entry.get("bytes"), bytes) and not is_video:
             return locate(embed(entry["bytes"]), is_video)
         name = entry.get("path") or entry.get("video") or entry.get("image")
-    if not isinstance(name, str | int) or not (name := str(name).strip()):
+    name = str(name).strip() if isinstance(name, str | int) else ""
+    if not name:
         raise OraRLError(f"{excerpt(entry)} is not the path of {'a video' if is_video else 'an image'}")
     return locate(name, is_video) if name.startswith("data:") else finder.find(name, is_video)
 
 
 def _read_turns(messages: Any) -> tuple[dict[str, str], dict[str, list[Any]]]:
-    """The first user's and system's turns and the last assistant's, and the media inside the first of these."""
+    """Return the text of the first user and system turns and of the last assistant turn, and the user turn's media.
+
+    The user's parts [{"text": "Find "}, {"type": "video", "video": "a.mp4"}] give the text "Find <video>".
+    """
     turns: dict[str, str] = {}
     media: dict[str, list[Any]] = {"image": [], "video": []}
     for message in as_list(messages):

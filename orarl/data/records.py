@@ -35,7 +35,7 @@ def read_object(record: Record) -> dict[str, Any]:
 def read_values(record: Record) -> Values:
     values = {}
     for name, value in read_object(record).items():
-        if value is not None and value != "" and value == value:  # pandas writes NaN into empty cells
+        if value is not None and value != "" and value == value:  # pandas writes NaN into empty cells.
             if (key := field_name(name)) in values:
                 raise OraRLError(f"it has two fields named {key}")
             values[key] = value

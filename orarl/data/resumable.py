@@ -1,6 +1,6 @@
-"""A file of a model's answers that an interrupted command goes on writing.
+"""Writes a model's answers to a file, in such a way that an interrupted command goes on where it stopped.
 
-Rows go to OUT.partial as they come, and that becomes OUT at the end. So a file under its own name is whole.
+Answers go to OUT.partial as they come, and that becomes OUT at the end. So a file under its own name is whole.
 """
 
 import json
@@ -14,16 +14,16 @@ from tqdm import tqdm
 
 from orarl.errors import OraRLError
 
-Row = Mapping[str, Any]
+Fields = Mapping[str, Any]
+AnswerFrom = Callable[[int], Iterable[Sequence[Fields]]]
 
 
-def complete(out: Path, known: Sequence[Row], answer_from: Callable[[int], Iterable[Sequence[Row]]]) -> list[Row]:
-    """Returns all its rows.
+def complete(out: Path, known: Sequence[Fields], answer_from: AnswerFrom) -> list[Fields]:
+    """Write the records that `out` still lacks, and return all of its records.
 
     Args:
-        out: never overwritten.
-        known: each row's fields that are known before its answer. The first says that the row is one of ours.
-        answer_from: gives batches of the other fields, from this row on.
+        known: each record's fields that are known before its answer. The first field marks a record as ours.
+        answer_from: yields batches of the other fields, from the record with the given index on.
     """
     if out.suffix.lower() != ".jsonl":
         raise OraRLError(f"--out must end in .jsonl, not {out.name}.")
@@ -35,24 +35,22 @@ def complete(out: Path, known: Sequence[Row], answer_from: Callable[[int], Itera
                 if not out.exists():
                     _append_the_rest(partial, known, answer_from)
                     partial.rename(out)
-                rows = _own_rows(out, out.read_bytes(), known)
+                records = _own_records(out, out.read_bytes(), known)
             finally:
                 lock.unlink(missing_ok=True)
     except Timeout:
         raise OraRLError(f"Another command is writing {out}.") from None
     except OSError as error:
         raise OraRLError(f"Cannot write {out}: {error}") from None
-    if len(rows) < len(known):
+    if len(records) < len(known):
         raise OraRLError(f"{out} answers only some of these prompts. To add the rest, rename it to {partial}.")
-    return rows
+    return records
 
 
-def _append_the_rest(
-    partial: Path, known: Sequence[Row], answer_from: Callable[[int], Iterable[Sequence[Row]]]
-) -> None:
+def _append_the_rest(partial: Path, known: Sequence[Fields], answer_from: AnswerFrom) -> None:
     content = partial.read_bytes() if partial.exists() else b""
-    whole_lines = content[: content.rfind(b"\n") + 1]  # a kill may have torn the last one
-    done = len(_own_rows(partial, whole_lines, known))
+    whole_lines = content[: content.rfind(b"\n") + 1]  # A kill may have torn the last line.
+    done = len(_own_records(partial, whole_lines, known))
     batches = answer_from(done)
     with partial.open("ab") as file, tqdm(total=len(known), initial=done, unit=" answers") as bar:
         file.truncate(len(whole_lines))
@@ -66,22 +64,23 @@ def _append_the_rest(
             bar.update(len(batch))
 
 
-def _own_rows(path: Path, content: bytes, known: Sequence[Row]) -> list[Row]:
-    """The rows of an earlier run of this very command. Anything else in the file is an error, and stays there."""
-    rows: list[Row] = []
-    for number, line in enumerate(content.splitlines()):
+def _own_records(path: Path, content: bytes, known: Sequence[Fields]) -> list[Fields]:
+    """Return the records of an earlier run of the same command. Anything else is an error, and stays in the file."""
+    records: list[Fields] = []
+    for index, line in enumerate(content.splitlines()):
         try:
-            row = dict(json.loads(line))
+            record = dict(json.loads(line))
         except (TypeError, ValueError):
-            row = {}
-        fields = known[min(number, len(known) - 1)]
-        different = [key for key, value in fields.items() if json.dumps(row.get(key)) != json.dumps(value)]
-        if different or number >= len(known):
+            record = {}
+        fields = known[min(index, len(known) - 1)]
+        different = [key for key, value in fields.items() if json.dumps(record.get(key)) != json.dumps(value)]
+        if different or index >= len(known):
             reason = f"has another {different[0]}" if different else "is one too many"
-            reason = "is not an answer" if next(iter(fields)) in different else reason
+            if next(iter(fields)) in different:
+                reason = "is not an answer"
             raise OraRLError(
-                f"{path}, line {number + 1} {reason}, so this command did not write it. Choose another --out, or "
+                f"{path}, line {index + 1} {reason}, so this command did not write it. Choose another --out, or "
                 "remove that file."
             )
-        rows.append(row)
-    return rows
+        records.append(record)
+    return records

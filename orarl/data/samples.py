@@ -1,4 +1,4 @@
-"""The fields of a training sample, which is a row of a data set in the form that verl gives it."""
+"""Reads the fields of a sample, which is one record of a data set in the form that verl gives it."""
 
 import json
 from collections.abc import Mapping
@@ -11,14 +11,14 @@ Sample = Mapping[str, Any]
 
 
 def describe(sample: Sample) -> str:
-    """A name by which the user can find the sample in their file."""
+    """Return a name by which the user can find the sample in their file."""
     index = lookup(sample, "extra_info.index")
     where = f"{sample.get('data_source')}" + ("" if index is None else f", index {index}")
     return f"{where}, prompt {excerpt(message_text(sample['raw_prompt'][-1]), 120)}"
 
 
 def message_text(message: Mapping[str, Any]) -> str:
-    """A chat message without its images and videos."""
+    """Return a chat message without its images and videos."""
     content = message["content"] or ""
     return content if isinstance(content, str) else " ".join(part["text"] for part in content if part.get("text"))
 
@@ -28,7 +28,7 @@ def ground_truth(sample: Sample) -> Any:
 
 
 def lookup(sample: Sample, key: str) -> Any:
-    """The value of a column such as `solution` or `extra_info.solution`, or None."""
+    """Return the value of a column such as `solution` or `extra_info.solution`, or None."""
     if key in sample:
         return sample[key]
     column, _, rest = key.partition(".")
@@ -36,9 +36,9 @@ def lookup(sample: Sample, key: str) -> Any:
 
 
 def as_text(value: Any) -> str:
-    """Text as it is, any other value as JSON, and the empty string for a null or blank one."""
+    """Return text as it is, any other value as JSON, and the empty string for a null or blank one."""
     value = plain(value)
     if isinstance(value, str):
         return value if value.strip() else ""
-    is_null = value in (None, [], {}) or value != value  # pandas writes NaN into empty cells
+    is_null = value in (None, [], {}) or value != value  # pandas writes NaN into empty cells.
     return "" if is_null else json.dumps(value, ensure_ascii=False, default=str)

@@ -1,9 +1,11 @@
-"""The format of prepared data: Parquet in verl's layout, with one schema for every task, so that files can be mixed."""
+"""Defines prepared data: Parquet in verl's layout, with one schema for every task, so that files can be mixed."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet
 
 from orarl.errors import OraRLError
 from orarl.tasks.registry import RECORD
@@ -42,3 +44,11 @@ def is_prepared(sample: Mapping[str, Any]) -> bool:
     if version not in (None, FORMAT):
         raise OraRLError(f"The data has {FORMAT_KEY} {version}, but this orarl reads {FORMAT}. Upgrade it.")
     return version is not None
+
+
+def read_metadata(path: Path) -> dict[bytes, bytes]:
+    """Return the metadata of a Parquet file, and none for any other path."""
+    try:
+        return pyarrow.parquet.read_schema(path).metadata or {}
+    except (OSError, ValueError):
+        return {}

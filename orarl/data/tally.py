@@ -1,4 +1,4 @@
-"""Counts of rows by kind, with the first few of each as examples."""
+"""Counts findings by kind, and keeps the first few of each as examples."""
 
 from collections import Counter
 from typing import Any

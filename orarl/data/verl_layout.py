@@ -1,15 +1,12 @@
-"""A row of any verl data set, read as verl reads it, but without opening its media."""
+"""Reads a sample of any verl data set as verl does, but without opening its media."""
 
-import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import pyarrow.parquet
-
-from orarl.data.media import Media, embed, locate
-from orarl.data.record_fields import MARKER
+from orarl.data.media import MARKER, Media, embed, locate
 from orarl.data.samples import Sample
+from orarl.data.schema import read_metadata
 from orarl.errors import OraRLError, excerpt
 
 
@@ -22,14 +19,12 @@ class Keys(NamedTuple):
 
 
 def declares_images(path: Path) -> bool:
-    """Whether `datasets` will open the file's entries of `bytes` and `path` itself, before verl sees them."""
-    with contextlib.suppress(OSError, ValueError):  # not Parquet
-        return b'"Image"' in (pyarrow.parquet.read_schema(path).metadata or {}).get(b"huggingface", b"")
-    return False
+    """Return whether `datasets` will open the file's entries of `bytes` and `path` itself, before verl sees them."""
+    return b'"Image"' in read_metadata(path).get(b"huggingface", b"")
 
 
 def read_prompt(sample: Any, keys: Keys, has_declared_images: bool) -> tuple[str, list[Media]]:
-    """The text of all its messages, and its media. Raises where verl would."""
+    """Return the text of all the sample's messages, and its media. Raise where verl would."""
     messages = sample.get(keys.prompt) if isinstance(sample, dict) else None
     if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
         raise OraRLError(f"its `{keys.prompt}` does not list messages, each with a `role` and a `content`")
@@ -44,46 +39,53 @@ def read_prompt(sample: Any, keys: Keys, has_declared_images: bool) -> tuple[str
         for entry in entries:
             if isinstance(entry, dict) and not (kind == "image" and has_declared_images):
                 _check_entry(kind, entry)
-            parts.append({"type": kind, **(entry if isinstance(entry, dict) else {kind: entry})})
+            parts.append(_as_part(kind, entry))
     for message in messages:
         parts += [{"text": message["content"]}] if isinstance(message["content"], str) else message["content"]
     return "\n".join(part["text"] for part in parts if part.get("text")), find_media(parts)
 
 
 def as_messages(sample: Sample, keys: Keys) -> list[dict[str, Any]]:
-    """With its media in the places of their markers, as verl gives them to a processor. Call `read_prompt` first."""
-    entries = {"image": iter(sample.get(keys.image) or ()), "video": iter(sample.get(keys.video) or ())}
+    """Return a prompt that `read_prompt` accepts with its media in the places of their markers, as verl does.
+
+    "See <image>" with the image a.png becomes [{"type": "text", "text": "See "}, {"type": "image", "image": "a.png"}].
+    """
     if not (sample.get(keys.image) or sample.get(keys.video)):
         return list(sample[keys.prompt])
+    entries = {"image": iter(sample.get(keys.image) or ()), "video": iter(sample.get(keys.video) or ())}
 
-    def as_part(place: int, piece: str) -> dict[str, Any]:
-        if place % 2 == 0 or piece not in entries:
-            return {"type": "text", "text": f"<{piece}>" if place % 2 else piece}
-        fields = dict(entry) if isinstance(entry := next(entries[piece]), dict) else {piece: entry}
-        content, path = fields.pop("bytes", None), fields.pop("path", None)
-        return {"type": piece, **fields, piece: embed(content) if content else fields.get(piece) or path}
+    def split(text: str) -> Iterator[dict[str, Any]]:
+        for place, piece in enumerate(MARKER.split(text)):
+            is_marker = place % 2 == 1
+            if is_marker and piece in entries:
+                part = _as_part(piece, next(entries[piece]))
+                content, path = part.pop("bytes", None), part.pop("path", None)
+                yield part | {piece: embed(content) if content else part.get(piece) or path}
+            elif piece:
+                yield {"type": "text", "text": f"<{piece}>" if is_marker else piece}
 
     return [
-        {**message, "content": [as_part(*each) for each in enumerate(MARKER.split(message["content"])) if each[1]]}
-        if isinstance(message["content"], str)
-        else message
+        message | {"content": list(split(message["content"]))} if isinstance(message["content"], str) else message
         for message in sample[keys.prompt]
     ]
 
 
 def find_media(parts: list[dict[str, Any]]) -> list[Media]:
-    """Of the parts of messages. A relative path starts at the working directory, as it does for verl."""
+    """Return the media in the parts of messages. A relative path starts at the working directory, as for verl."""
     found = []
     for part in parts:
         if (kind := part.get("type")) in ("image", "image_url", "video"):
             name = embed(part["bytes"]) if isinstance(part.get("bytes"), bytes) else part.get(kind) or part.get("path")
-            names: list[Any] = (
-                name if kind == "video" and isinstance(name, list) else [name]
-            )  # a video may list its frames
+            has_frames = kind == "video" and isinstance(name, list)
+            names: Any = name if has_frames else [name]
             if not all(isinstance(item, str) and item and "\0" not in item for item in names):
                 raise OraRLError(f"{excerpt(part)} holds no path of a file")
-            found += [locate(item, is_video=kind == "video" and item is name) for item in names]
+            found += [locate(item, is_video=kind == "video" and not has_frames) for item in names]
     return found
+
+
+def _as_part(kind: str, entry: Any) -> dict[str, Any]:
+    return {"type": kind, **entry} if isinstance(entry, dict) else {"type": kind, kind: entry}
 
 
 def _check_entry(kind: str, entry: Mapping[str, Any]) -> None:

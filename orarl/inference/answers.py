@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from tqdm import tqdm
 
-from orarl.data.resumable import Row, complete
+from orarl.data.resumable import Fields, complete
 
 
 class Chat(NamedTuple):
@@ -26,11 +26,11 @@ class Answerer(Protocol):
 
 
 def write_answers(
-    out: Path, chats: Sequence[Chat], known: Sequence[Row], model: Answerer, batch_size: int
-) -> list[Row]:
+    out: Path, chats: Sequence[Chat], known: Sequence[Fields], model: Answerer, batch_size: int
+) -> list[Fields]:
     """Goes on after an interruption. `known` holds each row's other fields, with all that its answer depends on."""
 
-    def answer_from(done: int) -> Iterator[list[Row]]:
+    def answer_from(done: int) -> Iterator[list[Fields]]:
         for chat in tqdm(chats[done:], "Checking prompts", delay=5):
             model.check(chat)
         batches = (model.answer(chats[start : start + batch_size]) for start in range(done, len(chats), batch_size))

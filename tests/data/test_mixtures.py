@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orarl.data.prepare.selection import Candidates, Fate, digest_row, select
+from orarl.data.prepare.selection import Candidates, Fate, digest_sample, select
 from tests.annotated import write_records
 
 MIXTURE = """
@@ -88,7 +88,7 @@ def test_the_same_seed_gives_the_same_bytes_and_a_flag_counts_over_the_file(prep
 def test_other_processes_give_the_same_rows_and_errors(prepare, refused, mixture, monkeypatch):
     alone = prepare(mixture)
     expected = alone.rows, alone.held_out, alone.left_out
-    monkeypatch.setattr("orarl.data.prepare.batches.ROWS", 4)
+    monkeypatch.setattr("orarl.data.prepare.batches.MOST_RECORDS", 4)
     together = prepare(mixture)
     assert (together.rows, together.held_out, together.left_out) == expected
     Path("mix/media/19.mp4").unlink()
@@ -183,7 +183,7 @@ def test_a_selection_keeps_its_bounds_and_shares_no_media(rows, cap, quota, held
     candidates = Candidates()
     for source, question, files in rows:
         identity = hashlib.md5(f"{question}{sorted(files)}".encode()).digest()
-        candidates.add(source, [digest_row(identity, "", sorted(files))])
+        candidates.add(source, [digest_sample(identity, "", sorted(files))])
     fates = select(candidates, [quota, None], held_out, cap, seed=0).fates
     train, held = (list(itertools.compress(rows, fates == fate)) for fate in (Fate.TRAIN, Fate.HELD_OUT))
     uses = [Counter(name for *_, files in part for name in files) for part in (train, held)]

@@ -1,1 +1,1 @@
-"""Public data sets as their authors lay them out, each read into the fields that `data.examples` knows."""
+"""Reads public data sets, as their authors lay them out, into the fields that `orarl.data.record_fields` knows."""

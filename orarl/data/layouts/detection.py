@@ -1,28 +1,41 @@
-"""The layouts by name, and which of them a source has."""
+"""Lists the layouts by name, and detects which of them a source has."""
 
 import itertools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from orarl.data.layouts import activitynet, charades, got10k, refcoco, tables
-from orarl.data.layouts.layout import Layout, read_table
-from orarl.data.records import field_name
+from orarl.data.readers.text_files import Progress, no_progress
+from orarl.data.records import Record, Values, field_name
 from orarl.data.sources import Source
 from orarl.errors import OraRLError, suggest
 
-RECORDS = "records"
-LAYOUTS: dict[str, Layout] = {
-    RECORDS: Layout(),
-    "activitynet": activitynet.LAYOUT,
-    "charades": charades.LAYOUT,
-    "got10k": got10k.LAYOUT,
-    "gsm8k": tables.GSM8K,
-    "nextqa": tables.NEXT_QA,
-    "qvhighlights": tables.QVHIGHLIGHTS,
-    "refcoco": refcoco.LAYOUT,
-    "verl": tables.VERL,
-    "vsibench": tables.VSI_BENCH,
+
+class Layout(NamedTuple):
+    task: str | None = None
+    read: Callable[[Source, Progress], Iterator[Record]] = tables.read
+    convert: Callable[[Values], Values] = dict  # renames a record's fields; a ValueError leaves the record out
+    columns: tuple[str, ...] = ()  # by which a table is recognised
+    media_by_id: bool = True  # A record names its media by an id, whose file may lie in any folder under the root.
+    has_frames: bool = False  # Its images are the frames of a video.
+
+
+LAYOUTS = {
+    "records": Layout(media_by_id=False),
+    "activitynet": Layout("temporal_grounding", activitynet.read),
+    "charades": Layout("temporal_grounding", charades.read),
+    "got10k": Layout("tracking", got10k.read, media_by_id=False, has_frames=True),
+    "gsm8k": Layout("math", media_by_id=False),
+    "nextqa": Layout("video_qa", convert=tables.next_qa, columns=("video", "question", "a0", "a1")),
+    "qvhighlights": Layout("temporal_grounding", convert=tables.qvhighlights, columns=("qid", "query", "vid")),
+    "refcoco": Layout("spatial_grounding", refcoco.read),
+    "verl": Layout(convert=tables.verl, columns=("prompt", "reward_model"), media_by_id=False),
+    "vsibench": Layout(
+        "spatial_intelligence", convert=tables.vsi_bench, columns=("dataset", "scene_name", "question_type")
+    ),
 }
 _BY_SUFFIX = {".txt": "charades", ".p": "refcoco", ".pkl": "refcoco", ".pickle": "refcoco"}
-_ROWS_READ = 10
+_RECORDS_READ = 10
 
 
 def detect_layout(source: Source) -> str:
@@ -34,14 +47,14 @@ def detect_layout(source: Source) -> str:
         return "got10k"
     if name := _BY_SUFFIX.get(source.input.suffix.lower()):
         return name
-    rows = (row.value for row in read_table(source, None) if isinstance(row.value, dict))
-    for row in itertools.islice(rows, _ROWS_READ):
-        if activitynet.is_activitynet(row):
+    objects = (record.value for record in tables.read(source, no_progress) if isinstance(record.value, dict))
+    for fields in itertools.islice(objects, _RECORDS_READ):
+        if activitynet.is_activitynet(fields):
             return "activitynet"
-        values = {field_name(name): value for name, value in row.items()}
+        values = {field_name(name): value for name, value in fields.items()}
         for name, layout in LAYOUTS.items():
-            if layout.marks and layout.marks <= values.keys():
+            if layout.columns and values.keys() >= set(layout.columns):
                 return name
         if "question" in values and "####" in str(values.get("answer")):
             return "gsm8k"
-    return RECORDS
+    return "records"

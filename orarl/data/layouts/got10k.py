@@ -1,4 +1,4 @@
-"""GOT-10k: a folder for each sequence, with its frames, a pixel box for each and, optionally, `absence.label`.
+"""Reads GOT-10k: a folder for each sequence, with its frames, a pixel box for each and, optionally, `absence.label`.
 
 A prompt holds the frame of each second as an image, because a Parquet column cannot mix lists of frames with files.
 """
@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from orarl.data.boxes import from_pixels
-from orarl.data.layouts.layout import Layout
 from orarl.data.media import IMAGE_SUFFIXES, locate, measure
-from orarl.data.readers.text_files import Progress, open_text, read_lines
+from orarl.data.readers.text_files import Progress, read_lines
 from orarl.data.records import Record, Values
 from orarl.data.sources import Source
 from orarl.errors import OraRLError
@@ -19,46 +18,40 @@ BOXES, ABSENCE = "groundtruth.txt", "absence.label"
 FRAMES_PER_SECOND, SECONDS = 10, 32
 
 
-def _read(source: Source, progress: Progress | None) -> Iterator[Record]:
+def read(source: Source, progress: Progress) -> Iterator[Record]:
     folders = sorted(path.parent for pattern in (BOXES, f"*/{BOXES}") for path in source.input.glob(pattern))
     if not folders:
         raise OraRLError(f"{source.input} is a folder, but neither it nor a folder in it has GOT-10k's {BOXES}.")
     for number, folder in enumerate(folders, 1):
         try:
-            row = Record(number, f"sequence {folder.name}", _read_sequence(folder))
+            yield Record(number, f"sequence {folder.name}", _read_sequence(folder))
         except OraRLError as error:
-            row = Record(number, f"sequence {folder.name}", None, str(error).rstrip("."))
-        yield row
-        if progress is not None:
-            progress(number / len(folders))
+            yield Record(number, f"sequence {folder.name}", None, str(error).rstrip("."))
+        progress(number / len(folders))
 
 
 def _read_sequence(folder: Path) -> Values:
-    frames = [path.absolute() for path in folder.iterdir() if path.suffix.lower() in IMAGE_SUFFIXES]
-    frames = sorted((path for path in frames if path.name[0] != "."), key=lambda path: (len(path.name), path.name))
-    boxes = [re.split(r"[,;\s]+", line) for line in _read_lines(folder / BOXES)]
-    absent = _read_lines(folder / ABSENCE) if (folder / ABSENCE).exists() else ["0"] * len(boxes)
-    if not frames or len(boxes) not in (1, len(frames)) or len(absent) != len(boxes):  # the test set has the first box
+    frames = [path.absolute() for path in folder.glob("[!.]*") if path.suffix.lower() in IMAGE_SUFFIXES]
+    frames.sort(key=lambda path: (len(path.name), path.name))
+    boxes = [re.split(r"[,;\s]+", line) for line in _filled_lines(folder / BOXES)]
+    absent = _filled_lines(folder / ABSENCE) if (folder / ABSENCE).exists() else ["0"] * len(boxes)
+    if not frames or len(boxes) not in (1, len(frames)) or len(absent) != len(boxes):  # The test set has one box.
         raise OraRLError(f"it has {len(frames)} frames, {len(boxes)} boxes and {len(absent)} absence labels")
     width, height, _ = measure(locate(str(frames[0]), is_video=False))
-    shown = dict(enumerate(range(0, len(frames), FRAMES_PER_SECOND)[: SECONDS + 1]))  # each second's frame
+    shown = range(0, len(frames), FRAMES_PER_SECOND)[: SECONDS + 1]  # the frame of each second
     track = {
         second: from_pixels(boxes[frame], width, height)
-        for second, frame in shown.items()
+        for second, frame in enumerate(shown)
         if 0 < frame < len(boxes) and absent[frame] == "0"
     }
-    lines = [f"Second {second}: <image>" for second in shown]
+    lines = [f"Second {second}: <image>" for second in range(len(shown))]
     return {
         "question": "\n".join([*lines, f"At second 0 the object is at {from_pixels(boxes[0], width, height)}."]),
-        "images": [str(frames[frame]) for frame in shown.values()],
+        "images": [str(frames[frame]) for frame in shown],
         "answer": {"boxes": track},
         "problem_id": folder.name,
     }
 
 
-def _read_lines(path: Path) -> list[str]:
-    with open_text(path) as file:
-        return [line.strip() for line in read_lines(path, file) if line.strip()]
-
-
-LAYOUT = Layout(_read, task="tracking", has_frames=True)
+def _filled_lines(path: Path) -> list[str]:
+    return [line.strip() for line in read_lines(path) if line.strip()]

@@ -1,4 +1,4 @@
-"""RefCOCO, RefCOCO+ and RefCOCOg: a pickle of expressions, beside COCO's `instances.json`."""
+"""Reads RefCOCO, RefCOCO+ and RefCOCOg: a pickle of expressions, beside COCO's `instances.json`."""
 
 import json
 import pickle
@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from orarl.data.boxes import from_pixels
-from orarl.data.layouts.layout import Layout
 from orarl.data.readers.text_files import Progress, open_text
 from orarl.data.records import Record
 from orarl.data.sources import NeedsSetting, Source
@@ -18,13 +17,13 @@ _COCO_FIELDS = ("images", "annotations", "id", "bbox", "file_name", "width", "he
 
 
 class _DataOnly(pickle.Unpickler):
-    """A pickle runs code only through the classes and functions that it names."""
+    """Refuses every class and function, which are the only way for a pickle to run code."""
 
     def find_class(self, module: str, name: str) -> Any:
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, and orarl runs no code from a pickle")
 
 
-def _read(source: Source, progress: Progress | None) -> Iterator[Record]:
+def read(source: Source, progress: Progress) -> Iterator[Record]:
     references = _read_references(source.input)
     splits = sorted({str(reference.get("split")) for reference in references})
     if source.split is None and len(splits) > 1:
@@ -46,16 +45,16 @@ def _read(source: Source, progress: Progress | None) -> Iterator[Record]:
 def _read_references(path: Path) -> list[dict[str, Any]]:
     try:
         with path.open("rb") as file:
-            references = _DataOnly(file, encoding="utf-8", errors="replace").load()  # Python 2 wrote them
-    except Exception as error:  # a broken pickle raises many kinds
+            references = _DataOnly(file, encoding="utf-8", errors="replace").load()  # Python 2 wrote them.
+    except Exception as error:  # A broken pickle raises many kinds of error.
         raise OraRLError(f"Cannot read {path}: {error}.") from None
     if not (isinstance(references, list) and all(isinstance(reference, dict) for reference in references)):
         raise OraRLError(f"{path} does not hold RefCOCO's list of references.")
     return references
 
 
-def _read_instances(path: Path, progress: Progress | None) -> list[dict[Any, dict[str, Any]]]:
-    """Images and annotations by id. The polygons, which would fill the memory, are dropped as they are read."""
+def _read_instances(path: Path, progress: Progress) -> list[dict[Any, dict[str, Any]]]:
+    """Return images and annotations by id. The polygons, which would fill the memory, are dropped as they are read."""
     with open_text(path, progress) as file:
         content = file.read()
     try:
@@ -63,6 +62,3 @@ def _read_instances(path: Path, progress: Progress | None) -> list[dict[Any, dic
         return [{item["id"]: item for item in coco[part]} for part in ("images", "annotations")]
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise OraRLError(f"{path} does not hold COCO's `images` and `annotations`: {error}") from None
-
-
-LAYOUT = Layout(_read, task="spatial_grounding", names_media_by_id=True)

@@ -1,71 +1,74 @@
-"""The layouts that are tables with columns of their own: QVHighlights, NExT-QA, VSI-Bench, GSM8K and verl's."""
+"""Reads tables of records, and renames the columns of QVHighlights, NExT-QA, VSI-Bench and verl's layout."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from orarl.data.layouts.layout import Layout
-from orarl.data.records import Values, as_list
+from orarl.data.readers import read_records
+from orarl.data.readers.text_files import Progress
+from orarl.data.record_fields import ANSWER_FIELDS, QUESTION_FIELDS
+from orarl.data.records import Record, Values, as_list, field_name
+from orarl.data.sources import Source
 from orarl.errors import OraRLError, excerpt
 from orarl.tasks.numbers import read_number
-from orarl.tasks.video_qa import LETTERS
 
-_NEXT_QA_OPTIONS = [f"a{number}" for number in range(5)]
-
-
-def _with(values: Values, **fields: Any) -> Values:
-    return values | {name: value for name, value in fields.items() if value is not None}
+_NEXT_QA_LETTERS = "ABCDE"  # of the columns a0 to a4
 
 
-def _qvhighlights(values: Values) -> Values:
-    get = values.get
-    return _with(
-        values, video=get("vid"), answer=get("relevant_windows"), video_second=get("duration"), problem_id=get("qid")
-    )
+def read(source: Source, progress: Progress) -> Iterator[Record]:
+    """Yield the file's records, also where JSON wraps them in one object, as in {"version": 1, "data": [...]}."""
+    columns = (*QUESTION_FIELDS, *ANSWER_FIELDS, *map(field_name, source.field.values()))
+    for record in read_records(source.input, columns, progress):
+        wrapped = []
+        if record.line == 1 and isinstance(record.value, dict) and not set(map(field_name, record.value)) & {*columns}:
+            wrapped = [name for name, value in record.value.items() if _lists_objects(value)]
+        if len(wrapped) == 1:
+            for number, item in enumerate(record.value[wrapped[0]], 1):
+                yield Record(1, f"item {number} of `{wrapped[0]}`", item)
+        else:
+            yield record
 
 
-def _next_qa(values: Values) -> Values:
-    letter = None
+def qvhighlights(values: Values) -> Values:
+    names = {"video": "vid", "answer": "relevant_windows", "video_second": "duration", "problem_id": "qid"}
+    return values | {ours: values[theirs] for ours, theirs in names.items() if theirs in values}
+
+
+def next_qa(values: Values) -> Values:
+    answer = None
     if "answer" in values:
-        if (index := read_number(values["answer"])) not in range(len(_NEXT_QA_OPTIONS)):
+        if (index := read_number(values["answer"])) not in range(len(_NEXT_QA_LETTERS)):
             raise OraRLError(f"its answer {excerpt(values['answer'])} is not an option's number, from 0 to 4")
-        letter = LETTERS[int(index)]
-    options = [f"{letter}. {values.get(name, '')}" for letter, name in zip(LETTERS, _NEXT_QA_OPTIONS, strict=False)]
-    return _with(values, options=options, answer=letter, problem_id=values.get("qid"))
+        answer = _NEXT_QA_LETTERS[int(index)]
+    options = [f"{letter}. {values.get(f'a{number}', '')}" for number, letter in enumerate(_NEXT_QA_LETTERS)]
+    return values | _present(options=options, answer=answer, problem_id=values.get("qid"))
 
 
-def _vsi_bench(values: Values) -> Values:
+def vsi_bench(values: Values) -> Values:
     if "scene_name" not in values or "dataset" not in values:
         raise OraRLError("it has no `dataset` or no `scene_name`")
-    return _with(values, video=f"{values['dataset']}/{values['scene_name']}", problem_id=values.get("id"))
+    return values | _present(video=f"{values['dataset']}/{values['scene_name']}", problem_id=values.get("id"))
 
 
-def _verl(values: Values) -> Values:
+def verl(values: Values) -> Values:
     extra_info, reward_model = values.get("extra_info") or {}, values.get("reward_model")
     if not (isinstance(extra_info, dict) and isinstance(reward_model, dict)):
         raise OraRLError("its `reward_model` or its `extra_info` is not an object")
     source, question = values.get("data_source"), extra_info.get("question")
-    if question is not None:  # without the instruction of another reward function
+    if question is not None:  # Unlike the prompt, it lacks the instruction of another reward function.
         turns = (turn for turn in as_list(values.get("prompt")) if isinstance(turn, dict))
         question = [*(turn for turn in turns if turn.get("role") == "system"), {"role": "user", "content": question}]
-    return _with(
-        _with({}, **extra_info) | values,
+    renamed = _present(
         problem=question,
         answer=reward_model.get("ground_truth"),
         solution=extra_info.get("solution") or extra_info.get("answer"),
         task="math" if source == "openai/gsm8k" else source,
     )
+    return _present(**extra_info) | values | renamed
 
 
-QVHIGHLIGHTS = Layout(
-    convert=_qvhighlights, task="temporal_grounding", marks=frozenset({"qid", "query", "vid"}), names_media_by_id=True
-)
-NEXT_QA = Layout(
-    convert=_next_qa, task="video_qa", marks=frozenset({"video", "question", "a0", "a1"}), names_media_by_id=True
-)
-VSI_BENCH = Layout(
-    convert=_vsi_bench,
-    task="spatial_intelligence",
-    marks=frozenset({"dataset", "scene_name", "question_type"}),
-    names_media_by_id=True,
-)
-GSM8K = Layout(task="math")
-VERL = Layout(convert=_verl, marks=frozenset({"prompt", "reward_model"}))
+def _present(**fields: Any) -> Values:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _lists_objects(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)

@@ -1,1 +1,1 @@
-"""`orarl data prepare`: from annotations to the Parquet that verl reads."""
+"""Implements `orarl data prepare`. `run` holds its stages, in order."""

@@ -1,4 +1,4 @@
-"""A record's annotation as its task reads it, with boxes in thousandths and times within the clip."""
+"""Brings an annotation's boxes into thousandths of the image, and its times within the clip."""
 
 import functools
 from typing import Any
@@ -9,7 +9,7 @@ from orarl.data.prepare.reading import LeftOut
 from orarl.data.record_fields import Question
 from orarl.data.records import Values
 from orarl.data.schema import LATE_BY
-from orarl.data.sources import NeedsSetting, Source
+from orarl.data.sources import NeedsSetting
 from orarl.errors import OraRLError
 from orarl.tasks import spatial_grounding, temporal_grounding
 from orarl.tasks.formats import read_annotation
@@ -22,38 +22,42 @@ _SAY_UNIT = f"Say what its boxes are in: --boxes {', '.join(boxes.UNITS[:-1])} o
 _measure = functools.lru_cache(1024)(measure)
 
 
-def in_thousandths(task: Task, truth: Any, values: Values, question: Question, unit: str | None) -> Any:
+def in_thousandths(task: Task, given: Any, values: Values, question: Question, unit: str | None) -> Any:
     if task.coordinates is None or unit in (None, boxes.THOUSANDTHS):
-        return truth
-    value = spatial_grounding.find_box(truth) if task is spatial_grounding.TASK else read_annotation(truth)
+        return given
+    value = spatial_grounding.find_box(given) if task is spatial_grounding.TASK else read_annotation(given)
     width, height = (1, 1) if unit == boxes.FRACTIONS else _size(values, question)
     return boxes.rescale(value, width, height, unit == boxes.PIXELS_XYWH)
 
 
-def check_coordinates(numbers: list[float], unit: str | None, is_published: bool) -> None:
-    """The published format, in which records name their task, has thousandths. Of others, nothing can be told."""
+def check_coordinates(numbers: list[float], unit: str | None, names_task: bool) -> None:
+    """Without a unit, assume thousandths only for a record that names its task, as the published format does."""
     low, high = min(numbers), max(numbers)
-    if unit is None and (not is_published or high > SCALE or 0 < high <= 1):
+    if unit is None and (not names_task or high > SCALE or 0 < high <= 1):
         raise NeedsSetting(f"its coordinates reach {high:g}, which may not be thousandths of the image. {_SAY_UNIT}")
     if low < 0 or high > SCALE:
         raise OraRLError(f"a coordinate is at {low if low < 0 else high:g} thousandths, outside the image")
 
 
-def fit_to_clip(task: Task, annotation: Any, extra: Extra, question: Question, source: Source) -> tuple[Any, str]:
-    """Returns the annotation, and a sentence if it ran past the clip. Only `trim` and `drop` open the video."""
+def fit_to_clip(task: Task, annotation: Any, extra: Extra, question: Question, late_spans: str) -> tuple[Any, str]:
+    """Return the annotation, and a clause if it ran past the clip. Only `trim` and `drop` open the video.
+
+    In a clip of 3 s, `trim` turns the spans [(2, 9.5), (5, 6)] into [(2, 3)].
+    """
     if (last := task.last_second(annotation)) is None:
         return annotation, ""
     seconds = extra.get("video_second")
-    if seconds is None and source.late_spans != "keep" and len(question.videos) == 1:
+    if seconds is None and late_spans != "keep" and len(question.videos) == 1:
         seconds = _shape(question, "the video's length", "video_second").seconds
     if seconds is None or last <= seconds + LATE_BY:
         return annotation, ""
     problem = f"it reaches {last:g} s, in a clip of {seconds:g} s"
-    if source.late_spans == "keep":
+    if late_spans == "keep":
         return annotation, problem
-    can_trim = source.late_spans == "trim" and task is temporal_grounding.TASK
-    if can_trim and (windows := [(start, min(end, round(seconds, 2))) for start, end in annotation if start < seconds]):
-        return [(min(window), max(window)) for window in windows], problem
+    if late_spans == "trim" and task is temporal_grounding.TASK:
+        spans = [(start, min(end, round(seconds, 2))) for start, end in annotation if start < seconds]
+        if spans:
+            return [(min(span), max(span)) for span in spans], problem
     raise LeftOut("late_span", problem)
 
 
@@ -63,7 +67,6 @@ def _size(values: Values, question: Question) -> tuple[float, float]:
 
 
 def _shape(question: Question, what: str, columns: str) -> Shape:
-    media = [*question.images, *question.videos]
-    if not media or media[0].is_missing:
+    if not question.media or question.media[0].is_missing:
         raise NeedsSetting(f"{what} is unknown without the media. Set --media-root, or add {columns} to each record.")
-    return _measure(media[0])
+    return _measure(question.media[0])

@@ -1,4 +1,4 @@
-"""A source's rows converted in batches, which other processes can take. A batch is also a row group of the output."""
+"""Converts a source's records in batches, which other processes can take. A batch becomes a Parquet row group."""
 
 import functools
 import pickle
@@ -8,41 +8,43 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from orarl.data.media import fingerprint
-from orarl.data.overlap import Prompts
+from orarl.data.overlap import Prompts, identify
 from orarl.data.prepare.conversion import Converter
 from orarl.data.prepare.parallel import map_in_order
 from orarl.data.prepare.reading import LeftOut
-from orarl.data.prepare.selection import Digests, digest_row
-from orarl.data.prepare.spool import SPOOL_SCHEMA
-from orarl.data.readers.text_files import Progress
+from orarl.data.prepare.selection import Digests, digest_sample
+from orarl.data.readers.text_files import show_progress
 from orarl.data.records import Record
+from orarl.data.schema import SCHEMA
 from orarl.data.sources import NeedsSetting
 from orarl.errors import OraRLError
 
-ROWS, _BYTES = 4096, 8 << 20
+MOST_RECORDS, _MOST_BYTES = 4096, 8 << 20
+BATCH_SCHEMA = pa.schema(
+    [*SCHEMA, ("line", pa.int64()), ("place", pa.string()), ("notes", pa.list_(pa.list_(pa.string())))]
+)
 
 
 class Batch(NamedTuple):
-    rows: pa.RecordBatch  # the usable ones
+    samples: pa.RecordBatch  # from the usable records, in BATCH_SCHEMA
     digests: list[Digests]
-    left_out: list[tuple[int, str, str, str]]  # each one's line, place, kind and reason
+    left_out: list[tuple[int, str, str, str]]  # the line, place, kind and reason of each other record
 
 
-def convert_source(
-    converter: Converter, benchmarks: Prompts, finds_copies: bool, first_index: int, progress: Progress
-) -> Iterator[Batch]:
-    """`finds_copies` opens each media file, so that the selection takes its copies for one."""
+def convert_source(converter: Converter, benchmarks: Prompts, finds_copies: bool, first_index: int) -> Iterator[Batch]:
+    """Yield the batches. `finds_copies` opens each media file, so that the selection counts its copies as one file."""
     convert = functools.partial(_convert, converter, benchmarks, finds_copies)
-    return map_in_order(convert, _pack(converter.reader.rows(progress), first_index))
+    with show_progress(converter.source.input) as progress:
+        yield from map_in_order(convert, _pack(converter.records(progress), first_index))
 
 
-def _pack(rows: Iterable[Record], first_index: int) -> Iterator[list[bytes]]:
-    """Pickled one by one, which tells their size: a row may hold an image, or the masks of a whole video."""
+def _pack(records: Iterable[Record], first_index: int) -> Iterator[list[bytes]]:
+    """Pickle the records one by one, which tells their size: one may hold an image, or the masks of a whole video."""
     packed, size = [], 0
-    for index, row in enumerate(rows, first_index):
-        packed.append(pickle.dumps((index, *row)))
+    for index, record in enumerate(records, first_index):
+        packed.append(pickle.dumps((index, *record)))
         size += len(packed[-1])
-        if len(packed) == ROWS or size > _BYTES:
+        if len(packed) == MOST_RECORDS or size > _MOST_BYTES:
             yield packed
             packed, size = [], 0
     if packed:
@@ -50,32 +52,32 @@ def _pack(rows: Iterable[Record], first_index: int) -> Iterator[list[bytes]]:
 
 
 def _convert(converter: Converter, benchmarks: Prompts, finds_copies: bool, packed: list[bytes]) -> Batch:
-    usable, digests, left_out = [], [], []
+    samples, digests, left_out = [], [], []
     for index, *fields in map(pickle.loads, packed):
-        row = Record(*fields)
+        record = Record(*fields)
         try:
-            columns, identity, question, media, notes = converter.convert(row)
-            if overlap := benchmarks.find(question, media):
+            sample, question, notes = converter.convert(record)
+            if overlap := benchmarks.find(question.text, question.media):
                 raise LeftOut("benchmark", overlap)
-            _refuse_surrogates(columns)
-            files = [fingerprint(item) if finds_copies else item.identity for item in media]
+            _refuse_surrogates(sample)
+            files = [fingerprint(item) if finds_copies else item.identity for item in question.media]
         except NeedsSetting as error:
-            raise NeedsSetting(f"{converter.reader.source.input}, {row.place}: {error}") from None
+            raise NeedsSetting(f"{converter.source.input}, {record.place}: {error}") from None
         except ValueError as error:
-            left_out.append((row.line, row.place, getattr(error, "kind", "unreadable"), str(error)))
-        except (LookupError, TypeError, AttributeError, ArithmeticError) as error:  # as a user's task may raise
-            raise OraRLError(f"{converter.reader.source.input}, {row.place}: reading it raised {error!r}.") from error
+            left_out.append((record.line, record.place, getattr(error, "kind", "unreadable"), str(error)))
+        except (LookupError, TypeError, AttributeError, ArithmeticError) as error:  # A user's task may raise these.
+            raise OraRLError(f"{converter.source.input}, {record.place}: reading it raised {error!r}.") from error
         else:
-            columns["extra_info"]["index"] = index
-            columns.update(line=row.line, place=row.place, notes=notes)
-            usable.append(columns)
-            digests.append(digest_row(identity, columns["reward_model"]["ground_truth"], files))
-    return Batch(pa.RecordBatch.from_struct_array(pa.array(usable, pa.struct(SPOOL_SCHEMA))), digests, left_out)
+            sample["extra_info"]["index"] = index
+            samples.append(sample | {"line": record.line, "place": record.place, "notes": notes})
+            identity = identify(question.text, question.media, sample["data_source"])
+            digests.append(digest_sample(identity, sample["reward_model"]["ground_truth"], files))
+    return Batch(pa.RecordBatch.from_struct_array(pa.array(samples, pa.struct(BATCH_SCHEMA))), digests, left_out)
 
 
-def _refuse_surrogates(columns: dict[str, Any]) -> None:
-    """JSON's escapes can spell text that is not Unicode, and Arrow would refuse the whole batch for it."""
-    texts = [message["content"] for message in columns["prompt"]] + [columns["reward_model"]["ground_truth"]]
-    texts += [value for value in columns["extra_info"].values() if type(value) is str]
-    texts += [image["image"] for image in columns["images"]] + [video["video"] for video in columns["videos"]]
+def _refuse_surrogates(sample: dict[str, Any]) -> None:
+    """Raise for text that JSON's escapes can spell and UTF-8 cannot, for which Arrow would refuse the whole batch."""
+    texts = [message["content"] for message in sample["prompt"]] + [sample["reward_model"]["ground_truth"]]
+    texts += [value for value in sample["extra_info"].values() if type(value) is str]
+    texts += [image["image"] for image in sample["images"]] + [video["video"] for video in sample["videos"]]
     "".join(texts).encode()

@@ -1,7 +1,8 @@
-"""The benchmarks' prompts, which must not be trained on. Whatever would hide an overlap stops the command."""
+"""Reads the benchmarks' prompts, which must not be trained on. Whatever would hide an overlap stops the command."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from orarl.data.overlap import Prompts
 from orarl.data.prepare.reading import LeftOut, SourceReader
@@ -9,48 +10,56 @@ from orarl.data.readers.text_files import show_progress
 from orarl.data.sources import NeedsSetting, Source
 from orarl.errors import OraRLError
 
-OWN_SETTINGS = "A benchmark's own settings, such as `field` and `split`, go under `benchmarks` in a mixture file."
+_OWN_SETTINGS = "A benchmark's own settings, such as `field` and `split`, go under `benchmarks` in a mixture file."
 
 
-def open_benchmark(source: Source, fields: Mapping[str, str]) -> SourceReader:
-    """Without any of its own, it takes those of the training files' `fields` that it has columns for."""
-    if source.missing_media == "drop":  # a path alone can still overlap
+def add_benchmark(prompts: Prompts, source: Source, training: Sequence[Source]) -> dict[str, Any]:
+    """Add the benchmark's prompts, and return its entry for the manifest."""
+    if source.missing_media == "drop":  # A path alone can still overlap.
         source = replace(source, missing_media="keep")
-    try:
-        if fields and not source.field:
-            source = replace(source, field=SourceReader(replace(source, field=fields)).fields_in_first_rows())
-        return SourceReader(source)
-    except NeedsSetting as error:
-        raise OraRLError(f"{error} {OWN_SETTINGS}") from None
-
-
-def add_benchmark(prompts: Prompts, reader: SourceReader, training: Sequence[Source]) -> dict[str, int]:
-    """Returns its counts for the manifest."""
-    source, counts = reader.source, {"rows": 0, "rows_with_media": 0}
+    fields = {ours: theirs for other in training for ours, theirs in other.field.items()}
     shares_root = source.media_root is not None or all(
         source.root.samefile(other.root) for other in training if other.media_root is None
     )
     try:
-        with show_progress(source.input) as progress:
-            for row in reader.rows(progress):
-                where = f"{source.input}, {row.place}"
-                try:
-                    _, question = reader.read(row)
-                except ValueError as error:
-                    if isinstance(error, LeftOut) and error.kind == "other_split":
-                        continue
-                    raise OraRLError(f"The benchmark {where}: {str(error).rstrip('.')}.") from None
-                media = [*question.images, *question.videos]
-                if not shares_root and (missing := [item for item in media if item.is_missing]):
-                    raise OraRLError(
-                        f"The benchmark {where}: there is no file {missing[0]}, so only its path can be compared, and "
-                        "the training files' paths start in another folder. Give them one --media-root."
-                    )
-                prompts.add(question.text, media, where)
-                counts["rows"] += 1
-                counts["rows_with_media"] += bool(media)
+        if fields and not source.field:  # It inherits those of the training files' fields that it has columns for.
+            source = replace(source, field=SourceReader(replace(source, field=fields)).fields_in_first_records())
+        reader = SourceReader(source)
+        return reader.describe() | _add_prompts(prompts, reader, shares_root)
     except NeedsSetting as error:
-        raise OraRLError(f"{error} {OWN_SETTINGS}") from None
+        raise OraRLError(f"{error} {_OWN_SETTINGS}") from None
+
+
+def require_media(benchmarks: Sequence[dict[str, Any]]) -> None:
+    """Raise for a benchmark without media, given that every training sample has some."""
+    for benchmark in benchmarks:
+        if not benchmark["rows_with_media"]:
+            raise OraRLError(
+                f"The benchmark {benchmark['input']} names no image or video, while every training row does, so no "
+                f"overlap could be found. {_OWN_SETTINGS}"
+            )
+
+
+def _add_prompts(prompts: Prompts, reader: SourceReader, shares_root: bool) -> dict[str, int]:
+    path, counts = reader.source.input, {"rows": 0, "rows_with_media": 0}
+    with show_progress(path) as progress:
+        for record in reader.records(progress):
+            where = f"{path}, {record.place}"
+            try:
+                _, question = reader.read(record)
+            except ValueError as error:
+                if isinstance(error, LeftOut) and error.kind == "other_split":
+                    continue
+                raise OraRLError(f"The benchmark {where}: {str(error).rstrip('.')}.") from None
+            missing = [item for item in question.media if item.is_missing]
+            if missing and not shares_root:
+                raise OraRLError(
+                    f"The benchmark {where}: there is no file {missing[0]}, so only its path can be compared, and "
+                    "the training files' paths start in another folder. Give them one --media-root."
+                )
+            prompts.add(question.text, question.media, where)
+            counts["rows"] += 1
+            counts["rows_with_media"] += 1 if question.media else 0
     if not counts["rows"]:
-        raise OraRLError(f"The benchmark {source.input} has no row.")
+        raise OraRLError(f"The benchmark {path} has no row.")
     return counts

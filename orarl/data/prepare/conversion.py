@@ -1,15 +1,15 @@
-"""From one record to one row of prepared data, whose annotation has an oracle that scores."""
+"""Converts one record to one sample of prepared data, whose annotation has an oracle that scores."""
 
 import json
-from typing import Any, NamedTuple
+from typing import Any
 
 from orarl.data import boxes
 from orarl.data.easyr1_layout import EASYR1, why_unreadable
-from orarl.data.media import Media
+from orarl.data.media import MARKER
 from orarl.data.options import CHOICE_TASKS, choose_option, lists_options
-from orarl.data.prepare import annotations
+from orarl.data.prepare.annotations import check_coordinates, fit_to_clip, in_thousandths
 from orarl.data.prepare.reading import LeftOut, SourceReader
-from orarl.data.record_fields import IMAGE_FIELDS, MARKER, VIDEO_FIELDS, Question, identify, read_ground_truth
+from orarl.data.record_fields import IMAGE_FIELDS, VIDEO_FIELDS, Question, find_annotation
 from orarl.data.records import Record, Values
 from orarl.data.schema import FORMAT, FORMAT_KEY, NUMBER_FIELDS, TEXT_FIELDS
 from orarl.data.sources import MIN_PIXELS, NeedsSetting, Source
@@ -18,79 +18,61 @@ from orarl.tasks.formats import plain
 from orarl.tasks.names import FAMILY_FIELDS
 from orarl.tasks.numbers import read_optional
 from orarl.tasks.registry import RECORD, TASKS, find_family, read_truth
-from orarl.tasks.task import Task
+from orarl.tasks.task import Extra, Task
 
 DEFAULT_FPS = 2.0
 FULL_SCORE = 1 - 1e-6
+_NO_MEDIA = "it names no image or video"
+
+Notes = list[tuple[str, str]]  # the kind and the reason of each thing that the user should know about a usable record
 
 
-class Converted(NamedTuple):
-    row: dict[str, Any]
-    identity: bytes
-    question: str
-    media: list[Media]
-    notes: list[tuple[str, str]]  # the kind and the reason of what the user should know, though the row is usable
-
-
-class Converter:
+class Converter(SourceReader):
     def __init__(self, source: Source, trainer: str) -> None:
-        self.reader, self._source, self._trainer = SourceReader(source), source, trainer
-        self._name, self._file = source.name or source.input.stem, source.input.name
-        self._family = source.task or self.reader.layout.task
+        super().__init__(source)
+        self._trainer, self._name, self._file = trainer, source.name or source.input.stem, source.input.name
+        self._family = source.task or self.layout.task
         if self._family is not None and find_family(self._family, {}) is None:
             raise OraRLError(f"No task is named {self._family!r}. {suggest(self._family, TASKS)}")
-        self._unit = boxes.THOUSANDTHS if self.reader.layout.task else source.boxes
+        self._unit = boxes.THOUSANDTHS if self.layout.task else source.boxes
 
-    def convert(self, row: Record) -> Converted:
-        """A NeedsSetting stops the command. Any other ValueError leaves the row out."""
-        values, question = self.reader.read(row)
+    def convert(self, record: Record) -> tuple[dict[str, Any], Question, Notes]:
+        """Return the sample first. A NeedsSetting stops the command, and any other ValueError leaves the record out."""
+        values, question = self.read(record)
         family = self._find_family(values)
-        task, media = TASKS[family], [*question.images, *question.videos]
+        task = TASKS[family]
         if self._trainer == EASYR1 and (reason := why_unreadable(question.images, question.videos)):
             raise LeftOut("not_for_easyr1", reason)
-        notes = [("missing_media", f"there is no file {item}") for item in media if item.is_missing][:1]
-        if task.needs_media and not media:
-            self.reader.miss_media(
-                "it names no image or video", "Name their column with --field video=NAME or image=NAME."
-            )
-            notes.append(("missing_media", "it names no image or video"))
-        extra = self._read_extra(values, question, row)
-        truth = read_ground_truth(values, self._unit == boxes.PIXELS_XYWH)
-        if task.store is None:
+        notes = [("missing_media", f"there is no file {item}") for item in question.media if item.is_missing][:1]
+        if task.needs_media and not question.media:
+            self.handle_missing_media(_NO_MEDIA, "Name their column with --field video=NAME or image=NAME.")
+            notes.append(("missing_media", _NO_MEDIA))
+
+        extra = self._read_extra(values, question, record)
+        given = find_annotation(values, has_sizes=self._unit == boxes.PIXELS_XYWH)
+        if task.store is None:  # A user's task may read any field of the record.
             others = {name: value for name, value in values.items() if name not in IMAGE_FIELDS + VIDEO_FIELDS}
-            extra[RECORD] = _as_text(others | {"ground_truth": truth})
-        try:
-            given = annotations.in_thousandths(task, truth, values, question, self._unit)
-            if question.options and family in CHOICE_TASKS:
-                given = choose_option(truth, question.options, self._source.option_numbers)
-            annotation = read_truth(task, given, extra, self._family or values.get("task"))
-            if task.coordinates is not None:
-                annotations.check_coordinates(task.coordinates(annotation), self._unit, bool(find_family(None, values)))
-        except NeedsSetting:
-            raise
-        except ValueError as error:
-            raise LeftOut("bad_annotation", f"its {family} annotation is unusable: {error}") from None
+            extra[RECORD] = _as_text(others | {"ground_truth": given})
+        annotation = self._parse_annotation(family, given, values, question, extra)
         if family in CHOICE_TASKS and isinstance(annotation, str) and not lists_options(question.text):
             notes.append(("no_options", "its question lists no options; --field options=NAME names their column"))
-        annotation, late = annotations.fit_to_clip(task, annotation, extra, question, self._source)
+        annotation, late = fit_to_clip(task, annotation, extra, question, self.source.late_spans)
         if late:
-            notes.append(("late_span" if self._source.late_spans == "keep" else "trimmed", late))
-        if task.store is None or "oracle" in extra or "segmentation_output" in extra:  # ours otherwise score 1
+            notes.append(("late_span" if self.source.late_spans == "keep" else "trimmed", late))
+        if task.store is None or "oracle" in extra or "segmentation_output" in extra:  # Any other oracle scores 1.
             notes += _score_oracle(task, annotation, extra.get("oracle"))
 
         text = "\n".join(filter(None, (_place_media(question), task.instruction(annotation))))
         system = [] if question.system is None else [{"role": "system", "content": question.system}]
-        columns = {
+        stored = task.store(annotation) if task.store else _as_text(given)
+        sample = {
             "data_source": family,
             "prompt": [*system, {"role": "user", "content": text}],
             **self._describe_media(question),
-            "reward_model": {
-                "style": "rule",
-                "ground_truth": task.store(annotation) if task.store else _as_text(truth),
-            },
+            "reward_model": {"style": "rule", "ground_truth": stored},
             "extra_info": extra,
         }
-        return Converted(columns, identify(question.text, media, family), question.text, media, notes)
+        return sample, question, notes
 
     def _find_family(self, values: Values) -> str:
         if (family := find_family(self._family, values)) is None:
@@ -99,23 +81,33 @@ class Converter:
             raise NeedsSetting(f"{reason}. Name one with --task: {', '.join(TASKS)}.")
         return family
 
-    def _read_extra(self, values: Values, question: Question, row: Record) -> dict[str, Any]:
-        """All that a reward needs. verl gives it neither `videos` nor any other column."""
+    def _parse_annotation(self, family: str, given: Any, values: Values, question: Question, extra: Extra) -> Any:
+        task = TASKS[family]
+        try:
+            converted = in_thousandths(task, given, values, question, self._unit)
+            if question.options and family in CHOICE_TASKS:
+                converted = choose_option(given, question.options, self.source.option_numbers)
+            annotation = read_truth(task, converted, extra, self._family or values.get("task"))
+            if task.coordinates is not None:
+                check_coordinates(task.coordinates(annotation), self._unit, names_task=bool(find_family(None, values)))
+        except NeedsSetting:
+            raise
+        except ValueError as error:
+            raise LeftOut("bad_annotation", f"its {family} annotation is unusable: {error}") from None
+        return annotation
+
+    def _read_extra(self, values: Values, question: Question, record: Record) -> dict[str, Any]:
+        """Return all that a reward function needs, because verl gives it neither `videos` nor any other column."""
         extra: dict[str, Any] = {name: _as_text(values[name]) for name in TEXT_FIELDS if name in values}
         extra |= {name: read_optional(values[name]) for name in NUMBER_FIELDS if name in values}
-        if question.videos and not extra.get("fps") and FORMAT_KEY not in values:  # ours hold the sampling rate
-            extra["fps"] = question.video_fps[0]
-        source = _as_text(values.get("source", self._name))
-        return extra | {
-            FORMAT_KEY: FORMAT,
-            "source": source,
-            "origin": f"{self._file}, {row.place}",
-            "question": question.text,
-        }
+        if question.videos and not extra.get("fps") and FORMAT_KEY not in values:
+            extra["fps"] = question.video_fps[0]  # In prepared data this is the sampling rate, and not the file's.
+        source, origin = _as_text(values.get("source", self._name)), f"{self._file}, {record.place}"
+        return extra | {FORMAT_KEY: FORMAT, "source": source, "origin": origin, "question": question.text}
 
     def _describe_media(self, question: Question) -> dict[str, list[dict[str, Any]]]:
-        source = self._source
-        pixels = source.frame_pixels if self.reader.layout.has_frames else source.image_pixels
+        source = self.source
+        pixels = source.frame_pixels if self.layout.has_frames else source.image_pixels
         images = [{"image": item.path, "min_pixels": MIN_PIXELS, "max_pixels": pixels} for item in question.images]
         frames = {"max_frames": source.max_frames, "min_pixels": MIN_PIXELS, "max_pixels": source.frame_pixels}
         videos = [
@@ -125,7 +117,7 @@ class Converter:
         return {"images": images, "videos": videos}
 
 
-def _score_oracle(task: Task, annotation: Any, given: str | None) -> list[tuple[str, str]]:
+def _score_oracle(task: Task, annotation: Any, given: str | None) -> Notes:
     oracle = given or task.oracle(annotation)
     if (score := task.score(oracle, annotation)) >= FULL_SCORE:
         return []
@@ -136,13 +128,12 @@ def _score_oracle(task: Task, annotation: Any, given: str | None) -> list[tuple[
 
 
 def _place_media(question: Question) -> str:
-    """The text with one marker for each image and video. A question without any gets them in front."""
-    wanted = ["image"] * len(question.images) + ["video"] * len(question.videos)
-    if not wanted:
-        return question.text
-    if not (found := MARKER.findall(question.text)):
+    """Return the text with one marker for each image and video. A question without markers gets them in front."""
+    wanted = ["video" if item.is_video else "image" for item in question.media]
+    found = MARKER.findall(question.text)
+    if wanted and not found:
         return "".join(f"<{kind}>" for kind in wanted) + f"\n{question.text}"
-    if sorted(found) != wanted or MARKER.search(question.system or ""):
+    if wanted and (sorted(found) != wanted or MARKER.search(question.system or "")):
         counts = f"{len(question.images)} image(s) and {len(question.videos)} video(s)"
         raise OraRLError(f"its markers, {' '.join(f'<{kind}>' for kind in found)}, do not match its {counts}")
     return question.text

@@ -1,22 +1,27 @@
-"""The account of a run: every row that is left out, and the counts for the manifest."""
+"""Accounts for every record of a source: it lists those that are left out, and counts all for the manifest."""
 
 import json
 from collections import Counter
 from typing import Any, TextIO
 
-from orarl.data.sources import Source
+from orarl.data.prepare.conversion import Converter, Notes
 from orarl.data.tally import Tally
 
 
 class Ledger:
-    """Of one source."""
-
-    def __init__(self, source: Source, left_out: TextIO) -> None:
-        self.file, self._listing = str(source.input), left_out
-        self.rows = 0
+    def __init__(self, converter: Converter, listing: TextIO) -> None:
+        self.converter, self._listing = converter, listing
+        self.file = str(converter.source.input)
+        self.records = 0
         self.train: Counter[str] = Counter()  # by task
         self.held_out: Counter[str] = Counter()
         self.left_out, self.notes = Tally(), Tally()
+
+    def keep(self, place: str, task: str, notes: Notes, is_held_out: bool) -> None:
+        counts = self.held_out if is_held_out else self.train
+        counts[task] += 1
+        for kind, reason in notes:
+            self.notes.add(kind, f"{self.file}, {place}: {reason}")
 
     def leave_out(self, line: int, place: str, kind: str, reason: str) -> None:
         self.left_out.add(kind, f"{self.file}, {place}: {reason}")
@@ -25,4 +30,5 @@ class Ledger:
 
     def describe(self) -> dict[str, Any]:
         kept = {"train": dict(sorted(self.train.items())), "held_out": dict(sorted(self.held_out.items()))}
-        return {"rows": self.rows, **kept, "left_out": self.left_out.describe(), "notes": self.notes.describe()}
+        findings = {"left_out": self.left_out.describe(), "notes": self.notes.describe()}
+        return {**self.converter.describe(), "rows": self.records, **kept, **findings}

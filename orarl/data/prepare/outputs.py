@@ -1,4 +1,4 @@
-"""The files that one run writes. They are built in a folder beside the output, and then take their places."""
+"""Names the files that one run writes. They are built in a folder beside the output, and then moved into place."""
 
 import contextlib
 import json
@@ -8,9 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import pyarrow.parquet
-
-from orarl.data.schema import FORMAT_KEY
+from orarl.data.schema import FORMAT_KEY, read_metadata
 from orarl.errors import OraRLError
 
 
@@ -18,7 +16,7 @@ class Outputs(NamedTuple):
     train: Path
     held_out: Path
     left_out: Path
-    manifest: Path  # replaced last, so one that exists describes the files beside it
+    manifest: Path  # It is replaced last, so a manifest that exists describes the files beside it.
 
     @classmethod
     def beside(cls, train: Path) -> "Outputs":
@@ -29,7 +27,7 @@ class Outputs(NamedTuple):
         return cls(train, *map(train.with_suffix, (".held_out.parquet", ".left_out.jsonl", ".manifest.json")))
 
     def check(self, inputs: Iterable[Path]) -> None:
-        """An earlier run's outputs may be replaced, and nothing else."""
+        """Raise if writing would replace anything but an earlier run's outputs."""
         existing = [path for path in self if path.exists()]
         for given in inputs:
             if any(path.samefile(given) for path in existing):
@@ -40,16 +38,17 @@ class Outputs(NamedTuple):
 
     @contextlib.contextmanager
     def drafts(self) -> Iterator["Outputs"]:
-        """Where to write. The outputs change only if the block succeeds, and one without a draft is removed."""
+        """Yield the paths to write to. If the block succeeds, what it wrote replaces all the earlier outputs."""
         try:
             self.train.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self.train.parent, prefix=".orarl-") as folder:
-                yield (drafts := Outputs(*(Path(folder, path.name) for path in self)))
+                drafts = Outputs(*(Path(folder, path.name) for path in self))
+                yield drafts
                 for draft in filter(Path.exists, drafts):
                     with draft.open("rb") as file:
                         os.fsync(file.fileno())
                 self.manifest.unlink(missing_ok=True)
-                self.held_out.unlink(missing_ok=True)  # beside new training rows, old ones would leak
+                self.held_out.unlink(missing_ok=True)  # Old held-out samples would leak into the new training file.
                 for draft, path in zip(drafts, self, strict=True):
                     if draft.exists():
                         draft.replace(path)
@@ -61,5 +60,4 @@ def _is_ours(path: Path) -> bool:
     with contextlib.suppress(OSError, ValueError, TypeError):
         if path.suffix == ".json":
             return FORMAT_KEY in json.loads(path.read_bytes())
-        return FORMAT_KEY.encode() in pyarrow.parquet.read_schema(path).metadata
-    return False
+    return FORMAT_KEY.encode() in read_metadata(path)

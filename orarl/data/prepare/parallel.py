@@ -1,4 +1,8 @@
-"""A function over a stream, on several cores and in order."""
+"""Applies a function to a stream on several cores, in order and in bounded memory.
+
+The pool is the standard library's. joblib does not serve, because its streaming pool starts new interpreters, which
+lack the tasks that a user registered and take half as much memory again.
+"""
 
 import gc
 import itertools
@@ -8,32 +12,28 @@ import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
-MOST_WORKERS = 4  # more would wait for the one process that reads and writes
+MOST_PROCESSES = 4  # More would wait for the one process that reads and writes.
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-_function: Callable[[Any], Any]  # in a worker
+_function: Callable[[Any], Any]  # is set in each process of the pool
 
 
-def map_in_order(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Workers are forked, so they have `function` and users' tasks without pickling. That is safe only on Linux."""
-    items = iter(items)
+def map_in_order(function: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]:
+    """Yield the results. The processes are forked, which is safe only on Linux, so `function` is never pickled."""
     first = list(itertools.islice(items, 2))
-    workers = min(len(os.sched_getaffinity(0)), MOST_WORKERS) if sys.platform == "linux" else 1
-    if len(first) < 2 or workers < 2:
+    processes = min(len(os.sched_getaffinity(0)), MOST_PROCESSES) if sys.platform == "linux" else 1
+    if len(first) < 2 or processes < 2:
         yield from map(function, itertools.chain(first, items))
         return
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (function,))
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _start_process, (function,))
     try:
-        waiting = deque(pool.submit(_call, item) for item in first)
+        waiting = deque(pool.submit(_call, item) for item in first)  # `pool.map` would read the whole stream at once.
         for item in items:
             waiting.append(pool.submit(_call, item))
-            if len(waiting) > 2 * workers:
+            if len(waiting) > 2 * processes:
                 yield waiting.popleft().result()
         while waiting:
             yield waiting.popleft().result()
@@ -41,13 +41,13 @@ def map_in_order(function: Callable[[Item], Result], items: Iterable[Item]) -> I
         pool.shutdown(cancel_futures=True)
 
 
-def _start_worker(function: Callable[[Any], Any]) -> None:
+def _start_process(function: Callable[[Any], Any]) -> None:
     global _function
     _function = function
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the run
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends the run.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    gc.freeze()  # a collection would copy the parent's pages
+    gc.freeze()  # A collection would copy the parent's pages.
     gc.set_threshold(100_000)
 
 

@@ -1,20 +1,21 @@
-"""Which usable rows are trained on, which are held out, and why the others are not. It sees only rows' digests."""
+"""Decides, from their digests alone, which samples train, which are held out, and why the others are left out."""
 
 import enum
 import hashlib
 from array import array
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
-Digests = tuple[bytes, bytes, bytes]  # 16 bytes for a row's prompt, 8 for its annotation and 8 for each of its files
+Digests = tuple[bytes, bytes, bytes]  # 16 bytes for a sample's prompt, 8 for its annotation and 8 for each of its files
 
 
 class Fate(enum.IntEnum):
-    """In lower case, these name the counts and the kinds of rows that are left out."""
+    """What becomes of a sample. In lower case, these are the kinds in the manifest."""
 
     TRAIN = 0
     HELD_OUT = 1
@@ -24,115 +25,120 @@ class Fate(enum.IntEnum):
     SHARES_HELD_OUT_MEDIA = 5
 
 
+_UNDECIDED = Fate.DUPLICATE  # Only a duplicate never has its turn, so it keeps this first fate.
+
+
 class Candidates:
-    """About 50 bytes for each row."""
+    """The digests of all usable samples, in about 50 bytes for each."""
 
     def __init__(self) -> None:
-        self.sources, self.media_ends = array("q"), array("q", [0])
-        self.identities, self.answers, self.media = bytearray(), bytearray(), bytearray()
+        self.sources = array("q")
+        self.identities, self.annotations, self.media = bytearray(), bytearray(), bytearray()
+        self.media_ends = array("q", [0])  # Sample i has the files from media_ends[i] to media_ends[i + 1].
 
-    def __len__(self) -> int:
-        return len(self.sources)
+    def all_have_media(self) -> bool:
+        return bool(np.diff(self.media_ends).all())
 
-    def has_text_rows(self) -> bool:
-        return not np.diff(self.media_ends).all()
-
-    def add(self, source: int, rows: Iterable[Digests]) -> None:
-        for identity, answer, media in rows:
+    def add(self, source: int, samples: Iterable[Digests]) -> None:
+        for identity, annotation, media in samples:
             self.sources.append(source)
             self.identities += identity
-            self.answers += answer
+            self.annotations += annotation
             self.media += media
             self.media_ends.append(len(self.media) // 8)
 
 
-def digest_row(identity: bytes, answer: str, files: Iterable[str]) -> Digests:
-    return identity, _digest(answer), b"".join(map(_digest, dict.fromkeys(files)))
+def digest_sample(identity: bytes, annotation: str, files: Iterable[str]) -> Digests:
+    return identity, _digest(annotation), b"".join(map(_digest, dict.fromkeys(files)))
 
 
-@dataclass(frozen=True)
-class Selection:
+class Selection(NamedTuple):
     fates: NDArray[np.int8]
-    first: Ints  # the first row with the same prompt
-    disagrees: NDArray[np.bool_]  # with that row's annotation
+    first: Ints  # the index of the first sample with the same prompt
+    disagrees: NDArray[np.bool_]  # whether that sample has another annotation
 
 
-def select(rows: Candidates, quotas: Sequence[int | None], held_out: int, cap: int | None, seed: int) -> Selection:
-    _, firsts, kinds = np.unique(np.frombuffer(rows.identities, "V16"), return_index=True, return_inverse=True)
-    first, answers = firsts[kinds], np.frombuffer(rows.answers, np.uint64)
-    # RandomState's stream is the same in every release of NumPy.
-    order = np.random.RandomState(seed).permutation(np.sort(firsts))
-    picker = _Picker(rows, cap)
-    available = np.bincount(np.asarray(rows.sources)[order], minlength=len(quotas)).tolist()
+def select(samples: Candidates, quotas: Sequence[int | None], held_out: int, cap: int | None, seed: int) -> Selection:
+    """Shuffle the first sample of each prompt, hold some out, and then fill the quotas in the same order."""
+    _, firsts, prompts = np.unique(np.frombuffer(samples.identities, "V16"), return_index=True, return_inverse=True)
+    order = np.random.RandomState(seed).permutation(np.sort(firsts))  # Its stream is the same in every NumPy.
+    available = np.bincount(np.asarray(samples.sources)[order], minlength=len(quotas)).tolist()
     wanted = [count if quota is None else min(quota, count) for quota, count in zip(quotas, available, strict=True)]
+    picker = _Picker(samples, cap)
     if held_out:
         picker.hold_out(order, _apportion(held_out, wanted))
-    for row in order.tolist():
-        if picker.fates[row] == Fate.DUPLICATE:
-            picker.take(row, Fate.TRAIN, wanted)
-    return Selection(np.frombuffer(picker.fates, np.int8), first, answers != answers[first])
+    for sample in order.tolist():
+        if picker.fates[sample] == _UNDECIDED:
+            picker.take(sample, Fate.TRAIN, wanted)
+    first, annotations = firsts[prompts], np.frombuffer(samples.annotations, np.uint64)
+    return Selection(np.frombuffer(picker.fates, np.int8), first, annotations != annotations[first])
 
 
 class _Picker:
-    def __init__(self, rows: Candidates, cap: int | None) -> None:
-        self.fates = bytearray([Fate.DUPLICATE]) * len(rows)  # until it is a row's turn
-        self._sources, self._ends, self._cap = rows.sources, rows.media_ends, cap
-        files, numbers = np.unique(np.frombuffer(rows.media, np.uint64), return_inverse=True)
-        self._files, self._uses = array("q", numbers.astype(np.int64).tobytes()), [0] * len(files)
+    def __init__(self, samples: Candidates, cap: int | None) -> None:
+        self.fates = bytearray([_UNDECIDED]) * len(samples.sources)
+        self._sources, self._ends, self._cap = samples.sources, samples.media_ends, cap
+        digests, numbers = np.unique(np.frombuffer(samples.media, np.uint64), return_inverse=True)
+        self._files = array("q", numbers.astype(np.int64).tobytes())
+        self._uses = [0] * len(digests)
 
-    def take(self, row: int, fate: Fate, wanted: list[int]) -> None:
-        """Give the row this fate, if its source wants more and its media are below the cap."""
-        source, files = self._sources[row], self._files_of(row) if self._cap else ()
+    def take(self, sample: int, fate: Fate, wanted: list[int]) -> None:
+        """Give the sample this fate, if its source wants more and its media are below the cap."""
+        source, files = self._sources[sample], self._files_of(sample)
         if not wanted[source]:
-            self.fates[row] = Fate.OVER_QUOTA if fate is Fate.TRAIN else Fate.SHARES_HELD_OUT_MEDIA
+            self.fates[sample] = Fate.OVER_QUOTA if fate is Fate.TRAIN else Fate.SHARES_HELD_OUT_MEDIA
         elif self._cap and any(self._uses[file] >= self._cap for file in files):
-            self.fates[row] = Fate.MEDIA_CAP
+            self.fates[sample] = Fate.MEDIA_CAP
         else:
-            self.fates[row] = fate
+            self.fates[sample] = fate
             wanted[source] -= 1
             for file in files:
                 self._uses[file] += 1
 
     def hold_out(self, order: Ints, wanted: list[int]) -> None:
-        """Whole groups of rows that share media, while they fit. The smallest of the rest then make up the number."""
-        labels = self._label_groups(order)
-        _, starts, groups, sizes = np.unique(labels, return_index=True, return_inverse=True, return_counts=True)
-        members, ends = order[np.argsort(groups, kind="stable")], np.cumsum(sizes)
-        for must_fit, turns in ((True, np.argsort(starts)), (False, np.lexsort((starts, sizes)))):
-            for group in turns.tolist():
+        """Hold out whole clusters of samples that share media while they fit, and then part of the smallest ones.
+
+        To hold out 4 from clusters of 3, 5 and 2, it takes the 3 and then one of the 2. The other one is left out.
+        """
+        labels = self._label_clusters(order)
+        _, starts, clusters, sizes = np.unique(labels, return_index=True, return_inverse=True, return_counts=True)
+        by_cluster, ends = order[np.argsort(clusters, kind="stable")], np.cumsum(sizes)
+        in_order, by_size = np.argsort(starts), np.lexsort((starts, sizes))
+        for must_fit, turns in ((True, in_order), (False, by_size)):
+            for cluster in turns.tolist():
                 if not any(wanted):
                     return
-                rows = members[ends[group] - sizes[group] : ends[group]].tolist()
-                sources = [self._sources[row] for row in rows]
-                fits = (all if must_fit else any)(
-                    wanted[source] >= (min(sources.count(source), self._cap or len(rows)) if must_fit else 1)
-                    for source in set(sources)
-                )
-                if fits and self.fates[rows[0]] == Fate.DUPLICATE:
-                    for row in rows:
-                        self.take(row, Fate.HELD_OUT, wanted)
+                members = by_cluster[ends[cluster] - sizes[cluster] : ends[cluster]].tolist()
+                counts = Counter(self._sources[sample] for sample in members)
+                if must_fit:
+                    is_wanted = all(wanted[source] >= min(n, self._cap or n) for source, n in counts.items())
+                else:
+                    is_wanted = any(wanted[source] for source in counts)
+                if is_wanted and self.fates[members[0]] == _UNDECIDED:
+                    for sample in members:
+                        self.take(sample, Fate.HELD_OUT, wanted)
 
-    def _label_groups(self, order: Ints) -> list[int]:
-        """The same label for rows that are linked by their media, however indirectly."""
-        leaders = list(range(len(self._uses)))
+    def _label_clusters(self, order: Ints) -> list[int]:
+        """Give linked samples one label, by union-find: the files (a), (a, b), (b) and (c) make two clusters."""
+        parents = list(range(len(self._uses)))
 
-        def leader(file: int) -> int:
-            while leaders[file] != file:
-                leaders[file] = file = leaders[leaders[file]]
+        def root(file: int) -> int:
+            while parents[file] != file:
+                parents[file] = parents[parents[file]]
+                file = parents[file]
             return file
 
-        for row in order.tolist():
-            if len(files := self._files_of(row)) > 1:
-                for file in files[1:]:
-                    leaders[leader(file)] = leader(files[0])
-        return [leader(files[0]) if (files := self._files_of(row)) else -1 - row for row in order.tolist()]
+        for files in map(self._files_of, order.tolist()):
+            for file in files[1:]:
+                parents[root(file)] = root(files[0])
+        return [root(files[0]) if (files := self._files_of(sample)) else -1 - sample for sample in order.tolist()]
 
-    def _files_of(self, row: int) -> Sequence[int]:
-        return self._files[self._ends[row] : self._ends[row + 1]]
+    def _files_of(self, sample: int) -> Sequence[int]:
+        return self._files[self._ends[sample] : self._ends[sample + 1]]
 
 
 def _apportion(total: int, weights: Sequence[int]) -> list[int]:
-    """Whole shares in proportion to the weights."""
+    """Split `total` into whole shares in proportion to the weights: 5 by [20, 10] gives [3, 2]."""
     bounds = [total * sum(weights[:end]) // max(sum(weights), 1) for end in range(len(weights) + 1)]
     return np.diff(bounds).tolist()
 

@@ -1,4 +1,4 @@
-"""A manifest in words."""
+"""Puts a manifest into words."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -8,10 +8,9 @@ from orarl.data.prepare.outputs import Outputs
 
 
 def count_tasks(manifest: Mapping[str, Any]) -> list[list[Any]]:
-    """Each task, with its rows for training and those held out."""
-    train, held_out = (
-        sum((Counter(s[part]) for s in manifest["sources"]), Counter()) for part in ("train", "held_out")
-    )
+    """Return each task's name, its count of training samples and its count of held-out samples."""
+    train: Counter[str] = sum((Counter(source["train"]) for source in manifest["sources"]), Counter())
+    held_out: Counter[str] = sum((Counter(source["held_out"]) for source in manifest["sources"]), Counter())
     return [[task, train[task], held_out[task]] for task in train | held_out]
 
 

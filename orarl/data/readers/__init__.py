@@ -5,12 +5,12 @@ from pathlib import Path
 
 from orarl.data.readers.csv_files import read_csv
 from orarl.data.readers.json_files import read_json
-from orarl.data.readers.text_files import Progress, unreadable
+from orarl.data.readers.text_files import Progress, no_progress, unreadable
 from orarl.data.records import Record
 from orarl.errors import OraRLError
 
 
-def read_records(path: Path, columns: Collection[str], progress: Progress | None = None) -> Iterator[Record]:
+def read_records(path: Path, columns: Collection[str], progress: Progress = no_progress) -> Iterator[Record]:
     """Read the file as its suffix says. A table's header is recognised by having at least one of `columns`."""
     match path.suffix.lower():
         case ".jsonl" | ".ndjson" | ".json":
@@ -22,7 +22,7 @@ def read_records(path: Path, columns: Collection[str], progress: Progress | None
     raise OraRLError(f"{path} must end in .jsonl, .json, .csv, .tsv or .parquet.")
 
 
-def _read_parquet(path: Path, progress: Progress | None = None) -> Iterator[Record]:
+def _read_parquet(path: Path, progress: Progress) -> Iterator[Record]:
     import pyarrow.parquet
 
     try:
@@ -32,8 +32,7 @@ def _read_parquet(path: Path, progress: Progress | None = None) -> Iterator[Reco
                 for row in batch.to_pylist():
                     number += 1
                     yield Record(number, f"row {number}", row)
-                if progress is not None:
-                    progress(number / file.metadata.num_rows)
+                progress(number / file.metadata.num_rows)
     except OSError as error:
         raise unreadable(path, error) from None
     except pyarrow.ArrowException as error:

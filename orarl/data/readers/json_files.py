@@ -1,4 +1,8 @@
-"""JSON and JSON Lines, read a value at a time: objects on a line each or indented, or arrays of them."""
+"""Streams the records of JSON and JSON Lines: objects on a line each or indented, or arrays of them.
+
+The standard library parses each value. ijson does not serve, because it reports no line for a record, cannot go on
+after a broken line, and refuses the NaN that Python writes for an empty cell.
+"""
 
 import json
 import re
@@ -6,54 +10,51 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from orarl.data.readers import text_files
-from orarl.data.readers.text_files import Progress
+from orarl.data.readers.text_files import Progress, check_length, open_text
 from orarl.data.records import Record
 from orarl.errors import OraRLError
 
+MAX_DEPTH = 100  # of arrays and objects within one record
+
 _CHUNK = 1 << 16
-_SPACE = re.compile(r"[\s\ufeff]*")  # files joined with `cat` keep their byte order marks
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")  # Files joined with `cat` keep their byte order marks.
 _DECODER = json.JSONDecoder()
 
 
-def read_json(path: Path, progress: Progress | None = None) -> Iterator[Record]:
-    """In a file of lines, a broken line is a row with an error. Elsewhere nothing says where the next row begins."""
-    has_lines = path.suffix.lower() != ".json"
-    with text_files.open_text(path, progress) as file:
+def read_json(path: Path, progress: Progress) -> Iterator[Record]:
+    """Yield a broken line of JSON Lines as a record with an error. Elsewhere raise, since the next record is lost."""
+    with open_text(path, progress) as file:
         scanner = _Scanner(path, file)
-        while first := scanner.peek():
-            line = scanner.line
-            has_records = False
+        while scanner.peek():
+            line, has_objects = scanner.line, False
             try:
-                for row in (
-                    _read_array(scanner) if first == "[" else [Record(line, f"line {line}", scanner.read_value())]
-                ):
-                    has_records |= isinstance(row.value, dict)
-                    yield row
-            except _Invalid as error:
-                if has_records or not has_lines:
+                for record in _read_value_or_items(scanner):
+                    has_objects |= isinstance(record.value, dict)
+                    yield record
+            except _InvalidJson as error:
+                if has_objects or path.suffix.lower() == ".json":
                     raise
                 yield Record(line, error.place, None, error.reason)
                 if scanner.line == line:
                     scanner.skip_line()
 
 
-def _read_array(scanner: "_Scanner") -> Iterator[Record]:
+def _read_value_or_items(scanner: "_Scanner") -> Iterator[Record]:
     first_line, number = scanner.line, 0
-    scanner.skip_mark()
-    while (mark := scanner.peek()) != "]":
-        if number:
-            if mark != ",":
-                raise _Invalid(scanner.path, first_line, scanner.line, "Expecting ',' or ']'")
-            scanner.skip_mark()
-            scanner.peek()
-        number, line = number + 1, scanner.line
+    if not scanner.take("["):
+        yield Record(first_line, f"line {first_line}", scanner.read_value())
+        return
+    while not scanner.take("]"):
+        if number and not scanner.take(","):
+            raise _InvalidJson(scanner.path, first_line, scanner.line, "Expecting ',' or ']'")
+        scanner.peek()
+        number += 1
+        line = scanner.line
         place = f"item {number} of the array on line {line}" if line == first_line else f"line {line}, item {number}"
         yield Record(line, place, scanner.read_value())
-    scanner.skip_mark()
 
 
-class _Invalid(OraRLError):
+class _InvalidJson(OraRLError):
     def __init__(self, path: Path, first: int, last: int, problem: str) -> None:
         self.place = f"line {first}" if first == last else f"lines {first} to {last}"
         self.reason = f"this is not valid JSON ({problem})"
@@ -61,72 +62,73 @@ class _Invalid(OraRLError):
 
 
 class _Scanner:
+    """A position in a file, of which only the text of about one value is in memory."""
+
     def __init__(self, path: Path, file: TextIO) -> None:
-        self.path, self.line = path, 1
-        self._file, self._text, self._at = file, "", 0
+        self.path, self._file = path, file
+        self.line = 1
+        self._text = ""
+        self._position = 0
 
     def peek(self) -> str:
-        """Pass any white space. Returns the next character, or nothing at the end."""
-        while True:
-            space = _SPACE.match(self._text, self._at)
-            self._advance(space.end() if space else self._at)
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
+        """Skip white space, and return the next character, or "" at the end of the file."""
+        while not (found := _NOT_SPACE.search(self._text, self._position)):
+            self._advance(len(self._text))
+            if not self._read_more():
+                return ""
+        self._advance(found.start())
+        return found[0]
 
-    def skip_mark(self) -> None:
-        self._at += 1
+    def take(self, character: str) -> bool:
+        """Skip `character` if it comes next, and return whether it did."""
+        if is_next := self.peek() == character:
+            self._position += 1
+        return is_next
 
     def skip_line(self) -> None:
-        while (end := self._text.find("\n", self._at)) < 0 and self._read_more():
+        while (end := self._text.find("\n", self._position)) < 0 and self._read_more():
             pass
         self._advance(end if end >= 0 else len(self._text))
 
     def read_value(self) -> Any:
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
-                break
-            except json.JSONDecodeError as error:
-                may_be_cut = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
-                last = self.line + self._text.count("\n", self._at, error.pos)
-                if not (may_be_cut and self._read_more()):
-                    raise _Invalid(self.path, self.line, last, error.msg.removesuffix(" at")) from None
-            except RecursionError:
-                raise self._too_deep() from None
-            except ValueError:
-                raise _Invalid(self.path, self.line, self.line, "a number has too many digits") from None
-        if end - self._at > text_files.MAX_RECORD:
-            raise text_files.too_long(self.path, self.line)
-        brackets = self._text.count("[", self._at, end) + self._text.count("{", self._at, end)
-        if brackets > text_files.MAX_DEPTH and _is_too_deep(value):
-            raise self._too_deep()
+        too_deep = False
+        try:
+            value, end = self._decode()
+            check_length(self.path, self.line, end - self._position)
+            if self._text.count("[", self._position, end) + self._text.count("{", self._position, end) > MAX_DEPTH:
+                too_deep = isinstance(value, list | dict) and _is_deeper_than(MAX_DEPTH, value)
+        except RecursionError:
+            too_deep = True
+        if too_deep:
+            raise OraRLError(f"{self.path}, line {self.line}: JSON may be nested at most {MAX_DEPTH} deep.")
         self._advance(end)
         return value
 
-    def _advance(self, end: int) -> None:
-        self.line += self._text.count("\n", self._at, end)
-        self._at = end
+    def _decode(self) -> tuple[Any, int]:
+        while True:
+            try:
+                return _DECODER.raw_decode(self._text, self._position)
+            except json.JSONDecodeError as error:
+                may_be_cut = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
+                last_line = self.line + self._text.count("\n", self._position, error.pos)
+                if not (may_be_cut and self._read_more()):
+                    raise _InvalidJson(self.path, self.line, last_line, error.msg.removesuffix(" at")) from None
+            except ValueError:
+                raise _InvalidJson(self.path, self.line, self.line, "a number has too many digits") from None
 
-    def _drop_read_text(self) -> None:
-        self._text, self._at = self._text[self._at :], 0
+    def _advance(self, end: int) -> None:
+        self.line += self._text.count("\n", self._position, end)
+        self._position = end
 
     def _read_more(self) -> bool:
-        """Doubles what it holds, so that a long value is parsed only a few times."""
-        self._drop_read_text()
-        if len(self._text) > text_files.MAX_RECORD:
-            raise text_files.too_long(self.path, self.line)
-        more = self._file.read(min(max(_CHUNK, len(self._text)), text_files.MAX_RECORD + 1 - len(self._text)))
-        self._text += more
+        """Double the unread text, so that a long value is parsed only a few times. Return False at the file's end."""
+        unread = self._text[self._position :]
+        check_length(self.path, self.line, len(unread))
+        more = self._file.read(max(_CHUNK, len(unread)))
+        self._text, self._position = unread + more, 0
         return bool(more)
 
-    def _too_deep(self) -> OraRLError:
-        return OraRLError(f"{self.path}, line {self.line}: JSON may be nested at most {text_files.MAX_DEPTH} deep.")
 
-
-def _is_too_deep(value: Any) -> bool:
-    level = [value] if isinstance(value, list | dict) else []
-    for _ in range(text_files.MAX_DEPTH):
-        children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
-        if not (level := [child for child in children if isinstance(child, list | dict)]):
-            return False
-    return True
+def _is_deeper_than(levels: int, value: list[Any] | dict[str, Any]) -> bool:
+    children = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_is_deeper_than(levels - 1, item) for item in children if isinstance(item, list | dict))
