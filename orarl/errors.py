@@ -7,11 +7,11 @@ from typing import Any
 
 
 class OraRLError(ValueError):
-    """A setting, sample or argument that the user must fix. The message names it."""
+    """The user must fix a setting, a sample or an argument, which the message names."""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence offering the known name nearest to `name`, or all of them when none is near."""
+    """Return a sentence that offers the known name nearest to `name`, or all of them if none is near."""
     names = sorted(known)
     if nearest := difflib.get_close_matches(name, names, n=1):
         return f"Did you mean {nearest[0]}?"
@@ -19,13 +19,13 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def excerpt(value: object, limit: int = 200) -> str:
-    """`value` quoted for a one-line message, with the middle of a long one left out."""
+    """Quote `value` for a one-line message, with the middle of a long one left out."""
     text = repr(value)
     return text if len(text) <= limit else f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
 
 
 class MissingExtra(ImportError):
-    """No ValueError, because that would pass for one bad sample."""
+    """An optional dependency is absent. This is not a ValueError, which callers would take for one bad sample."""
 
     def __init__(self, extra: str, purpose: str) -> None:
         super().__init__(extra, purpose)

@@ -1,1 +1,1 @@
-"""Task families. Each keeps its instruction, annotation parser, scorer and oracle writer in one file."""
+"""Task families. Each keeps its instruction, annotation parser, reward function and oracle writer in one file."""

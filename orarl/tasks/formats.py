@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 from orarl.tasks.numbers import write_number
 
-OPEN, CLOSE, FENCE = "<answer>", "</answer>", "```"
+OPEN, CLOSE = "<answer>", "</answer>"
 THINK, END_THINK = "<think>", "</think>"
+FENCE = "```"
 
 T = TypeVar("T")
 
@@ -19,13 +20,13 @@ def after_reasoning(response: str) -> str:
 
 
 def read_answer(response: str) -> str | None:
-    """The text in the one pair of answer tags that follows optional reasoning; None for any other form."""
+    """Return the text in the answer tags, or None unless the response is just one such pair after any reasoning."""
     answer = between(after_reasoning(response), OPEN, CLOSE)
     return None if answer is None or OPEN in answer or CLOSE in answer else answer
 
 
 def read_json_answer(response: str, read: Callable[[Any], T]) -> T | None:
-    """What `read` makes of the JSON in the answer tags; None where the format is violated, or `read` refuses."""
+    """Apply `read` to the JSON in the answer tags. Return None if the format is wrong or `read` refuses it."""
     try:
         return read(read_strict_json(read_answer(response) or ""))
     except ValueError:
@@ -40,12 +41,12 @@ def _refuse(constant: str) -> None:
     raise ValueError(constant)
 
 
-# As floats, because reading a long run of digits as an integer takes quadratic time.
+# Integers are read as floats, because reading a long run of digits as an integer takes quadratic time.
 _STRICT = json.JSONDecoder(parse_constant=_refuse, parse_int=float)
 
 
 def read_strict_json(text: str) -> Any:
-    """The JSON value of `text`, or None where it is not strict JSON."""
+    """Return the JSON value of `text`, or None if it is not strict JSON."""
     try:
         return _STRICT.decode(text)
     except (ValueError, RecursionError):
@@ -53,7 +54,7 @@ def read_strict_json(text: str) -> Any:
 
 
 def write_json(value: Any) -> str:
-    """Objects, sequences and numbers, the last as `write_number` has them."""
+    """Write dicts, sequences and numbers as short JSON: `{1: (2.0, 1e-05)}` becomes `{"1": [2, 0.00001]}`."""
     if isinstance(value, (float, int)):
         return write_number(value)
     if isinstance(value, dict):
@@ -62,16 +63,20 @@ def write_json(value: Any) -> str:
 
 
 def unwrap(annotation: str) -> str:
-    """An annotation's text, without the answer tags or the code fence around it."""
+    """Return an annotation's text without the answer tags or the code fence around it."""
     text = read_answer(annotation) or annotation.strip()
-    if (fenced := between(text, FENCE, FENCE)) is not None:
+    fenced = between(text, FENCE, FENCE)
+    if fenced is not None:
         text = fenced.removeprefix("json").removeprefix("python").strip()
         text = read_answer(text) or text
     return text
 
 
 def read_annotation(ground_truth: Any) -> Any:
-    """A ground truth as a JSON-like value. Text may be JSON, a Python literal or plain, in answer tags or a fence."""
+    """Return a ground truth as dicts, lists and scalars. Text that is neither JSON nor a Python literal stays text.
+
+    For example, `"[3, 7.5]"`, `"<answer>(3, 7.5)</answer>"` and `np.array([3, 7.5])` all give `[3, 7.5]`.
+    """
     if not isinstance(ground_truth, str):
         return plain(ground_truth)
     text = unwrap(ground_truth)
@@ -79,25 +84,26 @@ def read_annotation(ground_truth: Any) -> Any:
         return plain(value) if "null" in text else value
     if text.startswith(("[", "(", "{")):
         with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return plain(ast.literal_eval(text))  # reads literals, and runs nothing
+            return plain(ast.literal_eval(text))  # This reads literals and runs nothing.
     return text
 
 
 def read_text_annotation(ground_truth: Any) -> str:
-    """A ground truth that is a word or a number, with every digit that it was given."""
+    """Return a ground truth that is a word or a number as text with all its digits, and any other as empty text."""
     value = plain(ground_truth)
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
-    if isinstance(value, bool | list | dict) or value is None or value != value:
+    if isinstance(value, bool | list | dict) or value is None or value != value:  # Only NaN differs from itself.
         return ""
     if isinstance(value, str):
         text = unwrap(value)
-        return text[1:-1].strip() if len(text) > 2 and text[0] == text[-1] and text[0] in "\"'" else text
+        is_quoted = len(text) > 2 and text[0] == text[-1] and text[0] in "\"'"
+        return text[1:-1].strip() if is_quoted else text
     return write_number(value) if isinstance(value, float) else str(value)
 
 
 def plain(value: Any) -> Any:
-    """`value` with arrays and tuples as lists, and without the nulls that parquet gives a struct's unused fields."""
+    """Turn arrays and tuples into lists, and drop the nulls that Parquet gives to a struct's unused fields."""
     if type(value) in (int, float, str):
         return value
     if hasattr(value, "tolist"):

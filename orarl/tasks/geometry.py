@@ -1,7 +1,7 @@
 """Spans, boxes and points: reading them, and their overlap.
 
-`annotated` readers accept numbers as strings, and put the ends in order. The others read a response's JSON, and accept
-numbers only. All raise OraRLError for what they cannot read.
+The `annotated_` functions read annotations: they accept numbers written as text, and put the ends in order. The
+`answered_` functions read a response's JSON, and accept only numbers. Both raise OraRLError for anything else.
 """
 
 import math
@@ -16,14 +16,14 @@ Box = tuple[float, float, float, float]  # x1, y1, x2, y2
 
 SCALE = 1000
 COORDINATES = f"Coordinates run from 0 to {SCALE}, from the top left corner."
-_LARGEST = 1e12  # of an annotated coordinate, so that no area overflows
+_LARGEST = 1e12  # An annotated coordinate may be no larger, so that no area overflows.
 
 
 def annotated_span(value: Any) -> Span:
     if not (isinstance(value, list) and len(value) == 2):
         raise OraRLError(f"{excerpt(value)} is not a span such as [3, 7.5]")
-    first, second = read_seconds(value[0]), read_seconds(value[1])
-    return (first, second) if first <= second else (second, first)
+    start, end = sorted(map(read_seconds, value))
+    return start, end
 
 
 def answered_span(value: Any) -> Span:
@@ -33,12 +33,12 @@ def answered_span(value: Any) -> Span:
     return start, end
 
 
-def annotated_numbers(value: Any, count: int, what: str) -> list[float]:
+def annotated_numbers(value: Any, count: int, what: str = "") -> list[float]:
     if isinstance(value, list) and len(value) == count:
         numbers = [read_number(item) for item in value]
         if max(map(abs, numbers)) <= _LARGEST:
             return numbers
-    raise OraRLError(f"{excerpt(value)} is not {what}")
+    raise OraRLError(f"{excerpt(value)} is not {what or f'{count} numbers'}")
 
 
 def answered_numbers(value: Any, count: int) -> list[float]:
@@ -62,7 +62,7 @@ def sort_corners(box: Any) -> Box:
 
 
 def span_iou(first: Span, second: Span) -> float:
-    """Overlap over union. Identical spans give 1, even empty ones."""
+    """Return the intersection over the union. Identical spans give 1, even empty ones."""
     if first == second:
         return 1.0
     overlap = min(first[1], second[1]) - max(first[0], second[0])
@@ -70,12 +70,13 @@ def span_iou(first: Span, second: Span) -> float:
 
 
 def box_iou(first: Box, second: Box) -> float:
-    """Overlap over union. Identical boxes give 1, even empty ones, and an inverted box overlaps nothing."""
+    """Return the intersection over the union. Identical boxes give 1, even empty ones. An inverted box gives 0."""
     if first == second:
         return 1.0
     width = min(first[2], second[2]) - max(first[0], second[0])
     height = min(first[3], second[3]) - max(first[1], second[1])
-    if width <= 0 or (overlap := width * height) <= 0:
+    overlap = width * height
+    if width <= 0 or overlap <= 0:
         return 0.0
     areas = sum((box[2] - box[0]) * (box[3] - box[1]) for box in (first, second))
     return min(overlap / (areas - overlap), 1.0)

@@ -1,4 +1,4 @@
-"""Maths: the reward is 1 where the response's last marked answer equals the annotation's in value."""
+"""Maths: the score is 1 where the response's last marked answer equals the annotation's in value."""
 
 import re
 from fractions import Fraction
@@ -10,16 +10,15 @@ from orarl.tasks.formats import CLOSE, OPEN, read_text_annotation
 from orarl.tasks.numbers import GROUPED, UNSIGNED
 from orarl.tasks.task import VIOLATIONS, Extra, Task
 
-_HASHES, _BOXED = "####", r"\boxed{"
-_LONGER_BY = 1000  # characters: an answer that much longer than the truth is wrong, unread
+_HASHES = "####"
+_BOXED = r"\boxed{"
+_LONGER_BY = 1000  # An answer that has this many more characters than the annotation scores 0 without being read.
 
 _BRACES = re.compile(r"\\(?:boxed|fbox)\s?\{|\\boxed [^\s${}\\]{1,99}|\\.|[{}]")
 _BOX = re.compile(r"\\boxed|\\fbox")
 _DECIMAL = rf"(?:{GROUPED}|{UNSIGNED}(?:e[-+]?[0-9]{{1,3}})?)"
-_VALUES = (
-    re.compile(rf"([-+]?)({_DECIMAL})(?:/({_DECIMAL}))?\.?"),
-    re.compile(rf"([-+]?)\\[dt]?frac\{{(-?{_DECIMAL})\}}\{{({_DECIMAL})\}}\.?"),
-)
+_PLAIN_VALUE = re.compile(rf"([-+]?)({_DECIMAL})(?:/({_DECIMAL}))?\.?")
+_LATEX_FRACTION = re.compile(rf"([-+]?)\\[dt]?frac\{{(-?{_DECIMAL})\}}\{{({_DECIMAL})\}}\.?")
 _DECORATION = re.compile(r"\\?[$%]|\\[!,;]|\A[ $]*\*\*|\*\*(?=[ .%$]*\Z)|[\u20ac\u00a3]")
 _NUMBER_FIRST = re.compile(r"[-+$.\\* ]{0,4}[0-9]")
 _CHANGE_A_VALUE = "hundred|thousand|[a-z]+illion|dozen|lakh|crore|squared|cubed|factorial|times|plus|minus|but|not|and"
@@ -40,7 +39,11 @@ class Solution(NamedTuple):
 
 
 def parse(ground_truth: Any, extra_info: Extra) -> Solution:
-    """`extra_info.solution` gives a bare answer its working."""
+    """Return the final answer, and a text that ends in it: the ground truth, or else `extra_info.solution`.
+
+    The ground truth `2 + 2\\n#### 4` is its own text. The bare `4` gives `\\boxed{4}`, or with the solution `Add them.`
+    it gives `Add them.\\n\\boxed{4}`.
+    """
     text = read_text_annotation(ground_truth)
     marked = find_answer(text)
     answer = text if marked is None else marked.answer
@@ -57,7 +60,8 @@ def parse(ground_truth: Any, extra_info: Extra) -> Solution:
         )
     if _value(answer) is None:
         symbolic.require()
-    if not score(text, solution := Solution(text, answer)):
+    solution = Solution(text, answer)
+    if not score(text, solution):
         raise OraRLError(f"the solution {excerpt(text)} does not end in the answer {excerpt(answer)}")
     return solution
 
@@ -69,7 +73,9 @@ def score(response: str, truth: Solution) -> float:
     if marked.answer == truth.answer:
         return 1.0
     values = _value(marked.answer), _value(truth.answer)
-    return float(symbolic.are_equal(truth.answer, marked.answer) if None in values else values[0] == values[1])
+    if None in values:
+        return float(symbolic.are_equal(truth.answer, marked.answer))
+    return float(values[0] == values[1])
 
 
 def measure(response: str, truth: Solution) -> dict[str, float]:
@@ -82,7 +88,7 @@ def oracle(truth: Solution) -> str:
 
 
 def instruction(truth: Solution) -> str:
-    """Asks for the mark that the oracle uses."""
+    """Ask for the same mark that the oracle uses."""
     marked = find_answer(truth.text)
     if marked is not None and truth.text.startswith(_HASHES, marked.start):
         return f"Work it out, and end with the answer on a line of its own, as in\n{_HASHES} 42"
@@ -90,19 +96,22 @@ def instruction(truth: Solution) -> str:
 
 
 def find_answer(text: str) -> Marked | None:
-    """The `#### N`, `\\boxed{...}` or answer tag that begins last."""
-    hashes, others = _last_hashes(text), list(filter(None, (_last_box(text), _last_tag(text))))
+    """Return the `#### N`, `\\boxed{...}` or answer tag that begins last."""
+    hashes = _last_hashes(text)
+    others = [marked for marked in (_last_box(text), _last_tag(text)) if marked is not None]
     if hashes is None or (others and _HEADING.fullmatch(hashes.answer)):
         return max(others, default=None)
     return max([hashes, *others])
 
 
 def _last_hashes(text: str) -> Marked | None:
-    """Markdown's headings look alike, so words count only on the last line."""
-    end, last_line = len(text), text.rstrip().rfind("\n")
+    """Find the last `#### N`. Markdown's headings look the same, so words are an answer only on the last line."""
+    end = len(text)
+    last_line = text.rstrip().rfind("\n")
     while (start := text.rfind(_HASHES, 0, end)) >= 0:
         line = text[start + len(_HASHES) : end].partition("\n")[0]
-        if _NUMBER_FIRST.match(answer := line.strip()) or (answer and start > last_line):
+        answer = line.strip()
+        if _NUMBER_FIRST.match(answer) or (answer and start > last_line):
             answer = _UNIT_WORDS.sub("", answer.partition(CLOSE)[0].rstrip())
             return Marked(start, start + len(_HASHES) + len(line), answer)
         end = start
@@ -110,37 +119,45 @@ def _last_hashes(text: str) -> Marked | None:
 
 
 def _last_box(text: str) -> Marked | None:
+    """Pair the braces to find the last closed box: `\\boxed{\\frac{1}{2}} \\boxed{3` gives `\\frac{1}{2}`."""
     if not (first := _BOX.search(text)):
         return None
     opened: list[re.Match[str]] = []
-    last = (-1, 0, 0, 0)
+    last = (-1, 0, 0, 0)  # where the box starts, where its content starts and ends, and where the box ends
     for match in _BRACES.finditer(text, first.start()):
-        if match[0] == "}":
-            if opened and (opening := opened.pop())[0] != "{":
+        if match[0] == "}" and opened:
+            opening = opened.pop()
+            if opening[0] != "{":
                 last = max(last, (opening.start(), opening.end(), match.start(), match.end()))
-        elif match[0][-1] == "{" and match[0] != r"\{":
+        elif match[0].endswith("{") and match[0] != r"\{":
             opened.append(match)
-        elif len(match[0]) > 2:  # as in `\boxed 2`
+        elif match[0].startswith(r"\boxed "):  # It has no braces, as in `\boxed 2`.
             last = (match.start(), match.start() + len(_BOXED), match.end(), match.end())
     start, inside, inside_end, end = last
     return None if start < 0 else Marked(start, end, text[inside:inside_end].strip())
 
 
 def _last_tag(text: str) -> Marked | None:
-    if (start := text.rfind(OPEN, 0, max(text.rfind(CLOSE), 0))) < 0:
+    start = text.rpartition(CLOSE)[0].rfind(OPEN)
+    if start < 0:
         return None
     end = text.index(CLOSE, start)
     return Marked(start, end + len(CLOSE), text[start + len(OPEN) : end].strip())
 
 
 def _value(answer: str) -> Fraction | None:
-    """Of a decimal or a fraction of decimals, exactly."""
+    """Return the exact value of a decimal or a fraction, such as `\\$1{,}000` or `-\\frac{1}{2}`, and else None."""
     text = _DECORATION.sub("", answer.replace("{,}", ",").replace("\u2212", "-")).strip().replace(" / ", "/")
-    if len(text) > _LONGER_BY or not (match := _VALUES["frac" in text].fullmatch(text)):
+    if len(text) > _LONGER_BY:
         return None
-    sign, *parts = match.groups("1")
+    match = _PLAIN_VALUE.fullmatch(text) or _LATEX_FRACTION.fullmatch(text)
+    if match is None:
+        return None
+    sign, *parts = match.groups(default="1")
     numerator, denominator = (Fraction(part.replace(",", "")) for part in parts)
-    return (-1 if sign == "-" else 1) * numerator / denominator if denominator else None
+    if sign == "-":
+        numerator = -numerator
+    return numerator / denominator if denominator else None
 
 
 TASK = Task(parse, score, oracle, instruction, store=oracle, measure=measure)

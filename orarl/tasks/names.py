@@ -8,5 +8,5 @@ FAMILY_FIELDS = ("task", "task_name", "problem_type", "task_source", "scoring_fa
 
 @functools.lru_cache(4096)
 def normalise(name: str) -> str:
-    """In lower case, with punctuation as spaces."""
+    """Return the name in lower case and with spaces for punctuation: `Video-QA_MC` becomes `video qa mc`."""
     return " ".join(re.findall(r"[^\W_]+", name.lower()))

@@ -12,7 +12,7 @@ from orarl.errors import OraRLError, excerpt
 UNSIGNED = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
 GROUPED = r"[1-9][0-9]{0,2}(?:,[0-9]{3})+(?![0-9])(?:\.[0-9]*)?"  # with thousands commas
 
-_DECIMAL_COMMA = re.compile(r"-?(?:0,[0-9]+|[0-9]+,(?:[0-9]{1,2}|[0-9]{4,}))")  # 1,250 could be either
+_DECIMAL_COMMA = re.compile(r"-?(?:0,[0-9]+|[0-9]+,(?:[0-9]{1,2}|[0-9]{4,}))")  # 1,250 is ambiguous.
 _BOTH_MARKS = re.compile(
     r"(?P<whole>-?[0-9]{1,3}(?=(?P<mark>[,.\s']))(?:(?P=mark)[0-9]{3})+)(?!(?P=mark))[.,](?P<decimals>[0-9]+)"
 )
@@ -21,10 +21,11 @@ _UNIT = re.compile(r"(?<=[0-9]) ?(?:s|secs?|seconds?)\Z", re.IGNORECASE)
 
 
 def read_number(value: Any) -> float:
-    """A finite number, or a string that spells one."""
+    """Read a finite number, or a text that spells one."""
     if type(value) in (int, float) or (isinstance(value, Real | Decimal | str) and not isinstance(value, bool)):
         try:
-            if math.isfinite(number := float(with_decimal_point(value) if isinstance(value, str) else value)):
+            number = float(with_decimal_point(value) if isinstance(value, str) else value)
+            if math.isfinite(number):
                 return number
         except (ValueError, OverflowError):
             pass
@@ -32,7 +33,7 @@ def read_number(value: Any) -> float:
 
 
 def with_decimal_point(text: str) -> str:
-    """`2,5` as `2.5`, and `1,200.5` or `1.200,5` as `1200.5`. Any other text stays."""
+    """Rewrite `2,5` as `2.5`, and `1,200.5` or `1.200,5` as `1200.5`. Return any other text as it is."""
     if "," in text and _DECIMAL_COMMA.fullmatch(text.strip()):
         return text.replace(",", ".")
     if match := _BOTH_MARKS.fullmatch(text.strip()):
@@ -41,19 +42,19 @@ def with_decimal_point(text: str) -> str:
 
 
 def read_seconds(value: Any) -> float:
-    """An annotated time: a number, `12.5s`, `1:05.5` or `0:01:05,500`."""
+    """Read an annotated time: a number, `12.5s`, `1:05.5` or `0:01:05,500`."""
     if isinstance(value, str):
         value = _UNIT.sub("", value.strip())
         if clock := _CLOCK.fullmatch(value):
             hours, minutes, seconds = (Decimal(part.replace(",", ".")) for part in clock.groups("0"))
             value = 3600 * hours + 60 * minutes + seconds
-    if (seconds_ := read_number(value)) < 0:
+    if (time := read_number(value)) < 0:
         raise OraRLError(f"{excerpt(value)} is a negative time")
-    return seconds_
+    return time
 
 
 def read_optional(value: Any) -> float | None:
-    """A positive setting such as `fps`. Tables hold None, NaN, 0 or nothing where there is none."""
+    """Read a positive field such as `fps`. Return None for what tables hold in its absence: None, NaN, 0 or no text."""
     if value is None or value == "" or value != value:
         return None
     with contextlib.suppress(OraRLError):
@@ -62,6 +63,6 @@ def read_optional(value: Any) -> float | None:
 
 
 def write_number(number: float) -> str:
-    """The shortest plain decimal that reads back as `number`: no exponent, no lost digit, and 10 for 10.0."""
+    """Write the shortest decimal without an exponent that reads back as `number`: 10.0 is `10`, and -0.0 is `0`."""
     text = repr(abs(number) if number == 0 else number)
     return (format(Decimal(text), "f") if "e" in text else text).removesuffix(".0")

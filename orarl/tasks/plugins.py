@@ -10,23 +10,24 @@ from types import ModuleType
 from orarl.tasks.task import Task
 
 GROUP = "orarl.tasks"
-VARIABLE = "ORARL_TASKS"  # the launcher's tasks, pickled, in the environment that it gives its own Ray workers
+VARIABLE = "ORARL_TASKS"  # The launcher passes its tasks, pickled, to its Ray workers in this environment variable.
 
-_lock = threading.RLock()  # verl scores in many threads, and an entry point calls back into the registry
+_lock = threading.RLock()  # verl scores in many threads, and an entry point calls back into the registry.
 _is_loading = False
 _is_loaded = False
 installed: dict[str, Task] = {}  # what `load` added
 
 
 def load(tasks: dict[str, Task]) -> None:
-    """Add them to `tasks`, once in a process."""
+    """Add the installed and the shipped tasks to `tasks`, once in each process."""
     global _is_loading, _is_loaded
     if _is_loaded:
         return
     with _lock:
         if _is_loading or _is_loaded:
             return
-        _is_loading, before = True, dict(tasks)
+        _is_loading = True
+        before = dict(tasks)
         try:
             _run_entry_points()
             if shipped := os.environ.get(VARIABLE):
@@ -38,10 +39,11 @@ def load(tasks: dict[str, Task]) -> None:
 
 
 def _run_entry_points() -> None:
-    """Each is a module that calls `register_task`, or a function that does."""
+    """Run each entry point, which is a module or a function that calls `register_task`."""
     for entry in entry_points(group=GROUP):
         try:
-            if not isinstance(target := entry.load(), ModuleType):
+            target = entry.load()
+            if not isinstance(target, ModuleType):
                 target()
-        except Exception as error:  # not a ValueError, which would pass for an unusable annotation
+        except Exception as error:  # A ValueError must not escape, because it would pass for an unusable annotation.
             raise ImportError(f"The {GROUP} entry point `{entry.name} = {entry.value}` failed: {error!r}") from error

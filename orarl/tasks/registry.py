@@ -32,7 +32,7 @@ BUILT_IN: Mapping[str, Task] = {
     "math": math.TASK,
 }
 TASKS: dict[str, Task] = dict(BUILT_IN)
-# In the extra_info of prepared rows of a user's task: the ground truth and the other fields, with their types, as JSON.
+# Prepared samples of a user's task keep their ground truth and other fields under this key of extra_info, as JSON.
 RECORD = "record"
 score_calls = 0  # how often `compute_score` has run, which shows whether a user's reward function calls it
 
@@ -47,14 +47,14 @@ def register_task(
     parse: Callable[[Any, Mapping[str, Any]], Any] | None = None,
     instruction: str = "",
 ) -> None:
-    """Handle rows whose `data_source` is `name`, replacing any earlier task of that name.
+    """Handle samples whose `data_source` is `name`, replacing any earlier task of that name.
 
     Args:
-        name: the rows' `data_source`.
-        score: (response, annotation) to a reward in [0, 1].
-        oracle: annotation to the response that earns the full reward.
-        parse: (ground truth, extra_info) to the annotation, raising ValueError for an unusable one.
-            By default the ground truth is the annotation.
+        name: the samples' `data_source`.
+        score: takes a response and the annotation, and returns a score in [0, 1].
+        oracle: takes the annotation, and returns the response that earns the full score.
+        parse: takes the ground truth and extra_info, and returns the annotation or raises ValueError for an unusable
+            one. By default the ground truth is the annotation.
         instruction: what `orarl data prepare` adds to each question, to say how to answer.
     """
     if not isinstance(name, str) or not name:
@@ -66,7 +66,7 @@ def register_task(
             raise OraRLError(f"{role} of task {name!r} must be a function, not {getattr(task, role)!r}.")
     if not isinstance(instruction, str):
         raise OraRLError(f"instruction of task {name!r} must be text, not {instruction!r}.")
-    plugins.load(TASKS)  # first, so that this task replaces theirs
+    plugins.load(TASKS)  # The plugins load first, so that this task replaces theirs.
     TASKS[name] = task
 
 
@@ -86,7 +86,7 @@ def compute_score(
 
 
 def oracle_text(data_source: str, ground_truth: Any, extra_info: Mapping[str, Any] | None = None) -> str:
-    """The annotation written as a response. An unusable one has no oracle, and gives the empty string."""
+    """Write the annotation as a response. An unusable annotation has no oracle, and gives the empty string."""
     task = _find(data_source, extra_info or {})
     try:
         annotation = read_truth(task, ground_truth, extra_info or {}, data_source)
@@ -97,7 +97,7 @@ def oracle_text(data_source: str, ground_truth: Any, extra_info: Mapping[str, An
 
 
 def read_truth(task: Task, ground_truth: Any, extra_info: Extra, name: Any) -> Any:
-    """The annotation; ValueError for an unusable one. `name` is what the row calls its task, and may be a subtype."""
+    """Return the annotation, or raise ValueError if it is unusable. `name` is the sample's task or its subtype."""
     if task is spatial_intelligence.TASK:
         extra_info = {**extra_info, "data_source": name}
     if "orarl_format" in extra_info and (record := extra_info.get(RECORD)):
@@ -110,12 +110,13 @@ def read_truth(task: Task, ground_truth: Any, extra_info: Extra, name: Any) -> A
 
 
 def find_family(name: Any, fields: Extra) -> str | None:
-    """The name of the task that `name` means, or else the first that one of a record's `fields` means."""
+    """Return the task that `name` means, or else the first task that one of a sample's `fields` names."""
     plugins.load(TASKS)
-    for field in (None, *FAMILY_FIELDS):
-        value = name if field is None else fields.get(field)
-        if isinstance(value, str) and (family := value if value in TASKS else _read_alias(value)):
-            return family
+    for value in (name, *map(fields.get, FAMILY_FIELDS)):
+        if isinstance(value, str):
+            family = value if value in TASKS else _read_alias(value)
+            if family is not None:
+                return family
     return None
 
 
@@ -125,12 +126,12 @@ def users_tasks() -> dict[str, Task]:
 
 @functools.lru_cache(4096)
 def _read_alias(name: str) -> str | None:
-    spelled, direction = normalise(name), spatial_intelligence.DIRECTION
-    return _ALIASES.get(direction if spelled.startswith(direction) else spelled)
+    return _ALIASES.get(spatial_intelligence.normalise_subtype(name))
 
 
 def _find(data_source: str, extra_info: Extra) -> Task:
-    if (family := find_family(data_source, extra_info)) is None:
+    family = find_family(data_source, extra_info)
+    if family is None:
         raise OraRLError(
             f"No task is named {str(data_source)!r}. {suggest(str(data_source), TASKS)} "
             "Add your own with orarl.register_task."

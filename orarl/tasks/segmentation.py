@@ -15,10 +15,14 @@ from orarl.tasks.numbers import read_seconds
 from orarl.tasks.task import VIOLATIONS, Extra, Task, reaches
 
 _POINTS = 3
-# Percent of the reward for the box, the time, the positive points and the negative points.
-_IMAGE_WEIGHTS, _VIDEO_WEIGHTS = (50, 0, 25, 25), (35, 10, 40, 15)
-_POINT_SPREAD, _TIME_SPREAD = 50, 2
-_CAP_WITHOUT_POSITIVES, _CAP_WITHOUT_BOX, _POOR_BOX = 0.1, 0.2, 0.1
+# These are the percentages of the score for the box, the time, the positive points and the negative points.
+_IMAGE_WEIGHTS = (50, 0, 25, 25)
+_VIDEO_WEIGHTS = (35, 10, 40, 15)
+_POINT_SPREAD = 50  # in coordinates
+_TIME_SPREAD = 2  # in seconds
+_CAP_WITHOUT_POSITIVES = 0.1  # the highest score if no positive point lies in the mask
+_CAP_WITH_POOR_BOX = 0.2
+_POOR_BOX_IOU = 0.1
 
 
 @dataclass(frozen=True)
@@ -32,9 +36,7 @@ class Segment:
 
 def parse(ground_truth: Any, extra_info: Extra) -> Segment:
     value = read_annotation(ground_truth)
-    segment = _read_segment(
-        value, lambda numbers, count: geometry.annotated_numbers(numbers, count, f"{count} numbers")
-    )
+    segment = _read_segment(value, geometry.annotated_numbers)
     modality = extra_info.get("data_type")
     modality = modality.strip().lower() if isinstance(modality, str) else ""
     is_video = modality == "video" if modality in ("image", "video") else "time" in value
@@ -60,7 +62,8 @@ def measure(response: str, truth: Segment) -> dict[str, float]:
     answer = _read_answer(response, truth)
     box: Box | None = truth.box
     if answer is not None and truth.masks is not None:
-        box = mask.tight_box() if (mask := truth.masks.at(answer.time or 0)) else None
+        mask = truth.masks.at(answer.time or 0)
+        box = mask.tight_box() if mask else None
     iou = box_iou(answer.box, box) if answer and box else 0.0
     return {"box_mIoU": iou, "box_Acc@0.5": reaches(iou, 0.5), VIOLATIONS: answer is None}
 
@@ -76,7 +79,8 @@ def oracle(segment: Segment) -> str:
 
 
 def instruction(segment: Segment) -> str:
-    positives, negatives = [(300.0, 200.0), (310, 420), (280, 640)], [(110.0, 60.0), (500, 70), (505, 740)]
+    positives: list[Point] = [(300, 200), (310, 420), (280, 640)]
+    negatives: list[Point] = [(110, 60), (500, 70), (505, 740)]
     example = Segment((90, 40, 520, 760), positives, negatives, None if segment.time is None else 2.5)
     moment = "" if segment.time is None else "a time in seconds at which it is visible and, at that time, "
     return (
@@ -88,8 +92,9 @@ def instruction(segment: Segment) -> str:
 def _read_answer(response: str, truth: Segment) -> Segment | None:
     def read(value: Any) -> Segment:
         segment = _read_segment(value, geometry.answered_numbers)
-        [time] = [None] if truth.time is None else geometry.answered_numbers([value.get("time")], 1)
-        return replace(segment, time=time)
+        if truth.time is None:
+            return segment
+        return replace(segment, time=geometry.answered_numbers([value.get("time")], 1)[0])
 
     return read_json_answer(response, read)
 
@@ -110,16 +115,21 @@ def _read_segment(value: Any, read_numbers: Callable[[Any, int], list[float]]) -
 
 def _score_on_mask(answer: Segment, masks: Masks) -> float:
     mask = masks.at(answer.time or 0)
-    if mask is None or (tight_box := mask.tight_box()) is None:
+    tight_box = mask.tight_box() if mask else None
+    if mask is None or tight_box is None:
         return 0.0
+    iou = box_iou(answer.box, tight_box)
     inside = mask.are_inside([*answer.positives, *answer.negatives])
-    box, positives, negatives = box_iou(answer.box, tight_box), sum(inside[:_POINTS]), _POINTS - sum(inside[_POINTS:])
-    cap = _CAP_WITHOUT_POSITIVES if not positives else _CAP_WITHOUT_BOX if box < _POOR_BOX else 1.0
-    return min(_weigh(answer, box, 1, positives / _POINTS, negatives / _POINTS), cap)
+    right_positives = inside[:_POINTS].count(True)
+    right_negatives = inside[_POINTS:].count(False)
+    total = _weigh(answer, iou, 1, right_positives / _POINTS, right_negatives / _POINTS)
+    if not right_positives:
+        return min(total, _CAP_WITHOUT_POSITIVES)
+    return min(total, _CAP_WITH_POOR_BOX) if iou < _POOR_BOX_IOU else total
 
 
 def _nearness(answered: list[Point], annotated: list[Point]) -> float:
-    """A Gaussian of the mean distance, under the best pairing."""
+    """Return a Gaussian of the points' mean distance under their best pairing: 1 at 0, and 0.61 at 50."""
     distance = min(sum(map(math.dist, order, annotated)) for order in itertools.permutations(answered)) / _POINTS
     return math.exp(-distance * distance / (2 * _POINT_SPREAD**2))
 

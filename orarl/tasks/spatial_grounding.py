@@ -1,4 +1,4 @@
-"""Spatial grounding: where in the image is the thing that a phrase refers to? The reward is the boxes' IoU."""
+"""Spatial grounding: where in the image is the thing that a phrase refers to? The score is the boxes' IoU."""
 
 import re
 from typing import Any
@@ -11,7 +11,8 @@ from orarl.tasks.task import VIOLATIONS, Extra, Task, reaches
 _KEYS = ("bbox_2d", "bbox", "box", "boxes")
 _NUMBER = rf"(-?{UNSIGNED})"
 _CORNER = rf"\(\s*{_NUMBER}\s*,\s*{_NUMBER}\s*\)"
-_TEXT_FORMS = re.compile(rf"{_CORNER}\s*,\s*{_CORNER}"), re.compile(r"(?:\s*,\s*|\s+)".join([_NUMBER] * 4))
+_TWO_CORNERS = re.compile(rf"{_CORNER}\s*,\s*{_CORNER}")
+_FOUR_NUMBERS = re.compile(r"(?:\s*,\s*|\s+)".join([_NUMBER] * 4))
 
 
 def parse(ground_truth: Any, extra_info: Extra) -> Box:
@@ -19,7 +20,7 @@ def parse(ground_truth: Any, extra_info: Extra) -> Box:
 
 
 def find_box(ground_truth: Any) -> Any:
-    """An annotation's four numbers, as they stand."""
+    """Return an annotation's four numbers in the order in which they were written."""
     value = _first_box(formats.read_annotation(ground_truth))
     if isinstance(ground_truth, str):
         value = _read_text(formats.unwrap(ground_truth)) or value
@@ -55,6 +56,7 @@ _INSTRUCTION = f"Find this in the image. {COORDINATES} Give its box, x1, y1, x2,
 
 
 def _first_box(value: Any) -> Any:
+    """Descend to the first box: `[{"bbox_2d": [[1, 2, 3, 4], [5, 6, 7, 8]]}]` gives `[1, 2, 3, 4]`."""
     while True:
         if isinstance(value, dict):
             value = next((value[key] for key in _KEYS if key in value), None)
@@ -65,12 +67,12 @@ def _first_box(value: Any) -> Any:
 
 
 def _read_text(text: str) -> list[float] | None:
-    match = _TEXT_FORMS[not text.startswith("(")].fullmatch(text)
+    match = _TWO_CORNERS.fullmatch(text) or _FOUR_NUMBERS.fullmatch(text)
     return [float(number) for number in match.groups()] if match else None
 
 
 def _read_fence(text: str) -> Any:
-    """The form that Qwen-VL models use unasked."""
+    """Read the JSON in a code fence that Qwen-VL models write when no format is asked for."""
     value = formats.read_strict_json(formats.between(text, f"{formats.FENCE}json", formats.FENCE) or "")
     is_one_object = isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict)
     return value[0].get("bbox_2d") if is_one_object else None

@@ -14,8 +14,8 @@ from orarl.tasks.task import VIOLATIONS, Extra, Task
 
 Truth = str | Decimal  # a letter or a quantity
 
-DIRECTION = "object rel direction"  # and any name that begins with it
-_LETTER_SUBTYPES = ("object rel distance", DIRECTION, "route planning", "obj appearance order")
+_DIRECTION = "object rel direction"
+_LETTER_SUBTYPES = ("object rel distance", _DIRECTION, "route planning", "obj appearance order")
 _NUMERIC_SUBTYPES = ("object counting", "object abs distance", "object size estimation", "room size estimation")
 _TOLERANCES = [Decimal(percent) / 100 for percent in range(5, 55, 5)]
 _EXACT = decimal.Context(prec=decimal.MAX_PREC, Emax=decimal.MAX_EMAX, Emin=decimal.MIN_EMIN)
@@ -26,8 +26,7 @@ _NUMBER = re.compile(rf"-?(?:{GROUPED}|{UNSIGNED}(?:[eE][-+]?[0-9]{{1,3}}(?![0-9
 
 def parse(ground_truth: Any, extra_info: Extra) -> Truth:
     text = with_decimal_point(read_text_annotation(ground_truth))
-    is_numeric = _is_numeric_subtype(extra_info)
-    if not (_NUMBER.match(text) if is_numeric is None else is_numeric):
+    if not _is_quantity(text, extra_info):
         return video_qa.parse(ground_truth, extra_info)
     if not (number := _NUMBER.search(text)):
         raise OraRLError(f"{excerpt(ground_truth)} holds no number, which its subtype needs")
@@ -37,10 +36,14 @@ def parse(ground_truth: Any, extra_info: Extra) -> Truth:
 
 
 def score(response: str, truth: Truth) -> float:
-    """For a quantity, the share of the tolerances that the answer is within. Floats would fail some at their edge."""
+    """Score a quantity by the share of the ten tolerances, 5% to 50%, that it is within: 12 for a true 10 scores 0.7.
+
+    The arithmetic is decimal, because floats would fail some answers that lie exactly on a tolerance.
+    """
     if isinstance(truth, str):
         return video_qa.score(response, truth)
-    if not _ANSWER.fullmatch(answer := read_answer(response) or ""):
+    answer = read_answer(response) or ""
+    if not _ANSWER.fullmatch(answer):
         return 0.0
     with decimal.localcontext(_EXACT):
         error = abs(Decimal(answer) - truth)
@@ -48,14 +51,16 @@ def score(response: str, truth: Truth) -> float:
 
 
 def measure(response: str, truth: Truth) -> dict[str, float]:
-    """A choice counts in the accuracy, and a quantity in the mean relative accuracy."""
+    """Count a choice in the accuracy, and a quantity in the mean relative accuracy."""
     if isinstance(truth, str):
         return video_qa.measure(response, truth)
     return {"MRA": score(response, truth), VIOLATIONS: not _ANSWER.fullmatch(read_answer(response) or "")}
 
 
 def store(truth: Truth) -> str:
-    return truth if isinstance(truth, str) else format((truth or abs(truth)).normalize(_EXACT), "f")
+    if isinstance(truth, str):
+        return truth
+    return "0" if truth.is_zero() else format(truth.normalize(_EXACT), "f")
 
 
 def oracle(truth: Truth) -> str:
@@ -68,12 +73,19 @@ def instruction(truth: Truth) -> str:
     return f"Give one number without a unit, as in {oracle(Decimal('2.5'))}"
 
 
-def _is_numeric_subtype(extra_info: Extra) -> bool | None:
+def normalise_subtype(name: str) -> str:
+    """Normalise a name, and drop the level of a direction subtype such as `object_rel_direction_hard`."""
+    name = normalise(name)
+    return _DIRECTION if name.startswith(_DIRECTION) else name
+
+
+def _is_quantity(text: str, extra_info: Extra) -> bool:
+    """Decide by the sample's subtype, or without one by whether the annotation starts with a number."""
     for field in ("problem_type", "question_type", "data_source"):
-        name = normalise(str(extra_info.get(field)))
-        if name in _NUMERIC_SUBTYPES or name in _LETTER_SUBTYPES or name.startswith(DIRECTION):
-            return name in _NUMERIC_SUBTYPES
-    return None
+        subtype = normalise_subtype(str(extra_info.get(field)))
+        if subtype in _NUMERIC_SUBTYPES or subtype in _LETTER_SUBTYPES:
+            return subtype in _NUMERIC_SUBTYPES
+    return _NUMBER.match(text) is not None
 
 
 TASK = Task(

@@ -19,21 +19,21 @@ def parse(ground_truth: Any, extra_info: Extra) -> Tube:
     if not (isinstance(value, dict) and "time" in value):
         raise OraRLError(f"{excerpt(ground_truth)} needs a `time` and `boxes`, as in {store(_EXAMPLE)}")
     span = annotated_span(value["time"])
-    if isinstance(value.get("boxes"), list):
+    if isinstance(value.get("boxes"), list):  # A list has one box for each second from the start of the span.
         value = {"boxes": dict(enumerate(value["boxes"], round(span[0])))}
     return Tube(span, tracking.read_track(value, annotated_box))
 
 
 def score(response: str, tube: Tube) -> float:
-    """0.2 of the spans' IoU, and 0.8 of tracking's reward."""
-    if (answer := read_json_answer(response, _read_tube)) is None:
-        return 0.0
-    return (span_iou(answer.span, tube.span) + 4 * tracking.mean_iou(answer.track, tube.track)) / 5
+    """Return 0.2 times the spans' IoU plus 0.8 times the boxes' mean IoU."""
+    metrics = measure(response, tube)
+    return (metrics["tIoU"] + 4 * metrics["sIoU"]) / 5
 
 
 def measure(response: str, tube: Tube) -> dict[str, float]:
     answer = read_json_answer(response, _read_tube)
-    when, where = (span_iou(answer.span, tube.span), tracking.mean_iou(answer.track, tube.track)) if answer else (0, 0)
+    when = span_iou(answer.span, tube.span) if answer else 0.0
+    where = tracking.mean_iou(answer.track, tube.track) if answer else 0.0
     return {"tIoU": when, "sIoU": where, "mIoU": (when + where) / 2, VIOLATIONS: answer is None}
 
 

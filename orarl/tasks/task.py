@@ -4,25 +4,27 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-Extra = Mapping[str, Any]  # a row's `extra_info`
+Extra = Mapping[str, Any]  # a sample's `extra_info`
 VIOLATIONS = "format_violations"
 
 
 def reaches(overlap: float, threshold: float) -> float:
-    """1 or 0. An overlap that is the threshold, but for rounding, reaches it."""
+    """Return 1 if the overlap is at least the threshold, allowing for rounding errors, and otherwise 0."""
     return float(overlap >= threshold - 1e-9)
 
 
 @dataclass(frozen=True)
 class Task:
-    parse: Callable[[Any, Extra], Any]  # ground truth to annotation; ValueError if unusable
-    score: Callable[[str, Any], float]  # (response, annotation) to [0, 1]
-    oracle: Callable[[Any], str]  # annotation to the response that earns full score
-    instruction: Callable[[Any], str]  # annotation to what the prompt must say about the answer's format
-    store: Callable[[Any], str] | None = None  # annotation to the ground truth in prepared data; else it stands as is
-    aliases: tuple[str, ...] = ()  # in the form that `names.normalise` gives
+    """The functions of one task. `parse` reads the annotation from a sample, and all the others take its result."""
+
+    parse: Callable[[Any, Extra], Any]  # raises ValueError for an unusable ground truth
+    score: Callable[[str, Any], float]  # gives a response its score in [0, 1]
+    oracle: Callable[[Any], str]  # writes the response that earns the full score
+    instruction: Callable[[Any], str]  # writes what the prompt must say about the answer's format
+    store: Callable[[Any], str] | None = None  # writes the ground truth for prepared data; None keeps it as given
+    aliases: tuple[str, ...] = ()  # other names, in the form that `names.normalise` gives
     needs_media: bool = False
-    last_second: Callable[[Any], float | None] = lambda annotation: None  # the clip must be this long
-    coordinates: Callable[[Any], list[float]] | None = None  # of its boxes and points
-    measure: Callable[[str, Any], dict[str, float]] = lambda response, annotation: {}  # its field's metrics, of a row
-    unmeasured: str = ""  # a sentence on the published metrics that those lack
+    last_second: Callable[[Any], float | None] = lambda annotation: None  # gives the length that the video needs
+    coordinates: Callable[[Any], list[float]] | None = None  # lists the coordinates of all boxes and points
+    measure: Callable[[str, Any], dict[str, float]] = lambda response, annotation: {}  # gives the field's own metrics
+    unmeasured: str = ""  # a sentence on the published metrics that `measure` lacks

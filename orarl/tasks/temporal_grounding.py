@@ -1,4 +1,4 @@
-"""Temporal grounding: when, in seconds, does the queried event happen? The reward is the spans' IoU."""
+"""Temporal grounding: when, in seconds, does the queried event happen? The score is the spans' IoU."""
 
 import re
 from typing import Any
@@ -15,7 +15,7 @@ _ANNOTATION = re.compile(rf"{_TIME}\s*(?:to|and|-->|[-\u2013\u2014])\s*{_TIME}",
 
 
 def parse(ground_truth: Any, extra_info: Extra) -> list[Span]:
-    """The annotated windows, each put in order."""
+    """Return the annotated spans, each with its ends in order. A response may match any one of them."""
     value = read_annotation(ground_truth)
     if isinstance(value, dict):
         value = value["time"] if "time" in value else [value.get("start"), value.get("end")]
@@ -23,22 +23,23 @@ def parse(ground_truth: Any, extra_info: Extra) -> list[Span]:
         value = list(match.groups())
     if not (isinstance(value, list) and value):
         raise OraRLError(f"{excerpt(ground_truth)} is not a span such as [3, 7.5], '3 to 7.5' or [[0, 2], [5, 9]]")
-    return [annotated_span(window) for window in (value if isinstance(value[0], list) else [value])]
+    spans = value if isinstance(value[0], list) else [value]
+    return [annotated_span(span) for span in spans]
 
 
-def score(response: str, windows: list[Span]) -> float:
-    span = _read_span(response)
-    return 0.0 if span is None else max(span_iou(span, window) for window in windows)
+def score(response: str, spans: list[Span]) -> float:
+    answer = _read_span(response)
+    return 0.0 if answer is None else max(span_iou(answer, span) for span in spans)
 
 
-def measure(response: str, windows: list[Span]) -> dict[str, float]:
-    iou = score(response, windows)
+def measure(response: str, spans: list[Span]) -> dict[str, float]:
+    iou = score(response, spans)
     recalls = {f"R1@{threshold}": reaches(iou, threshold) for threshold in (0.3, 0.5, 0.7)}
     return {"mIoU": iou, **recalls, VIOLATIONS: _read_span(response) is None}
 
 
-def oracle(windows: list[Span]) -> str:
-    return write_answer(" to ".join(map(write_number, windows[0])))
+def oracle(spans: list[Span]) -> str:
+    return write_answer(" to ".join(map(write_number, spans[0])))
 
 
 _INSTRUCTION = f"When does this happen in the video? Give its start and end in seconds, as in {oracle([(3, 7.5)])}"
@@ -61,7 +62,7 @@ TASK = Task(
     parse,
     score,
     oracle,
-    instruction=lambda windows: _INSTRUCTION,
+    instruction=lambda spans: _INSTRUCTION,
     store=write_json,
     aliases=(
         "temporal",
@@ -73,5 +74,5 @@ TASK = Task(
     ),
     needs_media=True,
     measure=measure,
-    last_second=lambda windows: max(end for _, end in windows),
+    last_second=lambda spans: max(end for _, end in spans),
 )

@@ -1,4 +1,4 @@
-"""Tracking: where is the object at each second? The reward is the mean IoU over the annotated seconds."""
+"""Tracking: where is the object at each second? The score is the mean IoU over the annotated seconds."""
 
 import re
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from orarl.tasks.formats import read_annotation, read_json_answer, write_answer,
 from orarl.tasks.geometry import COORDINATES, Box, annotated_box, answered_box, box_iou
 from orarl.tasks.task import VIOLATIONS, Extra, Task, reaches
 
-Track = dict[int, Box]  # by second
+Track = dict[int, Box]  # the box at each second
 
 EXAMPLE: Track = {1: (90, 40, 520, 760), 2: (110, 40, 545, 770)}
 _SECOND = re.compile(r"([0-9]{1,9})(?:\.0+)?")
@@ -25,7 +25,7 @@ def score(response: str, track: Track) -> float:
 
 
 def measure(response: str, track: Track) -> dict[str, float]:
-    """Average overlap, and the shares of seconds whose overlap exceeds a threshold."""
+    """Return the average overlap, and the shares of seconds whose overlap is strictly above each threshold."""
     answer = _read_answer(response)
     overlaps = _overlaps(answer or {}, track)
     rates = {f"SR@{least}": fmean(1 - reaches(least, iou) for iou in overlaps) for least in (0.5, 0.75)}
@@ -66,7 +66,7 @@ def mean_iou(answer: Track, track: Track) -> float:
 
 
 def _overlaps(answer: Track, track: Track) -> list[float]:
-    """A missing second counts 0, and an extra one nothing."""
+    """Return the IoU at each annotated second. A second that the answer lacks gives 0, and extra ones are ignored."""
     return [box_iou(answer[second], box) if second in answer else 0.0 for second, box in track.items()]
 
 
@@ -88,6 +88,6 @@ TASK = Task(
     needs_media=True,
     measure=measure,
     unmeasured="GOT-10k's own figures are over every frame. These are over a sequence's annotated seconds.",
-    last_second=lambda track: max(track) - 1,  # counted from 1, a clip's last second begins there
+    last_second=lambda track: max(track) - 1,  # Seconds count from 1, so second N begins at time N - 1.
     coordinates=coordinates,
 )

@@ -1,4 +1,4 @@
-"""Video QA: a multiple-choice question. The reward is 1 for the right letter."""
+"""Video QA: a multiple-choice question. The score is 1 for the right letter."""
 
 import re
 from typing import Any
@@ -8,12 +8,12 @@ from orarl.tasks.formats import read_answer, read_text_annotation, write_answer
 from orarl.tasks.task import VIOLATIONS, Extra, Task
 
 LETTERS = "ABCDEFGH"
-# A letter alone, or with a mark after it: "A chair" names no option, and "e.g." is none.
+# An option is a letter alone or with a mark after it, so neither "A chair" nor "e.g." names one.
 _OPTION = re.compile(rf"\(?([{LETTERS}{LETTERS.lower()}])(?:\Z|[):]|\.(?![a-z]\.)|\s[-\u2013]\s)")
 
 
 def find_letter(text: str) -> str | None:
-    """The letter of an option line such as `B. a chair`."""
+    """Return the letter of an option line such as `B. a chair`."""
     match = _OPTION.match(text)
     return match[1].upper() if match else None
 
