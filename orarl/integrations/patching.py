@@ -1,11 +1,11 @@
 """The record of a patch, through which every change to a host's objects is made.
 
 Each package that changes a host declares its patches in its `patches.py`. Together these files are the index.
+Adding to a registry through the host's own public function is not a patch.
 """
 
 import contextlib
 import functools
-import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -53,13 +53,7 @@ class Patch:
         return module.register_forward_hook(hook)
 
     def on_import(self, change: Callable[[Any], object]) -> None:
-        """Call `change` with the target once the host has imported its module.
-
-        Importing the module here would slow every process, and would fix verl's platform before it is chosen.
-        """
-        module_name, _, class_name = self.target.partition(":")
-        find = operator.attrgetter(class_name) if class_name else lambda module: module
-        wrapt.register_post_import_hook(lambda module: change(find(module)), module_name)
+        when_imported(self.target, change)
 
     def set_on_import(self, **values: Any) -> None:
         self.on_import(functools.partial(self.set, **values))
@@ -72,17 +66,21 @@ class Patch:
             raise ValueError(f"The patch of {self.target} lists {self.members}, so it may not change {unlisted}.")
 
 
+def when_imported(target: str, act: Callable[[Any], object]) -> None:
+    """Call `act` with a module or a class, named as a patch's target is, once the host has imported the module.
+
+    Importing the module here would slow every process, and would fix verl's platform before it is chosen.
+    """
+    module_name, _, class_name = target.partition(":")
+    wrapt.register_post_import_hook(lambda module: act(vars(module)[class_name] if class_name else module), module_name)
+
+
 def _around(stock: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(stock, *args, **kwargs)
 
     return wrapped
-
-
-def apply_on_import(patches: dict[str, Callable[[Any], None]]) -> None:
-    for module_name, patch in patches.items():
-        wrapt.register_post_import_hook(patch, module_name)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,10 @@
 """The CPU back end for verl: a platform, verl's FSDP engines on gloo, and a transformers rollout."""
 
-PLATFORM = "orarl_cpu"  # both presets give this to Ray's workers as VERL_PLATFORM
-REHEARSAL = "ORARL_REHEARSAL"  # a variable that configs/orarl/rehearsal.yaml gives them too
+PLATFORM = "orarl_cpu"  # Both presets give this to Ray's workers as VERL_PLATFORM.
+REHEARSAL = "ORARL_REHEARSAL"  # configs/orarl/rehearsal.yaml also sets this variable for them.
 ROLLOUT = "transformers"
-SAMPLE_NUMBER = "orarl_sample"  # among a request's sampling settings: which of its prompt's rollouts it is
+SAMPLE_NUMBER = "orarl_sample"  # This sampling setting says which of its prompt's rollouts a request is.
+
+
+def do_nothing(*args: object, **kwargs: object) -> None:
+    """Stand in for a function that only an accelerator needs."""

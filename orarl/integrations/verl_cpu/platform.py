@@ -9,15 +9,13 @@ import psutil
 import torch
 from verl.plugin.platform import PlatformBase
 
-
-def _do_nothing(*args: Any, **kwargs: Any) -> None:
-    return None
+from orarl.integrations.verl_cpu import do_nothing
 
 
 class _DeviceModule:
     """`torch.cpu`, with the functions of `torch.cuda` that verl calls on any device."""
 
-    empty_cache = ipc_collect = staticmethod(_do_nothing)
+    empty_cache = ipc_collect = staticmethod(do_nothing)
     manual_seed = staticmethod(torch.manual_seed)
     get_rng_state = staticmethod(torch.get_rng_state)
     set_rng_state = staticmethod(torch.set_rng_state)
@@ -46,8 +44,8 @@ class CPUPlatform(PlatformBase):
     device_name = vendor_name = "cpu"
     device_module = _DeviceModule()
 
-    set_device = synchronize = empty_cache = set_allocator_settings = _do_nothing
-    profiler_start = profiler_stop = cudart = _do_nothing
+    set_device = synchronize = empty_cache = set_allocator_settings = do_nothing
+    profiler_start = profiler_stop = cudart = do_nothing
     manual_seed = manual_seed_all = staticmethod(torch.manual_seed)
 
     def is_available(self) -> bool:

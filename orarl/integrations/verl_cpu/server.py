@@ -13,9 +13,9 @@ from verl.workers.rollout.utils import get_vision_placeholder_token_ids
 
 from orarl.errors import OraRLError
 from orarl.integrations.verl_cpu import SAMPLE_NUMBER
-from orarl.integrations.verl_cpu.contexts import Media
-from orarl.integrations.verl_cpu.sampler import Request, Response, Sampler, Sampling
 from orarl.integrations.verl_cpu.vision import MediaReader
+from orarl.models.cpu.contexts import Media
+from orarl.models.cpu.sampler import Request, Response, Sampler, Sampling
 from orarl.models.turns import find_stop_ids
 
 

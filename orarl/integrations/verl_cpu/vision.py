@@ -10,7 +10,7 @@ import torch
 from verl.utils.tokenizer import build_multimodal_processor_inputs, get_processor_token_id
 
 from orarl.errors import OraRLError
-from orarl.integrations.verl_cpu.contexts import Media
+from orarl.models.cpu.contexts import Media
 
 _GRIDS = ("image_grid_thw", "video_grid_thw")
 _INPUTS = ("pixel_values", "pixel_values_videos", *_GRIDS)

@@ -1,15 +1,18 @@
-"""What is known of a model from its config. A test holds each type that is listed here to the plain path."""
+"""What a model's config says about its passes. A test compares each type that is listed here with the plain path."""
 
 import re
 from typing import Any
 
-# Their only mixing of tokens is causal attention, which finds a token's place by its position id alone.
-SHARING_TYPES = (
-    *("llama", "mistral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
-    *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"),
-)
-# Their logits are their last layer's output as it is, where others scale or cap it.
-PLAIN_HEAD_TYPES = (*SHARING_TYPES, "qwen3_next", "qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text")
+QWEN2_VL = ("qwen2_vl", "qwen2_5_vl")
+QWEN3_VL = ("qwen3_vl", "qwen3_vl_moe")
+QWEN3_5 = ("qwen3_5", "qwen3_5_moe")
+QWEN_VISION_FAMILIES = (QWEN2_VL, QWEN3_VL, QWEN3_5)
+
+# These types mix tokens only through causal attention, which finds a token's place by its position id alone.
+ATTENTION_ONLY_TEXT_TYPES = ("llama", "mistral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
+SHARING_TYPES = (*ATTENTION_ONLY_TEXT_TYPES, *QWEN2_VL, *QWEN3_VL)
+# The logits of these types are the output of their last layer. Other types may scale or cap that output.
+PLAIN_HEAD_TYPES = (*SHARING_TYPES, *QWEN3_5, "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 
 _RECURRENT_LAYERS = ("linear_attention", "conv", "mamba", "hybrid", "recurrent")
 _NOISE = re.compile(r".*(dropout|pdrop|drop_path|jitter_noise|layerdrop).*")
@@ -21,7 +24,7 @@ def has_plain_head(config: Any) -> bool:
 
 
 def find_logit_changes(config: Any) -> tuple[float, float | None]:
-    """The factor by which a model multiplies its last layer's output, and then the soft cap on that."""
+    """Return the factor by which a model multiplies its last layer's output, and the soft cap that follows."""
     text = config.get_text_config()
 
     def setting(*names: str) -> Any:
@@ -32,27 +35,33 @@ def find_logit_changes(config: Any) -> tuple[float, float | None]:
 
 
 def is_recurrent(config: Any) -> bool:
-    """Whether some layers carry a state along the tokens, and so cannot tell rows apart by their position ids."""
+    """Return whether some layers carry a state along the tokens, and so ignore the borders of packed rows."""
     text = config.get_text_config()
     kinds = getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or ()
     return any(kind in _RECURRENT_LAYERS for kind in kinds)
 
 
+def rotary_settings(config: Any) -> dict[str, Any]:
+    text = config.get_text_config()
+    return getattr(text, "rope_parameters", None) or getattr(text, "rope_scaling", None) or {}
+
+
 def why_not_shared(config: Any) -> str | None:
+    """Return the reason why the rows of a group cannot share their prompt in this model, or None if they can."""
     text = config.get_text_config()
     if config.model_type not in SHARING_TYPES or not _is_transformers_own(config):
         return f"it is not proven exact for {config.model_type} models"
     kinds = getattr(text, "layer_types", None)
-    if set(kinds) != {"full_attention"} if kinds else getattr(text, "sliding_window", None):
+    has_windows = set(kinds) != {"full_attention"} if kinds else getattr(text, "sliding_window", None)
+    if has_windows:
         return "the model has sliding windows"
-    rope = getattr(text, "rope_parameters", None) or getattr(text, "rope_scaling", None) or {}
-    if rope.get("rope_type") in ("dynamic", "longrope"):
+    if rotary_settings(config).get("rope_type") in ("dynamic", "longrope"):
         return "the model's rotary frequencies depend on a micro-batch's length"
     return why_random(config)
 
 
 def why_random(config: Any) -> str | None:
-    """Whether a training pass differs from any other."""
+    """Return the reason why a training pass is random, such as dropout, or None if it is not."""
     for part in filter(None, (config, *(getattr(config, name, None) for name in config.sub_configs))):
         for name, value in vars(part).items():
             if _NOISE.fullmatch(name) and not name.startswith(_OF_OTHER_HEADS) and isinstance(value, float) and value:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from orarl.integrations.patching import Patch
+from orarl.integrations.patching import Patch, when_imported
 from orarl.integrations.verl_plugin import switch
 
 CHECK_BEFORE_LAUNCH = Patch(
@@ -20,12 +20,6 @@ CHECK_NODES = Patch(
     "would run to say so.",
     remove_when="verl calls a plugin between connecting to Ray and starting the trainer.",
 )
-ESTIMATOR_AND_LOSS = Patch(
-    target="verl.trainer.ppo.core_algos",
-    members=("register_adv_est", "register_policy_loss"),
-    reason="They add our advantage estimator and our policy loss to verl's registries.",
-    remove_when="Never: verl provides them for this purpose.",
-)
 
 
 def install_launch_check() -> None:
@@ -33,7 +27,7 @@ def install_launch_check() -> None:
 
 
 def install() -> None:
-    ESTIMATOR_AND_LOSS.on_import(_register_estimator_and_loss)
+    when_imported("verl.trainer.ppo.core_algos", _register_estimator_and_loss)
 
 
 def _validate_with_plugin(validate_config: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:

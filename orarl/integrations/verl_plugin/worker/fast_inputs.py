@@ -19,16 +19,17 @@ from orarl.models.passes.footprint import estimate_footprint
 from orarl.models.passes.micro_batches import MicroBatcher, tokens_of_micro_batch
 from orarl.models.passes.packing import pack
 
-ONE_ROW_AT_A_TIME = "orarl_one_row_at_a_time"  # an option of a batch
+ONE_ROW_AT_A_TIME = "orarl_one_row_at_a_time"  # A batch with this option gets a micro-batch for each row.
 _PLACES = "orarl_places"
 
 
 def find_places(micro_batch: TensorDict, output_args: dict[str, Any]) -> Tensor:
-    """The positions that predict the responses, in the model's rows laid end to end, shared or not."""
+    """Return the positions that predict the responses, counted through the model's input rows laid end to end."""
     if _PLACES in output_args:
         return output_args[_PLACES]
-    places, bounds = response_places(micro_batch), micro_batch["input_ids"].offsets()
+    places = response_places(micro_batch)
     if not micro_batch["use_remove_padding"]:
+        bounds = micro_batch["input_ids"].offsets()
         width = bounds.diff().max()
         places = [own - bounds[row] + row * width for row, own in enumerate(places)]
     return torch.cat(places)
@@ -37,31 +38,44 @@ def find_places(micro_batch: TensorDict, output_args: dict[str, Any]) -> Tensor:
 class SharedPrompts:
     """Make this before the engine builds its model."""
 
-    is_on = True  # change it only between passes
+    is_on = True  # Change this only between passes.
 
     def __init__(self, engine: Any) -> None:
         self._engine = engine
         self.computed_tokens = 0  # in the latest batch on this rank
-        self._build, engine._build_module = engine._build_module, self._build_module
-        self._run, engine.forward_backward_batch = engine.forward_backward_batch, self._run_batch
-        self._inputs, engine.prepare_model_inputs = engine.prepare_model_inputs, self._prepare_inputs
-        # With this, verl would replace Qwen2-VL's attention by one that cannot be switched. transformers' own also
-        # keeps packed rows apart, and verl's is needed only for sequence parallelism.
-        engine.use_remove_padding = False
+        patches.SHARED_PROMPTS.wrap(
+            engine, _build_module=self._build, forward_backward_batch=self._run, prepare_model_inputs=self._inputs
+        )
+        # With this flag, verl would give Qwen2-VL an attention that cannot be switched. transformers' own attention
+        # also keeps packed rows apart, and verl's is needed only for sequence parallelism.
+        patches.SHARED_PROMPTS.set(engine, use_remove_padding=False)
 
-    def _build_module(self) -> Any:
-        model = self._build()
+    def _build(self, stock: Callable[..., Any]) -> Any:
+        model = stock()
         self._attention = BranchingAttention(model)
         return model
 
-    def _run_batch(self, data: TensorDict, loss_function: Callable[..., Any], forward_only: bool = False) -> Any:
+    def _run(self, stock: Callable[..., Any], data: TensorDict, loss_function: Any, forward_only: bool = False) -> Any:
         self._attention.switch(self.is_on)
         if not self.is_on:
-            return self._run(data, loss_function, forward_only=forward_only)
-        rows, model, get = read_rows(data), self._engine.model_config, tensordict_utils.get
+            return stock(data, loss_function, forward_only=forward_only)
+        batches = self._plan_micro_batches(data, trains=not forward_only)
+
+        def prepare(data: TensorDict, **_: Any) -> tuple[list[TensorDict], list[list[int]]]:
+            return [tensordict_utils.index_select_tensor_dict(data, rows) for rows in batches], batches
+
+        data = data.clone(recurse=False)
+        tensordict_utils.assign_non_tensor(data, use_dynamic_bsz=True)  # verl then puts the outputs back in order.
+        with patches.WHOLE_GROUPS.during(transformer_impl, prepare_micro_batches=prepare):
+            return stock(data, loss_function, forward_only=forward_only)
+
+    def _plan_micro_batches(self, data: TensorDict, trains: bool) -> list[list[int]]:
+        """Return the row numbers of each micro-batch. Every rank gets the same number of micro-batches."""
+        rows = read_rows(data)
+        model = self._engine.model_config
         footprint = estimate_footprint(
             model.hf_config,
-            trains=not forward_only,
+            trains=trains,
             is_checkpointed=model.enable_gradient_checkpointing,
             has_logits=not model.use_fused_kernels,
         )
@@ -69,23 +83,16 @@ class SharedPrompts:
             batcher = MicroBatcher(rows, data["max_token_len_per_gpu"], footprint)
         else:
             batcher = MicroBatcher(rows, tokens_of_micro_batch(rows, data["micro_batch_size_per_gpu"]), footprint)
-        count = torch.tensor(len(rows) if get(data, ONE_ROW_AT_A_TIME) else len(batcher.batches)).to(get_device_id())
+        needed = len(rows) if tensordict_utils.get(data, ONE_ROW_AT_A_TIME) else len(batcher.batches)
+        count = torch.tensor(needed).to(get_device_id())
         dist.all_reduce(count, dist.ReduceOp.MAX, self._engine.get_data_parallel_group())
         batches = batcher.spread(int(count))
         self.computed_tokens = sum(map(batcher.tokens, batches))
+        return batches
 
-        data = data.clone(recurse=False)
-        tensordict_utils.assign_non_tensor(data, use_dynamic_bsz=True)  # so that verl puts the outputs back in order
-
-        def prepare(data: TensorDict, **_: Any) -> tuple[list[TensorDict], list[list[int]]]:
-            return [tensordict_utils.index_select_tensor_dict(data, numbers) for numbers in batches], batches
-
-        with patches.WHOLE_GROUPS.during(transformer_impl, prepare_micro_batches=prepare):
-            return self._run(data, loss_function, forward_only=forward_only)
-
-    def _prepare_inputs(self, micro_batch: TensorDict) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _inputs(self, stock: Callable[..., Any], micro_batch: TensorDict) -> tuple[dict[str, Any], dict[str, Any]]:
         if not self.is_on:
-            return self._inputs(micro_batch=micro_batch)
+            return stock(micro_batch=micro_batch)
         packed = pack(read_rows(micro_batch))
         self._attention.branches = packed.branches
         inputs = {"input_ids": packed.input_ids, "attention_mask": None, "position_ids": packed.position_ids}

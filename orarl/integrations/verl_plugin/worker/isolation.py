@@ -1,47 +1,73 @@
-"""Keeps verl's patches to the model that they are for.
+"""Applies verl's adaptations to one model alone, and repairs those that do not fit transformers 5.
 
 verl adapts a model by replacing methods of its classes. A worker holds an actor, a reference and a teacher, which may
 share classes but not settings, so each would change how the others compute.
 """
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from verl.models.transformers.monkey_patch import apply_monkey_patch
 
-from orarl.integrations.verl_plugin.worker.repairs import repair
-
-# verl imports and patches both members of a pair, whichever it is given.
-_RELATIVES = (("qwen2_vl", "qwen2_5_vl"), ("qwen3_vl", "qwen3_vl_moe"), ("qwen3_5", "qwen3_5_moe"))
+from orarl.integrations.verl_plugin.worker import patches
+from orarl.models.passes.architectures import QWEN2_VL, QWEN3_5, QWEN_VISION_FAMILIES
 
 
 def patch_one_model(model: Any, **options: Any) -> None:
-    """`apply_monkey_patch`, after which this model's modules have the new methods, and their classes the old."""
-    for name in (name for pair in _RELATIVES if model.config.model_type in pair for name in pair):
-        importlib.import_module(f"transformers.models.{name}.modeling_{name}")
+    """Call verl's `apply_monkey_patch`, move the new methods to this model's modules, and restore their classes."""
+    for family in QWEN_VISION_FAMILIES:
+        if model.config.model_type in family:  # verl imports and patches the whole family, whichever type it is given.
+            for name in family:
+                importlib.import_module(f"transformers.models.{name}.modeling_{name}")
     before = {cls: dict(vars(cls)) for cls in _subclasses(nn.Module)}
     apply_monkey_patch(model, **options)
-    repair(model)
+    _repair(model)
 
-    changes = [
-        (cls, name, value)
-        for cls, members in before.items()
-        for name, value in vars(cls).items()
-        if members.get(name) is not value
-    ]
-    for module in model.modules():
-        for _, name, method in changes:
-            is_its_own = getattr(type(module), name, None) is method and name not in vars(module)
-            if is_its_own and callable(method):
-                setattr(module, name, MethodType(method, module))
-    for cls, name, _ in changes:
-        setattr(cls, name, before[cls][name]) if name in before[cls] else delattr(cls, name)
+    for cls, members in before.items():
+        changes = {name: value for name, value in vars(cls).items() if members.get(name) is not value}
+        for name, value in changes.items():
+            for module in model.modules():
+                if callable(value) and getattr(type(module), name, None) is value and name not in vars(module):
+                    setattr(module, name, MethodType(value, module))
+            if name in members:
+                setattr(cls, name, members[name])
+            else:
+                delattr(cls, name)
 
 
 def _subclasses(cls: type[nn.Module]) -> Iterator[type[nn.Module]]:
     for subclass in cls.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)
+
+
+def _repair(model: Any) -> None:
+    if model.config.model_type in QWEN2_VL:
+        patches.TOWER_RETURNS_TENSOR.after_forward(
+            model.model.visual, lambda _, __, output: getattr(output, "pooler_output", output)
+        )
+    if model.config.model_type in QWEN3_5:
+        for module in model.modules():
+            rule: Any = getattr(module, "chunk_gated_delta_rule", None)
+            if rule is not None and rule.__module__.startswith("transformers."):
+                patches.RECURRENCE_BY_ROW.set(module, chunk_gated_delta_rule=_for_one_row(rule))
+
+
+def _for_one_row(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the recurrence under a signature that takes no borders of packed rows, so without `**kwargs`."""
+
+    def run(
+        *states: Tensor,
+        g: Tensor,
+        beta: Tensor,
+        initial_state: Tensor | None,
+        output_final_state: bool,
+        use_qk_l2norm_in_kernel: bool,
+    ) -> Any:
+        options = {"output_final_state": output_final_state, "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel}
+        return rule(*states, g=g, beta=beta, initial_state=initial_state, **options)
+
+    return run

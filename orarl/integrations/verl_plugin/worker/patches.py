@@ -23,7 +23,8 @@ WATCH_EMBEDDINGS = Patch(
 PLAIN_ENTROPY = Patch(
     target=_ENGINE,
     members=("prepare_model_outputs",),
-    reason="verl's `calculate_entropy` keeps copies of the logits for a backward pass, which a metric does not need.",
+    reason="verl's `calculate_entropy` keeps copies of the logits for a backward pass that a metric does not need, "
+    "and stops their gradient from overwriting them.",
     remove_when="The engine can compute the entropy without a gradient.",
 )
 
@@ -130,7 +131,7 @@ FIND_OFFLOAD_HANDLER = Patch(
     reason="verl keeps the handler in a closure, and FRESH_OFFLOAD must reset it.",
     remove_when=FRESH_OFFLOAD.remove_when,
 )
-RESET_OFFLOAD_HANDLER = Patch(
+RESET_HANDLER = Patch(
     target="verl.utils.activation_offload:AsyncDoubleBufferGroupOffloadHandler",
     members=("offloaded_group_count", "tensor_tag_to_buf", "group_offload_mapping"),
     reason="Its own `groupid_reset` leaves these as they are.",

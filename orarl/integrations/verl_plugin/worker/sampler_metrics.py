@@ -7,11 +7,11 @@ from verl import DataProto
 from verl.trainer.ppo.core_algos import agg_loss
 from verl.utils.debug.metrics import calculate_debug_metrics
 
-SAMPLER_METRICS = ("actor/entropy", "training/rollout_", "rollout_corr/")  # how their names begin
+SAMPLER_METRICS = ("actor/entropy", "training/rollout_", "rollout_corr/")  # Their names begin with these.
 
 
 def describe_sampler(rollouts: TensorDict, actor: Any) -> dict[str, float]:
-    """`rollouts` are padded, and `actor` is verl's config of it."""
+    """Return these metrics for a padded batch of rollouts. `actor` is verl's config of the actor."""
     mode, scale = actor.loss_agg_mode, actor.loss_scale_factor
     entropy = agg_loss(rollouts["entropy"], rollouts["response_mask"], mode, loss_scale_factor=scale)
     differences = calculate_debug_metrics(DataProto(rollouts)) if "rollout_log_probs" in rollouts else {}

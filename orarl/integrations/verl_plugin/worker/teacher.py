@@ -20,7 +20,7 @@ from orarl.integrations.verl_plugin.worker.token_rows import (
     make_trial_batch,
     response_lengths,
 )
-from orarl.integrations.verl_plugin.worker.towers import call_tower_once
+from orarl.integrations.verl_plugin.worker.vision import call_tower_once
 from orarl.models.passes.architectures import why_not_shared
 from orarl.models.passes.packing import TokenRow
 from orarl.teachers.scoring import Teacher

@@ -1,24 +1,37 @@
 """What the workers add for models that read images or video."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 from tensordict import TensorDict
 from verl.utils.tensordict_utils import nested_tensor_from_tensor_list
 
 from orarl.errors import OraRLError
+from orarl.integrations.verl_plugin.worker import patches
+from orarl.models.passes.vision_tower import pass_videos_as_images
 
 logger = logging.getLogger(__name__)
 
 
+def call_tower_once(engine: Any) -> None:
+    """Make the engine call its vision tower once for each micro-batch. Call this after other patches of its inputs."""
+
+    def prepare_inputs(stock: Callable[..., Any], micro_batch: TensorDict) -> tuple[dict[str, Any], dict[str, Any]]:
+        inputs, output_args = stock(micro_batch=micro_batch)
+        return pass_videos_as_images(inputs, engine.model_config.hf_config), output_args
+
+    patches.ONE_TOWER_CALL.wrap(engine, prepare_model_inputs=prepare_inputs)
+
+
 def freeze_vision_tower(model: Any) -> Any:
-    """Stop the gradients of the image encoder and any adapter in it. No engine of verl reads the setting for this."""
+    """Stop the gradients of the image encoder and of any adapter in it, and return the model."""
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     if getattr(base.config, "vision_config", None) is None:
         logger.info("orarl: freeze_vision_tower has nothing to freeze, because the model reads only text.")
         return model
     tower = base.get_encoder(modality="image")
-    if tower is base or tower is base.base_model:  # what transformers answers when it knows of none
+    if tower is base or tower is base.base_model:  # transformers returns these when it knows of no tower.
         raise OraRLError(
             f"Cannot find the vision tower of {type(base).__name__}. "
             "Set actor_rollout_ref.actor.freeze_vision_tower=false to train the whole model."

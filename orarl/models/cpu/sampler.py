@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from transformers import RepetitionPenaltyLogitsProcessor, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from orarl.integrations.verl_cpu.contexts import Contexts, Media
+from orarl.models.cpu.contexts import Contexts, Media
 
 _PROMPTS_REMEMBERED = 32  # for rollouts that arrive after others of their group have begun
 
