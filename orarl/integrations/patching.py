@@ -37,10 +37,17 @@ class Patch:
         """Wrap functions of `owner` for good. A wrapper gets the function that it replaces, and then the arguments."""
         self.set(owner, **{name: _around(getattr(owner, name), wrapper) for name, wrapper in wrappers.items()})
 
-    def during(self, owner: Any, /, **values: Any) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def during(self, owner: Any, /, **values: Any) -> Iterator[None]:
         """Replace members of `owner` for the length of a `with` block."""
-        self._require_listed(*values)
-        return replaced(owner, **values)
+        before = {name: getattr(owner, name) for name in values if hasattr(owner, name)}
+        self.set(owner, **values)
+        try:
+            yield
+        finally:
+            self.set(owner, **before)
+            for name in values.keys() - before.keys():
+                delattr(owner, name)
 
     def before_forward(self, module: Any, hook: Callable[..., Any]) -> Any:
         """Give a torch module a forward pre-hook, and return the handle that removes it."""
@@ -81,18 +88,3 @@ def _around(stock: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[
         return wrapper(stock, *args, **kwargs)
 
     return wrapped
-
-
-@contextlib.contextmanager
-def replaced(owner: Any, /, **values: Any) -> Iterator[None]:
-    before = {name: getattr(owner, name) for name in values if hasattr(owner, name)}
-    try:
-        for name, value in values.items():
-            setattr(owner, name, value)
-        yield
-    finally:
-        for name in values:
-            if name in before:
-                setattr(owner, name, before[name])
-            else:
-                delattr(owner, name)

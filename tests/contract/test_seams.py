@@ -1,6 +1,5 @@
-"""What we rely on in verl, and that a run which does not ask for us meets none of our code."""
+"""How a run chooses our trainers, and that a run which does not ask for them meets none of our code."""
 
-import inspect
 import json
 import subprocess
 import sys
@@ -11,53 +10,9 @@ from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 
 from orarl.integrations.verl_plugin.startup.batch_sizes import split_of_role
 from orarl.integrations.verl_plugin.trainer.legacy import LegacyTrainer
-from orarl.integrations.verl_plugin.trainer.stages import OraRLStages
 from orarl.integrations.verl_plugin.trainer.v1 import V1Trainer
-from orarl.integrations.verl_plugin.worker.ray_worker import Actor, Model
 from orarl.training.placement import Split
 from tests.verl_config import verl_config
-
-OVERRIDDEN = {
-    V1Trainer: {
-        "_init_dataloader": [],
-        "_init_resource_pool_mgr": [],
-        "_load_checkpoint": [],
-        "fit": ["agent_loop_manager"],
-        "_submit_batch_to_rollout": ["batch"],
-        "_step_once": ["metrics", "timing_raw", "sample_batch_size"],
-        "_balance_batch": ["batch", "metrics", "logging_prefix", "keep_minibatch"],
-        "_compute_old_log_prob": ["batch", "metrics"],
-        "_compute_ref_log_prob": ["batch", "metrics"],
-        "_compute_advantage": ["batch", "metrics"],
-        "_update_actor": ["batch", "metrics"],
-    },
-    LegacyTrainer: {
-        "fit": [],
-        "_load_checkpoint": [],
-        "_validate": ["merged"],
-        "_get_gen_batch": ["batch"],
-        "_balance_batch": ["batch", "metrics", "logging_prefix", "keep_minibatch"],
-        "_compute_old_log_prob": ["batch"],
-        "_compute_ref_log_prob": ["batch"],
-        "_update_actor": ["batch"],
-        "_log_rollout_data": ["batch", "reward_extra_infos_dict", "timing_raw", "rollout_data_dir"],
-    },
-    Model: {"infer_batch": ["data"]},
-    Actor: {
-        "set_loss_fn": ["loss_fn"],
-        "train_mini_batch": ["data"],
-        "train_batch": ["data"],
-        "_postprocess_output": ["output", "global_token_num", "delta_time", "forward_only", "images_seqlens"],
-    },
-}
-
-
-@pytest.mark.parametrize("ours", OVERRIDDEN)
-def test_the_methods_that_we_override_have_the_signatures_that_we_expect(ours):
-    base = ours.__bases__[-1]
-    names = [name for name in vars(ours) | vars(OraRLStages) if not name.startswith("__") and name != "_abc_impl"]
-    stock = {name: getattr(base, name) for name in names if hasattr(base, name)}
-    assert {name: list(inspect.signature(method).parameters)[1:] for name, method in stock.items()} == OVERRIDDEN[ours]
 
 
 @pytest.mark.parametrize(("stock", "ours"), [(PPOTrainerSync, V1Trainer), (RayPPOTrainer, LegacyTrainer)])
@@ -113,7 +68,12 @@ print(json.dumps([loaded, type(get_platform()).__module__, list(_ROLLOUT_REGISTR
         "orarl.integrations.verl_cpu",  # the package alone, which holds the platform's name
         "orarl.integrations.verl_plugin",
         "orarl.integrations.verl_plugin.entry",
-        "orarl.integrations.verl_plugin.patches",
+        "orarl.integrations.verl_plugin.rollout",
+        "orarl.integrations.verl_plugin.rollout.patches",
+        "orarl.integrations.verl_plugin.startup",
+        "orarl.integrations.verl_plugin.startup.patches",
+        "orarl.integrations.verl_plugin.trainer",
+        "orarl.integrations.verl_plugin.trainer.patches",
         "orarl.integrations.verl_plugin.switch",
     }
     assert {"ijson", "joblib", "matplotlib", "openai", "pebble", "pydantic", "scipy"} & set(loaded) == set()

@@ -9,7 +9,12 @@ import torch
 
 from tests.conftest import ROOT
 
-IN_CI = ["test_launch.py", "test_learning.py", "test_scripted.py::test_the_gradient_is_the_whole_batch_s"]
+IN_CI = [
+    "test_host_members.py",
+    "test_launch.py",
+    "test_learning.py",
+    "test_scripted.py::test_the_gradient_is_the_whole_batch_s",
+]
 WITH_THE_NEWEST_TORCH = [
     *(f"tests/unit/test_{name}.py" for name in ("softmax", "attention", "passes", "losses")),
     "tests/distributed",
