@@ -116,6 +116,11 @@ class Objective:
                 )
 
     @property
+    def needs_whole_logits(self) -> bool:
+        """Return whether a term or a guard reads the logits of the whole vocabulary at every token of a row."""
+        return bool(self.anchor.weight or self.offline.preferred_weight or self.guards.kl_every)
+
+    @property
     def teacher_weights(self) -> dict[str, float]:
         """Return the weights of the terms that are on and need the teacher, which is loaded only if there is one."""
         weights = {"opd.weight": self.opd.weight, "anchor.weight": self.anchor.weight}

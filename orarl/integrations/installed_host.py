@@ -1,4 +1,4 @@
-"""Which trainer is installed. verl and EasyR1 both name their package `verl`, so an environment has one at most."""
+"""Finds the installed host. verl and EasyR1 both name their package `verl`, so an environment has one at most."""
 
 import functools
 import importlib.util
@@ -10,7 +10,8 @@ from orarl.errors import MissingExtra, OraRLError
 
 
 def require_verl(purpose: str) -> None:
-    if (folder := _find_package()) is None:
+    folder = _find_package()
+    if folder is None:
         raise MissingExtra("verl", purpose)
     if _is_easyr1(folder):
         raise OraRLError(
@@ -20,7 +21,8 @@ def require_verl(purpose: str) -> None:
 
 
 def require_easyr1() -> None:
-    if (folder := _find_package()) is None:
+    folder = _find_package()
+    if folder is None:
         raise OraRLError("EasyR1 is not installed. Run this in its checkout, or install it there: pip install -e .")
     if not _is_easyr1(folder):
         raise OraRLError(
@@ -30,7 +32,8 @@ def require_easyr1() -> None:
 
 
 def has_easyr1() -> bool:
-    return (folder := _find_package()) is not None and _is_easyr1(folder)
+    folder = _find_package()
+    return folder is not None and _is_easyr1(folder)
 
 
 @functools.cache
@@ -43,7 +46,7 @@ def load_verl_reward_function() -> Callable[..., Any]:
 
 
 def _find_package() -> Path | None:
-    """Without importing it. A bare folder of that name, such as a checkout of verl, is no package."""
+    """Return the folder of the package `verl` without importing it. A checkout's top folder does not count."""
     spec = importlib.util.find_spec("verl")
     return Path(spec.origin).parent if spec is not None and spec.origin else None
 

@@ -13,14 +13,15 @@ _SOLUTION_COLUMNS = ("extra_info.solution", "solution", "extra_info.answer")
 
 @dataclass(frozen=True)
 class StockFormat:
-    template: str  # the final answer, as the scorer wants it
-    final_answer: str  # a pattern that finds one in a solution
+    template: str  # the final answer, as the reward function expects it
+    final_answer: str  # a pattern that finds a final answer in a solution
     reward_range: tuple[float, float] = (0, 1)
     needs_think_tags: bool = False
 
     def write(self, sample: Sample, in_think_block: bool = False) -> str:
-        """The sample's worked solution, with the final answer added if it has none; else the bare answer.
+        """Return the sample's worked solution if it has one, with the final answer added unless it is there already.
 
+        In DAPO's format, the annotation `4` with the solution `2 + 2` becomes `2 + 2\\nAnswer: 4`.
         `in_think_block` says that the prompt ends with <think>, which the response must then close.
         """
         answer = as_text(ground_truth(sample))
@@ -50,7 +51,7 @@ _FORMATS = {
     "math_dapo_reasoning": _DAPO,
     "hiyouga/geometry3k": replace(_BOXED, needs_think_tags=True),
 }
-# By the REWARD_NAME in EasyR1's examples.
+# The keys are the values of REWARD_NAME in EasyR1's example reward functions.
 EASYR1_FORMATS = {
     "math": replace(_BOXED, needs_think_tags=True),
     "r1v": StockFormat("<answer>{answer}</answer>", "<answer>", needs_think_tags=True),

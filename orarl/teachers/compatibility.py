@@ -1,11 +1,11 @@
-"""What can be known of a teacher before any weights load."""
+"""Checks that a teacher suits the student, before any weights load."""
 
 import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from orarl.config import PREFIX, Objective
+from orarl.config import Objective
 from orarl.errors import OraRLError
 from orarl.teachers.teacher_prompt import TeacherPrompts
 from orarl.teachers.vocabulary import TokenMap, compare_vocabularies
@@ -21,18 +21,19 @@ Finding = tuple[str, str]  # `ok` or `warn`, and a sentence
 class CheckedTeacher:
     prompts: TeacherPrompts
     tokens: TokenMap
-    config: Any  # transformers'
+    config: Any  # the teacher's transformers config
     findings: list[Finding]
 
 
 def check_teacher(
     objective: Objective, student: Any, teacher: Any, template_options: Mapping[str, Any], lengths: tuple[int, int]
 ) -> CheckedTeacher:
-    """Each model has a `tokenizer`, a `processor`, a `generation_config` and an `hf_config`.
+    """Raise if the teacher cannot read the student's rows. `lengths` are the limits of a prompt and of a response.
 
-    `lengths` are the limits of a prompt and of a response.
+    Each model has a `tokenizer`, a `processor`, a `generation_config` and an `hf_config`.
     """
-    settings, tokens = objective.teacher, compare_vocabularies(student, teacher)
+    settings = objective.teacher
+    tokens = compare_vocabularies(student, teacher)
     context = getattr(teacher.hf_config.get_text_config(), "max_position_embeddings", None) or float("inf")
     if context < sum(lengths):
         raise OraRLError(
@@ -48,18 +49,13 @@ def check_teacher(
     return CheckedTeacher(prompts, tokens, teacher.hf_config, findings)
 
 
-def find_idle_teacher(objective: Objective) -> list[Finding]:
-    is_idle = objective.teacher.path is not None and not objective.teacher_weights
-    return [("warn", f"Teacher: not loaded, as no term needs it. Set {PREFIX}.opd.weight or another.")] * is_idle
-
-
 def log_findings(findings: Iterable[Finding]) -> None:
     for verdict, text in findings:
         logger.log(logging.INFO if verdict == "ok" else logging.WARNING, "orarl: %s", text)
 
 
 def _reads_media(teacher: Any, student: Any) -> bool:
-    """Whether the teacher can take images and video as the student's processor prepared them."""
+    """Return whether the teacher can take images and video as the student's processor prepared them."""
     processors = [getattr(model.processor, "image_processor", None) for model in (teacher, student)]
     theirs, ours = ([getattr(processor, name, None) for name in _IMAGE_SETTINGS] for processor in processors)
     return theirs == ours and any(hasattr(teacher.hf_config, f"{kind}_config") for kind in ("vision", "audio"))

@@ -1,4 +1,4 @@
-"""The prompt that the teacher reads in place of the student's, with the annotation in it."""
+"""Builds the prompt that the teacher reads in place of the student's, which shows it the annotation."""
 
 import logging
 import re
@@ -23,16 +23,20 @@ class TeacherPrompts:
     template_options: Mapping[str, Any]
     max_tokens: float  # what the teacher's context leaves for a prompt
     reads_media: bool
-    _named: set[str] = field(default_factory=set)
+    _named: set[str] = field(default_factory=set)  # the samples that a warning has named
 
     def build(self, sample: Sample, annotation: OracleText) -> list[int] | None:
-        """None where the teacher reads the student's own prompt."""
-        name, messages = describe(sample), list(sample["raw_prompt"])
+        """Return the tokens of the teacher's prompt, or None if the teacher reads the student's prompt.
+
+        The template `{prompt} Hint: {annotation}` turns the last user message `2 + 2?` into `2 + 2? Hint: 4`.
+        """
+        name = describe(sample)
+        messages = list(sample["raw_prompt"])
         if any(map(_has_media, messages)):
             if not self.reads_media:
                 raise OraRLError(
                     f"[{name}] has an image, video or audio, but the teacher reads only text, or its processor "
-                    "prepares them otherwise than the student's."
+                    "prepares media differently from the student's."
                 )
             if self.template is not None:
                 raise OraRLError(f"[{name}] has an image, video or audio, but {PREFIX}.teacher.template is text only.")
@@ -46,7 +50,7 @@ class TeacherPrompts:
 
         last = max((number for number, message in enumerate(messages) if message["role"] == "user"), default=-1)
         slots = {PROMPT_SLOT: message_text(messages[last]), ANNOTATION_SLOT: annotation.text}
-        # In one pass, so that a slot's name in the user's text stays text.
+        # Both slots are filled at once, so that a slot's name inside the user's text is left as it is.
         content = re.sub("|".join(map(re.escape, slots)), lambda slot: slots[slot[0]], self.template)
         messages[last] = {**messages[last], "content": content}
         token_ids = encode_prompt(self.tokenizer, messages, self.template_options, f"[{name}]")

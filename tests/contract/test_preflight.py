@@ -110,7 +110,7 @@ def test_the_cpu_preset_refuses_what_it_cannot_run(monkeypatch, override, messag
 
 def test_settings_without_the_switch_are_pointed_out(caplog):
     prepare_launch(verl_config("algorithm.adv_estimator=grpo", "++algorithm.orarl.prune=false"))
-    assert "algorithm.orarl has no effect" in caplog.text
+    assert "algorithm.orarl.prune has no effect" in caplog.text
 
 
 @pytest.mark.parametrize("version", ["0.9.0", "0.9.10", "0.10.0.dev"])

@@ -99,7 +99,7 @@ def test_each_method_gets_its_best_rate_from_a_seed_of_its_own(launches, capsys)
     ("arguments", "message"),
     [
         (["--methods", "grpo,boost"], "Did you mean boosted?"),
-        (["actor_rollout_ref.rollout.n=2"], "With the method orarl, algorithm.adv_estimator=orarl cannot start"),
+        (["actor_rollout_ref.rollout.n=2"], "With the method orarl, this run cannot start"),
         (["trainer.steps=2"], "verl cannot read the overrides"),
         (["steps"], "not an override"),
         (["--address", "ray://head:10001"], "must be the dashboard's"),

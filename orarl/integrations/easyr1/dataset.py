@@ -1,4 +1,4 @@
-"""EasyR1's data set, with rows that can be found again, and with images and videos in one file."""
+"""EasyR1's data set, changed so that its samples are numbered and one file may hold both images and videos."""
 
 import functools
 from typing import Any
@@ -9,7 +9,7 @@ from orarl.data.easyr1_layout import as_sample
 from orarl.data.samples import Sample
 from orarl.errors import OraRLError, suggest
 
-NUMBER = "orarl_number"  # a column of each batch
+NUMBER = "orarl_number"  # the column of a batch that holds each sample's position in the data set
 
 
 class Dataset(RLHFDataset):
@@ -27,21 +27,26 @@ class Dataset(RLHFDataset):
         return list(self.dataset.select_columns("data_source")[:]["data_source"])
 
     def read_sample(self, number: int, task: str | None) -> Sample:
-        """As verl would give it, without opening its media. `task` replaces the row's own."""
+        """Return the sample in verl's layout, without opening its media. A `task` replaces its `data_source`."""
         row = self._without_media[number]
         if self.answer_key not in row:
             raise OraRLError(f"data.answer_key={self.answer_key} is not a column. {suggest(self.answer_key, row)}")
         markers = {self.image_key: "<image>", self.video_key: "<video>"}
-        media = {key: [marker] for key, marker in markers.items() if marker in row[self.prompt_key]}
-        messages = self._build_messages(row | {key: media[key] for key in media if key in self.dataset.column_names})
+        # `_build_messages` only needs to know which kind of media the sample has, so a marker stands in for the files.
+        media = {
+            key: [marker]
+            for key, marker in markers.items()
+            if key in self.dataset.column_names and marker in row[self.prompt_key]
+        }
+        messages = self._build_messages(row | media)
         return as_sample(row, self.answer_key, number, task) | {"raw_prompt": messages}
 
     def _build_messages(self, example: Any) -> Any:
-        """EasyR1 calls this first on each row, and then takes any row with a column of images for one of images."""
+        """Also remove the unused media column, because EasyR1 then reads images from any sample with that column."""
         if self.prompt_key not in example:
             raise OraRLError(f"data.prompt_key={self.prompt_key} is not a column. {suggest(self.prompt_key, example)}")
         for key in (self.image_key, self.video_key):
-            if key in example and example[key] is None:  # the row lacks the field
+            if key in example and example[key] is None:  # the sample lacks the field
                 example[key] = []
         if self.image_key in example and self.video_key in example:
             if example[self.image_key] and example[self.video_key]:

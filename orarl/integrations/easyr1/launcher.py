@@ -1,4 +1,4 @@
-"""Runs EasyR1's own `main`, with our config and trainer where the command asks for any of ours."""
+"""Runs EasyR1's own `main`, with our config and trainer if the command asks for any of our features."""
 
 import logging
 import sys
@@ -11,9 +11,10 @@ from verl.trainer import data_loader
 from verl.trainer import main as stock
 
 from orarl.config import PREFIX
+from orarl.config.run_checks import ESTIMATOR
 from orarl.errors import OraRLError
 from orarl.integrations.easyr1 import patches
-from orarl.integrations.easyr1.config import ESTIMATOR, TASKS, Config
+from orarl.integrations.easyr1.config import TASKS, Config
 from orarl.integrations.easyr1.dataset import Dataset
 from orarl.integrations.easyr1.trainer import Trainer
 from orarl.integrations.easyr1.worker import OraRLWorker
@@ -29,7 +30,8 @@ def launch() -> None:
         ) from None
     if any(word.startswith("+orarl=") for word in sys.argv):
         raise OraRLError(f"The presets of +orarl are verl's. Set their keys instead, as in {PREFIX}.oracle_boost=1.")
-    sys.argv = [word.lstrip("+") if word.lstrip("+").startswith(PREFIX) else word for word in sys.argv]  # as in Hydra
+    # Our keys may start with `++`, as they do in verl's commands.
+    sys.argv = [word.lstrip("+") if word.lstrip("+").startswith(PREFIX) else word for word in sys.argv]
     if not _asks_for_ours():
         stock.main()
         return
@@ -68,7 +70,7 @@ def _asks_for_ours() -> bool:
 
 
 def _show_our_log() -> None:
-    """EasyR1 prints, and sets up no logging."""
+    """Send our log to standard output, because EasyR1 only prints and sets up no logging."""
     logger = logging.getLogger("orarl")
     logger.addHandler(logging.StreamHandler(sys.stdout))
     logger.setLevel(logging.INFO)

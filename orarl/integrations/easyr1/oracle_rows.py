@@ -1,4 +1,4 @@
-"""Oracles as rows of EasyR1's batches, and their scores from its reward manager."""
+"""Puts oracles into EasyR1's batches, both to have its reward manager score them and to train on them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -37,7 +37,7 @@ def call_reward_manager(
 
 
 def as_rows(siblings: DataProto, oracles: Sequence[Oracle], padding: int) -> DataProto:
-    """Each oracle in place of a rollout's response. Position ids go on from the prompt's, whatever the response is."""
+    """Replace each sibling rollout's response by an oracle. The position ids do not depend on the response."""
     columns, width = siblings.batch, siblings.batch["responses"].shape[1]
     columns["responses"], columns["response_mask"] = _pad([oracle.token_ids for oracle in oracles], width, padding)
     columns["input_ids"][:, -width:] = columns["responses"]

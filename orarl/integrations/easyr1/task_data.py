@@ -1,4 +1,4 @@
-"""Gives a run on our tasks prepared data. It prepares files of records, such as the published fork's, itself."""
+"""Points a run on our tasks at prepared data, and first prepares any file of raw records that the run names."""
 
 import logging
 from pathlib import Path
@@ -17,21 +17,24 @@ _PREPARE = f"`orarl data prepare --trainer {EASYR1}`"
 
 
 def use_prepared_data(data: Any, task: str | None, run_folder: str) -> None:
-    """Changes `data`, EasyR1's section of that name."""
+    """Change `data`, which is that section of EasyR1's config, so that it reads prepared files."""
     for key in ("train_files", "val_files"):
-        if not (path := Path(getattr(data, key).removesuffix("@train")).expanduser().absolute()).is_file():
+        path = Path(getattr(data, key).removesuffix("@train")).expanduser().absolute()
+        if not path.is_file():
             raise OraRLError(f"For orarl's tasks, data.{key} must be a file of records or from {_PREPARE}, not {path}.")
         if not has_layout(path):
             path = _prepare(path, data, task, Path(run_folder, "orarl_data", f"{key.partition('_')[0]}.parquet"))
         setattr(data, key, str(path))
     if data.format_prompt is not None:
         logger.info("orarl: using data.format_prompt=null, because each task has its own instruction.")
-    data.prompt_key, data.answer_key, data.image_key, data.video_key = PROBLEM, ANNOTATION, "images", "videos"
+    data.prompt_key, data.answer_key = PROBLEM, ANNOTATION
+    data.image_key, data.video_key = "images", "videos"
     data.format_prompt = None
 
 
 def _prepare(path: Path, data: Any, task: str | None, out: Path) -> Path:
-    source, outputs = Source(path, task=task, media_root=data.image_dir and Path(data.image_dir)), Outputs.beside(out)
+    source = Source(path, task=task, media_root=Path(data.image_dir) if data.image_dir else None)
+    outputs = Outputs.beside(out)
     try:
         manifest = prepare(Mixture((source,), trainer=EASYR1), outputs)
     except NeedsSetting as error:

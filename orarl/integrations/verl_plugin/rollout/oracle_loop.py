@@ -1,6 +1,7 @@
-"""verl's single-turn agent loop, with a group's sessions sharing one prompt, and one of them replaying the oracle.
+"""verl's single-turn agent loop, changed so that a group's rows share one prompt and one row replays the oracle.
 
-Only the sampler is replaced, so the oracle's tokens, position ids and reward take the stock path.
+verl runs one session of the loop for each row. Only the oracle's sampler is replaced, so verl pads, positions and
+scores the oracle exactly as it does a rollout.
 """
 
 import asyncio
@@ -13,13 +14,13 @@ from verl.workers.rollout.replica import TokenOutput
 from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.rollout import pixels
 
-GROUP_COLUMN = "orarl_group"  # a `Group` on each prompt
+GROUP_COLUMN = "orarl_group"  # the column that holds each prompt's `Group`
 
 
 class Group(TypedDict):
-    sessions: int  # all run on one agent worker
-    oracle_ids: list[int]  # what the last session replays; empty if it samples too
-    stores_pixels: bool  # in TransferQueue, which would hold a copy for each row
+    sessions: int  # how many rows the group has; all of them run on one agent worker
+    oracle_ids: list[int]  # the tokens that the last session replays; if there are none, it samples like the others
+    stores_pixels: bool  # whether to store the pixels once, because TransferQueue would keep a copy for each row
 
 
 @dataclass(frozen=True)
@@ -39,23 +40,24 @@ class _Replay:
 
 @dataclass(frozen=True)
 class _Prompt:
-    media: dict[str, Any]  # decoded
+    media: dict[str, Any]  # the decoded images, videos and audio
     token_ids: list[int]
-    processed: dict[str, Any]  # all that the processor made of it
+    processed: dict[str, Any]  # everything that the processor made of the prompt
     row_inputs: dict[str, Any] | None  # each row's `multi_modal_inputs`; None leaves them to verl
 
 
 class OracleLoop(SingleTurnAgentLoop):
     """verl builds a new loop object for each session."""
 
-    _begun: ClassVar[dict[str, tuple["asyncio.Task[_Prompt]", int]]] = {}  # by uid, until the last session has begun
+    # By group, until its last session has begun: the task that builds its prompt, and the sessions begun so far.
+    _begun: ClassVar[dict[str, tuple["asyncio.Task[_Prompt]", int]]] = {}
     _prompt: _Prompt
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> Any:
         group, uid = row[GROUP_COLUMN], row["uid"]
-        task, sessions = (
-            self._begun.pop(uid) if uid in self._begun else (asyncio.create_task(self._build_prompt(row)), 0)
-        )
+        if uid not in self._begun:
+            self._begun[uid] = asyncio.create_task(self._build_prompt(row)), 0
+        task, sessions = self._begun.pop(uid)
         if sessions + 1 < group["sessions"]:
             self._begun[uid] = task, sessions + 1
         self._prompt = await task
@@ -64,9 +66,10 @@ class OracleLoop(SingleTurnAgentLoop):
         if is_oracle:
             self.server_manager = _Replay(group["oracle_ids"], int(row["global_steps"]) - 1)
         output = await super().run(sampling_params, **row)
-        output.mm_processor_output = None  # a video's pixels for SGLang, which has answered; V1 would store them
-        if (inputs := self._prompt.row_inputs) is not None:
-            # RayPPOTrainer's oracle returns alone, and then gets its group's.
+        output.mm_processor_output = None  # only SGLang needed these pixels, and the V1 trainer would store them
+        inputs = self._prompt.row_inputs
+        if inputs is not None:
+            # The oracle returns without pixels. Under RayPPOTrainer it comes alone, and then shares its group's.
             output.multi_modal_data = {switch.ROW_INPUTS: pixels.split(inputs)[1] if is_oracle else inputs}
         return output
 
@@ -78,7 +81,8 @@ class OracleLoop(SingleTurnAgentLoop):
         return list(self._prompt.token_ids)
 
     async def _build_prompt(self, row: dict[str, Any]) -> _Prompt:
-        messages, processed = list(row["raw_prompt"]), dict[str, Any]()
+        messages = list(row["raw_prompt"])
+        processed: dict[str, Any] = {}
         media = await super().process_multi_modal_info(messages)
         self._assert_mm_supported(bool(media))
         token_ids = await super().ct_build_initial_tokens(messages, **media, mm_inputs_out=processed)

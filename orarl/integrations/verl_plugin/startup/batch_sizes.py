@@ -1,41 +1,35 @@
-"""The batch sizes that follow from a config, worked out before any worker exists."""
+"""Works out the batch sizes that follow from a config, before any worker exists."""
 
 import math
+from collections.abc import Iterator
 
 from omegaconf import DictConfig
 
-from orarl.config import OraRLConfig, kept_per_group
+from orarl.config import OraRLConfig
+from orarl.config.run_checks import describe_groups
 from orarl.integrations.verl_plugin import switch
 from orarl.training.placement import Split
 
 
-def find_size_problems(config: DictConfig) -> list[str]:
-    """What verl would find only once its workers have loaded the model."""
-    roles, gpus = config.actor_rollout_ref, _gpus(config)
-    rollout = roles.rollout
+def find_size_problems(config: DictConfig) -> Iterator[str]:
+    """Yield the problems that verl would find only after its workers have loaded the model."""
+    rollout = config.actor_rollout_ref.rollout
     sampler = rollout.tensor_model_parallel_size * rollout.data_parallel_size * rollout.pipeline_model_parallel_size
-    return [
-        f"{name} spans {size} GPUs, which does not divide trainer.nnodes * trainer.n_gpus_per_node = {gpus}. "
-        f"Lower {keys}."
-        for name, size, keys in (
-            ("One sampler", sampler, "actor_rollout_ref.rollout.tensor_model_parallel_size"),
-            ("One copy of the actor", _gpus_per_rank(roles.actor), "the parallel sizes under actor_rollout_ref.actor"),
-        )
-        if gpus % size
-    ]
+    actor = _gpus_per_rank(config.actor_rollout_ref.actor)
+    misfit = f"GPUs, which does not divide trainer.nnodes * trainer.n_gpus_per_node = {_gpus(config)}"
+    if _gpus(config) % sampler:
+        yield f"One sampler spans {sampler} {misfit}. Lower actor_rollout_ref.rollout.tensor_model_parallel_size."
+    if _gpus(config) % actor:
+        yield f"One copy of the actor spans {actor} {misfit}. Lower the parallel sizes under actor_rollout_ref.actor."
 
 
 def describe_step(config: DictConfig, method: OraRLConfig, shares_prompts: bool) -> str:
-    actor, rollouts = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout.n
-    prompts, has_oracles = config.data.train_batch_size, switch.uses_oracles(config)
-    kept = kept_per_group(method, rollouts) if has_oracles else rollouts
+    actor = config.actor_rollout_ref.actor
+    prompts = config.data.train_batch_size
+    kept, text = describe_groups(method, prompts, config.actor_rollout_ref.rollout.n, switch.uses_oracles(config))
     split = split_of_role(actor, max(_gpus(config) // _gpus_per_rank(actor), 1))
     rows = min(actor.ppo_mini_batch_size, prompts) * kept
-    text = (
-        f"each of a step's {prompts} prompts gets {rollouts} rollout(s){' and an oracle' * has_oracles}, "
-        f"and {kept} of them train: "
-        f"{math.ceil(prompts / actor.ppo_mini_batch_size)} update(s) of {rows} rows on {split.ranks} rank(s)"
-    )
+    text += f": {math.ceil(prompts / actor.ppo_mini_batch_size)} update(s) of {rows} rows on {split.ranks} rank(s)"
     if shares_prompts:  # the padding and the micro-batches then depend on the rows' lengths
         return f"{text}."
     if padding := split.padded(rows) - rows:
@@ -46,7 +40,7 @@ def describe_step(config: DictConfig, method: OraRLConfig, shares_prompts: bool)
 
 
 def split_of_role(role_config: DictConfig, ranks: int) -> Split:
-    """Only Megatron's virtual pipeline runs micro-batches in groups, by default as large as the pipeline."""
+    """Return how a role's rows divide. Only Megatron's virtual pipeline runs several micro-batches at a time."""
     megatron = role_config.get("megatron") or {}
     if (megatron.get("virtual_pipeline_model_parallel_size") or 1) == 1:
         return Split(ranks)

@@ -1,4 +1,4 @@
-"""Checks verl's training data and finds its reward function, for the shared `PromptBuilder`."""
+"""Checks verl's training data, and gives its samples to the shared `PromptBuilder`."""
 
 import functools
 import itertools
@@ -35,14 +35,15 @@ class VerlPrompts(PromptBuilder):
             uses_oracles=uses_oracles(config),
             teacher=teacher,
         )
-        self._needed_samples = 1 if config.trainer.val_only else config.data.train_batch_size
-        self._config, self._model = config, model
+        self._config = config
+        self._model = model
 
     def check(self, dataset: Any) -> None:
-        """Refuse what its size, its schema and its first samples show to be wrong with the data as a whole."""
-        if len(dataset) < self._needed_samples:
+        """Raise if the size, the schema or the first samples show that the data as a whole is wrong."""
+        needed = 1 if self._config.trainer.val_only else self._config.data.train_batch_size
+        if len(dataset) < needed:
             raise OraRLError(
-                f"data.train_batch_size={self._needed_samples} exceeds the {len(dataset)} training samples, "
+                f"data.train_batch_size={needed} exceeds the {len(dataset)} training samples, "
                 "so no step would run. Lower it."
             )
         # A sample whose extra_info is null lacks that column's fields. A custom data set may have no schema.

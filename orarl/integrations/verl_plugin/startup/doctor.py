@@ -1,4 +1,4 @@
-"""The checks behind `orarl doctor`: those that the trainer makes at its start, on more of the data."""
+"""Runs the checks of `orarl doctor`, which are those that the trainer makes at its start, on more of the data."""
 
 import importlib
 import logging
@@ -17,13 +17,12 @@ from omegaconf.errors import OmegaConfBaseException
 
 from orarl.errors import OraRLError
 from orarl.integrations.verl_plugin import switch
-from orarl.oracles.oracle import refuse_mostly_bad
+from orarl.oracles.oracle import SCORE_TOLERANCE, refuse_mostly_bad
+from orarl.teachers.compatibility import Finding
 from orarl.training.rows import Prompt
 
 _VERL_CONFIGS = "verl.trainer.config"
 _BAD_ORACLES_SHOWN = 10
-
-Finding = tuple[str, str]  # a verdict, `ok` or `warn`, and a sentence. A check that fails raises.
 
 
 def check_installation() -> Iterator[Finding]:
@@ -38,7 +37,7 @@ def check_installation() -> Iterator[Finding]:
 
 
 def compose_config(folder: str | None, name: str, overrides: Sequence[str]) -> DictConfig:
-    """The config that the trainer would make of the same arguments."""
+    """Return the config that the trainer would make of the same arguments."""
     if folder is None:
         with initialize_config_module(_VERL_CONFIGS, version_base=None):
             return compose(name, list(overrides))
@@ -47,7 +46,7 @@ def compose_config(folder: str | None, name: str, overrides: Sequence[str]) -> D
 
 
 def check_settings(folder: str | None, name: str | None, overrides: Sequence[str]) -> DictConfig:
-    """Only what needs no file, so that it also serves for a command that will run elsewhere."""
+    """Make only the checks that need no file, so that this also serves for a command that will run elsewhere."""
     from orarl.integrations.verl_cpu import preset
     from orarl.integrations.verl_plugin.startup.preflight import check_config
 
@@ -62,17 +61,13 @@ def check_settings(folder: str | None, name: str | None, overrides: Sequence[str
 
 
 def check_run(config: DictConfig, samples: int | None) -> Iterator[Finding]:
-    """`samples` bounds how many oracles are scored."""
+    """Yield a finding for each check, and raise at the first that fails. At most `samples` oracles are scored."""
     from verl.trainer.ppo.utils import create_rl_dataset, need_reference_policy
     from verl.utils.config import omega_conf_to_dataclass, validate_config
 
-    from orarl.integrations.verl_plugin.startup.batch_sizes import describe_step
-    from orarl.integrations.verl_plugin.startup.dataset_check import VerlPrompts
-    from orarl.integrations.verl_plugin.startup.fast_paths import choose_fast_paths
-    from orarl.integrations.verl_plugin.startup.model_needs import adjust_for_model
-    from orarl.integrations.verl_plugin.startup.objective_check import check_objective
     from orarl.integrations.verl_plugin.startup.overrides import adjust_config, adjust_for_objective
     from orarl.integrations.verl_plugin.startup.preflight import check_config
+    from orarl.integrations.verl_plugin.startup.run_setup import Setup
 
     if not switch.is_selected(config):
         raise OraRLError(
@@ -80,40 +75,35 @@ def check_run(config: DictConfig, samples: int | None) -> Iterator[Finding]:
         )
     validate_config(config, use_reference_policy=need_reference_policy(config), use_critic=False)
     OmegaConf.resolve(config)
-    omega_conf_to_dataclass(config.actor_rollout_ref.rollout)  # checks itself
+    omega_conf_to_dataclass(config.actor_rollout_ref.rollout)  # this dataclass checks its own fields
     settings = check_config(config)
     yield "ok", "Settings: verl and the method accept them."
-    for change in (*adjust_config(config), *adjust_for_objective(config, settings.objective)):
+    logging.getLogger("orarl").setLevel(logging.WARNING)  # the findings say what the trainer would log
+    changes = [*adjust_config(config), *adjust_for_objective(config, settings.objective)]
+    setup = Setup(config, settings)
+    for change in (*changes, *setup.changes):
         yield "ok", f"The trainer will use {change}"
-
-    model = omega_conf_to_dataclass(config.actor_rollout_ref.model)  # reads the tokenizer and configs, and no weights
-    objective = check_objective(config, settings.objective, model)
-    for change in adjust_for_model(config, model.hf_config):
-        yield "ok", f"The trainer will use {change}"
-    paths = choose_fast_paths(config, settings, model.hf_config, objective.teacher_config)
-    yield "ok", f"Batches: {describe_step(config, settings.method, paths.active.shared_prompt)}"
-    yield "ok", paths.line
-    yield from objective.findings
-    filters, config.data.filter_overlong_prompts = config.data.filter_overlong_prompts, False  # it would read every row
+    yield from setup.findings
+    note = ", before overlong prompts are filtered" if config.data.filter_overlong_prompts else ""
+    config.data.filter_overlong_prompts = False  # the filter would read every sample
 
     def load(part: str) -> Any:
         files, limit = config.data[f"{part}_files"], config.data[f"{part}_max_samples"]
         try:
-            return create_rl_dataset(files, config.data, model.tokenizer, model.processor, max_samples=limit)
+            return create_rl_dataset(
+                files, config.data, setup.model.tokenizer, setup.model.processor, max_samples=limit
+            )
         except Exception as error:  # the readers' own errors often name no file
             raise OraRLError(f"verl cannot read data.{part}_files={files}. It needs Parquet or JSON rows.") from error
 
     dataset, validation = load("train"), load("val")
-    logging.getLogger("orarl").setLevel(logging.WARNING)  # the findings say what the trainer would log
-    builder = VerlPrompts(config, settings, model, objective.teacher_prompts)
-    builder.check(dataset)
-    note = ", before overlong prompts are filtered" * filters
+    setup.builder.check(dataset)
     yield "ok", f"Data: {len(dataset)} training and {len(validation)} validation samples{note}."
     if not switch.uses_oracles(config):
         return
 
-    prompts = builder.score_first_oracles(dataset, samples or len(dataset))
-    for sentence in builder.writers.describe():
+    prompts = setup.builder.score_first_oracles(dataset, samples or len(dataset))
+    for sentence in setup.builder.writers.describe():
         yield "ok", sentence
     refuse_mostly_bad([prompt.oracle for prompt in prompts[: config.data.train_batch_size]])
     refuse_mostly_bad([prompt.oracle for prompt in prompts], "the first")
@@ -132,10 +122,17 @@ def _describe_oracles(prompts: Sequence[Prompt], total: int) -> Iterator[Finding
         counts = Counter(oracle.fault.value.replace("_", " ") for oracle in bad if oracle.fault)
         faults = ", ".join(f"{count} {fault}" for fault, count in counts.items())
         lines = [f"{oracle}." for oracle in bad[:_BAD_ORACLES_SHOWN]]
-        lines += [f"... and {len(bad) - len(lines)} more."] * (len(bad) > len(lines))
+        if len(bad) > _BAD_ORACLES_SHOWN:
+            lines.append(f"... and {len(bad) - _BAD_ORACLES_SHOWN} more.")
         yield "warn", "\n- ".join([f"{len(bad)} of the groups will train without an oracle ({faults}):", *lines])
-    if low := [p for p, score in zip(good, scores, strict=True) if score < p.reward_range[1] - 1e-6]:
-        worst = min(low, key=lambda prompt: prompt.oracle.score or 0.0)
-        yield "warn", f"{len(low)} usable oracle(s) score below the top of reward_range. The lowest: {worst.oracle}."
-    if high := [p for p, score in zip(good, scores, strict=True) if score > p.reward_range[1] + 1e-6]:
-        yield "warn", f"{len(high)} oracle(s) score above algorithm.orarl.reward_range; widen it. {high[0].oracle}."
+    low, high = [], []
+    for prompt, score in zip(good, scores, strict=True):
+        if score < prompt.reward_range[1] - SCORE_TOLERANCE:
+            low.append(prompt.oracle)
+        elif score > prompt.reward_range[1] + SCORE_TOLERANCE:
+            high.append(prompt.oracle)
+    if low:
+        worst = min(low, key=lambda oracle: oracle.score or 0.0)
+        yield "warn", f"{len(low)} usable oracle(s) score below the top of reward_range. The lowest: {worst}."
+    if high:
+        yield "warn", f"{len(high)} oracle(s) score above algorithm.orarl.reward_range; widen it. {high[0]}."

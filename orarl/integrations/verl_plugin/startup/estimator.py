@@ -1,4 +1,4 @@
-"""The estimator `orarl` in verl's registry, for trainers that know only the registry. Ours plans earlier."""
+"""The estimator `orarl` in verl's registry, for custom trainers. Our own trainers make the plan at an earlier stage."""
 
 import warnings
 from typing import Any
@@ -21,7 +21,7 @@ def compute_orarl_advantage(
 ) -> tuple[Tensor, Tensor]:
     """Return (advantages, returns): `plan_step`'s advantages on the tokens of kept rows, and 0 elsewhere.
 
-    `config` is verl's `algorithm` section; `index` holds each row's group and `is_oracle` its flag.
+    `config` is verl's `algorithm` section; `index` holds each row's group, and `is_oracle` marks the oracles.
     """
     rewards = token_sum(token_level_rewards, response_mask)
     if is_oracle is None:

@@ -1,4 +1,4 @@
-"""Which fast paths a run takes, and why not the others."""
+"""Chooses the fast paths that a run takes, and gives the reason for each one that it does not take."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -7,11 +7,12 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from orarl.config import PREFIX, Settings, SpeedSettings, trains_rollouts
+from orarl.config.run_checks import why_old_pass_is_needed
 from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.startup.lora import why_adapter_is_random
 from orarl.models.passes.architectures import has_plain_head, why_not_shared, why_random
 
-Reasons = Iterator[str | None]
+Reasons = Iterator[str | None]  # the reasons against a fast path; None stands for a check that found none
 
 
 @dataclass(frozen=True)
@@ -21,32 +22,31 @@ class FastPaths:
 
 
 def choose_fast_paths(config: DictConfig, settings: Settings, model: Any, teacher: Any) -> FastPaths:
-    """Also tells the workers, through the config. `model` and any `teacher` are transformers' configs."""
+    """Return the choice, and write it into the workers' config. `model` and `teacher` are transformers' configs."""
     candidates = {
         "skip_old_pass": _against_skipping(config, settings, model),
         "response_logits": _against_response_logits(config, model),
         "shared_prompt": _against_sharing(config, model),
     }
-    reasons = {
-        name: next(filter(None, against), None) if getattr(settings.speed, name) else f"{PREFIX}.speed.{name}=false"
-        for name, against in candidates.items()
-    }
-    active = settings.speed.only(*(name for name, reason in reasons.items() if reason is None))
-    states = {name: "on" if reason is None else f"off, because {reason}" for name, reason in reasons.items()}
+    states = {}
+    for name, against in candidates.items():
+        reason = next(filter(None, against), None) if getattr(settings.speed, name) else f"{PREFIX}.speed.{name}=false"
+        states[name] = "on" if reason is None else f"off, because {reason}"
+    active = settings.speed.only(*(name for name, state in states.items() if state == "on"))
     if active.response_logits and not has_plain_head(model):
         states["response_logits"] += f", but not in chunks, because {model.model_type} models may rescale their logits"
-    if active.shared_prompt and teacher is not None and (reason := why_not_shared(teacher)):
-        states["shared_prompt"] += f", but not for the teacher, because {reason}"
+    if active.shared_prompt and teacher is not None and why_not_shared(teacher):
+        states["shared_prompt"] += f", but not for the teacher, because {why_not_shared(teacher)}"
     OmegaConf.update(config.actor_rollout_ref, switch.SPEED_KEY, asdict(active), force_add=True)
     return FastPaths(active, f"Fast paths: {'; '.join(f'{name} is {state}' for name, state in states.items())}.")
 
 
 def _against_skipping(config: DictConfig, settings: Settings, model: Any) -> Reasons:
-    actor, correction = config.actor_rollout_ref.actor, config.algorithm.get("rollout_correction") or {}
-    if actor.ppo_epochs > 1 or actor.ppo_mini_batch_size < config.data.train_batch_size:
-        yield "a batch gets several updates (ppo_epochs, ppo_mini_batch_size)"
-    if config.algorithm.use_kl_in_reward:
-        yield "use_kl_in_reward needs the log-probs before rows are chosen"
+    actor = config.actor_rollout_ref.actor
+    yield from why_old_pass_is_needed(
+        actor.ppo_epochs, config.data.train_batch_size, actor.ppo_mini_batch_size, config.algorithm.use_kl_in_reward
+    )
+    correction = config.algorithm.get("rollout_correction") or {}
     if not correction.get("bypass_mode"):
         if correction.get("rollout_is") and correction.get("rollout_is_batch_normalize"):
             yield "rollout_is_batch_normalize needs the whole batch's log-probs first"
@@ -62,12 +62,13 @@ def _against_skipping(config: DictConfig, settings: Settings, model: Any) -> Rea
 def _against_response_logits(config: DictConfig, model: Any) -> Reasons:
     yield from _against_the_engine(config)
     if config.actor_rollout_ref.model.use_fused_kernels and not has_plain_head(model):
-        yield f"verl's fused kernels make those of {model.model_type} models"
+        yield f"verl's fused kernels make the logits of {model.model_type} models"
 
 
 def _against_sharing(config: DictConfig, model: Any) -> Reasons:
     yield from _against_the_engine(config)
-    if (loss := config.actor_rollout_ref.actor.policy_loss.loss_mode) in switch.LOSSES_BY_MICRO_BATCH:
+    loss = config.actor_rollout_ref.actor.policy_loss.loss_mode
+    if loss in switch.LOSSES_BY_MICRO_BATCH:
         yield f"the {loss} loss depends on which rows share a micro-batch"
     yield why_not_shared(model) or why_adapter_is_random(config.actor_rollout_ref.model)
 

@@ -1,4 +1,4 @@
-"""What is known of a run's LoRA adapter before any model loads."""
+"""Reads what is known of a run's LoRA adapter before any model loads."""
 
 import json
 import re
@@ -11,16 +11,17 @@ _HEAD = "lm_head"
 
 
 def why_adapter_is_random(model: DictConfig) -> str | None:
-    """verl's own adapters have no dropout, but one that it loads may."""
+    """Return why the adapter may use dropout, or None. verl's own adapters have none, but a saved one may."""
     if not model.get("lora_adapter_path"):
         return None
-    if (saved := _read_saved_config(model)) is None:
+    saved = _read_saved_config(model)
+    if saved is None:
         return "the adapter may train with dropout, and its config is not on this node"
     return f"the adapter trains with lora_dropout={saved['lora_dropout']}" if saved.get("lora_dropout") else None
 
 
 def adapts_last_layer(model: DictConfig) -> bool:
-    """peft reads a list as the names of layers, and a string as a pattern."""
+    """Return whether the adapter covers the head. peft reads a list as names of layers, and a string as a pattern."""
     if not model.lora_rank:
         return False
     saved = _read_saved_config(model) if model.get("lora_adapter_path") else None

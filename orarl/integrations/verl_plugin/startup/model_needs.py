@@ -1,4 +1,4 @@
-"""Settings under which verl's FSDP engine would train this model on a wrong gradient, without a word."""
+"""Turns off the settings under which verl's FSDP engine would silently give this model a wrong gradient."""
 
 from typing import Any
 
@@ -13,11 +13,10 @@ _RECURRENT_WITH_BORDERS = ("qwen3_5", "qwen3_5_moe")  # verl tells their recurre
 
 
 def adjust_for_model(config: DictConfig, architecture: Any) -> list[str]:
-    """Turn those settings off, before any worker copies the config. Returns what changed.
-
-    `architecture` is transformers' config of the model.
-    """
-    roles, kind, reasons = config.actor_rollout_ref, architecture.model_type, {}
+    """Change the config before any worker copies it, and describe each change. `architecture` is transformers'."""
+    roles = config.actor_rollout_ref
+    kind = architecture.model_type
+    reasons = {}
     if roles.actor.strategy not in switch.FSDP_ENGINES:
         return []
     if adapts_last_layer(roles.model):
@@ -39,7 +38,7 @@ def _refuse_split_sequences(config: DictConfig, kind: str) -> None:
     for section in ("actor", "actor.fsdp_config", "ref", "ref.fsdp_config"):
         key = f"actor_rollout_ref.{section}.ulysses_sequence_parallel_size"
         if (OmegaConf.select(config, key) or 1) > 1:
-            where = " on a CPU" * (kind in _RECURRENT_WITH_BORDERS)
+            where = " on a CPU" if kind in _RECURRENT_WITH_BORDERS else ""
             raise OraRLError(
                 f"The recurrent layers of {kind} models cannot hand their state from rank to rank{where}. Set {key}=1."
             )

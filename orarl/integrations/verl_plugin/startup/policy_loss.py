@@ -27,15 +27,15 @@ def compute_opd_loss(
     uses_ratio: bool = False,
     settings: OpdSettings = _ALONE,
 ) -> tuple[Tensor, dict[str, float]]:
-    """`weight` · OPD + `task_weight` · clipped PPO of one micro-batch, and the micro-batch's statistics.
+    """Return one micro-batch's `weight` · OPD + `task_weight` · clipped PPO, and its statistics.
 
-    After verl's usual arguments, of which `loss_agg_mode` concerns only PPO:
+    The first arguments are verl's usual ones, and `loss_agg_mode` applies only to PPO. The others are:
         teacher_log_prob: (rows, tokens), like `log_prob`.
         is_oracle: (rows,), true on rows that the student did not sample.
         sampled_tokens: the valid tokens outside those rows, over all ranks and micro-batches of the update.
         uses_ratio: whether the student may have moved since `old_log_prob`.
     """
-    from verl.trainer.ppo.core_algos import get_policy_loss_fn  # verl registers this function while it loads that
+    from verl.trainer.ppo.core_algos import get_policy_loss_fn  # our loss is registered while that module loads
 
     if teacher_log_prob is None:
         raise OraRLError(
@@ -49,8 +49,9 @@ def compute_opd_loss(
             raise OraRLError("The policy loss `opd` needs sampled_tokens beside is_oracle: verl's count has oracles.")
         sampled_tokens = sizes.get("batch_num_tokens") or int(valid.sum())
 
-    student, metrics = log_prob[valid].float(), {}
-    losses = student  # where it is empty, a sum of 0 that still has a gradient
+    student = log_prob[valid].float()
+    losses = student  # if no token is valid, this sums to 0 and still has a gradient
+    metrics = {}
     if len(student):
         ratio = clipped_ratio(old_log_prob[valid].float(), config) if uses_ratio else None
         teacher = teacher_log_prob.detach()[valid].float()
@@ -64,12 +65,12 @@ def compute_opd_loss(
         task_loss, task_metrics = get_policy_loss_fn("vanilla")(
             old_log_prob, log_prob, advantages, response_mask, loss_agg_mode, config, rollout_is_weights
         )
-        loss, metrics = loss + settings.task_weight * task_loss, metrics | task_metrics
+        loss = loss + settings.task_weight * task_loss
+        metrics |= task_metrics
     return loss, metrics
 
 
 def clipped_ratio(old_logp: Tensor, config: Any) -> ClippedRatio:
-    low, high = (
-        config.clip_ratio if bound is None else bound for bound in (config.clip_ratio_low, config.clip_ratio_high)
-    )
+    low = config.clip_ratio if config.clip_ratio_low is None else config.clip_ratio_low
+    high = config.clip_ratio if config.clip_ratio_high is None else config.clip_ratio_high
     return ClippedRatio(old_logp, 1 - low, 1 + high, config.clip_ratio_c)

@@ -1,4 +1,4 @@
-"""Checks of verl's config that run before Ray starts or any model loads."""
+"""Checks verl's config before Ray starts or any model loads."""
 
 import contextlib
 import logging
@@ -6,8 +6,8 @@ import math
 
 from omegaconf import DictConfig, OmegaConf
 
-from orarl.config import PREFIX, TRAINER_SECTIONS, Settings, find_too_few_rollouts, read_settings
-from orarl.errors import OraRLError
+from orarl.config import Settings, find_too_few_rollouts, read_settings
+from orarl.config.run_checks import check_estimator, refuse_problems
 from orarl.integrations.verl_cpu import preset
 from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.startup.batch_sizes import find_size_problems
@@ -19,38 +19,27 @@ logger = logging.getLogger(__name__)
 
 
 def prepare_launch(config: DictConfig) -> bool:
-    """Check a run that uses the plugin and turn on the CPU back end if asked. Any other gives False, untouched."""
-    estimator = str(OmegaConf.select(config, "algorithm.adv_estimator"))
-    if estimator != switch.ESTIMATOR and estimator.lower() == switch.ESTIMATOR:
-        raise OraRLError(f"Estimator names are in lower case: set algorithm.adv_estimator={switch.ESTIMATOR}.")
+    """Check a run that uses the plugin, and turn on the CPU back end if it asks. Return False for any other run."""
     is_selected = switch.is_selected(config)
-    if is_selected and estimator == "gae" and (config.critic.enable is False or switch.uses_opd_loss(config)):
-        config.algorithm.adv_estimator = estimator = "grpo"
+    needs_no_critic = is_selected and (config.critic.enable is False or switch.uses_opd_loss(config))
+    if needs_no_critic and config.algorithm.adv_estimator == "gae":
+        config.algorithm.adv_estimator = "grpo"
         logger.info("orarl: using algorithm.adv_estimator=grpo, because verl's default needs a critic.")
-    if estimator != switch.ESTIMATOR and (idle := _idle_settings(config)):
-        logger.warning("orarl: %s has no effect, because algorithm.adv_estimator is %s.", idle, estimator)
+    check_estimator(str(config.algorithm.adv_estimator), config.algorithm.get("orarl"))
     ship_tasks(config)
     if preset.is_requested(config):
         switch.require_supported()
         preset.activate(config)
     if is_selected:
         check_config(config)
-        if (loss := config.actor_rollout_ref.actor.policy_loss.loss_mode) in switch.LOSSES_BY_MICRO_BATCH:
+        loss = config.actor_rollout_ref.actor.policy_loss.loss_mode
+        if loss in switch.LOSSES_BY_MICRO_BATCH:
             logger.warning("orarl: the %s loss picks tokens within a micro-batch, so it depends on their size.", loss)
     return is_selected or preset.is_requested(config)
 
 
-def _idle_settings(config: DictConfig) -> str:
-    """Those of the method, in a run without it. The oracle's text also serves the teacher's template."""
-    section = OmegaConf.select(config, PREFIX)
-    if section is None or not switch.is_selected(config) or not isinstance(section, DictConfig):
-        return "" if section is None else PREFIX
-    used = [*TRAINER_SECTIONS, *["oracle"] * bool(OmegaConf.select(section, "teacher.template"))]
-    return ", ".join(f"{PREFIX}.{key!s}" for key in section if key not in used)
-
-
 def any_batch_size(config: DictConfig) -> contextlib.AbstractContextManager[None]:
-    """Pass verl's check that the ranks divide a step's rollouts. Our trainers pad, so they need not."""
+    """Satisfy verl's check that the ranks divide a step's rollouts, which is needless because our trainers pad."""
     if not switch.is_selected(config):
         return contextlib.nullcontext()
     roles, trainer = config.actor_rollout_ref, config.trainer
@@ -61,16 +50,14 @@ def any_batch_size(config: DictConfig) -> contextlib.AbstractContextManager[None
 def check_config(config: DictConfig) -> Settings:
     """Return the plugin's settings, or raise with every option that the method cannot run with."""
     switch.require_supported()
-    opd_defaults = (
-        {"weight": 1.0, "task_weight": float(switch.uses_oracles(config))} if switch.uses_opd_loss(config) else {}
-    )
+    opd_defaults = {}
+    if switch.uses_opd_loss(config):
+        opd_defaults = {"weight": 1.0, "task_weight": 1.0 if switch.uses_oracles(config) else 0.0}
     settings = read_settings(config.algorithm.get("orarl"), opd_defaults)
     problems = [*find_unmet(config, settings), *find_size_problems(config)]
-
-    if switch.uses_oracles(config) and not (config.trainer.val_only and config.trainer.val_before_train):
+    only_validates = config.trainer.val_only and config.trainer.val_before_train
+    if switch.uses_oracles(config) and not only_validates:
         key = "actor_rollout_ref.rollout.n"
         problems += find_too_few_rollouts(settings.method, OmegaConf.select(config, key), key)
-    if problems:
-        subject = f"algorithm.adv_estimator={switch.ESTIMATOR}" if switch.uses_oracles(config) else "orarl's trainer"
-        raise OraRLError("\n- ".join([f"{subject} cannot start:", *problems]))
+    refuse_problems(settings, problems)
     return settings

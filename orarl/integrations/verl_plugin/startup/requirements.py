@@ -1,4 +1,4 @@
-"""The options of verl that the method cannot run with. docs/verl.md lists them for users."""
+"""The values that the method requires of verl's settings, each with its reason."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -40,19 +40,17 @@ ALWAYS = (
 
 
 def find_unmet(config: DictConfig, settings: Settings) -> Iterator[str]:
-    """A sentence for each setting that must change, with its reason."""
-    general = [*ALWAYS, *_conditional(config, settings.method)]
+    """Yield a sentence for each setting that must change, with its reason."""
+    general = [*ALWAYS, *_required_by_other_settings(config, settings.method)]
     if not switch.uses_oracles(config):
-        general = [
-            replace(r, because="the trainer that adds the objective's terms and the fast paths lacks it")
-            for r in general
-        ]
+        because = "the trainer that adds the objective's terms and the fast paths lacks it"
+        general = [replace(requirement, because=because) for requirement in general]
         if config.algorithm.adv_estimator != "grpo":
             yield (
                 f"algorithm.adv_estimator={config.algorithm.adv_estimator} is not supported beside the objective's "
                 f"terms or the fast paths. Set it to grpo or {switch.ESTIMATOR}."
             )
-    for requirement in (*general, *_of_objective(config, settings)):
+    for requirement in (*general, *_required_by_objective(config, settings)):
         value = OmegaConf.select(config, requirement.key, default=requirement.value)
         if (value or None) != (requirement.value or None):  # false and null both mean off
             fix = "null" if requirement.value is None else requirement.value
@@ -61,22 +59,18 @@ def find_unmet(config: DictConfig, settings: Settings) -> Iterator[str]:
         yield f"The policy loss {switch.OPD_LOSS} needs a teacher. Set {PREFIX}.teacher.path to a Hugging Face model."
 
 
-def _of_objective(config: DictConfig, settings: Settings) -> Iterator[Requirement]:
+def _required_by_objective(config: DictConfig, settings: Settings) -> Iterator[Requirement]:
     objective, actor = settings.objective, config.actor_rollout_ref.actor
     if objective.opd.task_weight != 1:
         because = f"{PREFIX}.opd.task_weight weighs the PPO half of that loss alone"
         yield Requirement(f"{_ACTOR}.policy_loss.loss_mode", switch.OPD_LOSS, because)
-    if objective.scaling.per_task and settings.method.advantages == "sft":
-        yield Requirement(f"{PREFIX}.scaling.per_task", False, "centring would erase the advantages of `sft`")
-
     if actor.strategy not in switch.FSDP_ENGINES:
         yield Requirement(f"{PREFIX}.guards.on_nonfinite", "stop", f"{actor.strategy} may step before it reports a NaN")
 
-    reads_logits = objective.anchor.weight or objective.offline.preferred_weight or objective.guards.kl_every
     adds_passes = objective.teacher_weights or objective.offline.path or objective.guards.kl_every
     if adds_passes and actor.strategy not in switch.FSDP_ENGINES:
         yield Requirement(f"{_ACTOR}.strategy", "fsdp2", "a teacher, demonstrations and guards.kl_every need FSDP")
-    elif reads_logits:
+    elif objective.needs_whole_logits:
         because = "the anchor, offline.preferred_weight and guards.kl_every need whole rows of plain logits"
         yield Requirement("actor_rollout_ref.model.use_fused_kernels", False, because)
         yield Requirement(f"{_ACTOR}.fsdp_config.pad_to_length", False, because)
@@ -84,7 +78,7 @@ def _of_objective(config: DictConfig, settings: Settings) -> Iterator[Requiremen
             yield Requirement(f"{section}.ulysses_sequence_parallel_size", 1, because)
 
 
-def _conditional(config: DictConfig, method: OraRLConfig) -> Iterator[Requirement]:
+def _required_by_other_settings(config: DictConfig, method: OraRLConfig) -> Iterator[Requirement]:
     actor = config.actor_rollout_ref.actor
     if not config.trainer.use_v1:
         yield Requirement("skip.rollout.enable", False, "cached rollouts may answer other prompts than the oracles")

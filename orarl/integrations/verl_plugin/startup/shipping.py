@@ -1,4 +1,4 @@
-"""Takes the tasks that a launcher script registered to the Ray workers that it starts."""
+"""Sends the tasks that a launcher script has registered to the Ray workers that it starts."""
 
 import base64
 import sys
@@ -26,7 +26,7 @@ def ship_tasks(config: DictConfig) -> None:
         raise OraRLError(f"{subject}, because Ray has already started. {_ELSEWHERE}")
     try:
         pickled = ray.cloudpickle.dumps(tasks)
-    except Exception as error:  # whatever their functions hold may raise anything
+    except Exception as error:  # pickling the user's functions may raise anything
         raise OraRLError(f"{subject}: {error}. {_ELSEWHERE}") from error
     if len(pickled) > _MOST_BYTES:
         raise OraRLError(f"{subject}, because they hold {len(pickled)} bytes, over {_MOST_BYTES}. {_ELSEWHERE}")

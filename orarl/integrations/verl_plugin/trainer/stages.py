@@ -15,19 +15,15 @@ from omegaconf import DictConfig, OmegaConf
 from torch import Tensor
 from verl.trainer.ppo.core_algos import compute_grpo_outcome_advantage, kl_penalty
 from verl.utils import seqlen_balancing
-from verl.utils.config import omega_conf_to_dataclass
 
 from orarl.algorithm.groups import Ints
 from orarl.config import Settings
 from orarl.integrations.verl_plugin import switch
-from orarl.integrations.verl_plugin.startup.batch_sizes import describe_step, split_of_role
-from orarl.integrations.verl_plugin.startup.dataset_check import VerlPrompts
-from orarl.integrations.verl_plugin.startup.fast_paths import choose_fast_paths
-from orarl.integrations.verl_plugin.startup.model_needs import adjust_for_model
-from orarl.integrations.verl_plugin.startup.objective_check import check_objective
+from orarl.integrations.verl_plugin.startup.batch_sizes import split_of_role
 from orarl.integrations.verl_plugin.startup.overrides import adjust_config, adjust_for_objective, overridden
 from orarl.integrations.verl_plugin.startup.preflight import check_config
 from orarl.integrations.verl_plugin.startup.reward_manager import max_length_penalty
+from orarl.integrations.verl_plugin.startup.run_setup import Setup
 from orarl.integrations.verl_plugin.worker.batch_keys import OWN_METRICS, SKIPPED_PASS, WHOLE_NAME, SkippedPass
 from orarl.integrations.verl_plugin.worker.ray_worker import OraRLWorker
 from orarl.models.passes.packing import TokenRow
@@ -73,18 +69,14 @@ class OraRLStages:
 
     def _check_data(self) -> None:
         """Check the teacher, the demonstrations and the first oracles, before any weights load."""
-        model = omega_conf_to_dataclass(self.config.actor_rollout_ref.model)
-        objective = check_objective(self.config, self._settings.objective, model)
-        log_findings(objective.findings)
-        self._run = _describe_run(self.config, self._settings, objective.demonstrations)
-        for change in adjust_for_model(self.config, model.hf_config):
+        setup = Setup(self.config, self._settings)
+        for change in setup.changes:
             self._announce(f"using {change}")
-        paths = choose_fast_paths(self.config, self._settings, model.hf_config, objective.teacher_config)
-        self._speed, self._has_checked_a_group = paths.active, False
+        log_findings(setup.findings)
+        self._run = _describe_run(self.config, self._settings, setup.demonstrations)
+        self._speed, self._has_checked_a_group = setup.speed, False
         self._self_check_metrics: Metrics = {}
-        self._announce(describe_step(self.config, self._settings.method, self._speed.shared_prompt))
-        self._announce(paths.line)
-        self._builder = VerlPrompts(self.config, self._settings, model, objective.teacher_prompts)
+        self._builder = setup.builder
         self._builder.check(self.train_dataset)
         if switch.uses_oracles(self.config) and not self.config.trainer.val_only:
             count = min(self.config.data.train_batch_size, SAMPLES_CHECKED)

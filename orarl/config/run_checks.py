@@ -1,0 +1,53 @@
+"""The checks of a run's settings that are the same under every host."""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from orarl.config import PREFIX, TRAINER_SECTIONS, OraRLConfig, Settings, kept_per_group
+from orarl.errors import OraRLError
+
+logger = logging.getLogger(__name__)
+
+ESTIMATOR = "orarl"
+
+
+def check_estimator(estimator: str, section: Any) -> None:
+    """Raise if our estimator is misspelt. Under another one, warn of the idle keys in `algorithm.orarl`."""
+    if estimator == ESTIMATOR:
+        return
+    if estimator.lower() == ESTIMATOR:
+        raise OraRLError(f"Estimator names are in lower case: set algorithm.adv_estimator={ESTIMATOR}.")
+    if not isinstance(section, Mapping):
+        return
+    used = list(TRAINER_SECTIONS)
+    if isinstance(section.get("teacher"), Mapping) and section["teacher"].get("template"):
+        used.append("oracle")  # the template shows the teacher the oracle's text
+    if idle := [f"{PREFIX}.{key}" for key in section if key not in used]:
+        logger.warning("orarl: %s has no effect, because algorithm.adv_estimator is %s.", ", ".join(idle), estimator)
+
+
+def refuse_problems(settings: Settings, host_problems: Iterable[str]) -> None:
+    """Raise one error that lists every reason why the run cannot start, if there is any."""
+    problems = list(host_problems)
+    if settings.objective.scaling.per_task and settings.method.advantages == "sft":
+        problems.append(f"Set {PREFIX}.scaling.per_task=false: its centring would erase the advantages of `sft`.")
+    if problems:
+        raise OraRLError("\n- ".join(["this run cannot start:", *problems]))
+
+
+def why_old_pass_is_needed(epochs: int, prompts: int, prompts_per_update: int, has_kl_in_reward: bool) -> Iterator[str]:
+    """Yield each reason why the update's own log-probs cannot stand in for those of the old policy."""
+    if epochs > 1:
+        yield f"a batch gets several updates (ppo_epochs={epochs})"
+    if prompts_per_update < prompts:
+        yield f"a batch gets several updates, each of {prompts_per_update} of its {prompts} prompts"
+    if has_kl_in_reward:
+        yield "the KL penalty in the reward needs the log-probs before rows are chosen"
+
+
+def describe_groups(method: OraRLConfig, prompts: int, rollouts: int, uses_oracles: bool) -> tuple[int, str]:
+    """Return how many rows of a group train, and a clause for the log that says so."""
+    kept = kept_per_group(method, rollouts) if uses_oracles else rollouts
+    rows = f"{rollouts} rollout(s) and an oracle" if uses_oracles else f"{rollouts} rollout(s)"
+    return kept, f"each of a step's {prompts} prompts gets {rows}, and {kept} of them train"

@@ -1,0 +1,34 @@
+"""Works out what a verl run needs before any weights load. The trainers and the doctor both start from this."""
+
+from omegaconf import DictConfig
+from verl.utils.config import omega_conf_to_dataclass
+
+from orarl.config import Settings
+from orarl.integrations.verl_plugin.startup.batch_sizes import describe_step
+from orarl.integrations.verl_plugin.startup.dataset_check import VerlPrompts
+from orarl.integrations.verl_plugin.startup.fast_paths import choose_fast_paths
+from orarl.integrations.verl_plugin.startup.model_needs import adjust_for_model
+from orarl.integrations.verl_plugin.worker.teacher_model import read_teacher_config
+from orarl.training.objective_check import check_objective
+
+
+class Setup:
+    def __init__(self, config: DictConfig, settings: Settings) -> None:
+        """Raise for a wrong teacher or file of demonstrations, and fit the config to the model."""
+        data, roles = config.data, config.actor_rollout_ref
+        self.model = omega_conf_to_dataclass(roles.model)  # reads the tokenizer and the configs, and no weights
+        teacher, self.demonstrations, objective_findings = check_objective(
+            settings.objective,
+            self.model,
+            lambda path: read_teacher_config(path, roles.model),
+            template_options=data.apply_chat_template_kwargs,
+            lengths=(roles.rollout.prompt_length, roles.rollout.response_length),
+            prompts_per_step=data.train_batch_size,
+            seed=(data.seed or 0) if data.shuffle else None,
+        )
+        self.changes = adjust_for_model(config, self.model.hf_config)
+        paths = choose_fast_paths(config, settings, self.model.hf_config, teacher.config if teacher else None)
+        self.speed = paths.active
+        batches = describe_step(config, settings.method, self.speed.shared_prompt)
+        self.findings = [("ok", f"Batches: {batches}"), ("ok", paths.line), *objective_findings]
+        self.builder = VerlPrompts(config, settings, self.model, teacher.prompts if teacher else None)
