@@ -39,6 +39,7 @@ ON_THE_CPU = (
     "data.train_files=train.jsonl",
     "data.val_files=train.jsonl",
 )
+PACKED = f"{ACTOR}.padding_free=true"  # as on a GPU
 SPIED = (
     "data.shuffle=false",
     "data.max_response_length=40",
@@ -82,6 +83,7 @@ def launch(folder, *arguments, module="orarl.easyr1"):
             "PYTHONPATH": os.pathsep.join(map(str, paths)),
             "PROBE_DIR": str(folder),
             "PROBE_UPDATES": "1" if SPIED[0] in arguments else "",
+            "PROBE_PACKED": "1" if PACKED in arguments else "",
             "HF_DATASETS_CACHE": str(folder / "cache"),
             "RAY_OVERRIDE_RESOURCES": json.dumps({"CPU": 6, "GPU": 2}),
             "RAY_DEDUP_LOGS": "0",

@@ -7,7 +7,7 @@ import torch
 
 from orarl.config import read_settings
 from tests.annotated import write_records
-from tests.easyr1.launching import ACTOR, RATE, TEMPERATURE
+from tests.easyr1.launching import ACTOR, PACKED, RATE, TEMPERATURE
 from tests.easyr1.test_scripted import OURS, SELECTED, assert_gradient, is_oracle, log_probs, run_script, tokenizer
 from tests.plain_objective import PlainTeacher, exact_kl, offline_terms, rollout_terms
 from tests.tiny_model import make_model, make_teacher, save_tiny_model
@@ -42,8 +42,10 @@ def take_step(model, optimizer, gradient):
     optimizer.step()
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_every_term_after_a_warm_up_and_the_exact_kl(tmp_path, dynamic):
+@pytest.mark.parametrize(
+    "setting", [f"{ACTOR}.dynamic_batching=false", PACKED, f"{ACTOR}.ulysses_size=2"], ids=["padded", "packed", "split"]
+)
+def test_every_term_after_a_warm_up_and_the_exact_kl(tmp_path, setting):
     """Three demonstrations leave one of the two ranks with padding."""
     save_tiny_model(tmp_path / "teacher", make_teacher())
     write_records(tmp_path / "shown.jsonl", DEMONSTRATIONS)
@@ -54,13 +56,20 @@ def test_every_term_after_a_warm_up_and_the_exact_kl(tmp_path, dynamic):
         "offline": {"path": "shown.jsonl", "weight": 0.15, "preferred_weight": 0.4, "batch_size": 3, "warmup_steps": 1},
         "guards": {"kl_every": 1, "kl_rows": 100},
     }
+    settings, is_split = [setting], "ulysses" in setting
+    if is_split:  # sequence parallelism allows no term that reads the logits
+        del section["anchor"], section["guards"], section["offline"]["preferred_weight"]
+        settings.append(PACKED)
+    objective = read_settings(section).objective
     ours = [f"{OURS}.{name}.{key}={value}" for name, values in section.items() for key, value in values.items()]
-    run = run_script(tmp_path, SELECTED, *TWO_RANKS, *ours, f"{ACTOR}.dynamic_batching={dynamic}")
+    run = run_script(tmp_path, SELECTED, *TWO_RANKS, *ours, *settings)
     (warm_up_gradient, gradient), [rows] = run.gradients(), run.updates()
+    if is_split:  # both GPUs hold all rows
+        rows = rows[: len(rows) // 2]
     model, teacher = make_model().double(), PlainTeacher(make_teacher(), TEMPERATURE)
     optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=0)
 
-    loss, first = offline_terms(model, teacher, encoded(0.15), 0.4)
+    loss, first = offline_terms(model, teacher, encoded(0.15), objective.offline.preferred_weight)
     assert_gradient(model, loss, warm_up_gradient)
     take_step(model, optimizer, warm_up_gradient)
 
@@ -75,14 +84,16 @@ def test_every_term_after_a_warm_up_and_the_exact_kl(tmp_path, dynamic):
         for row in rows
     ]
     policy = -torch.cat([row["advantage"] * log_probs(model, row) for row in rows]).mean()  # with the task's weight
-    taught, metrics = rollout_terms(model, teacher, plain, TEMPERATURE, read_settings(section).objective)
-    shown, offline_metrics = offline_terms(model, teacher, encoded(0.15), 0.4)
+    taught, metrics = rollout_terms(model, teacher, plain, TEMPERATURE, objective)
+    shown, offline_metrics = offline_terms(model, teacher, encoded(0.15), objective.offline.preferred_weight)
     assert_gradient(model, policy + taught + shown, gradient)
 
     before = copy.deepcopy(model)
     take_step(model, optimizer, gradient)
     metrics |= offline_metrics | {"offline/warmup_nll_first": first["offline/nll"], "guards/skipped_updates": 0}
-    metrics["guards/exact_kl"] = exact_kl(before, model, [row for row in plain if not row["is_oracle"]], TEMPERATURE)
+    if not is_split:
+        rollouts = [row for row in plain if not row["is_oracle"]]
+        metrics["guards/exact_kl"] = exact_kl(before, model, rollouts, TEMPERATURE)
     assert {name: run.steps[1][name] for name in metrics} == pytest.approx(metrics, rel=1e-3, abs=1e-5)
 
 

@@ -1,6 +1,7 @@
 """Gives EasyR1 the CPU where it asks for CUDA, NCCL or FlashAttention. Its Ray workers and FSDP stay real."""
 
 import importlib
+import os
 
 import torch
 import wrapt
@@ -33,7 +34,10 @@ def on_the_cpu(function, _, args, kwargs):
 
 
 def load_on_the_cpu(workers):
+    attention = "sdpa"
+    if os.environ.get("PROBE_PACKED"):
+        attention = importlib.import_module("flash_stand_in").NAME
+        wrapt.register_post_import_hook("flash_stand_in:install", "verl.workers.actor.dp_actor")
     for loader in (workers.AutoModelForCausalLM, workers.AutoModelForImageTextToText):
-        wrapt.wrap_function_wrapper(
-            loader, "from_pretrained", with_options(attn_implementation="sdpa", device_map=None)
-        )
+        options = with_options(attn_implementation=attention, device_map=None)
+        wrapt.wrap_function_wrapper(loader, "from_pretrained", options)

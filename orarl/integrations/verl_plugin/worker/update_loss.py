@@ -66,13 +66,12 @@ class UpdateLoss:
             pairs = [(_number(b.metrics[name]), b.tokens) for b in self._micro_batches if name in b.metrics]
             values, tokens = torch.tensor(pairs, dtype=torch.float64, device=device).reshape(-1, 2).unbind(1)
             if kind is AggregationType.MEAN:
-                value = distributed_masked_mean(values, tokens, group=group)
+                reduced[name] = distributed_masked_mean(values, tokens, group=group).item()
             elif kind is AggregationType.SUM:  # verl scales each loss so that the ranks' sums average to the update's
-                value = distributed_mean_max_min_std(values.sum(), group=group)[0]
+                reduced[name] = distributed_mean_max_min_std(values.sum(), group=group)[0].item()
             else:
                 _, highest, lowest, _ = distributed_mean_max_min_std(values, group=group)
-                value = highest if kind is AggregationType.MAX else lowest
-            reduced[name] = _number(value)
+                reduced[name] = _number(highest if kind is AggregationType.MAX else lowest)
         if self._own is not None:
             reduced |= {WHOLE_NAME + name: value for name, value in self._own.describe(self._actor, group).items()}
         return reduced
