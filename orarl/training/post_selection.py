@@ -1,4 +1,4 @@
-"""The correction on tensors and on verl's `DataProto`, for trainers that select rows themselves."""
+"""Applies the post-selection correction to tensors or a `DataProto`, for trainers that select rows themselves."""
 
 import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
@@ -13,7 +13,7 @@ from orarl.algorithm.groups import Floats, Groups, as_column
 from orarl.config import CorrectionConfig
 from orarl.errors import OraRLError
 
-DataProto = Any  # verl's or EasyR1's. Only its `batch` and `non_tensor_batch` are read.
+DataProto = Any  # the class of verl or of EasyR1. Only its `batch` and `non_tensor_batch` are read.
 
 
 def capture_pre_selection_references(
@@ -82,12 +82,12 @@ def apply_post_selection_correction(
 
 
 def token_sum(values: Tensor, mask: Tensor) -> Floats:
-    """(rows, tokens) to (rows,). Whatever lies outside the mask, NaN included, is ignored."""
+    """Sum (rows, tokens) into (rows,). Whatever lies outside the mask is ignored, even NaN."""
     return torch.where(mask != 0, values.detach(), 0).sum(-1, dtype=torch.float64).cpu().numpy()
 
 
 def spread_over_tokens(row_values: Floats, like: Tensor, mask: Tensor) -> Tensor:
-    """(rows,) to (rows, tokens) with the device and precision of `like`, and 0 outside the mask."""
+    """Give each token its row's value, or 0 outside the mask, with the device and precision of `like`."""
     return torch.where(mask != 0, _as_tensor(row_values, like).unsqueeze(-1), 0)
 
 

@@ -20,7 +20,7 @@ from orarl.training.rows import Prompt
 
 logger = logging.getLogger(__name__)
 
-SAMPLES_CHECKED = 64  # before any weights load
+SAMPLES_CHECKED = 64  # this many samples are checked before any weights load
 
 
 class PromptBuilder:
@@ -49,11 +49,10 @@ class PromptBuilder:
         text = OracleText("", "none is needed")
         if self._needs_text:
             text = find_oracle_text(sample, self._settings.oracle, self.writers.write)
-        oracle = (
-            self._build_oracle(sample, text)
-            if self._uses_oracles
-            else Oracle(describe(sample), text, [], fault=Fault.MISSING)
-        )
+        if self._uses_oracles:
+            oracle = self._build_oracle(sample, text)
+        else:
+            oracle = Oracle(describe(sample), text, [], fault=Fault.MISSING)
         known = None if self._settings.has_reward_range else self._reward_function.known_range(sample)
         teacher_prompt = None if self._teacher is None else self._teacher.build(sample, text)
         task, question = str(sample.get("data_source")), "\n".join(map(message_text, sample["raw_prompt"]))
@@ -76,7 +75,7 @@ class PromptBuilder:
                 find_oracle_text(read_sample(number), self._settings.oracle, self.writers.write)
 
     def check_for_teacher(self, samples: Sequence[Sample]) -> None:
-        """Raises for a sample that it cannot read, and if most lack the annotation that its template shows."""
+        """Raise if the teacher cannot read a sample, or if most samples lack the annotation for its template."""
         if self._teacher is None:
             return
         lacking = [prompt.oracle for prompt in map(self.build, samples) if prompt.teacher_prompt is None]

@@ -13,6 +13,7 @@ IN_CI = [
     "test_host_members.py",
     "test_launch.py",
     "test_learning.py",
+    "test_objective.py::test_every_term_after_a_warm_up_and_the_exact_kl[packed]",
     "test_scripted.py::test_the_gradient_is_the_whole_batch_s",
 ]
 WITH_THE_NEWEST_TORCH = [
