@@ -14,7 +14,7 @@ on our task's text and on the text that the sample would get otherwise. For the 
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -119,10 +119,16 @@ class Writers:
         return OracleText(stock.write(sample, self._in_think_block), f"the writer for {sample['data_source']}")
 
 
-def first_of_each_source(data_sources: Iterable[Any]) -> Iterator[int]:
-    """Yield the positions of the first samples of each data source, as many as a choice may need."""
+def first_of_each_source(table: Any, size: int) -> Iterator[int]:
+    """Yield the positions of the first samples of each data source, as many as a choice may need.
+
+    `table` holds the `size` samples as a `datasets.Dataset`. Without it or its `data_source`, they are one source.
+    """
+    sources = [None] * size
+    if "data_source" in getattr(table, "column_names", ()):
+        sources = table.select_columns("data_source")[:size]["data_source"]
     seen = Counter[str]()
-    for position, source in enumerate(map(str, data_sources)):
+    for position, source in enumerate(map(str, sources)):
         seen[source] += 1
         if seen[source] <= _MOST_TRIALS:
             yield position

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -68,10 +68,10 @@ class PromptBuilder:
                 raise OraRLError(f"The oracle of [{oracle.sample}] scores {oracle.score}. A score must be finite.")
         return [replace(prompt, oracle=oracle) for prompt, oracle in zip(prompts, oracles, strict=True)]
 
-    def choose_writers(self, data_sources: Iterable[Any], read_sample: Callable[[int], Sample]) -> None:
+    def choose_writers(self, table: Any, size: int, read_sample: Callable[[int], Sample]) -> None:
         """Choose each data source's writer on its first samples in the files, so that no shuffle can change it."""
         if self._needs_text:
-            for number in first_of_each_source(data_sources):
+            for number in first_of_each_source(table, size):
                 find_oracle_text(read_sample(number), self._settings.oracle, self.writers.write)
 
     def check_for_teacher(self, samples: Sequence[Sample]) -> None:

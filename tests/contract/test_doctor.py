@@ -180,6 +180,17 @@ def test_the_writer_is_chosen_through_the_run_s_own_reward_manager(doctor):
     assert "2 of all 2 are usable, with a mean score of 0.5" in report
 
 
+def test_the_shuffle_does_not_choose_the_writer(doctor):
+    """The first sample in the file prefers the plain text, and all others would prefer our task's."""
+    Path("mixed.py").write_text(
+        "def compute_score(solution_str, ground_truth, **_):\n"
+        "    return 0.5 + 0.5 * (('<' in solution_str) == (ground_truth == 'B'))"
+    )
+    rows = [row("video_qa", "?", truth, index=0) for truth in "A" + "B" * 30]
+    report = doctor(rows, *RUN, "reward.custom_reward_function.path=mixed.py", "data.shuffle=true", "data.seed=1")[1]
+    assert "The oracles of video_qa are written without orarl's tasks" in report
+
+
 def test_a_score_that_is_not_finite_stops_the_run(doctor):
     Path("nan.py").write_text("def compute_score(**_): return float('nan')")
     status, report = doctor(samples("=a", "=a"), *RUN, "reward.custom_reward_function.path=nan.py")

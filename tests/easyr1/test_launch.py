@@ -104,11 +104,14 @@ def test_each_recipe_s_launch_line_passes_the_checks(read, recipe):
 def test_oracles_that_the_reward_function_rejects_stop_the_run_before_any_worker(tmp_path):
     save_tiny_model(tmp_path / "model")
     write_records(tmp_path / "train.jsonl", [{"prompt": f"Say {n}", "answer": str(n)} for n in range(4)])
-    (tmp_path / "reward.py").write_text("def main(rows): return [{'overall': 0.0} for row in rows]")
+    (tmp_path / "reward.py").write_text(
+        "def main(rows): return [{'overall': int(1 / int(row['response']))} for row in rows]"
+    )
     sizes = "data.rollout_batch_size=4", f"{ACTOR}.global_batch_size=4", "worker.rollout.n=4"
     run = launch(tmp_path, "algorithm.adv_estimator=orarl", "worker.reward.reward_function=reward.py", *sizes)
     assert (run.status, "WorkerDict" in run.log) == (1, False)
-    assert "orarl: 4 of a sample of 4 oracles are unusable. For example, [data, index 0, prompt 'Say 0']" in run.log
+    assert "orarl: 3 of a sample of 4 oracles are unusable. For example, [data, index 0, prompt 'Say 0']" in run.log
+    assert "the reward function raised ZeroDivisionError" in run.log
 
 
 @pytest.mark.parametrize("command", ["demo", "doctor", "compare"])

@@ -3,6 +3,7 @@
 import itertools
 import logging
 
+import datasets
 import pytest
 
 from orarl import compute_score, register_task
@@ -137,8 +138,9 @@ def test_samples_that_show_nothing_do_not_decide_for_the_rest():
 def test_a_lenient_function_is_not_tried_for_ever_and_the_first_samples_suffice():
     responses = []
     writers = writers_for(lambda response, truth: responses.append(response) or 1)
-    positions = list(first_of_each_source(["video_qa"] * 20 + ["other"]))
-    assert positions == [*range(8), 20]
+    table = datasets.Dataset.from_dict({"data_source": ["video_qa"] * 20 + ["other"]})
+    assert list(first_of_each_source(table, 21)) == [*range(8), 20]
+    assert list(first_of_each_source(None, 21)) == [*range(8)]
     assert {write(writers, "B") for _ in range(20)} == {PLAIN}
     assert len(responses) == 2 * 8
 

@@ -20,12 +20,6 @@ class Dataset(RLHFDataset):
     def mixes_media(self) -> bool:
         return {self.image_key, self.video_key} <= set(self.dataset.column_names)
 
-    @property
-    def data_sources(self) -> list[Any]:
-        if "data_source" not in self.dataset.column_names:
-            return [None] * len(self)
-        return list(self.dataset.select_columns("data_source")[:]["data_source"])
-
     def read_sample(self, number: int, task: str | None) -> Sample:
         """Return the sample in verl's layout, without opening its media. A `task` replaces its `data_source`."""
         row = self._without_media[number]

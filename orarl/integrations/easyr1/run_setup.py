@@ -81,7 +81,7 @@ class Setup:
         numbers = range(0, len(dataset), math.ceil(len(dataset) / SAMPLES_CHECKED))
         samples = [self._read_sample(number) for number in numbers]
         check_oracle_key(samples, config.settings.oracle)
-        self._builder.choose_writers(dataset.data_sources, self._read_sample)
+        self._builder.choose_writers(dataset.dataset, len(dataset), self._read_sample)
         self._builder.check_for_teacher(samples)
         if config.uses_oracles and not config.trainer.val_only:
             prompts = self._builder.build_scored(samples, self._call)

@@ -46,17 +46,17 @@ class VerlPrompts(PromptBuilder):
                 f"data.train_batch_size={needed} exceeds the {len(dataset)} training samples, "
                 "so no step would run. Lower it."
             )
-        # A sample whose extra_info is null lacks that column's fields. A custom data set may have no schema.
-        schema = getattr(getattr(dataset, "dataframe", None), "features", {})
-        if getattr(dataset, "processor", True) is None and _names_media(dataset):
+        table = getattr(dataset, "dataframe", None)  # a custom data set may have none
+        if getattr(dataset, "processor", True) is None and table is not None and _names_media(dataset):
             require_processor(self._model)
         samples = [read_sample(dataset, number) for number in range(min(len(dataset), SAMPLES_CHECKED))]
-        check_oracle_key([samples[0], schema], self._settings.oracle)
+        # The schema counts too, because a sample whose extra_info is null lacks that column's fields.
+        check_oracle_key([samples[0], getattr(table, "features", {})], self._settings.oracle)
         _check_agent(samples[0])
         self._check_reward_function(samples)
         check_media(samples, dataset, self._model, self._config)
         if not self._config.trainer.val_only:
-            self.choose_writers(_read_data_sources(dataset), functools.partial(read_sample, dataset))
+            self.choose_writers(table, len(dataset), functools.partial(read_sample, dataset))
         self.check_for_teacher(samples)
 
     def score_first_oracles(self, dataset: Any, count: int) -> list[Prompt]:
@@ -91,18 +91,9 @@ def read_sample(dataset: Any, number: int) -> Sample:
         ) from error
 
 
-def _read_data_sources(dataset: Any) -> list[Any]:
-    """Return each sample's `data_source`. The samples of a custom data set without that column count as one source."""
-    rows = getattr(dataset, "dataframe", None)
-    if "data_source" not in getattr(rows, "column_names", ()):
-        return [None] * len(dataset)
-    return list(dataset.dataframe.select_columns("data_source")[: len(dataset)]["data_source"])
-
-
 def _names_media(dataset: Any) -> bool:
-    rows = getattr(dataset, "dataframe", None)
-    columns = [getattr(dataset, key, None) for key in ("image_key", "video_key")]
-    return rows is not None and any(any(rows[:SAMPLES_CHECKED].get(column) or ()) for column in columns)
+    first = dataset.dataframe[:SAMPLES_CHECKED]
+    return any(any(first.get(getattr(dataset, key, None)) or ()) for key in ("image_key", "video_key"))
 
 
 def _check_agent(sample: Sample) -> None:
