@@ -13,29 +13,37 @@ MAX_GAIN = 4.0
 @dataclass(frozen=True)
 class Advantages:
     values: Floats  # (rows,)
-    gap_weight: Floats  # (groups,) in [0, 1]: how far the policy is below its oracle
+    gap_weight: Floats  # (groups,), in [0, 1]: how far the rollouts score below their oracle
     metrics: dict[str, float]
 
 
 def compute_advantages(groups: Groups, rewards: Floats, scores: Floats, config: OraRLConfig) -> Advantages:
-    """Centre policy rows on their own mean, so that the oracle cannot make a good one negative.
+    """Centre the rollouts on their own mean, so that the oracle cannot make a good one negative.
 
-    `rewards` and `scores` (the rewards before any KL penalty) are on the scale of [0, 1].
+    `rewards` and `scores` (the rewards before any KL penalty) are on the scale of [0, 1]. With the default settings:
+
+        reward       0.2    0.4    0.6   oracle 1
+        centred     -0.2    0      0.2
+        advantage   -0.21  -0.01   0.22  0.26
+
+    The gain of 1.14 enlarges the positive value, and the rollouts are centred again. Their gap of 0.6 would give the
+    oracle 2 * 0.6**2 = 0.72, which is capped at 1.2 times the best rollout's advantage.
     """
-    policy, sampled = groups.policy, ~groups.is_oracle
+    rollouts = groups.policy
+    sampled = ~groups.is_oracle
 
     # Without an oracle the two spreads are the same, so the gain is 1.
-    spread_ratio = groups.sd(rewards) / (policy.sd(rewards[sampled]) + EPS)
+    spread_ratio = groups.sd(rewards) / (rollouts.sd(rewards[sampled]) + EPS)
     gain = np.clip(spread_ratio**config.gain_gamma, 1.0, MAX_GAIN)
-    centred = policy.centre(rewards[sampled])
-    policy_advantages = policy.centre(np.where(centred > 0, gain[policy.of_row] * centred, centred))
+    centred = rollouts.centre(rewards[sampled])
+    rollout_advantages = rollouts.centre(np.where(centred > 0, gain[rollouts.of_row] * centred, centred))
 
     oracle_score = groups.oracle_value(scores)
-    gap = policy.mean(oracle_score[policy.of_row] - scores[sampled])
+    gap = rollouts.mean(oracle_score[rollouts.of_row] - scores[sampled])
     # A score below the range must not flip the sign of the gap.
     gap_weight = np.clip(gap / (np.maximum(oracle_score, 0.0) + EPS), 0.0, 1.0) ** config.oracle_gap_beta
     raw = config.oracle_scale * gap_weight
-    best = np.maximum(policy.max(policy_advantages), 0.0)
+    best = np.maximum(rollouts.max(rollout_advantages), 0.0)
 
     oracle_stats = {"oracle_gap_weight_mean": gap_weight, "oracle_advantage_raw_mean": raw}
     oracle_advantage = raw
@@ -47,7 +55,7 @@ def compute_advantages(groups: Groups, rewards: Floats, scores: Floats, config: 
     oracle_stats["oracle_cap_applied_fraction"] = (oracle_advantage < raw).astype(np.float64)
 
     values = oracle_advantage[groups.of_row]
-    values[sampled] = policy_advantages
+    values[sampled] = rollout_advantages
     metrics = {
         "groups": float(len(groups.ids)),
         "directional_gain_mean": float(gain.mean()),

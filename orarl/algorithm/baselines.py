@@ -8,7 +8,7 @@ from orarl.config import EPS
 
 
 def baseline_advantages(groups: Groups, rewards: Floats, name: str) -> Advantages:
-    """`grpo` treats the oracle as one more rollout; `sft` gives each oracle 1 and each rollout 0."""
+    """Treat the oracle as one more rollout for `grpo`, or give each oracle 1 and each rollout 0 for `sft`."""
     if name == "grpo":
         values = groups.centre(rewards) / (groups.sd(rewards) + EPS)[groups.of_row]
     else:

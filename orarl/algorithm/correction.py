@@ -20,7 +20,7 @@ class PostSelectionReference(Validated):
 
 @dataclass(frozen=True)
 class References:
-    """The same for all groups at once; each field has shape (groups,)."""
+    """The statistics of `PostSelectionReference` for all groups at once. Each field has the shape (groups,)."""
 
     policy_rms: Floats
     sigma_policy: Floats
@@ -30,7 +30,7 @@ class References:
 class Correction:
     advantages: Floats  # (kept rows,)
     means: dict[str, float]  # statistics averaged over groups
-    metrics: dict[str, float]  # the same and the batch's totals, under their logged names
+    metrics: dict[str, float]  # `means` and the batch's totals, under their logged names
 
 
 def capture_references(groups: Groups, advantages: Floats, scores: Floats) -> References:
@@ -39,7 +39,16 @@ def capture_references(groups: Groups, advantages: Floats, scores: Floats) -> Re
 
 
 def correct_advantages(kept: Groups, before: Floats, references: References, config: CorrectionConfig) -> Correction:
-    """Centre the kept advantages, lift a negative oracle to 0, and shrink them towards the reference's RMS."""
+    """Centre the kept advantages, lift a negative oracle to 0, and shrink them towards the reference's RMS.
+
+    With a reference RMS of 0.1:
+
+        row        rollout  rollout  oracle
+        before      0.7     -0.2     0.1
+        centred     0.5     -0.4    -0.1
+        lifted      0.45    -0.45    0       the rollouts share what the oracle gains
+        after       0.12    -0.12    0       times 0.1 / 0.37, the ratio of the two RMS
+    """
     centred = kept.centre(before)
 
     deficit = np.minimum(kept.oracle_value(centred), 0.0)

@@ -10,7 +10,7 @@ from orarl.algorithm.groups import Floats, Groups
 def scale_per_task(advantages: Floats, tasks: Sequence[str], floor: float) -> tuple[Floats, dict[str, float]]:
     """Centre each task's advantages and divide them by max(population standard deviation, floor).
 
-    A task's lone row is not centred, which would erase it. Returns the new advantages, and metrics.
+    For example, 0.1 and 0.5 become -1 and 1. A task's only row is not centred, because that would make it 0.
     """
     groups = Groups.from_rows(tasks, np.zeros(len(tasks), bool))
     centred = groups.centre(advantages)

@@ -1,4 +1,4 @@
-"""Which rows of a group are worth a training pass."""
+"""Chooses the rows of each group that are worth a training pass."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ class Selection:
 
 
 def select_rows(groups: Groups, advantages: Floats, config: OraRLConfig) -> Selection:
-    """Keep each oracle and its group's strongest positive and negative rows; the next by rank fill any vacancy.
+    """Keep each oracle and its group's strongest positive and negative rollouts. The next strongest fill any gap.
 
     With the default quota of one positive and two negatives:
 
@@ -27,17 +27,20 @@ def select_rows(groups: Groups, advantages: Floats, config: OraRLConfig) -> Sele
     """
     steps = np.rint(advantages / RESOLUTION)
     sampled = np.flatnonzero(~groups.is_oracle)
-    # By group and then by size, with ties to earlier rows. Unlike lexsort, this is linear where groups lie together.
+    # Complex numbers sort by their real part (the group) and then by their imaginary part (the largest size first).
+    # Ties go to the earlier row. Unlike lexsort, this takes linear time when each group's rows are adjacent.
     ranked = sampled[np.argsort(groups.of_row[sampled] - 1j * np.abs(steps[sampled]), kind="stable")]
-    by_rank, sign = groups.take(ranked), np.sign(steps[ranked])
+    by_rank = groups.take(ranked)
+    sign = np.sign(steps[ranked])
 
     if config.prune and trains_rollouts(config):
         chosen = _first(by_rank, sign > 0, config.keep_positive) | _first(by_rank, sign < 0, config.keep_negative)
         fills = _first(by_rank, ~chosen, min_policy_rows(config) - by_rank.sum(chosen))
         chosen |= fills
-        chosen |= _first(by_rank, ~chosen, ~groups.has_oracle)  # stands in for a missing oracle
+        chosen |= _first(by_rank, ~chosen, np.where(groups.has_oracle, 0, 1))  # One replaces a missing oracle.
     else:
-        chosen, fills = np.full(len(ranked), trains_rollouts(config)), np.zeros(len(ranked), bool)
+        chosen = np.full(len(ranked), trains_rollouts(config))
+        fills = np.zeros(len(ranked), bool)
 
     kept = groups.is_oracle.copy()
     kept[ranked[chosen]] = True
@@ -60,7 +63,7 @@ def select_rows(groups: Groups, advantages: Floats, config: OraRLConfig) -> Sele
     return Selection(np.flatnonzero(kept), {name: float(value) for name, value in metrics.items()})
 
 
-def _first(groups: Groups, eligible: Flags, quota: int | Floats | Flags) -> Flags:
+def _first(groups: Groups, eligible: Flags, quota: int | Floats | Ints) -> Flags:
     """Mark each group's first `quota` eligible rows. The rows must be sorted by group."""
     counts = groups.sum(eligible)
     in_earlier_groups = np.cumsum(counts) - counts

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Stands in for the log of a probability of 0, so that a token which only one model rules out costs much, not infinity.
+# This replaces log(0), so that a token which only one model rules out has a large but finite cost.
 LOG_FLOOR = math.log(torch.finfo(torch.float32).tiny)
 
 _CHUNK_ELEMENTS = 2**24  # 64 MB in float32
@@ -21,14 +21,14 @@ def chunks(positions: int, vocabulary: int) -> Iterator[slice]:
 
 
 def token_kl(student_logits: Tensor, places: Tensor, teacher_logits: TeacherLogits, reverse: bool = False) -> Tensor:
-    """KL(teacher ‖ student) at each of `places`, or KL(student ‖ teacher) with `reverse`.
+    """Return KL(teacher ‖ student) at each of `places`, or KL(student ‖ teacher) with `reverse`.
 
     Args:
         student_logits: (positions, vocabulary). Only these get a gradient.
         places: (tokens,) distinct positions.
-        teacher_logits: gives the teacher's logits at a slice of `places`, once on the way forward and once on the way
-            back, so neither distribution is ever kept. They may span only the first ids of the student's
-            vocabulary; both distributions are then those over these ids.
+        teacher_logits: returns the teacher's logits at a slice of `places`. It is called in the forward pass and again
+            in the backward pass, so neither distribution is ever kept. If the teacher covers only the first ids of
+            the student's vocabulary, both distributions are taken over those ids.
 
     Returns:
         (tokens,) in float32, or in float64 for float64 logits.
@@ -43,9 +43,10 @@ class _TokenKL(torch.autograd.Function):
         for part in chunks(len(places), logits.shape[1]):
             student, teacher = _log_probs(logits, places[part], teacher_logits(part), kl.dtype)
             first, second = (student, teacher) if reverse else (teacher, student)
-            kl[part] = (first.exp() * _log_ratio(first, second)).sum(-1)
+            kl[part] = (first.exp() * (floored(first) - floored(second))).sum(-1)
         ctx.save_for_backward(logits, places, kl)
-        ctx.teacher_logits, ctx.reverse = teacher_logits, reverse
+        ctx.teacher_logits = teacher_logits
+        ctx.reverse = reverse
         return kl
 
     @staticmethod
@@ -56,7 +57,7 @@ class _TokenKL(torch.autograd.Function):
         for part in chunks(len(places), logits.shape[1]):
             student, teacher = _log_probs(logits, places[part], ctx.teacher_logits(part), kl.dtype)
             if ctx.reverse:
-                slope = student.exp() * (_log_ratio(student, teacher) - kl[part, None])
+                slope = student.exp() * (floored(student) - floored(teacher) - kl[part, None])
             else:
                 slope = student.exp() - teacher.exp()
             gradient[places[part], : slope.shape[1]] = (upstream[part, None] * slope).to(logits.dtype)
@@ -67,10 +68,6 @@ def _log_probs(logits: Tensor, places: Tensor, teacher: Tensor, dtype: torch.dty
     return logits[places, : teacher.shape[1]].log_softmax(-1, dtype=dtype), teacher.log_softmax(-1, dtype=dtype)
 
 
-def _log_ratio(first: Tensor, second: Tensor) -> Tensor:
-    return floored(first) - floored(second)
-
-
 def floored(log_probs: Tensor) -> Tensor:
-    """With `LOG_FLOOR` for -inf. NaN stays, for the guards to find."""
+    """Replace -inf by `LOG_FLOOR`. NaN stays, so that the guards can find it."""
     return log_probs.masked_fill(log_probs.isneginf(), LOG_FLOOR)

@@ -1,4 +1,4 @@
-"""A frozen model's last layer. With it, a position's hidden state stands for its far larger distribution."""
+"""A frozen model's last layer. It lets us keep a position's hidden state in place of its far larger logits."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ class Head:
     temperature: float = 1.0
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """(positions, vocabulary). In the weights' precision, so that they round as the student's do."""
+        """Return (positions, vocabulary) logits in the weights' precision, so that they round as the student's do."""
         logits = torch.nn.functional.linear(hidden.to(self.weight), self.weight, self.bias)
         if self.scale != 1:
             logits = logits * self.scale
@@ -26,8 +26,9 @@ class Head:
         return logits if self.temperature == 1 else logits / logits.new_tensor(self.temperature)
 
     def score(self, hidden: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's log-probability, and the likeliest token in its place. Both are (positions,)."""
-        vocabulary, log_probs, likeliest = len(self.weight), [], []
+        """Return each token's log-probability, and the likeliest token in its place. Both are (positions,)."""
+        vocabulary = len(self.weight)
+        log_probs, likeliest = [], []
         for part in chunks(max(len(tokens), 1), vocabulary):
             every = self.logits(hidden[part]).log_softmax(-1, dtype=torch.float32)
             log_probs.append(every.gather(1, tokens[part, None].clamp(max=vocabulary - 1)).squeeze(1))

@@ -29,7 +29,7 @@ class ClippedRatio:
 def sampled_token_opd_loss(
     student_logp: Tensor, teacher_logp: Tensor, valid_mask: Tensor | None = None, advantage_clip: float = 10.0
 ) -> tuple[Tensor, dict[str, float]]:
-    """The policy gradient whose advantage is teacher minus student, clipped, averaged over all valid tokens.
+    """Return the mean policy-gradient loss whose advantage is the clipped log-probability of teacher minus student.
 
     Args:
         student_logp: log-probabilities of the sampled tokens, of any shape. Only these get a gradient.
@@ -49,8 +49,9 @@ def sampled_token_opd_loss(
                 f"{name} has shape {tuple(tensor.shape)}, but student_logp has shape {tuple(student_logp.shape)}."
             )
 
-    # Indexing, not multiplying by the mask: 0 * NaN is NaN, in the value and in the gradient.
-    student, teacher = student_logp[valid].float(), teacher_logp.detach()[valid].float()
+    # The mask indexes and does not multiply, because 0 * NaN is NaN, in the value and in the gradient.
+    student = student_logp[valid].float()
+    teacher = teacher_logp.detach()[valid].float()
     if student.numel() == 0:
         raise OraRLError("There is no valid token to distil on: the batch is empty or valid_mask is all 0.")
     losses, stats = opd_token_losses(student, teacher, advantage_clip)
@@ -60,10 +61,10 @@ def sampled_token_opd_loss(
 def opd_token_losses(
     student: Tensor, teacher: Tensor, advantage_clip: float, ratio: ClippedRatio | None = None
 ) -> tuple[Tensor, dict[str, float]]:
-    """Each token's loss, and statistics over them, from (tokens,) log-probabilities of at least one token.
+    """Return each token's loss and their statistics, from the (tokens,) log-probabilities of at least one token.
 
-    With `ratio`, the student has moved since it sampled. The advantage is then that of the student that sampled, and
-    the loss PPO's, which has the same gradient where the ratio is 1.
+    Pass `ratio` if the student has been updated since it sampled. The advantage then uses the old log-probabilities,
+    and the loss is PPO's, which has the same gradient where the ratio is 1.
     """
     sampler = student.detach() if ratio is None else ratio.old_logp
     gap = teacher - sampler

@@ -1,6 +1,6 @@
 """Means and spreads over masks and over ranks, with the signatures of verl's functions of the same names.
 
-They sum in float64, so a large common offset costs no accuracy, and answer in the precision of their input.
+They sum in float64, so that a large common offset costs no accuracy, and return the precision of their input.
 """
 
 import math
@@ -17,14 +17,14 @@ T = TypeVar("T")
 
 
 def masked_mean(values: Tensor, mask: Tensor, axis: Axis = None) -> Tensor:
-    """The mean weighted by `mask`, or 0 where that is all 0. Values under a 0 are ignored, NaN included."""
+    """Return the mean weighted by `mask`, or 0 if the mask is all 0. Values under a 0 are ignored, NaN included."""
     return _divide(*_weighted_sums(values, mask, axis)).to(_float_type(values))
 
 
 def distributed_masked_mean(
     local_tensor: Tensor, local_mask: Tensor, *, group: "dist.ProcessGroup | None" = None
 ) -> Tensor:
-    """`masked_mean` of all ranks' values together. Every rank of `group` must call it, with or without values.
+    """Return the `masked_mean` of all ranks' values. Every rank of `group` must call it, even without values.
 
     Each rank's values get their own share of the gradient.
     """
@@ -43,7 +43,7 @@ def distributed_mean_max_min_std(
     *,
     group: "dist.ProcessGroup | None" = None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-    """Statistics of all ranks' values together, with None for those not asked for. A rank's tensor may be empty.
+    """Return statistics of all ranks' values, with None for those not asked for. A rank's tensor may be empty.
 
     The standard deviation divides by count - 1, and is 0 for one value. With no value on any rank, all are NaN.
     """
@@ -53,7 +53,7 @@ def distributed_mean_max_min_std(
         summary = torch.stack([values.new_tensor(len(values)), values.sum(), squares, values.max(), values.min()])
     else:
         summary = values.new_tensor([0, 0, 0, -math.inf, math.inf])
-    # Gathered and not reduced: whether a collective maximum keeps a NaN depends on the order of the ranks.
+    # They are gathered and not reduced, because a collective maximum keeps or loses a NaN by the order of the ranks.
     summaries = [summary]
     if _is_distributed():
         summaries = [torch.empty_like(summary) for _ in range(dist.get_world_size(group))]
@@ -75,7 +75,7 @@ def _weighted_sums(values: Tensor, mask: Tensor, axis: Axis) -> tuple[Tensor, Te
     except RuntimeError:
         raise OraRLError(f"The mask has shape {tuple(mask.shape)}, but the values {tuple(values.shape)}.") from None
     weights = mask.double()
-    # Not a product alone: 0 * NaN is NaN, in the value and in the gradient.
+    # A product alone would not do, because 0 * NaN is NaN, in the value and in the gradient.
     return (torch.where(mask != 0, values, 0) * weights).sum(axis), weights.sum(axis)
 
 
@@ -88,7 +88,7 @@ def _float_type(values: Tensor) -> torch.dtype:
 
 
 def gather_objects(own: T, group: "dist.ProcessGroup | None" = None) -> list[T]:
-    """Each rank's, on every rank."""
+    """Return the list of all ranks' objects, on every rank."""
     everyone: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(everyone, own, group)
     return everyone

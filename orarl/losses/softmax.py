@@ -1,4 +1,4 @@
-"""Chosen tokens' log-probabilities without a copy of the logits: in chunks, or in one kernel each way on a GPU."""
+"""Computes chosen tokens' log-probabilities without a copy of the logits: in chunks, or by kernels on a GPU."""
 
 import functools
 import warnings
@@ -8,59 +8,67 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-_MOST_ELEMENTS, _FEWEST_ELEMENTS = 2**19, 2**13  # in a chunk, which should stay in a core's cache
+_FEWEST_ELEMENTS, _MOST_ELEMENTS = 2**13, 2**19  # A chunk should be small enough to stay in a core's cache.
 _FEWEST_CHUNKS = 64
-_LOWEST = -1e4  # in place of a log-prob of -inf, whose product with its probability would be NaN
+_LOWEST = -1e4  # This replaces a log-prob of -inf, whose product with its probability would be NaN
 
 
 def token_log_probs(logits: Tensor, tokens: Tensor, first: int = 0, overwrites: bool = False) -> tuple[Tensor, Tensor]:
-    """The log-probability of token j at position `first + j`, and the entropy there.
+    """Return the log-probability of token j at position `first + j`, and the entropy there.
 
     Args:
         logits: (rows, positions, vocabulary).
         tokens: (rows, tokens) int64.
-        overwrites: the logits' gradient may take their place, because no other part of the backward pass reads them.
+        overwrites: lets the gradient overwrite the logits. Set it only if nothing else in the backward pass reads them.
 
     Returns:
-        Two of (rows, tokens), in float32, or in float64 for float64 logits.
+        Two tensors of (rows, tokens), in float32, or in float64 for float64 logits.
     """
     is_fused = logits.is_cuda and logits.dtype != torch.float64 and tokens.numel()
-    return TokenLogProbs.apply(logits, tokens, first, _find_kernels(logits.device) if is_fused else Chunks, overwrites)
+    backend = _find_kernels(logits.device) if is_fused else Chunks
+    return TokenLogProbs.apply(logits, tokens, first, backend, overwrites)
 
 
 @torch.no_grad()
 def token_entropy(logits: Tensor, temperature: float) -> Tensor:
-    """At each position of (positions, vocabulary). Only a small part of the logits is ever divided at once."""
+    """Return the entropy at each position of (positions, vocabulary), without a divided copy of all the logits."""
     parts = [logits] if temperature == 1 else (part / temperature for part in logits.chunk(_FEWEST_CHUNKS))
-    return torch.cat([token_log_probs(p[None], p.new_zeros(1, len(p), dtype=torch.long))[1][0] for p in parts])
+    entropies = []
+    for part in parts:
+        _, entropy = token_log_probs(part[None], part.new_zeros(1, len(part), dtype=torch.long))  # Any token will do.
+        entropies.append(entropy[0])
+    return torch.cat(entropies)
 
 
-class Way(Protocol):
+class Backend(Protocol):
     def forward(self, logits: Tensor, tokens: Tensor, results: Tensor) -> None:
-        """Fills `results`, (4, rows, tokens): log-prob, entropy, largest logit, log of the sum of exp(logit - that)."""
+        """Fill `results`, (4, rows, tokens), with log-prob, entropy, largest logit and logsumexp(logits - largest)."""
 
     def backward(self, logits: Tensor, tokens: Tensor, results: Tensor, upstream: Tensor, gradient: Tensor) -> None:
-        """Fills `gradient`. `upstream` is (1 or 2, rows, tokens): the log-probs' gradient, and any of the entropy."""
+        """Fill `gradient`. `upstream`, (1 or 2, rows, tokens), holds the gradients of log-probs and any entropy."""
 
 
 class TokenLogProbs(torch.autograd.Function):
-    """It takes the logits whole, because the gradient of a slice of them would be copied once more."""
+    """This takes the whole logits and not a slice, because the gradient of a slice would be copied once more."""
 
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, tokens: Tensor, first: int, way: Way, overwrites: bool
+        ctx: Any, logits: Tensor, tokens: Tensor, first: int, backend: Backend, overwrites: bool
     ) -> tuple[Tensor, Tensor]:
         ctx.overwrites = overwrites
-        ctx.way, ctx.window, tokens = way, slice(first, first + tokens.shape[1]), tokens.contiguous()
+        ctx.backend = backend
+        ctx.window = slice(first, first + tokens.shape[1])
+        tokens = tokens.contiguous()
         results = logits.new_empty((4, *tokens.shape), dtype=torch.promote_types(logits.dtype, torch.float32))
-        way.forward(logits[:, ctx.window], tokens, results)
+        backend.forward(logits[:, ctx.window], tokens, results)
         ctx.save_for_backward(logits, tokens, results)
         ctx.set_materialize_grads(False)
         return results[0].clone(), results[1].clone()
 
     @staticmethod
     def backward(ctx: Any, of_log_probs: Tensor | None, of_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        (logits, tokens, results), window = ctx.saved_tensors, ctx.window
+        logits, tokens, results = ctx.saved_tensors
+        window = ctx.window
         of_log_probs = torch.zeros_like(results[0]) if of_log_probs is None else of_log_probs
         upstream = torch.stack([of_log_probs] if of_entropy is None else [of_log_probs, of_entropy])
         in_place = ctx.overwrites and logits.is_contiguous() and not torch.is_grad_enabled()
@@ -69,14 +77,15 @@ class TokenLogProbs(torch.autograd.Function):
         if torch.is_grad_enabled():  # for a second derivative
             gradient[:, window] = _differentiable_gradient(logits[:, window], tokens, upstream[..., None])
         else:
-            ctx.way.backward(logits[:, window], tokens, results, upstream, gradient[:, window])
+            ctx.backend.backward(logits[:, window], tokens, results, upstream, gradient[:, window])
         return gradient, None, None, None, None
 
 
 def _differentiable_gradient(logits: Tensor, tokens: Tensor, upstream: Tensor) -> Tensor:
-    """A logit's slope is `is_chosen - p` for the log-prob, and `-p * (log p + entropy)` for the entropy."""
+    """Return the logits' gradient: `is_chosen - p` for the log-prob, and `-p * (log p + entropy)` for the entropy."""
     log_probs = logits.log_softmax(-1, dtype=upstream.dtype).clamp(min=_LOWEST)
-    probabilities, weight = log_probs.exp(), upstream[0]
+    probabilities = log_probs.exp()
+    weight = upstream[0]
     if len(upstream) == 2:
         weight = weight + upstream[1] * (log_probs - (probabilities * log_probs).sum(-1, keepdim=True))
     return (-weight * probabilities).scatter_add(2, tokens[..., None], upstream[0])
@@ -88,25 +97,30 @@ class Chunks:
         for part in _parts(logits):
             largest = logits[part].amax(-1, keepdim=True).to(results.dtype)
             shifted = logits[part] - largest
-            chosen, weights = shifted.gather(2, tokens[part][..., None])[..., 0], shifted.exp()
-            total, mean = weights.sum(-1), weights.mul_(shifted).nansum(-1)  # 0 times -inf is 0 here
-            results[:, part[0], part[1]] = torch.stack(
-                [chosen - total.log(), total.log() - mean / total, largest[..., 0], total.log()]
-            )
+            chosen = shifted.gather(2, tokens[part][..., None])[..., 0]
+            weights = shifted.exp()
+            total = weights.sum(-1)
+            entropy = total.log() - weights.mul_(shifted).nansum(-1) / total  # nansum counts 0 * -inf as 0.
+            results[:, part[0], part[1]] = torch.stack([chosen - total.log(), entropy, largest[..., 0], total.log()])
 
     @staticmethod
     def backward(logits: Tensor, tokens: Tensor, results: Tensor, upstream: Tensor, gradient: Tensor) -> None:
         for part in _parts(logits):
             _, entropy, largest, log_total = results[:, part[0], part[1], None]
-            own, log_probs = upstream[:, part[0], part[1], None], (logits[part] - largest).sub_(log_total)
-            weight = -own[0] if len(own) == 1 else log_probs.clamp(min=_LOWEST).add_(entropy).mul_(-own[1]).sub_(own[0])
-            gradient[part] = log_probs.exp_().mul_(weight).scatter_add_(2, tokens[part][..., None], own[0])
+            outer = upstream[:, part[0], part[1], None]
+            log_probs = (logits[part] - largest).sub_(log_total)
+            weight = -outer[0]
+            if len(outer) == 2:
+                weight = log_probs.clamp(min=_LOWEST).add_(entropy).mul_(-outer[1]).sub_(outer[0])
+            gradient[part] = log_probs.exp_().mul_(weight).scatter_add_(2, tokens[part][..., None], outer[0])
 
 
 def _parts(logits: Tensor) -> Iterator[tuple[slice, slice]]:
+    """Yield the rows and positions of each chunk, which is either a part of one long row or several short rows."""
     rows, positions, vocabulary = logits.shape
     most = _MOST_ELEMENTS if logits.is_cpu else 64 * _MOST_ELEMENTS
-    size = max(min(max(logits.numel() // _FEWEST_CHUNKS, _FEWEST_ELEMENTS), most) // vocabulary, 1)
+    elements = min(max(logits.numel() // _FEWEST_CHUNKS, _FEWEST_ELEMENTS), most)
+    size = max(elements // vocabulary, 1)
     whole_rows = max(size // max(positions, 1), 1)
     for row in range(0, rows, whole_rows):
         for start in range(0, positions, size):
@@ -114,19 +128,21 @@ def _parts(logits: Tensor) -> Iterator[tuple[slice, slice]]:
 
 
 @functools.cache
-def _find_kernels(device: torch.device) -> Way:
-    """Triton needs a compiler and a card that it knows, so the kernels must first agree with the chunks here."""
+def _find_kernels(device: torch.device) -> Backend:
+    """Return the kernels if they agree with the chunks here, since Triton needs a compiler and a GPU that it knows."""
     logits = torch.linspace(-9, 9, 6 * 5000, device=device).sin().reshape(2, 3, -1)
-    tokens, outputs = torch.arange(6, device=device).reshape(2, 3) * 999, []
+    tokens = torch.arange(6, device=device).reshape(2, 3) * 999
+    outputs = []
     try:
         from orarl.losses.softmax_kernels import Kernels
 
-        for way in (Kernels, Chunks):
-            outputs.append((results := logits.new_empty(4, 2, 3), gradient := torch.empty_like(logits)))
-            way.forward(logits, tokens, results)
-            way.backward(logits, tokens, results, torch.stack([tokens, -tokens]) / 5000, gradient)
+        for backend in (Kernels, Chunks):
+            results, gradient = logits.new_empty(4, 2, 3), torch.empty_like(logits)
+            backend.forward(logits, tokens, results)
+            backend.backward(logits, tokens, results, torch.stack([tokens, -tokens]) / 5000, gradient)
+            outputs.append((results, gradient))
         torch.testing.assert_close(*outputs)
-    except Exception as error:  # Triton raises many kinds
+    except Exception as error:  # Triton raises errors of many kinds.
         warnings.warn(f"Log-probabilities are computed in chunks, as the Triton kernels failed: {error}", stacklevel=1)
         return Chunks
     return Kernels

@@ -1,4 +1,4 @@
-"""`softmax.Way` in Triton: each kernel reads a position's logits once.
+"""A `softmax.Backend` in Triton, whose kernels each read a position's logits once.
 
 The kernels of flash-attn and Liger take a matrix, so a window of each row's positions would be copied both ways, and
 they give no entropy.
@@ -44,7 +44,7 @@ def _forward(
 ) -> None:
     number, count = tl.program_id(0).to(tl.int64), tl.num_programs(0)
     logits += number // positions * row_stride + number % positions * position_stride
-    # The sums of exp(x - largest) and of that times (x - largest), moved whenever the largest grows.
+    # `total` sums exp(x - largest) and `mean` sums that times (x - largest). Both are rescaled when `largest` grows.
     largest, total, mean = -1e30, 0.0, 0.0
     for start in range(0, vocabulary, block):
         ids = start + tl.arange(0, block)
