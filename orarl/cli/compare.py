@@ -31,19 +31,21 @@ def run_compare(options: argparse.Namespace) -> int:
     comparison = Comparison(folder, options.config_name, options.arguments, options.methods, options.seeds, options.lrs)
     with quiet_verl():
         schedule = Schedule(comparison)
-    out, start = options.out.resolve(), _choose_start(options)
+    out = options.out.resolve()
+    start = _choose_start(options)
 
     with locked(out), interruptible():
-        run_trials(sweep := schedule.sweep(), out, start, options.jobs)
-        rates = _choose_rates(comparison, sweep, out)
-        run_trials(trials := schedule.results(rates), out, start, options.jobs)
+        sweep = schedule.sweep()
+        run_trials(sweep, out, start, options.jobs)
+        trials = schedule.results(_choose_rates(comparison, sweep, out))
+        run_trials(trials, out, start, options.jobs)
         runs = find_runs([out / trial.name for trial in (*sweep, *trials)])
         write_report(runs, out / "report.html")
 
     failed = [trial for trial in (*sweep, *trials) if trial.status == FAILED]
     lines = [f"{trial.name} failed. {trial.error}\n  Its log is {out / trial.name / LOG}." for trial in failed]
     show([*table(RESULT_COLUMNS, describe_results(group_runs(runs))), "", *lines, f"Wrote {out / 'report.html'}."])
-    return int(bool(failed))
+    return 1 if failed else 0
 
 
 def _choose_start(options: argparse.Namespace) -> Start:
@@ -55,15 +57,17 @@ def _choose_start(options: argparse.Namespace) -> Start:
 
 
 def _choose_rates(comparison: Comparison, sweep: Sequence[Trial], out: Path) -> dict[str, float | None]:
-    """By the last validation. A method whose whole sweep failed has none."""
+    """Return each method's rate with the best last validation. A method whose whole sweep failed is left out."""
     if not sweep:
         return dict.fromkeys(comparison.methods, comparison.rates[0] if comparison.rates else None)
     rates: dict[str, float | None] = {}
     for method in comparison.methods:
         finished = [trial for trial in sweep if trial.method == method and trial.status == FINISHED]
-        if scores := {trial.rate: read_run(out / trial.name / METRICS).after or 0 for trial in finished}:
+        scores = {trial.rate: read_run(out / trial.name / METRICS).after or 0 for trial in finished}
+        if scores:
             rates[method] = best = max(scores, key=scores.__getitem__)
-            edge = " That is at an end of --lrs, so a better one may lie beyond."
-            is_edge = best in (min(comparison.rates), max(comparison.rates))
-            show([f"{method} does best at the learning rate {best:g}.{edge * is_edge}"], sys.stderr)
+            message = f"{method} does best at the learning rate {best:g}."
+            if best in (min(comparison.rates), max(comparison.rates)):
+                message += " That is at an end of --lrs, so a better one may lie beyond."
+            show([message], sys.stderr)
     return rates

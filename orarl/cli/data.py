@@ -37,7 +37,8 @@ def run_prepare(options: argparse.Namespace) -> int:
     flags = {key: value for key, value in vars(options).items() if key in (*SOURCE_KEYS, *MIXTURE_KEYS)}
     if "field" in flags:
         flags["field"] = dict(flags["field"])
-    outputs, mixture = Outputs.beside(options.out), read_mixture(options.inputs, flags)
+    outputs = Outputs.beside(options.out)
+    mixture = read_mixture(options.inputs, flags)
     try:
         with interruptible():  # so that the drafts are removed
             manifest = prepare(mixture, outputs)
@@ -47,9 +48,12 @@ def run_prepare(options: argparse.Namespace) -> int:
         raise
 
     check = ["orarl", "data", "check", str(outputs.train)]
-    check += ["--val", str(outputs.held_out)] * ("held_out" in manifest["files"])
-    check += [word for path in registered for word in ("--register", path)]
-    check += ["--skip-media"] * any("missing_media" in source["notes"] for source in manifest["sources"])
+    if "held_out" in manifest["files"]:
+        check += ["--val", str(outputs.held_out)]
+    for path in registered:
+        check += ["--register", path]
+    if any("missing_media" in source["notes"] for source in manifest["sources"]):
+        check.append("--skip-media")
     counts = table(["task", "train", "held out"], count_tasks(manifest))
     show([*counts, *describe_manifest(manifest, outputs), f"Next: {shlex.join(check)} --tokenizer MODEL"])
     return 0
@@ -77,7 +81,8 @@ def run_check(options: argparse.Namespace) -> int:
         [f"{options.reward}:{options.reward_name}"] if options.reward else sorted(judge.reward_functions)
     )
     report["oracle_writers"] = judge.describe_writers()
-    report["unchecked"] += ["the oracles' lengths (give --tokenizer)"] * (length is None)
+    if length is None:
+        report["unchecked"].append("the oracles' lengths (give --tokenizer)")
     show([json.dumps(report, indent=2)] if options.json else list(_describe_report(report)))
     return 0 if report["ok"] else 1
 

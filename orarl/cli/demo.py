@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from statistics import fmean
 
+from orarl.cli.demo_data import write_demo_data
 from orarl.errors import OraRLError, import_extra
 from orarl.evaluation.report.logs import read_run
 from orarl.evaluation.report.page import write_report
@@ -16,16 +17,8 @@ from orarl.integrations.launch.local_run import make_room, parse_overrides, quot
 SUMMARY_VERSION = 1
 _MODEL_KEY, _STEPS_KEY = "actor_rollout_ref.model.path", "trainer.total_training_steps"
 _OVERRIDE = re.compile(r"(?:\+{1,2}|~)?[A-Za-z_][\w.@]*=|~[A-Za-z_][\w.]*$")
-_OUTPUTS: tuple[str, ...] = (
-    "summary.json",
-    "verl.log",
-    "metrics.jsonl",
-    "train.parquet",
-    "held_out.parquet",
-    "answers",
-    "checkpoints",
-)
-_OUTPUTS += ("metrics.groups.jsonl", "report.html")
+_RESULTS = ("summary.json", "report.html", "verl.log", "metrics.jsonl", "metrics.groups.jsonl")
+_DATA_AND_FOLDERS = ("train.parquet", "held_out.parquet", "answers", "checkpoints")
 
 RECIPE = (
     "+orarl=cpu",
@@ -53,14 +46,12 @@ RECIPE = (
 
 
 def run_demo(options: argparse.Namespace) -> int:
-    """Its `arguments` are an optional output folder, then overrides of the recipe."""
+    """Run the demo. `options.arguments` holds an optional output folder, and then overrides of the recipe."""
     require_verl("The demo")
-    from orarl.cli.demo_data import write_demo_data  # needs pyarrow, which comes with verl
-
     import_extra("matplotlib", "report", "The demo's report")
-    arguments = options.arguments
-    has_folder = bool(arguments) and not _OVERRIDE.match(arguments[0])
-    out = Path(arguments[0] if has_folder else "outputs/demo").resolve()
+    arguments = list(options.arguments)
+    has_folder = arguments and not _OVERRIDE.match(arguments[0])
+    out = Path(arguments.pop(0) if has_folder else "outputs/demo").resolve()
     paths = {
         "data.train_files": out / "train.parquet",
         "data.val_files": out / "held_out.parquet",
@@ -68,12 +59,12 @@ def run_demo(options: argparse.Namespace) -> int:
         "trainer.default_local_dir": out / "checkpoints",
         "hydra.run.dir": out,
     }
-    overrides = [*RECIPE, *(f"{key}={quote(path)}" for key, path in paths.items()), *arguments[has_folder:]]
+    overrides = [*RECIPE, *(f"{key}={quote(path)}" for key, path in paths.items()), *arguments]
     values = parse_overrides(overrides)
     overrides.append(f"{_MODEL_KEY}={quote(fetch_model(str(values[_MODEL_KEY])))}")
 
     started = time.monotonic()
-    if aside := make_room(out, _OUTPUTS):
+    if aside := make_room(out, _RESULTS + _DATA_AND_FOLDERS):
         print(f"Moved the earlier results to {aside}.")
     write_demo_data(out / "train.parquet", out / "held_out.parquet")
     estimator = values["algorithm.adv_estimator"]
@@ -86,8 +77,9 @@ def run_demo(options: argparse.Namespace) -> int:
 
 
 def fetch_model(name: str) -> str:
-    """The model's folder. Downloading it here keeps Ray's workers off the network."""
-    if (folder := Path(name).expanduser()).is_dir():
+    """Return the model's folder. Downloading it here keeps Ray's workers off the network."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
         return str(folder.resolve())
     from transformers import AutoModelForCausalLM, AutoTokenizer
     from transformers.utils import cached_file

@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TextIO
 
 from orarl.errors import MissingExtra, OraRLError
@@ -18,7 +18,7 @@ def run_doctor(options: argparse.Namespace) -> int:
     os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     try:
         with quiet_verl():
-            for verdict, text in _findings(options.config_dir, options.config_name, options.arguments, options.samples):
+            for verdict, text in _findings(options):
                 _show(report, verdict, text)
     except Exception as error:  # verl, Hydra and the user's own files refuse bad input with every kind of error
         _show(report, "FAIL", _explain(error))
@@ -28,22 +28,20 @@ def run_doctor(options: argparse.Namespace) -> int:
     return 0
 
 
-def _findings(
-    config_dir: str | None, config_name: str | None, overrides: Sequence[str], samples: int | None
-) -> Iterator[tuple[str, str]]:
+def _findings(options: argparse.Namespace) -> Iterator[tuple[str, str]]:
     require_verl("The doctor")
     from orarl.integrations.verl_plugin.startup import doctor
 
     yield from doctor.check_installation()
-    if config_dir or config_name or overrides:
-        config = doctor.compose_config(config_dir, config_name or "ppo_trainer", overrides)
-        yield from doctor.check_run(config, samples)
+    if options.config_dir or options.config_name or options.arguments:
+        config = doctor.compose_config(options.config_dir, options.config_name or "ppo_trainer", options.arguments)
+        yield from doctor.check_run(config, options.samples)
     else:
         yield "warn", "No run was checked. To check one, add the overrides of its training command."
 
 
 def _explain(error: BaseException) -> str:
-    """Hydra wraps the error that says what is wrong in one that says where."""
+    """Describe an error and its causes, because Hydra wraps what is wrong in an error that says only where."""
     text = str(error) if isinstance(error, OraRLError | MissingExtra) else f"{type(error).__name__}: {error}"
     cause = error.__cause__
     return text if cause is None or str(cause) in text else f"{text}\n{_explain(cause)}"

@@ -17,6 +17,8 @@ from orarl.data.verl_layout import Keys
 from orarl.errors import OraRLError
 from orarl.evaluation.scoring.measures import CONFIDENCE, Estimate, Measures
 from orarl.evaluation.scoring.predictions import FORMAT, read_predictions
+from orarl.evaluation.scoring.questions import digest, read_questions
+from orarl.inference.answers import Answerer, write_answers
 from orarl.rewards.reward_function import RewardFunction
 from orarl.tasks.registry import TASKS
 
@@ -25,13 +27,16 @@ _WEIGHTS = (".safetensors", ".bin", ".pt")
 
 
 def run_eval(options: argparse.Namespace) -> int:
-    if bool(options.predictions) == bool(options.model or options.data) or bool(options.model) != bool(options.data):
+    given = {name for name in ("predictions", "model", "data") if getattr(options, name)}
+    if given not in ({"predictions"}, {"model", "data"}):
         raise OraRLError("Give either --predictions FILE, or --model MODEL and --data FILE.")
     with contextlib.redirect_stdout(sys.stderr):  # a reward function may print
-        measures = Measures(reward := load_reward(options))
+        reward = load_reward(options)
+        measures = Measures(reward)
         for path in options.predictions or [_predict(options, reward)]:
             measures.add(read_predictions(path))
-    if not (results := measures.estimate()):
+    results = measures.estimate()
+    if not results:
         raise OraRLError(f"There is no prediction in {', '.join(map(str, options.predictions))}.")
 
     notes = [f"{task}: {TASKS[task].unmeasured}" for task in results if task in TASKS and TASKS[task].unmeasured]
@@ -44,8 +49,7 @@ def run_eval(options: argparse.Namespace) -> int:
 
 
 def _predict(options: argparse.Namespace, reward: RewardFunction) -> Path:
-    from orarl.evaluation.scoring.questions import digest, read_questions
-    from orarl.inference.answers import Answerer, write_answers
+    """Write the model's answers to a file of predictions, and return its path."""
     from orarl.inference.chat_server import ChatServer
     from orarl.inference.greedy import GreedyModel
     from orarl.integrations.verl_plugin.checkpoints import find_actor, merge
@@ -56,12 +60,12 @@ def _predict(options: argparse.Namespace, reward: RewardFunction) -> Path:
 
     actor = None if options.server else find_actor(options.model)
     settings = options.chat_template_kwargs, options.max_tokens
+    # Every prediction records these, so that a later command never goes on with another model's answers.
     stamp = {"model": str(actor or options.model), "max_tokens": options.max_tokens}
     stamp |= {"chat_template_kwargs": json.dumps(options.chat_template_kwargs, sort_keys=True)}
     stamp["weights"] = digest(options.server or _describe_files(actor or Path(options.model).expanduser()))
-    out = options.out or Path(
-        "outputs/eval", f"{options.data[0].stem}-{digest([stamp, [q.fields for q in questions]])}.jsonl"
-    )
+    fingerprint = digest([stamp, [question.fields for question in questions]])
+    out = options.out or Path("outputs/eval", f"{options.data[0].stem}-{fingerprint}.jsonl")
     with contextlib.ExitStack() as stack:
 
         def locate() -> str:
@@ -77,38 +81,39 @@ def _predict(options: argparse.Namespace, reward: RewardFunction) -> Path:
             model = GreedyModel(locate, "model", *settings, options.trust_remote_code, skips_special_tokens=True)
         known = [{FORMAT_KEY: FORMAT, **stamp, **question.fields} for question in questions]
         rows = write_answers(out, [question.chat for question in questions], known, model, options.batch_size)
-    cut = sum(not row["finished"] for row in rows)
-    show([f"{out} holds the {len(rows)} answers." + f" --max-tokens {options.max_tokens} cut off {cut}." * bool(cut)])
+    message = f"{out} holds the {len(rows)} answers."
+    if cut := sum(not row["finished"] for row in rows):
+        message += f" --max-tokens {options.max_tokens} cut off {cut}."
+    show([message])
     return out
 
 
 def _describe_files(folder: Path) -> list[Any]:
-    """So that new weights in an old folder get new answers."""
+    """Return the name, size and time of each file of weights, so that new weights in a folder get new answers."""
     files = sorted(path for path in folder.iterdir() if path.suffix in _WEIGHTS) if os.path.isdir(folder) else []
     return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
 
 
 def _read_key(variable: str | None) -> str | None:
-    if variable is not None and not os.environ.get(variable):
+    if variable is None:
+        return None
+    if not os.environ.get(variable):
         raise OraRLError("--api-key-env takes the name of an environment variable, and that one is not set.")
-    return variable and os.environ[variable].strip()
+    return os.environ[variable].strip()
 
 
 def _as_fractions(results: Results) -> dict[str, dict[str, float]]:
-    return {
-        task: {
-            name + end: value
-            for name, own in metrics.items()
-            for end, value in zip(("", "_low", "_high"), own, strict=False)
-        }
-        for task, metrics in results.items()
-    }
+    fractions: dict[str, dict[str, float]] = {task: {} for task in results}
+    for task, metrics in results.items():
+        for name, estimate in metrics.items():
+            fractions[task] |= {name: estimate.mean, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
+    return fractions
 
 
 def _describe(results: Results) -> Iterator[str]:
     rows = [
-        [task, name, f"{own.mean:.3f}", f"{own.low:.3f} to {own.high:.3f}", own.rows]
+        [task, name, f"{estimate.mean:.3f}", f"{estimate.low:.3f} to {estimate.high:.3f}", estimate.rows]
         for task, metrics in results.items()
-        for name, own in metrics.items()
+        for name, estimate in metrics.items()
     ]
     return table(["task", "metric", "value", f"{CONFIDENCE:.0%} interval", "rows"], rows)

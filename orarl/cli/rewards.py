@@ -1,26 +1,12 @@
-"""The flags by which a command gets the user's reward function and tasks."""
+"""Loads the reward function and the tasks that a command's flags name."""
 
 import argparse
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
 
-from orarl.cli.arguments import json_object
-
-if TYPE_CHECKING:
-    from orarl.rewards.reward_function import RewardFunction
+from orarl.integrations.installed_host import load_verl_reward_function
+from orarl.rewards.reward_function import RewardFunction, find_function, load_module
 
 
-def add_reward_flags(add: Callable[..., Any]) -> None:
-    add("--reward", metavar="FILE.py", help="a reward function (default: orarl's for its tasks, else verl's)")
-    add("--register", action="append", default=[], metavar="FILE.py", help="runs first, for the tasks it registers")
-    add("--reward-name", default="compute_score", metavar="NAME", help="(default: %(default)s)")
-    add("--reward-kwargs", type=json_object, default={}, metavar="JSON", help="further arguments of the function")
-
-
-def load_reward(options: argparse.Namespace) -> "RewardFunction":
-    from orarl.integrations.installed_host import load_verl_reward_function
-    from orarl.rewards.reward_function import RewardFunction, find_function, load_module
-
+def load_reward(options: argparse.Namespace) -> RewardFunction:
     for path in options.register:
         load_module(path)
     if not options.reward:

@@ -1,4 +1,4 @@
-"""Printing what came from users' files."""
+"""Prints tables, and text that came from users' files."""
 
 import re
 import sys
@@ -13,7 +13,8 @@ def table(header: Sequence[Any], rows: Sequence[Sequence[Any]]) -> Iterator[str]
 
 
 def show(lines: Iterable[str], file: TextIO | None = None) -> None:
-    """Names from users' files stay text: a terminal would obey their control characters."""
+    """Print the lines with their control characters escaped, because a terminal would obey them."""
     text = re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], "\n".join(lines))
-    encoding = (file := file or sys.stdout).encoding or "utf-8"
+    file = file or sys.stdout
+    encoding = file.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), file=file, flush=True)

@@ -10,13 +10,13 @@ from orarl.data.resumable import Fields, complete
 
 
 class Chat(NamedTuple):
-    where: str  # for errors
+    where: str  # its file and line, for errors
     messages: Sequence[Mapping[str, Any]]
 
 
 class Answer(NamedTuple):
     response: str
-    finished: bool  # false where the limit cut it off
+    finished: bool  # false if the token limit cut it off
 
 
 class Answerer(Protocol):
@@ -28,7 +28,7 @@ class Answerer(Protocol):
 def write_answers(
     out: Path, chats: Sequence[Chat], known: Sequence[Fields], model: Answerer, batch_size: int
 ) -> list[Fields]:
-    """Goes on after an interruption. `known` holds each row's other fields, with all that its answer depends on."""
+    """Write one line for each chat, and go on after an interruption. `known` holds each line's other fields."""
 
     def answer_from(done: int) -> Iterator[list[Fields]]:
         for chat in tqdm(chats[done:], "Checking prompts", delay=5):

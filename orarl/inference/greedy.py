@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from orarl.errors import MissingExtra, OraRLError
+from orarl.errors import OraRLError, import_extra
 from orarl.inference.answers import Answer, Chat
 from orarl.models.chat_media import decode_media, has_media
 from orarl.models.turns import encode_prompt, find_stop_ids
@@ -16,9 +16,9 @@ from orarl.models.turns import encode_prompt, find_stop_ids
 
 @dataclass
 class GreedyModel:
-    """It loads its weights at the first answer, so that all prompts can be checked before."""
+    """The weights load only for the first answer, so that all prompts can be checked before that."""
 
-    locate: Callable[[], str]  # gives its name or folder, and may take long
+    locate: Callable[[], str]  # returns the model's name or folder, and may first have to merge a checkpoint
     role: str  # `teacher` or `model`, for errors
     template_options: Mapping[str, Any]
     max_tokens: int
@@ -26,7 +26,7 @@ class GreedyModel:
     skips_special_tokens: bool  # as verl does for a reward function
 
     def check(self, chat: Chat) -> None:
-        """With media, a prompt's length is known only once they are decoded."""
+        """Raise if the model cannot read the chat. A prompt with media is measured later, once they are decoded."""
         if has_media(chat.messages):
             self._require_processor(chat)
         else:
@@ -35,22 +35,23 @@ class GreedyModel:
     @torch.inference_mode()
     def answer(self, chats: Sequence[Chat]) -> list[Answer]:
         inputs = self._process(chats) if any(has_media(chat.messages) for chat in chats) else self._pad(chats)
-        model, answers = self._model, []
-        stop_ids, width = set(model.generation_config.eos_token_id), inputs["input_ids"].shape[1]
-        inputs = {
-            name: x.to(model.device, model.dtype if x.is_floating_point() else None) for name, x in inputs.items()
-        }
-        for row in model.generate(**inputs)[:, width:].tolist():
-            end = next((place for place, token in enumerate(row) if token in stop_ids), None)
-            options = {"clean_up_tokenization_spaces": False, "skip_special_tokens": self.skips_special_tokens}
-            answers.append(Answer(self._tokenizer.decode(row[:end], **options), end is not None))
-        return answers
+        model = self._model
+        inputs = {key: x.to(model.device, model.dtype if x.is_floating_point() else None) for key, x in inputs.items()}
+        width = inputs["input_ids"].shape[1]
+        return [self._decode(tokens) for tokens in model.generate(**inputs)[:, width:].tolist()]
+
+    def _decode(self, tokens: list[int]) -> Answer:
+        stop_ids = self._model.generation_config.eos_token_id
+        end = next((place for place, token in enumerate(tokens) if token in stop_ids), None)
+        options = {"clean_up_tokenization_spaces": False, "skip_special_tokens": self.skips_special_tokens}
+        return Answer(self._tokenizer.decode(tokens[:end], **options), finished=end is not None)
 
     def _encode(self, chat: Chat) -> list[int]:
         return encode_prompt(self._tokenizer, chat.messages, self.template_options, chat.where)
 
     def _pad(self, chats: Sequence[Chat]) -> dict[str, torch.Tensor]:
-        prompts, padding = list(map(self._encode, chats)), self._model.generation_config.pad_token_id
+        prompts = [self._encode(chat) for chat in chats]
+        padding = self._model.generation_config.pad_token_id
         width = max(map(len, prompts))
         return {
             "input_ids": torch.tensor([[padding] * (width - len(ids)) + ids for ids in prompts]),
@@ -58,18 +59,18 @@ class GreedyModel:
         }
 
     def _process(self, chats: Sequence[Chat]) -> dict[str, torch.Tensor]:
-        processor, options = (
-            self._processor,
-            {**self.template_options, "add_generation_prompt": True, "tokenize": False},
-        )
+        """Decode the chats' images and videos, and return the processor's batch, padded on the left."""
+        processor = self._processor
         patch_size = getattr(processor.image_processor, "patch_size", 14)
         decoded = [decode_media(chat.messages, patch_size, chat.where) for chat in chats]
-        media: dict[str, Any] = {"images": [own for own, _ in decoded]} if any(own for own, _ in decoded) else {}
-        if videos := [video for _, own in decoded for video in own]:
+        images = [chat_images for chat_images, _ in decoded]
+        if hasattr(processor.image_processor, "merge_size"):  # Qwen's processors take one flat list.
+            images = [image for chat_images in images for image in chat_images]
+        media: dict[str, Any] = {"images": images} if any(images) else {}
+        if videos := [video for _, chat_videos in decoded for video in chat_videos]:
             frames, metadata = map(list, zip(*videos, strict=True))
             media |= {"videos": frames, "video_metadata": metadata, "do_sample_frames": False}
-        if hasattr(processor.image_processor, "merge_size") and "images" in media:  # Qwen's take one flat list
-            media["images"] = [image for own in media["images"] for image in own]
+        options = {**self.template_options, "add_generation_prompt": True, "tokenize": False}
         texts = [processor.apply_chat_template(list(chat.messages), **options) for chat in chats]
         padding = {"padding": True, "padding_side": "left", "add_special_tokens": False, "return_tensors": "pt"}
         inputs = processor(text=texts, **media, **padding)
@@ -110,24 +111,21 @@ class GreedyModel:
         placing = {"device_map": "auto", "dtype": "auto"} if torch.cuda.is_available() else {"dtype": torch.float32}
         reads_media = hasattr(self._config, "vision_config")
         model = self._load("AutoModelForImageTextToText" if reads_media else "AutoModelForCausalLM", **placing)
-        if os.path.isdir(adapter := os.path.join(self._path, "lora_adapter")):  # where verl's merger leaves it
+        adapter = os.path.join(self._path, "lora_adapter")  # This is where verl's merger leaves it.
+        if os.path.isdir(adapter):
             model.load_adapter(adapter)
-        if not (stop_ids := find_stop_ids(self._tokenizer, model.generation_config)):
+        stop_ids = find_stop_ids(self._tokenizer, model.generation_config)
+        if not stop_ids:
             raise OraRLError(f"{self._path} has no end-of-sequence token. Set its tokenizer's eos_token.")
-        # Replaced whole: many models ship a repetition penalty, which would apply to greedy answers too.
+        # The whole config is replaced, because many ship a repetition penalty that would apply to greedy answers too.
         model.generation_config = type(model.generation_config)(
             max_new_tokens=self.max_tokens, eos_token_id=sorted(stop_ids), pad_token_id=min(stop_ids)
         )
         return model
 
     def _load(self, kind: str, **options: Any) -> Any:
+        loader = getattr(import_extra("transformers", "verl", f"Running a {self.role}"), kind)
         try:
-            import transformers
-        except ImportError as error:
-            raise MissingExtra("verl", f"Running a {self.role}") from error
-        try:
-            return getattr(transformers, kind).from_pretrained(
-                self._path, trust_remote_code=self.trust_remote_code, **options
-            )
+            return loader.from_pretrained(self._path, trust_remote_code=self.trust_remote_code, **options)
         except (OSError, ValueError) as error:
             raise OraRLError(f"Cannot load the {self.role} {self._path}: {error}") from error

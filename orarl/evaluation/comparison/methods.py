@@ -2,31 +2,24 @@
 
 from typing import NamedTuple
 
-_OURS, _ORARL = "++algorithm.orarl", "algorithm.adv_estimator=orarl"
+_OURS = "++algorithm.orarl"
+_ORARL = "algorithm.adv_estimator=orarl"
+_NAIVE = (_ORARL, f"{_OURS}.advantages=grpo", f"{_OURS}.prune=false", f"{_OURS}.correct=false")
+_SFT_LOSS = (_ORARL, f"{_OURS}.advantages=sft", "actor_rollout_ref.actor.policy_loss.loss_mode=gpg")
+_SFT_SAMPLING = ("actor_rollout_ref.rollout.n=1", "actor_rollout_ref.rollout.temperature=1.0")
 
 
 class Method(NamedTuple):
     title: str
-    preset: str | None  # the one that sets the same
+    preset: str | None  # the preset that has the same overrides
     overrides: tuple[str, ...]
 
 
 METHODS = {
-    # With the fast paths, so that a gap in time is the method's. The gradient is stock GRPO's.
+    # GRPO gets the fast paths too, so that a difference in time is due to the method. Its gradient stays stock.
     "grpo": Method("GRPO", "fast", ("algorithm.adv_estimator=grpo", f"{_OURS}.speed={{}}")),
-    "naive": Method(
-        "Oracle as a plain row",
-        "naive",
-        (_ORARL, f"{_OURS}.advantages=grpo", f"{_OURS}.prune=false", f"{_OURS}.correct=false"),
-    ),
-    "sft": Method(
-        "SFT",
-        "sft",
-        (
-            *(_ORARL, f"{_OURS}.advantages=sft", "actor_rollout_ref.actor.policy_loss.loss_mode=gpg"),
-            *("actor_rollout_ref.rollout.n=1", "actor_rollout_ref.rollout.temperature=1.0"),
-        ),
-    ),
+    "naive": Method("Oracle as a plain row", "naive", _NAIVE),
+    "sft": Method("SFT", "sft", _SFT_LOSS + _SFT_SAMPLING),
     "orarl": Method("OraRL", None, (_ORARL,)),
     "unpruned": Method("OraRL unpruned", "no_pruning", (_ORARL, f"{_OURS}.prune=false")),
     "boosted": Method("OraRL boosted", "sparse", (_ORARL, f"{_OURS}.oracle_boost=1.0")),

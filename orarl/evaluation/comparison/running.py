@@ -22,12 +22,13 @@ class Running(Protocol):
     job: str
 
     def poll(self) -> str | None:
-        """None while it runs, and then its error, which is empty after a success."""
+        """Return None while it runs, and then its error, which is empty after a success."""
 
     def stop(self) -> None: ...
 
 
-Start = Callable[[Sequence[str], Path, str], Running]  # from the arguments, the log, and the job of an earlier command
+# It takes a run's arguments, the path of its log, and the id of any job that an earlier command left running.
+Start = Callable[[Sequence[str], Path, str], Running]
 
 
 @contextlib.contextmanager
@@ -44,7 +45,7 @@ def locked(out: Path) -> Iterator[None]:
 
 
 def run_trials(trials: Sequence[Trial], out: Path, start: Start, jobs: int) -> None:
-    """Sets their status. An interruption stops the running ones."""
+    """Run the unfinished trials, and set the status of each. An interruption stops those that are running."""
     for trial in trials:
         _take_over(trial, out / trial.name)
     waiting = [trial for trial in trials if trial.status != FINISHED]
@@ -58,22 +59,25 @@ def run_trials(trials: Sequence[Trial], out: Path, start: Start, jobs: int) -> N
                     bar.set_description(", ".join(trial.name for trial, _ in running))
                 time.sleep(_POLL_SECONDS)
                 for trial, process in list(running):
-                    if (error := process.poll()) is not None:
+                    error = process.poll()
+                    if error is not None:
                         running.remove((trial, process))
                         _end(trial, out / trial.name, error)
                         bar.update()
         finally:
             for trial, process in running:
                 process.stop()
-                trial.status, trial.error = FAILED, "It was interrupted."
-                trial.save(out / trial.name)
+                _end(trial, out / trial.name, "It was interrupted.")
 
 
 def _take_over(trial: Trial, folder: Path) -> None:
-    if (earlier := Trial.load(folder)) is None:
+    """Adopt what an earlier command left in the folder: a finished run, or a job that may still be running."""
+    earlier = Trial.load(folder)
+    if earlier is None:
         return
     if earlier.arguments == trial.arguments:
-        trial.status = FINISHED if earlier.status == FINISHED and (folder / METRICS).exists() else trial.status
+        if earlier.status == FINISHED and (folder / METRICS).exists():
+            trial.status = FINISHED
         trial.job = earlier.job if earlier.status == RUNNING else ""
     elif earlier.status in (FINISHED, RUNNING):
         pairs = itertools.zip_longest(earlier.arguments, trial.arguments, fillvalue="nothing")
@@ -90,24 +94,28 @@ def _start(trial: Trial, folder: Path, start: Start) -> Running:
         "hydra.run.dir": folder,
         "trainer.experiment_name": trial.name.replace("/", "_"),
     }
-    process = start(
-        [*trial.arguments, *(f"{key}={quote(path)}" for key, path in paths.items())], folder / LOG, trial.job
-    )
-    trial.status, trial.job = RUNNING, process.job
+    own_paths = [f"{key}={quote(path)}" for key, path in paths.items()]
+    process = start([*trial.arguments, *own_paths], folder / LOG, trial.job)
+    trial.status = RUNNING
+    trial.job = process.job
     trial.save(folder)
     return process
 
 
 def _end(trial: Trial, folder: Path, error: str) -> None:
-    """verl can end well without having trained, so the log decides."""
-    if not error and not (folder / METRICS).exists():
-        error = f"It wrote no {folder / METRICS}. A cluster's nodes must see that folder under the same path."
-    elif not error:
-        try:
-            run = read_run(folder / METRICS)
-            if not run.validation or max(run.validation) < max(1, *run.steps):
-                error = "It ended without validating a last step. Does trainer.total_epochs allow that many?"
-        except OraRLError as unreadable:
-            error = str(unreadable)
-    trial.status, trial.error = FAILED if error else FINISHED, error
+    trial.error = error or _find_log_problem(folder / METRICS)
+    trial.status = FAILED if trial.error else FINISHED
     trial.save(folder)
+
+
+def _find_log_problem(log: Path) -> str:
+    """Say why a log shows no finished run, or return empty text. verl can exit with 0 without having trained."""
+    if not log.exists():
+        return f"It wrote no {log}. A cluster's nodes must see that folder under the same path."
+    try:
+        run = read_run(log)
+    except OraRLError as unreadable:
+        return str(unreadable)
+    if not run.validation or max(run.validation) < max(1, *run.steps):
+        return "It ended without validating a last step. Does trainer.total_epochs allow that many?"
+    return ""

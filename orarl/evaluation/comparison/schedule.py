@@ -1,4 +1,4 @@
-"""Which runs a comparison has: first any sweep of the learning rate, and then each method's seeds at its best."""
+"""Lists a comparison's runs: first any sweep of the learning rate, then each method's seeds at its best rate."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class Comparison:
 
 class Schedule:
     def __init__(self, comparison: Comparison) -> None:
-        """Raises for a setting that any of the methods would refuse."""
+        """Raise for a setting that any of the methods would refuse."""
         from orarl.integrations.verl_plugin.startup.doctor import check_settings
 
         self._comparison = comparison
@@ -46,25 +46,28 @@ class Schedule:
         self._common = _common_overrides(configs[0])
 
     def sweep(self) -> list[Trial]:
-        """On a seed of its own, so that no result is that of a run which was picked for being good."""
-        rates, seed = self._comparison.rates, max(self._comparison.seeds) + 1
-        return [self._trial(m, seed, rate, True) for m in self._comparison.methods for rate in rates if len(rates) > 1]
+        """List the sweep's trials. They have their own seed, so that no result comes from a run picked as the best."""
+        methods, rates = self._comparison.methods, self._comparison.rates
+        if len(rates) < 2:
+            return []
+        seed = max(self._comparison.seeds) + 1
+        return [self._trial(method, seed, rate, is_sweep=True) for method in methods for rate in rates]
 
     def results(self, rates: dict[str, float | None]) -> list[Trial]:
-        """Seed by seed, so that an interrupted comparison has some of each method."""
-        return [
-            self._trial(method, seed, rate, False) for seed in self._comparison.seeds for method, rate in rates.items()
-        ]
+        """List the trials that count, seed by seed, so that an interrupted comparison has some of each method."""
+        seeds = self._comparison.seeds
+        return [self._trial(method, seed, rate, is_sweep=False) for seed in seeds for method, rate in rates.items()]
 
     def _trial(self, method: str, seed: int, rate: float | None, is_sweep: bool) -> Trial:
-        own = self._comparison
-        recipe = ["--config-dir", own.config_dir] if own.config_dir else []
-        recipe += ["--config-name", own.config_name] if own.config_name else []
-        varied = [f"data.seed={seed}", f"actor_rollout_ref.rollout.seed={seed}"]
-        varied += [] if rate is None else [f"actor_rollout_ref.actor.optim.lr={rate!r}"]
-        return Trial(
-            method, seed, rate, is_sweep, [*recipe, *own.overrides, *METHODS[method].overrides, *self._common, *varied]
-        )
+        comparison = self._comparison
+        arguments = ["--config-dir", comparison.config_dir] if comparison.config_dir else []
+        if comparison.config_name:
+            arguments += ["--config-name", comparison.config_name]
+        arguments += [*comparison.overrides, *METHODS[method].overrides, *self._common]
+        arguments += [f"data.seed={seed}", f"actor_rollout_ref.rollout.seed={seed}"]
+        if rate is not None:
+            arguments.append(f"actor_rollout_ref.actor.optim.lr={rate!r}")
+        return Trial(method, seed, rate, is_sweep, arguments)
 
 
 def _common_overrides(config: Any) -> list[str]:
@@ -73,5 +76,7 @@ def _common_overrides(config: Any) -> list[str]:
         raise OraRLError("trainer.val_only trains nothing, so there would be nothing to compare.")
     loggers = [trainer.logger] if isinstance(trainer.logger, str) else list(trainer.logger)
     overrides = [f"trainer.logger=[{','.join(dict.fromkeys([*loggers, 'file']))}]", "trainer.val_before_train=true"]
-    overrides.append("trainer.resume_mode=disable")  # verl would empty the log of the steps before
-    return overrides + ["trainer.test_freq=1000000000"] * (trainer.test_freq <= 0)  # verl validates after the last
+    overrides.append("trainer.resume_mode=disable")  # On resuming, verl would empty the log of the earlier steps.
+    if trainer.test_freq <= 0:
+        overrides.append("trainer.test_freq=1000000000")  # With any frequency, verl validates after the last step.
+    return overrides

@@ -16,8 +16,8 @@ WAITING, RUNNING, FINISHED, FAILED = "waiting", "running", "finished", "failed"
 class Trial:
     method: str
     seed: int
-    rate: float | None  # None is the user's own
-    is_sweep: bool  # it chooses the rate, and counts in no result
+    rate: float | None  # None keeps the learning rate of the user's command.
+    is_sweep: bool  # A sweep's trial helps to choose the rate, and counts in no result.
     arguments: list[str]  # without the paths of its own folder, which may move
     status: str = WAITING
     error: str = ""
@@ -26,20 +26,24 @@ class Trial:
     @property
     def name(self) -> str:
         rate = "" if self.rate is None else f"lr-{self.rate!r}/"
-        return f"{self.method}/{rate}{'sweep-' * self.is_sweep}seed-{self.seed}"
+        seed = f"sweep-seed-{self.seed}" if self.is_sweep else f"seed-{self.seed}"
+        return f"{self.method}/{rate}{seed}"
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        (draft := folder / f".{RECORD}").write_text(json.dumps({FORMAT_KEY: FORMAT, **asdict(self)}, indent=2) + "\n")
+        draft = folder / f".{RECORD}"
+        draft.write_text(json.dumps({FORMAT_KEY: FORMAT, **asdict(self)}, indent=2) + "\n")
         draft.replace(folder / RECORD)
 
     @classmethod
     def load(cls, folder: Path) -> "Trial | None":
-        if not (path := folder / RECORD).exists():
+        path = folder / RECORD
+        if not path.exists():
             return None
         try:
             fields = json.loads(path.read_bytes())
-            if (version := fields.pop(FORMAT_KEY)) == FORMAT:
+            version = fields.pop(FORMAT_KEY)
+            if version == FORMAT:
                 return cls(**fields)
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise OraRLError(f"{path} is not the record of a run of orarl compare: {error!r}.") from None

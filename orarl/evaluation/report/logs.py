@@ -1,7 +1,9 @@
 """Reads runs: verl's or EasyR1's file log, and beside it any sampled groups and the record of a comparison."""
 
+import itertools
 import json
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,14 +17,15 @@ from orarl.evaluation.comparison.trials import METRICS, RECORD, Trial
 from orarl.training.group_log import EASYR1_LOG, FORMAT, SUFFIX, GroupRow, LoggedGroup, beside
 
 SAMPLED_REWARD = "critic/score/mean"
+_CORE_SCORE = re.compile(r"val-core/(.*/)?mean@[^/]*")
 _FROM_EASYR1 = {"val/reward_score": "val-core/all/reward/mean@1", "timing_s/old": "timing_s/old_log_prob"}
-_OTHER_OUTPUTS = ("previous-", "checkpoints", "answers")  # how the names of folders begin that hold no run's log
+_OTHER_OUTPUTS = ("previous-", "checkpoints", "answers")  # Folders whose names start with these hold no log.
 
 
 @dataclass
 class Run:
     path: Path
-    steps: dict[int, dict[str, float]] = field(default_factory=dict)  # each one's metrics
+    steps: dict[int, dict[str, float]] = field(default_factory=dict)  # the metrics of each step
     groups: list[LoggedGroup] = field(default_factory=list)
     trial: Trial | None = None
     notes: list[str] = field(default_factory=list)
@@ -32,31 +35,30 @@ class Run:
 
     @property
     def validation(self) -> dict[int, float]:
-        """The mean over the data sources of what verl calls their core score."""
+        """Return each step's validation score, which is the mean of verl's core scores over the data sources."""
         curve = {}
         for step, metrics in sorted(self.steps.items()):
-            names = (
-                name for name in metrics if name.startswith("val-core/") and name.rpartition("/")[2][:5] == "mean@"
-            )
-            if scores := [metrics[name] for name in names]:
+            if scores := [value for name, value in metrics.items() if _CORE_SCORE.fullmatch(name)]:
                 curve[step] = fmean(scores)
         return curve
 
     @property
     def after(self) -> float | None:
+        """Return the last validation score that follows some training."""
         return next((score for step, score in reversed(self.validation.items()) if step), None)
 
     @property
     def seconds(self) -> dict[int, float]:
-        """Of training, up to each step."""
-        total, spent = 0.0, self.curve("timing_s/step")
-        return {step: (total := total + spent.get(step, 0)) for step in sorted(self.steps)}
+        """Return the seconds of training up to the end of each step."""
+        spent = {step: metrics.get("timing_s/step", 0.0) for step, metrics in sorted(self.steps.items())}
+        return dict(zip(spent, itertools.accumulate(spent.values()), strict=True))
 
 
 def find_runs(paths: Sequence[Path]) -> list[Run]:
     logs = []
     for path in paths:
-        if not (found := list(_find_logs(path)) if path.is_dir() else [path]):
+        found = list(_find_logs(path)) if path.is_dir() else [path]
+        if not found:
             raise OraRLError(f"{path} holds no log of verl. Train with trainer.logger=[console,file].")
         logs += found
     return [read_run(log) for log in {log.resolve(): log for log in logs}.values()]
@@ -64,32 +66,36 @@ def find_runs(paths: Sequence[Path]) -> list[Run]:
 
 def read_run(path: Path) -> Run:
     run = Run(path, trial=Trial.load(path.parent) if path.name == METRICS else None)
-    if run.trial is not None and not path.exists():  # it failed at its start
+    if run.trial is not None and not path.exists():  # The run failed before its first line.
         return run
     for where, line in _read_lines(path, run.notes):
-        line = _as_verls(line) if path.name == EASYR1_LOG else line
+        line = _from_easyr1(line) if path.name == EASYR1_LOG else line
         if not (isinstance(line, dict) and type(line.get("step")) is int and isinstance(line.get("data"), dict)):
             raise OraRLError(f"{where} is not a line of verl's file log, with a `step` and `data`: {excerpt(line)}.")
         numbers = {name: value for name, value in line["data"].items() if type(value) in (int, float)}
-        run.steps.setdefault(line["step"], {}).update(
-            {n: value for n, value in numbers.items() if math.isfinite(value)}
-        )
+        finite = {name: value for name, value in numbers.items() if math.isfinite(value)}
+        run.steps.setdefault(line["step"], {}).update(finite)
     if not run.steps and run.trial is None:
         raise OraRLError(f"{path} holds no whole step.")
     if run.steps and min(run.steps) > 1:
         run.notes.append(f"{path} begins at step {min(run.steps)}: verl empties its log when a run resumes.")
-    if beside(path).exists() and run.curve("groups/all_failed_fraction"):  # else they are an earlier run's
+    if beside(path).exists() and run.curve("groups/all_failed_fraction"):  # Otherwise an earlier run left the file.
         groups = (_read_group(where, line) for where, line in _read_lines(beside(path), run.notes))
         run.groups = [group for group in groups if group.step in run.steps]
     return run
 
 
-def _as_verls(line: Any) -> Any:
-    """EasyR1 nests the parts of a metric's name, and has other names for some."""
+def _from_easyr1(line: Any) -> Any:
+    """Rewrite a line of EasyR1's log as verl's, with flat names and with verl's names where the two differ.
+
+    `{"step": 1, "timing_s": {"old": 2}}` becomes `{"step": 1, "data": {"timing_s/old_log_prob": 2}}`.
+    """
     if not isinstance(line, dict):
         return line
-    flat, nested = {}, list(line.items())
-    for name, value in nested:
+    flat = {}
+    nested = list(line.items())
+    while nested:
+        name, value = nested.pop(0)
         if isinstance(value, dict):
             nested += [(f"{name}/{part}", inner) for part, inner in value.items()]
         else:
@@ -110,30 +116,33 @@ def _find_logs(folder: Path) -> Iterator[Path]:
         elif path.suffix == ".jsonl" and not path.name.endswith(SUFFIX):
             with path.open("rb") as file:
                 start = file.read(200)
-            if '"data"' in (text := start.decode(json.detect_encoding(start), "replace")) and '"step"' in text:
+            text = start.decode(json.detect_encoding(start), "replace")
+            if '"data"' in text and '"step"' in text:
                 yield path
 
 
 def _read_lines(path: Path, notes: list[str]) -> Iterator[tuple[str, Any]]:
-    """A run that was killed, or still runs, may end within a line or a character."""
+    """Yield each line's place and JSON. The log of a killed or running run may end within a line or a character."""
     try:
         content = path.read_bytes()
     except OSError as error:
         raise unreadable(path, error) from None
-    lines = content.decode(json.detect_encoding(content), "replace").rstrip("\0 \r\n").replace("\r\n", "\n")
-    for number, line in enumerate(each := lines.replace("\r", "\n").split("\n"), 1):
+    text = content.decode(json.detect_encoding(content), "replace")
+    lines = re.split(r"\r\n?|\n", text.rstrip("\0 \r\n"))
+    for number, line in enumerate(lines, 1):
         try:
             if line.strip():
                 yield f"{path}, line {number}", json.loads(line.lstrip("\ufeff"))
         except (ValueError, RecursionError) as error:
-            if number < len(each):
+            if number < len(lines):
                 raise OraRLError(f"{path}, line {number} is not valid JSON: {error}.") from None
             notes.append(f"{path} is cut off in line {number}, which is left out.")
 
 
 def _read_group(where: str, line: Any) -> LoggedGroup:
     try:
-        if (version := line[FORMAT_KEY]) == FORMAT:
+        version = line[FORMAT_KEY]
+        if version == FORMAT:
             rows = [GroupRow(**row) for row in line["rows"]]
             return LoggedGroup(line["step"], line["task"], line["prompt"], rows)
     except (LookupError, TypeError) as error:

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import operator
 import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -13,16 +14,15 @@ from orarl.errors import OraRLError, import_extra
 from orarl.evaluation.comparison.trials import FINISHED
 from orarl.evaluation.report.advice import advise
 from orarl.evaluation.report.logs import SAMPLED_REWARD, Run
-from orarl.evaluation.report.series import NOTHING, RESULT_COLUMNS, Series, describe_results, figure, group_runs
+from orarl.evaluation.report.series import NOTHING, RESULT_COLUMNS, Series, describe_results, format_number, group_runs
 from orarl.training.group_log import LoggedGroup
 
 _MARK = b'<meta name="generator" content="orarl'
 _FAULTS = ("missing", "too_long", "rejected", "beaten")
-_GROUPS_SHOWN = 3
 
 
 def write_report(runs: Sequence[Run], out: Path) -> None:
-    """It replaces an earlier report, and no other file."""
+    """Write the report to `out`, where it replaces an earlier report but no other file."""
     import_extra("matplotlib", "report", "A report")
     environment = import_extra("jinja2", "report", "A report").Environment(autoescape=True, trim_blocks=True)
     template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
@@ -40,66 +40,65 @@ def write_report(runs: Sequence[Run], out: Path) -> None:
 
 
 def _describe(runs: Sequence[Run]) -> dict[str, Any]:
-    series = group_runs(runs)
+    all_series = group_runs(runs)
     trials = [(run, run.trial) for run in runs if run.trial is not None]
     return {
         "version": version("orarl"),
         "result_columns": RESULT_COLUMNS,
-        "results": describe_results(series),
-        "advice": [sentence.split("`") for sentence in advise(series)],
+        "results": describe_results(all_series),
+        "advice": [sentence.split("`") for sentence in advise(all_series)],
         "failures": [[t.name, t.status, t.error or NOTHING] for _, t in trials if t.status != FINISHED],
         "sweep": [
-            [t.method, f"{t.rate:g}", figure(run.after) if t.status == FINISHED else t.status]
+            [t.method, f"{t.rate:g}", format_number(run.after) if t.status == FINISHED else t.status]
             for run, t in trials
             if t.is_sweep
         ],
         "notes": [note for run in runs for note in run.notes],
-        "charts": _draw(series),
-        "punished": [_describe_groups(own) for own in series if own.mean("groups/all_failed_fraction") is not None],
-        "faults": [_describe_oracles(own) for own in series if own.total("orarl/groups")],
-        "groups": [(own.name, group) for own in series for group in _pick_groups(own)],
+        "charts": _draw(all_series),
+        "punished": [
+            _describe_groups(series) for series in all_series if series.mean("groups/all_failed_fraction") is not None
+        ],
+        "faults": [_describe_oracles(series) for series in all_series if series.total("orarl/groups")],
+        "groups": [(series.name, group) for series in all_series for group in _pick_groups(series)],
         "logs": [str(run.path) for run in runs],
     }
 
 
-def _draw(series: Sequence[Series]) -> dict[str, str]:
-    from orarl.evaluation.report.plots import plot_curves, plot_stages
+def _draw(all_series: Sequence[Series]) -> dict[str, str]:
+    from orarl.evaluation.report.plots import plot_curves, plot_stages  # It needs matplotlib, which is an extra.
 
+    validation = operator.attrgetter("validation")
+    reward = operator.methodcaller("curve", SAMPLED_REWARD)
+    failed = operator.methodcaller("curve", "groups/all_failed_fraction")
     with warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", "Glyph"
-        )  # a name in a script that the charts' font lacks is in the tables too
+        warnings.filterwarnings("ignore", "Glyph")  # A name that the charts' font cannot draw is in the tables too.
         charts = {
-            "validation": plot_curves(series, lambda run: run.validation, "Validation score"),
-            "validation_by_time": plot_curves(series, lambda run: run.validation, "Validation score", by_time=True),
-            "reward": plot_curves(series, lambda run: run.curve(SAMPLED_REWARD), "Sampled reward"),
-            "reward_by_time": plot_curves(
-                series, lambda run: run.curve(SAMPLED_REWARD), "Sampled reward", by_time=True
-            ),
-            "failed": plot_curves(
-                series, lambda run: run.curve("groups/all_failed_fraction"), "Groups that all failed"
-            ),
-            "stages": plot_stages(series),
+            "validation": plot_curves(all_series, validation, "Validation score"),
+            "validation_by_time": plot_curves(all_series, validation, "Validation score", by_time=True),
+            "reward": plot_curves(all_series, reward, "Sampled reward"),
+            "reward_by_time": plot_curves(all_series, reward, "Sampled reward", by_time=True),
+            "failed": plot_curves(all_series, failed, "Groups that all failed"),
+            "stages": plot_stages(all_series),
         }
     return {name: base64.b64encode(svg).decode() for name, svg in charts.items() if svg}
 
 
-def _describe_groups(own: Series) -> list[str]:
+def _describe_groups(series: Series) -> list[str]:
     shares = (
-        own.mean("groups/all_failed_fraction"),
-        own.share("groups/better_punished_by_plain_row", "groups/better_rollouts"),
-        own.share("groups/better_punished", "groups/better_kept"),
+        series.mean("groups/all_failed_fraction"),
+        series.share("groups/better_punished_by_plain_row", "groups/better_rollouts"),
+        series.share("groups/better_punished", "groups/better_kept"),
     )
-    return [own.name, *(figure(share, ".1%") for share in shares)]
+    return [series.name, *(format_number(share, ".1%") for share in shares)]
 
 
-def _describe_oracles(own: Series) -> list[str]:
-    counts = (own.total("orarl/groups"), *(own.total(f"orarl/oracles_{fault}") for fault in _FAULTS))
-    return [own.name, *(f"{count:,.0f}" for count in counts), figure(own.mean("orarl/oracle_score_mean"))]
+def _describe_oracles(series: Series) -> list[str]:
+    counts = (series.total("orarl/groups"), *(series.total(f"orarl/oracles_{fault}") for fault in _FAULTS))
+    return [series.name, *(f"{count:,.0f}" for count in counts), format_number(series.mean("orarl/oracle_score_mean"))]
 
 
-def _pick_groups(own: Series) -> list[LoggedGroup]:
-    """From the start, the middle and the end of one seed."""
-    groups = next((run.groups for run in own.runs if run.groups), [])
-    places = {number * (len(groups) - 1) // (_GROUPS_SHOWN - 1) for number in range(_GROUPS_SHOWN)}
+def _pick_groups(series: Series) -> list[LoggedGroup]:
+    """Pick the first, the middle and the last logged group of one seed."""
+    groups = next((run.groups for run in series.runs if run.groups), [])
+    places = (0, (len(groups) - 1) // 2, len(groups) - 1)
     return [group for place, group in enumerate(groups) if place in places]

@@ -1,7 +1,8 @@
-"""Runs that differ only in their seed, and their figures."""
+"""Gathers runs that differ only in their seed into series, and computes their results."""
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,12 +21,12 @@ _SEED = re.compile(r"(?:^|[-_./ ])(?:seed[-_= ]?|s)[0-9]+(?=$|[-_./ ])", re.IGNO
 @dataclass(frozen=True)
 class Series:
     name: str
-    method: str | None  # known in a comparison
-    runs: list[Run]  # without those that failed, or have not finished
-    others: list[Run]
+    method: str | None  # It is known only in a comparison.
+    runs: list[Run]  # the runs that count
+    left_out: list[Run]  # the runs that failed or have not finished
 
     def mean(self, metric: str) -> float | None:
-        """Over steps and seeds."""
+        """Return the mean of a metric over all steps and seeds."""
         return _mean([value for run in self.runs for value in run.curve(metric).values()])
 
     def total(self, metric: str) -> float:
@@ -39,60 +40,72 @@ class Series:
 
     @property
     def finals(self) -> list[float]:
+        """Return each seed's last validation score."""
         return [run.after for run in self.runs if run.after is not None]
 
 
 def group_runs(runs: Sequence[Run]) -> list[Series]:
-    """By a comparison's method, or else by the log's path without its seed. A sweep's runs are in none."""
-    places = [
-        (run.path.parent if run.path.name in (METRICS, EASYR1_LOG) else run.path.with_suffix("")).absolute()
-        for run in runs
-    ]
+    """Gather runs by a comparison's method, or else by their path without its seed. A sweep's runs are left out.
+
+    `out/grpo-seed0.jsonl`, `out/grpo-seed1.jsonl` and `out/orarl/s0/metrics.jsonl` give the series `grpo` and `orarl`.
+    """
+    places = [_place_of(run) for run in runs]
     root = Path(os.path.commonpath([place.parent for place in places]))
     comparisons = {_comparison_of(run) for run in runs if run.trial}
-    series: dict[str, Series] = {}
+    by_name: dict[str, Series] = {}
     for run, place in zip(runs, places, strict=True):
-        name = _SEED.sub("", place.relative_to(root).as_posix()).strip("-_./ ") or root.name
-        if trial := run.trial:
-            title = METHODS[trial.method].title if trial.method in METHODS else trial.method
-            name = title + ("" if trial.rate is None else f", rate {trial.rate:g}")
-            name += f" ({_comparison_of(run).name})" * (len(comparisons) > 1)
-        if trial is None or not trial.is_sweep:
-            own = series.setdefault(name, Series(name, trial.method if trial else None, [], []))
-            (own.runs if trial is None or trial.status == FINISHED else own.others).append(run)
+        trial = run.trial
+        if trial is None:
+            name = _SEED.sub("", place.relative_to(root).as_posix()).strip("-_./ ") or root.name
+            by_name.setdefault(name, Series(name, None, [], [])).runs.append(run)
+        elif not trial.is_sweep:
+            name = METHODS[trial.method].title if trial.method in METHODS else trial.method
+            if trial.rate is not None:
+                name += f", rate {trial.rate:g}"
+            if len(comparisons) > 1:
+                name += f" ({_comparison_of(run).name})"
+            series = by_name.setdefault(name, Series(name, trial.method, [], []))
+            (series.runs if trial.status == FINISHED else series.left_out).append(run)
     order = {method: place for place, method in enumerate(METHODS)}
-    return sorted(series.values(), key=lambda own: order.get(own.method or "", len(order)))
+    return sorted(by_name.values(), key=lambda series: order.get(series.method or "", len(order)))
 
 
-def describe_results(series: Sequence[Series]) -> list[list[str]]:
-    """Rows under `RESULT_COLUMNS`, of the validation score."""
-    baseline, rows = find_baseline(series), []
-    for own in series:
-        failed = sum(run.trial is not None and run.trial.status == FAILED for run in own.others)
-        count = f"{len(own.runs)}" + f", {failed} failed" * bool(failed)
-        count += f", {len(own.others) - failed} unfinished" * (len(own.others) > failed)
-        before, after = _mean([run.validation[0] for run in own.runs if 0 in run.validation]), _mean(own.finals)
-        extent = f"{min(own.finals):.3f} to {max(own.finals):.3f}" if len(own.finals) > 1 else NOTHING
-        lead = None if baseline in (None, own) or after is None else after - fmean(baseline.finals if baseline else ())
-        cells = figure(before), figure(after), extent, figure(lead, "+.3f"), figure(own.mean("timing_s/step"), ".2f")
-        rows.append([own.name, count, *cells])
-    return rows
+def describe_results(all_series: Sequence[Series]) -> list[list[str]]:
+    """Return the table of validation scores, whose columns are `RESULT_COLUMNS`."""
+    baseline = find_baseline(all_series)
+    return [_describe_result(series, baseline) for series in all_series]
 
 
-def find_baseline(series: Sequence[Series]) -> Series | None:
-    """GRPO's, if there is just one."""
-    found = [
-        own for own in series if own.finals and (own.method == "grpo" if own.method else "grpo" in own.name.lower())
-    ]
+def _describe_result(series: Series, baseline: Series | None) -> list[str]:
+    states = ["failed" if run.trial and run.trial.status == FAILED else "unfinished" for run in series.left_out]
+    count = ", ".join([str(len(series.runs)), *(f"{n} {state}" for state, n in sorted(Counter(states).items()))])
+    before = format_number(_mean([run.validation[0] for run in series.runs if 0 in run.validation]))
+    after = format_number(_mean(series.finals))
+    spread = f"{min(series.finals):.3f} to {max(series.finals):.3f}" if len(series.finals) > 1 else NOTHING
+    lead = NOTHING
+    if series.finals and baseline is not None and baseline is not series:
+        lead = f"{fmean(series.finals) - fmean(baseline.finals):+.3f}"
+    return [series.name, count, before, after, spread, lead, format_number(series.mean("timing_s/step"), ".2f")]
+
+
+def find_baseline(all_series: Sequence[Series]) -> Series | None:
+    """Return GRPO's series, if there is exactly one."""
+    found = [series for series in all_series if series.finals and "grpo" in (series.method or series.name.lower())]
     return found[0] if len(found) == 1 else None
 
 
-def figure(value: float | None, form: str = ".3f") -> str:
+def format_number(value: float | None, form: str = ".3f") -> str:
     return NOTHING if value is None else format(value, form)
 
 
 def _mean(values: Sequence[float]) -> float | None:
     return fmean(values) if values else None
+
+
+def _place_of(run: Run) -> Path:
+    """Return the path that names a run: its folder if the log has a standard name, and otherwise the log's own."""
+    path = run.path.absolute()
+    return path.parent if path.name in (METRICS, EASYR1_LOG) else path.with_suffix("")
 
 
 def _comparison_of(run: Run) -> Path:

@@ -1,8 +1,8 @@
-"""From predictions to each task's metrics, with bootstrap intervals."""
+"""Turns predictions into each task's metrics, with bootstrap intervals."""
 
 import math
 from array import array
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -32,7 +32,7 @@ class Estimate(NamedTuple):
 
 class Measures:
     def __init__(self, reward: RewardFunction) -> None:
-        self._reward, self._rows = reward, Counter[str]()
+        self._reward = reward
         self._values: dict[str, dict[str, array[float]]] = defaultdict(lambda: defaultdict(lambda: array("d")))
         self._writers = Writers(reward)
         self.unusable = Tally()  # by task
@@ -47,18 +47,22 @@ class Measures:
                 raise OraRLError(f"{prediction.where}: scoring it raised {excerpt(error)}.") from error
             if not all(map(math.isfinite, values.values())):
                 raise OraRLError(f"{prediction.where}: its score is {values[REWARD]}.")
-            self._rows[task] += 1
+            columns = self._values[task]
             for name, value in values.items():
-                self._values[task][name].append(value)
+                columns[name].append(value)
 
     def estimate(self) -> dict[str, dict[str, Estimate]]:
-        """A row with an unusable annotation scores 0 in each of its task's metrics, as it does in training."""
+        """Estimate each task's metrics. An unusable annotation scores 0 in all of them, as it does in training."""
         results = {}
-        for task, rows in sorted(self._rows.items()):
-            zeros, columns = self.unusable.counts[task], self._values[task] or {REWARD: array("d")}
-            whole = {name: [*values, *[0.0] * zeros * (name != VIOLATIONS)] for name, values in columns.items()}
-            whole |= {UNUSABLE: [1.0] * zeros + [0.0] * (rows - zeros)} if zeros else {}
-            results[task] = {name: bootstrap(values) for name, values in whole.items()}
+        for task, measured in sorted(self._values.items()):
+            zeros = [0.0] * self.unusable.counts[task]
+            columns = {name: list(values) for name, values in measured.items()} or {REWARD: []}
+            usable = len(columns[REWARD])
+            for name in columns.keys() - {VIOLATIONS}:
+                columns[name] += zeros
+            if zeros:
+                columns[UNUSABLE] = [1.0] * len(zeros) + [0.0] * usable
+            results[task] = {name: bootstrap(values) for name, values in columns.items()}
         return results
 
     def _measure(self, prediction: Prediction) -> tuple[str, dict[str, float]]:
@@ -66,15 +70,16 @@ class Measures:
         name, extra_info = sample["data_source"], sample["extra_info"]
         if self._reward.function is not None:
             family = self._writers.find_scoring_task(sample)
-        elif (family := find_family(name, extra_info)) is None and find_stock_format(name) is None:
-            raise OraRLError(
-                f"{where}: no task is named {name!r}. {suggest(name, TASKS)} For one of your own, add --register or "
-                "--reward."
-            )
+        else:
+            family = find_family(name, extra_info)
+            if family is None and find_stock_format(name) is None:
+                hint = "For one of your own, add --register or --reward."
+                raise OraRLError(f"{where}: no task is named {name!r}. {suggest(name, TASKS)} {hint}")
         if family is None:
             return name, {REWARD: self._reward.score(sample, response)}
+        task = TASKS[family]
         try:
-            annotation = read_truth(task := TASKS[family], ground_truth(sample), extra_info, name)
+            annotation = read_truth(task, ground_truth(sample), extra_info, name)
         except ValueError as error:
             self.unusable.add(family, f"{where}: {error}")
             return family, {}

@@ -23,7 +23,7 @@ class Prediction(NamedTuple):
 
 
 def read_predictions(path: Path) -> Iterator[Prediction]:
-    """Any row that cannot be read is an error: a score of the others would pass for that of all."""
+    """Yield every prediction. One that cannot be read is an error, as the others' score would pass for the whole."""
     with show_progress(path) as progress:
         for row in read_records(path, _COLUMNS, progress):
             where = f"{path}, {row.place}"
@@ -34,18 +34,18 @@ def read_predictions(path: Path) -> Iterator[Prediction]:
 
 
 def _read(row: Record) -> tuple[Sample, str]:
-    values, names = read_values(row), list(map(field_name, row.value))
+    values = read_values(row)
+    names = list(map(field_name, row.value))
     if values.get(FORMAT_KEY, FORMAT) not in (FORMAT, str(FORMAT)):
         raise OraRLError(f"it has {FORMAT_KEY} {values[FORMAT_KEY]}, but this orarl reads {FORMAT}. Upgrade it")
     if absent := [name for name in _COLUMNS if name not in names]:
         raise OraRLError(f"it has no `{absent[0]}`. Its fields are {', '.join(names)}")
-    if not isinstance(response := values.get("response", ""), str):  # tables cannot tell an empty one from none
+    response = values.get("response", "")  # A table cannot tell an empty response from a missing one.
+    if not isinstance(response, str):
         raise OraRLError(f"its `response` is not text: {excerpt(response)}")
-    if not isinstance(extra_info := read_annotation(values.get("extra_info", {})), dict):
+    extra_info = read_annotation(values.get("extra_info", {}))
+    if not isinstance(extra_info, dict):
         raise OraRLError(f"its `extra_info` is not an object: {excerpt(extra_info)}")
+    source = str(values.get("data_source", "")).strip()
     truth = {"ground_truth": plain(values.get("ground_truth"))}
-    return {
-        "data_source": str(values.get("data_source", "")).strip(),
-        "reward_model": truth,
-        "extra_info": extra_info,
-    }, response
+    return {"data_source": source, "reward_model": truth, "extra_info": extra_info}, response

@@ -1,4 +1,4 @@
-"""The rows of a data set, as questions for a model."""
+"""Reads the samples of a data set as questions for a model."""
 
 import hashlib
 import json
@@ -18,7 +18,7 @@ from orarl.tasks.formats import plain
 
 class Question(NamedTuple):
     chat: Chat
-    fields: dict[str, Any]  # of its prediction
+    fields: dict[str, Any]  # what its prediction records beside the response
 
     def answered(self, response: str) -> Prediction:
         truth = {"reward_model": {"ground_truth": self.fields["ground_truth"]}}
