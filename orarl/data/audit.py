@@ -1,4 +1,4 @@
-"""`orarl data check`: the faults of a verl data set. The oracles' come from a judge that knows the reward function."""
+"""Finds the faults of a verl data set. A judge, which knows the reward function, finds those of its oracles."""
 
 import contextlib
 import itertools
@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, Protocol
 from orarl.data.media import REMOTE, Media, Shape, measure
 from orarl.data.overlap import Prompts, identify
 from orarl.data.readers import read_records
-from orarl.data.readers.text_files import show_progress
 from orarl.data.records import Record
 from orarl.data.samples import Sample
 from orarl.data.schema import FORMAT_KEY, LATE_BY
@@ -42,7 +41,7 @@ FIXES = {
 _AT_ONCE, _THREADS = 256, 8
 
 Fault = tuple[str, str]  # a key of FIXES, and the reason
-FileOpener = Callable[[Path], Callable[[Record], Any]]  # for another layout: what reads a file's rows as verl's
+FileOpener = Callable[[Path], Callable[[Record], Any]]  # returns what turns another layout's records into samples
 
 
 class Judge(Protocol):
@@ -60,36 +59,30 @@ class _Entry(NamedTuple):
 
 class Audit:
     def __init__(
-        self,
-        judge: Judge,
-        keys: Keys,
-        opens_media: bool,
-        most_examples: int | None,
-        open_file: FileOpener | None = None,
+        self, judge: Judge, keys: Keys, opens_media: bool, most_examples: int | None, open_file: FileOpener | None
     ) -> None:
-        self._open_file = open_file
-        self._judge, self._keys, self._opens_media = judge, keys, opens_media
+        self._judge, self._keys, self._opens_media, self._open_file = judge, keys, opens_media, open_file
         self._faults = Tally(most_examples)
         self._tasks: dict[str, Counter[str]] = defaultdict(Counter)
         self._shapes: dict[str, Shape | OraRLError] = {}  # by identity
-        self._validation, self._remote = Prompts(), 0
+        self._validation = Prompts()
+        self._remote_media = 0
 
     def run(self, train: Sequence[Path], validation: Sequence[Path]) -> dict[str, Any]:
         for path in (*train, *validation):
             if not path.name.endswith((".parquet", ".json", ".jsonl")):
-                raise OraRLError(
-                    f"verl reads .parquet, .json and .jsonl, and not {path}. Run orarl data prepare on it."
-                )
+                fix = "Run orarl data prepare on it."
+                raise OraRLError(f"verl reads .parquet, .json and .jsonl, and not {path}. {fix}")
         for part, paths in ((VALIDATION, validation), (TRAIN, train)):
             seen: dict[bytes, str] = {}
             for entry in itertools.chain.from_iterable(self._read(path, part) for path in paths):
                 for kind, reason in self._find_faults(entry, part, seen):
                     self._report(entry.sample, entry.where, kind, reason)
-        unchecked = [f"{self._remote} media at URLs"] * bool(self._remote)
-        unchecked += ["the media files (--skip-media), so a missing one is a leak only under the same path"] * (
-            not self._opens_media
-        )
-        unchecked += ["leaks into validation (give --val)"] * (not validation)
+        unchecked = [f"{self._remote_media} media at URLs"] if self._remote_media else []
+        if not self._opens_media:
+            unchecked.append("the media files (--skip-media), so a missing one is a leak only under the same path")
+        if not validation:
+            unchecked.append("leaks into validation (give --val)")
         tasks = {
             name: {part: counts.pop(part, 0) for part in (TRAIN, VALIDATION)} | {"faults": dict(sorted(counts.items()))}
             for name, counts in sorted(self._tasks.items())
@@ -98,31 +91,32 @@ class Audit:
         return {FORMAT_KEY: REPORT_FORMAT, "ok": not faults, "tasks": tasks, "faults": faults, "unchecked": unchecked}
 
     def _read(self, path: Path, part: str) -> Iterator[_Entry]:
-        """The rows that verl can read, a batch at a time, so that threads can open their media."""
-        is_empty, has_declared_images = True, declares_images(path)
-        translate = self._open_file and self._open_file(path)
-        with show_progress(path) as progress, ThreadPoolExecutor(_THREADS) as threads:
-            rows = read_records(path, (), progress)
-            while batch := list(itertools.islice(rows, _AT_ONCE)):
-                entries, is_empty = [], False
-                for row in batch:
-                    where, sample = f"{path}, {row.place}", row.value
-                    try:
-                        if row.error:
-                            raise OraRLError(row.error)
-                        sample = sample if translate is None else translate(row)
-                        entries.append(_Entry(where, sample, *read_prompt(sample, self._keys, has_declared_images)))
-                    except ValueError as error:
-                        self._report(sample, where, "unreadable_row", str(error))
-                    self._tasks[_task_of(sample)][part] += 1
-                present = (
-                    item for entry in entries for item in entry.media if self._opens_media and not item.is_missing
-                )
-                new = {item.identity: item for item in present if item.identity not in self._shapes}
-                self._shapes.update(zip(new, threads.map(_open, new.values()), strict=True))
-                yield from entries
-        if is_empty:
+        """Yield the samples that verl can read. They are read in batches, so that threads can open their media."""
+        has_declared_images = declares_images(path)
+        as_sample = self._open_file(path) if self._open_file else lambda record: record.value
+        records = read_records(path, ())
+        batch = list(itertools.islice(records, _AT_ONCE))
+        if not batch:
             raise OraRLError(f"{path} has no row.")
+        while batch:
+            entries = []
+            for record in batch:
+                where, sample = f"{path}, {record.place}", record.value
+                try:
+                    if record.error:
+                        raise OraRLError(record.error)
+                    sample = as_sample(record)
+                    entries.append(_Entry(where, sample, *read_prompt(sample, self._keys, has_declared_images)))
+                except ValueError as error:
+                    self._report(sample, where, "unreadable_row", str(error))
+                self._tasks[_task_of(sample)][part] += 1
+            if self._opens_media:
+                present = (item for entry in entries for item in entry.media if not item.is_missing)
+                new = {item.identity: item for item in present if item.identity not in self._shapes}
+                with ThreadPoolExecutor(_THREADS) as threads:
+                    self._shapes.update(zip(new, threads.map(_measure_or_error, new.values()), strict=True))
+            yield from entries
+            batch = list(itertools.islice(records, _AT_ONCE))
 
     def _find_faults(self, entry: _Entry, part: str, seen: dict[bytes, str]) -> Iterator[Fault]:
         where, sample, text, media = entry
@@ -138,8 +132,9 @@ class Audit:
         if (identity := identify(text, media, _task_of(sample))) in seen:
             yield "duplicate", f"it repeats {seen[identity]}"
         seen.setdefault(identity, where)
-        question = (sample.get("extra_info") or {}).get("question")  # the same under any instruction
-        for wording in (text, question) if isinstance(question, str) and not media else (text,):
+        question = (sample.get("extra_info") or {}).get("question")  # It is the same under any instruction.
+        wordings = [text, question] if isinstance(question, str) and not media else [text]
+        for wording in wordings:
             if part == VALIDATION:
                 self._validation.add(wording, media, where)
             elif overlap := self._validation.find(wording, media):
@@ -149,18 +144,18 @@ class Audit:
     def _check_media(self, media: Sequence[Media]) -> Iterator[Fault]:
         for item in media:
             if item.path.startswith(REMOTE):
-                self._remote += 1
+                self._remote_media += 1
             elif item.is_missing:
                 yield "media_missing", f"there is no file {item}"
-            elif isinstance(error := self._shapes[item.identity], OraRLError):
-                yield "media_unreadable", str(error)
+            elif isinstance(self._shapes[item.identity], OraRLError):
+                yield "media_unreadable", str(self._shapes[item.identity])
 
     def _check_annotation(self, sample: Sample, media: Sequence[Media]) -> Iterator[Fault]:
         extra = sample.get("extra_info") or {}
         task = TASKS.get(find_family(sample.get("data_source"), extra) or "")
         if task is None or not task.needs_media:
             return
-        with contextlib.suppress(ValueError):  # the judge reports that, unless the reward function reads another form
+        with contextlib.suppress(ValueError):  # The judge reports an annotation that the reward function cannot read.
             truth = (sample.get("reward_model") or {}).get("ground_truth")
             annotation = read_truth(task, truth, extra, sample.get("data_source"))
             outside = [x for x in task.coordinates(annotation) if not 0 <= x <= SCALE] if task.coordinates else []
@@ -169,7 +164,8 @@ class Audit:
             shapes = [self._shapes.get(item.identity) for item in media if item.is_video]
             lengths = [shape.seconds for shape in shapes if isinstance(shape, Shape) and shape.seconds]
             seconds = max(lengths, default=None) or read_optional(extra.get("video_second") or extra.get("duration"))
-            if seconds and (last := task.last_second(annotation) or 0) > seconds + LATE_BY:
+            last = task.last_second(annotation) or 0
+            if seconds and last > seconds + LATE_BY:
                 yield "span_beyond_clip", f"it reaches {last:g} s, in a clip of {seconds:g} s"
 
     def _report(self, sample: Any, where: str, kind: str, reason: str) -> None:
@@ -179,7 +175,7 @@ class Audit:
         self._faults.add(kind, f"{where}{origin}: {reason}")
 
 
-def _open(media: Media) -> Shape | OraRLError:
+def _measure_or_error(media: Media) -> Shape | OraRLError:
     try:
         return measure(media, decodes=True)
     except OraRLError as error:

@@ -1,10 +1,10 @@
 """Converts boxes and points from pixels or fractions to thousandths of the image."""
 
-from typing import Any
+from typing import Any, Literal
 
 from orarl.tasks.geometry import SCALE, annotated_numbers
 
-THOUSANDTHS, FRACTIONS, PIXELS, PIXELS_XYWH = UNITS = "thousandths", "fractions", "pixels", "pixels-xywh"
+Unit = Literal["thousandths", "fractions", "pixels", "pixels-xywh"]
 
 
 def rescale(value: Any, width: float, height: float, has_sizes: bool = False) -> Any:

@@ -7,7 +7,7 @@ import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 import pyarrow as pa
 import pyarrow.parquet
@@ -17,7 +17,7 @@ from orarl.data.samples import Sample
 from orarl.data.schema import FORMAT, FORMAT_KEY, is_prepared, read_metadata
 from orarl.tasks.math import find_answer
 
-EASYR1 = "easyr1"
+EASYR1: Final = "easyr1"
 PROBLEM, ANSWER, ANNOTATION = "problem", "answer", "annotation"
 
 _LAYOUT_KEY = "orarl_trainer"  # in the file's metadata

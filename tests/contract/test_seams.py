@@ -76,5 +76,5 @@ print(json.dumps([loaded, type(get_platform()).__module__, list(_ROLLOUT_REGISTR
         "orarl.integrations.verl_plugin.trainer.patches",
         "orarl.integrations.verl_plugin.switch",
     }
-    assert {"ijson", "joblib", "matplotlib", "openai", "pebble", "pydantic", "scipy"} & set(loaded) == set()
+    assert {"matplotlib", "openai", "pebble", "pydantic", "scipy"} & set(loaded) == set()
     assert {name.partition(".")[0] for name in [platform, *rollouts]} == {"verl"}

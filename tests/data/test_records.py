@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from orarl import compute_score, oracle_text
+from orarl.data.readers import read_records
 from orarl.tasks.registry import BUILT_IN, TASKS
 from tests.annotated import POINTS, RECORDS, write_media, write_records
 from tests.tiny_vision import write_image, write_video
@@ -81,6 +82,14 @@ def test_values_that_cross_the_reader_s_chunks_are_whole(prepare, monkeypatch, i
     assert prepared.rows[1]["extra_info"]["origin"].endswith(
         "line 10, item 2" if indent else "item 2 of the array on line 1"
     )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_json_s_numbers_are_read_as_python_reads_them(encoding):
+    numbers = [10**30 + 1, 0.1, 1e-320, float("inf"), float("nan")]
+    path = Path(write("a.json", json.dumps([{"n": number} for number in numbers], indent=1).encode(encoding)))
+    read = [(record.line, repr(record.value["n"])) for record in read_records(path, ())]
+    assert read == [(2 + 3 * index, repr(number)) for index, number in enumerate(numbers)]
 
 
 def test_every_bad_row_is_listed_with_its_line_and_the_rest_go_on(prepare):

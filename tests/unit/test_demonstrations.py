@@ -59,9 +59,9 @@ def test_files_as_people_save_them_read_alike(tmp_path, name, content):
         (
             "a.jsonl",
             LINES + '\n{"prompt": "?", "answer": "a"}',
-            "line 4 has no `response`. Its fields are: prompt, answer",
+            "line 4: it has no `response`. Its fields are: prompt, answer",
         ),
-        ("a.jsonl", '{"response": "a"}', "line 1 has no `prompt`"),
+        ("a.jsonl", '{"response": "a"}', "line 1: it has no `prompt`"),
         ("a.jsonl", '{"prompt": "?", "response": "a", "weight": -1}', "line 1: `weight` must be a finite number"),
         ("a.jsonl", '{"prompt": "?", "response": "a", "finished": "soon"}', "`finished` must be true or false"),
         ("a.jsonl", '{"prompt": "?", "response": "a", "images": ["a.png"]}', "has images, but .* text only"),

@@ -77,7 +77,7 @@ def test_it_goes_on_after_an_interruption_that_tore_a_line(out, monkeypatch):
         (["--data", "other.jsonl"], "line 1 has another prompt"),
         (["--data", "train.parquet", "other.jsonl"], "answers only some of these prompts"),
         (["--data", "other.jsonl", "--out", "other.jsonl"], "line 1 is not an answer"),
-        (["--prompt-key", "question"], "train.parquet, row 1 has no `question`"),
+        (["--prompt-key", "question"], "train.parquet, row 1: it has no `question`"),
         (["--out", "new.jsonl", "--max-tokens", "9999"], "row 1: its 7 tokens and --max-tokens 9999 exceed"),
         (["--out", "new.jsonl", "--teacher", "./absent"], "Cannot load the teacher ./absent"),
         (["--out", "train.parquet"], "must end in .jsonl"),

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from orarl.data.readers.json_files import read_json
-from orarl.data.readers.text_files import Progress
 from orarl.data.records import Record
 from orarl.data.sources import Source
 from orarl.errors import OraRLError
@@ -15,8 +14,8 @@ def is_activitynet(value: Any) -> bool:
     return isinstance(first, dict) and "sentences" in first
 
 
-def read(source: Source, progress: Progress) -> Iterator[Record]:
-    for line, place, videos, _ in read_json(source.input, progress):
+def read(source: Source) -> Iterator[Record]:
+    for line, place, videos, _ in read_json(source.input):
         if not is_activitynet(videos):
             raise OraRLError(f"{source.input}, {place} does not map video ids to `timestamps` and `sentences`.")
         for video, entry in videos.items():

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from orarl.data.readers.text_files import Progress, read_lines
+from orarl.data.readers.text_files import read_lines
 from orarl.data.records import Record
 from orarl.data.sources import Source
 from orarl.errors import excerpt
 
 
-def read(source: Source, progress: Progress) -> Iterator[Record]:
-    for number, line in enumerate(read_lines(source.input, progress), 1):
+def read(source: Source) -> Iterator[Record]:
+    for number, line in enumerate(read_lines(source.input), 1):
         head, mark, sentence = line.lstrip("\ufeff").partition("##")  # Files joined with `cat` keep their marks.
         words, place = head.split(), f"line {number}"
         if mark and len(words) == 3:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from orarl.data.layouts import activitynet, charades, got10k, refcoco, tables
-from orarl.data.readers.text_files import Progress, no_progress
 from orarl.data.records import Record, Values, field_name
 from orarl.data.sources import Source
 from orarl.errors import OraRLError, suggest
@@ -13,7 +12,7 @@ from orarl.errors import OraRLError, suggest
 
 class Layout(NamedTuple):
     task: str | None = None
-    read: Callable[[Source, Progress], Iterator[Record]] = tables.read
+    read: Callable[[Source], Iterator[Record]] = tables.read
     convert: Callable[[Values], Values] = dict  # renames a record's fields; a ValueError leaves the record out
     columns: tuple[str, ...] = ()  # by which a table is recognised
     media_by_id: bool = True  # A record names its media by an id, whose file may lie in any folder under the root.
@@ -47,7 +46,7 @@ def detect_layout(source: Source) -> str:
         return "got10k"
     if name := _BY_SUFFIX.get(source.input.suffix.lower()):
         return name
-    objects = (record.value for record in tables.read(source, no_progress) if isinstance(record.value, dict))
+    objects = (record.value for record in tables.read(source) if isinstance(record.value, dict))
     for fields in itertools.islice(objects, _RECORDS_READ):
         if activitynet.is_activitynet(fields):
             return "activitynet"

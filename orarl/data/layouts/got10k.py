@@ -7,9 +7,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from tqdm import tqdm
+
 from orarl.data.boxes import from_pixels
 from orarl.data.media import IMAGE_SUFFIXES, locate, measure
-from orarl.data.readers.text_files import Progress, read_lines
+from orarl.data.readers.text_files import PROGRESS_BAR, read_lines
 from orarl.data.records import Record, Values
 from orarl.data.sources import Source
 from orarl.errors import OraRLError
@@ -18,16 +20,15 @@ BOXES, ABSENCE = "groundtruth.txt", "absence.label"
 FRAMES_PER_SECOND, SECONDS = 10, 32
 
 
-def read(source: Source, progress: Progress) -> Iterator[Record]:
+def read(source: Source) -> Iterator[Record]:
     folders = sorted(path.parent for pattern in (BOXES, f"*/{BOXES}") for path in source.input.glob(pattern))
     if not folders:
         raise OraRLError(f"{source.input} is a folder, but neither it nor a folder in it has GOT-10k's {BOXES}.")
-    for number, folder in enumerate(folders, 1):
+    for number, folder in enumerate(tqdm(folders, source.input.name, **PROGRESS_BAR), 1):
         try:
             yield Record(number, f"sequence {folder.name}", _read_sequence(folder))
         except OraRLError as error:
             yield Record(number, f"sequence {folder.name}", None, str(error).rstrip("."))
-        progress(number / len(folders))
 
 
 def _read_sequence(folder: Path) -> Values:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from orarl.data.boxes import from_pixels
-from orarl.data.readers.text_files import Progress, open_text
+from orarl.data.readers.text_files import open_text
 from orarl.data.records import Record
 from orarl.data.sources import NeedsSetting, Source
 from orarl.errors import OraRLError
@@ -23,12 +23,12 @@ class _DataOnly(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, and orarl runs no code from a pickle")
 
 
-def read(source: Source, progress: Progress) -> Iterator[Record]:
+def read(source: Source) -> Iterator[Record]:
     references = _read_references(source.input)
     splits = sorted({str(reference.get("split")) for reference in references})
     if source.split is None and len(splits) > 1:
         raise NeedsSetting(f"{source.input} holds the splits {', '.join(splits)}. Choose one with --split.")
-    images, annotations = _read_instances(source.input.with_name(INSTANCES), progress)
+    images, annotations = _read_instances(source.input.with_name(INSTANCES))
     for number, reference in enumerate(references, 1):
         try:
             image, box = images[reference["image_id"]], annotations[reference["ann_id"]]["bbox"]
@@ -53,9 +53,9 @@ def _read_references(path: Path) -> list[dict[str, Any]]:
     return references
 
 
-def _read_instances(path: Path, progress: Progress) -> list[dict[Any, dict[str, Any]]]:
+def _read_instances(path: Path) -> list[dict[Any, dict[str, Any]]]:
     """Return images and annotations by id. The polygons, which would fill the memory, are dropped as they are read."""
-    with open_text(path, progress) as file:
+    with open_text(path) as file:
         content = file.read()
     try:
         coco = json.loads(content, object_hook=lambda item: {key: item[key] for key in _COCO_FIELDS if key in item})

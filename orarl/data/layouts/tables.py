@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from orarl.data.readers import read_records
-from orarl.data.readers.text_files import Progress
 from orarl.data.record_fields import ANSWER_FIELDS, QUESTION_FIELDS
 from orarl.data.records import Record, Values, as_list, field_name
 from orarl.data.sources import Source
@@ -14,10 +13,10 @@ from orarl.tasks.numbers import read_number
 _NEXT_QA_LETTERS = "ABCDE"  # of the columns a0 to a4
 
 
-def read(source: Source, progress: Progress) -> Iterator[Record]:
+def read(source: Source) -> Iterator[Record]:
     """Yield the file's records, also where JSON wraps them in one object, as in {"version": 1, "data": [...]}."""
     columns = (*QUESTION_FIELDS, *ANSWER_FIELDS, *map(field_name, source.field.values()))
-    for record in read_records(source.input, columns, progress):
+    for record in read_records(source.input, columns):
         wrapped = []
         if record.line == 1 and isinstance(record.value, dict) and not set(map(field_name, record.value)) & {*columns}:
             wrapped = [name for name, value in record.value.items() if _lists_objects(value)]

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from orarl.data import boxes
+from orarl.data.boxes import Unit, rescale
 from orarl.data.media import Shape, measure
 from orarl.data.prepare.reading import LeftOut
 from orarl.data.record_fields import Question
@@ -17,20 +17,20 @@ from orarl.tasks.geometry import SCALE
 from orarl.tasks.numbers import read_optional
 from orarl.tasks.task import Extra, Task
 
-_SAY_UNIT = f"Say what its boxes are in: --boxes {', '.join(boxes.UNITS[:-1])} or {boxes.UNITS[-1]}."
+_SAY_UNIT = "Say what its boxes are in: --boxes thousandths, fractions, pixels or pixels-xywh."
 
 _measure = functools.lru_cache(1024)(measure)
 
 
-def in_thousandths(task: Task, given: Any, values: Values, question: Question, unit: str | None) -> Any:
-    if task.coordinates is None or unit in (None, boxes.THOUSANDTHS):
+def in_thousandths(task: Task, given: Any, values: Values, question: Question, unit: Unit | None) -> Any:
+    if task.coordinates is None or unit in (None, "thousandths"):
         return given
     value = spatial_grounding.find_box(given) if task is spatial_grounding.TASK else read_annotation(given)
-    width, height = (1, 1) if unit == boxes.FRACTIONS else _size(values, question)
-    return boxes.rescale(value, width, height, unit == boxes.PIXELS_XYWH)
+    width, height = (1, 1) if unit == "fractions" else _size(values, question)
+    return rescale(value, width, height, has_sizes=unit == "pixels-xywh")
 
 
-def check_coordinates(numbers: list[float], unit: str | None, names_task: bool) -> None:
+def check_coordinates(numbers: list[float], unit: Unit | None, names_task: bool) -> None:
     """Without a unit, assume thousandths only for a record that names its task, as the published format does."""
     low, high = min(numbers), max(numbers)
     if unit is None and (not names_task or high > SCALE or 0 < high <= 1):

@@ -13,7 +13,6 @@ from orarl.data.prepare.conversion import Converter
 from orarl.data.prepare.parallel import map_in_order
 from orarl.data.prepare.reading import LeftOut
 from orarl.data.prepare.selection import Digests, digest_sample
-from orarl.data.readers.text_files import show_progress
 from orarl.data.records import Record
 from orarl.data.schema import SCHEMA
 from orarl.data.sources import NeedsSetting
@@ -32,10 +31,9 @@ class Batch(NamedTuple):
 
 
 def convert_source(converter: Converter, benchmarks: Prompts, finds_copies: bool, first_index: int) -> Iterator[Batch]:
-    """Yield the batches. `finds_copies` opens each media file, so that the selection counts its copies as one file."""
+    """Return the batches. `finds_copies` opens each media file, so that the selection counts its copies as one file."""
     convert = functools.partial(_convert, converter, benchmarks, finds_copies)
-    with show_progress(converter.source.input) as progress:
-        yield from map_in_order(convert, _pack(converter.records(progress), first_index))
+    return map_in_order(convert, _pack(converter.records(), first_index))
 
 
 def _pack(records: Iterable[Record], first_index: int) -> Iterator[list[bytes]]:

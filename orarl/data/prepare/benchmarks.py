@@ -6,7 +6,6 @@ from typing import Any
 
 from orarl.data.overlap import Prompts
 from orarl.data.prepare.reading import LeftOut, SourceReader
-from orarl.data.readers.text_files import show_progress
 from orarl.data.sources import NeedsSetting, Source
 from orarl.errors import OraRLError
 
@@ -42,24 +41,23 @@ def require_media(benchmarks: Sequence[dict[str, Any]]) -> None:
 
 def _add_prompts(prompts: Prompts, reader: SourceReader, shares_root: bool) -> dict[str, int]:
     path, counts = reader.source.input, {"rows": 0, "rows_with_media": 0}
-    with show_progress(path) as progress:
-        for record in reader.records(progress):
-            where = f"{path}, {record.place}"
-            try:
-                _, question = reader.read(record)
-            except ValueError as error:
-                if isinstance(error, LeftOut) and error.kind == "other_split":
-                    continue
-                raise OraRLError(f"The benchmark {where}: {str(error).rstrip('.')}.") from None
-            missing = [item for item in question.media if item.is_missing]
-            if missing and not shares_root:
-                raise OraRLError(
-                    f"The benchmark {where}: there is no file {missing[0]}, so only its path can be compared, and "
-                    "the training files' paths start in another folder. Give them one --media-root."
-                )
-            prompts.add(question.text, question.media, where)
-            counts["rows"] += 1
-            counts["rows_with_media"] += 1 if question.media else 0
+    for record in reader.records():
+        where = f"{path}, {record.place}"
+        try:
+            _, question = reader.read(record)
+        except ValueError as error:
+            if isinstance(error, LeftOut) and error.kind == "other_split":
+                continue
+            raise OraRLError(f"The benchmark {where}: {str(error).rstrip('.')}.") from None
+        missing = [item for item in question.media if item.is_missing]
+        if missing and not shares_root:
+            raise OraRLError(
+                f"The benchmark {where}: there is no file {missing[0]}, so only its path can be compared, and "
+                "the training files' paths start in another folder. Give them one --media-root."
+            )
+        prompts.add(question.text, question.media, where)
+        counts["rows"] += 1
+        counts["rows_with_media"] += 1 if question.media else 0
     if not counts["rows"]:
         raise OraRLError(f"The benchmark {path} has no row.")
     return counts

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from orarl.data import boxes
+from orarl.data.boxes import Unit
 from orarl.data.easyr1_layout import EASYR1, why_unreadable
 from orarl.data.media import MARKER
 from orarl.data.options import CHOICE_TASKS, choose_option, lists_options
@@ -34,7 +34,7 @@ class Converter(SourceReader):
         self._family = source.task or self.layout.task
         if self._family is not None and find_family(self._family, {}) is None:
             raise OraRLError(f"No task is named {self._family!r}. {suggest(self._family, TASKS)}")
-        self._unit = boxes.THOUSANDTHS if self.layout.task else source.boxes
+        self._unit: Unit | None = "thousandths" if self.layout.task else source.boxes
 
     def convert(self, record: Record) -> tuple[dict[str, Any], Question, Notes]:
         """Return the sample first. A NeedsSetting stops the command, and any other ValueError leaves the record out."""
@@ -49,7 +49,7 @@ class Converter(SourceReader):
             notes.append(("missing_media", _NO_MEDIA))
 
         extra = self._read_extra(values, question, record)
-        given = find_annotation(values, has_sizes=self._unit == boxes.PIXELS_XYWH)
+        given = find_annotation(values, has_sizes=self._unit == "pixels-xywh")
         if task.store is None:  # A user's task may read any field of the record.
             others = {name: value for name, value in values.items() if name not in IMAGE_FIELDS + VIDEO_FIELDS}
             extra[RECORD] = _as_text(others | {"ground_truth": given})

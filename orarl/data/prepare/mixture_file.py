@@ -1,7 +1,7 @@
-"""A mixture, from a YAML file or from flags. Flags count over the file's top level, and a source's keys over both."""
+"""Builds a mixture from flags and YAML. Flags override the file's top level, and a source's keys override both."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,11 @@ from orarl.data.readers.text_files import open_text
 from orarl.data.sources import Mixture, Source
 from orarl.errors import OraRLError, excerpt, suggest
 
-SOURCE_KEYS, MIXTURE_KEYS = ([field.name for field in fields(settings)] for settings in (Source, Mixture))
-_PATH_KEYS, _NAME_KEYS = ("input", "media_root"), ("name", "layout", "task", "split")
-_BENCHMARKS_INHERIT = ("media_root", "missing_media")  # the other settings describe the training files
+SOURCE_KEYS = [field.name for field in fields(Source)]
+MIXTURE_KEYS = [field.name for field in fields(Mixture)]
+_PATH_KEYS = ("input", "media_root")
+_TEXT_KEYS = (*_PATH_KEYS, "name", "layout", "task", "split")
+_BENCHMARKS_INHERIT = ("media_root", "missing_media")  # The other settings describe the training files.
 
 
 def is_mixture_file(path: Path) -> bool:
@@ -22,7 +24,7 @@ def is_mixture_file(path: Path) -> bool:
 
 
 def read_mixture(inputs: Sequence[Path], flags: Mapping[str, Any]) -> Mixture:
-    """`flags` holds those that were given; its `benchmarks` are paths."""
+    """Return the mixture. `flags` holds only the flags that were given, and its `benchmarks` are paths."""
     flags = dict(flags)
     benchmarks = [{"input": path} for path in flags.pop("benchmarks", ())]
     if not any(map(is_mixture_file, inputs)):
@@ -33,24 +35,24 @@ def read_mixture(inputs: Sequence[Path], flags: Mapping[str, Any]) -> Mixture:
     content = _load(path) or {}
     try:
         settings = _read_keys(content, [key for key in (*MIXTURE_KEYS, *SOURCE_KEYS) if key != "input"], path.parent)
-        listed = [_read_entries(key, settings.pop(key, []), path.parent) for key in ("sources", "benchmarks")]
-        return _build(listed[0], listed[1] + benchmarks, settings | flags)
+        sources = _read_entries("sources", settings.pop("sources", []), path.parent)
+        listed = _read_entries("benchmarks", settings.pop("benchmarks", []), path.parent)
+        return _build(sources, listed + benchmarks, settings | flags)
     except OraRLError as error:
         raise OraRLError(f"{path}: {error}") from None
 
 
 def _build(sources: list[dict[str, Any]], benchmarks: list[dict[str, Any]], settings: dict[str, Any]) -> Mixture:
-    def build(entries: list[dict[str, Any]], inherited: Sequence[str], what: str) -> tuple[Source, ...]:
-        built = []
+    def build(entries: list[dict[str, Any]], inherited: Sequence[str], what: str) -> Iterator[Source]:
         for number, entry in enumerate(entries, 1):
             try:
-                built.append(Source(**{key: settings[key] for key in inherited if key in settings} | entry))
+                yield Source(**{key: settings[key] for key in inherited if key in settings} | entry)
             except OraRLError as error:
-                raise OraRLError(f"{what} {number}: " * (len(entries) > 1) + str(error)) from None
-        return tuple(built)
+                raise OraRLError(f"{what} {number}: {error}" if len(entries) > 1 else str(error)) from None
 
     own = {key: settings[key] for key in MIXTURE_KEYS if key in settings}
-    return Mixture(build(sources, SOURCE_KEYS, "source"), build(benchmarks, _BENCHMARKS_INHERIT, "benchmark"), **own)
+    training = tuple(build(sources, SOURCE_KEYS, "source"))
+    return Mixture(training, tuple(build(benchmarks, _BENCHMARKS_INHERIT, "benchmark")), **own)
 
 
 def _read_entries(key: str, entries: Any, folder: Path) -> list[dict[str, Any]]:
@@ -68,28 +70,30 @@ def _read_keys(content: Any, known: Sequence[str], folder: Path) -> dict[str, An
         raise OraRLError(f"{excerpt(content)} must hold keys and their values, such as `{known[0]}: ...`.")
     settings = {}
     for name, value in content.items():
-        if (key := str(name).lower().replace("-", "_")) not in known:
+        key = str(name).lower().replace("-", "_")
+        if key not in known:
             raise OraRLError(f"there is no key {name} here. {suggest(key, known)}")
-        if key in _PATH_KEYS + _NAME_KEYS and value is not None:
+        if value is None:
+            continue
+        if key in _TEXT_KEYS:
             if isinstance(value, bool | list | dict):
                 raise OraRLError(f"{key} must be text.")
             value = folder / Path(str(value)).expanduser() if key in _PATH_KEYS else str(value)
-        elif isinstance(value, str):  # a number in quotes
+        elif isinstance(value, str):  # It may be a number in quotes.
             with contextlib.suppress(ValueError):
                 value = int(value) if value.isdecimal() else float(value)
-        if value is not None:
-            settings[key] = value
+        settings[key] = value
     return settings
 
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        """PyYAML would keep the last of two equal keys, and so drop a list of sources."""
+        """Refuse two equal keys, of which PyYAML would keep the last and so drop a list of sources."""
         keys = [key for key, _ in node.value]
         for place, key in enumerate(keys):
             if key.value in (earlier.value for earlier in keys[:place]) and not hasattr(node, "is_checked"):
                 raise yaml.MarkedYAMLError(problem=f"the key {key.value} is there twice", problem_mark=key.start_mark)
-        node.is_checked = True  # merging adds the keys that it overrides
+        node.is_checked = True  # A merge with `<<` adds the keys that the mapping overrides.
         return super().construct_mapping(node, deep)
 
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from orarl.data.layouts.detection import LAYOUTS, detect_layout
 from orarl.data.media import MediaFinder, file_digest
-from orarl.data.readers.text_files import Progress, no_progress
 from orarl.data.record_fields import ANSWER_FIELDS, IMAGE_FIELDS, QUESTION_FIELDS, VIDEO_FIELDS, Question, read_question
 from orarl.data.records import Record, Values, field_name, read_values
 from orarl.data.schema import NUMBER_FIELDS, TEXT_FIELDS
@@ -40,9 +39,9 @@ class SourceReader:
         box_sides = {self._fields.get("w"), self._fields.get("h")} & {"width", "height"}
         self._hidden = (synonyms - {"solution"}) | self._fields.keys() | box_sides
 
-    def records(self, progress: Progress) -> Iterator[Record]:
+    def records(self) -> Iterator[Record]:
         unseen = set(self._fields.values())
-        for record in self.layout.read(self.source, progress):
+        for record in self.layout.read(self.source):
             if unseen:
                 unseen -= _columns(record)
             yield record
@@ -50,7 +49,7 @@ class SourceReader:
             raise OraRLError(f"--field names the column {min(unseen)}, which no row of {self.source.input} has.")
 
     def fields_in_first_records(self) -> dict[str, str]:
-        records = itertools.islice(self.layout.read(self.source, no_progress), _FIRST_RECORDS)
+        records = itertools.islice(self.layout.read(self.source), _FIRST_RECORDS)
         columns = {name for record in records for name in _columns(record)}
         return {ours: theirs for ours, theirs in self._fields.items() if theirs in columns}
 

@@ -9,16 +9,16 @@ import itertools
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from orarl.data.readers.text_files import MAX_RECORD, Progress, read_lines
+from orarl.data.readers.text_files import MAX_RECORD, read_lines
 from orarl.data.records import Record, field_name
 from orarl.errors import OraRLError
 
 _HEADER_WITHIN = 20  # lines, which leaves room for a title above it
 
 
-def read_csv(path: Path, columns: Collection[str], progress: Progress) -> Iterator[Record]:
+def read_csv(path: Path, columns: Collection[str]) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
-    lines = read_lines(path, progress)
+    lines = read_lines(path)
     first_lines = list(itertools.islice(lines, _HEADER_WITHIN))
     header_line, delimiter, header = _find_header(path, first_lines, columns)
     names = [field_name(cell) for cell in header]

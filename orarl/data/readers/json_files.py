@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from orarl.data.readers.text_files import Progress, check_length, open_text
+from orarl.data.readers.text_files import check_length, open_text
 from orarl.data.records import Record
 from orarl.errors import OraRLError
 
@@ -21,9 +21,9 @@ _NOT_SPACE = re.compile(r"[^\s\ufeff]")  # Files joined with `cat` keep their by
 _DECODER = json.JSONDecoder()
 
 
-def read_json(path: Path, progress: Progress) -> Iterator[Record]:
+def read_json(path: Path) -> Iterator[Record]:
     """Yield a broken line of JSON Lines as a record with an error. Elsewhere raise, since the next record is lost."""
-    with open_text(path, progress) as file:
+    with open_text(path) as file:
         scanner = _Scanner(path, file)
         while scanner.peek():
             line, has_objects = scanner.line, False

@@ -1,10 +1,10 @@
-"""Opens users' text files as streams, and shows how much of a file has been read."""
+"""Opens users' text files as streams."""
 
 import contextlib
 import io
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -14,42 +14,23 @@ from orarl.errors import OraRLError
 
 MAX_RECORD = 64 << 20  # characters in a line, or in one JSON value that spans lines
 
-Progress = Callable[[float], object]  # is called with the share of the file that has been read
-
-
-def no_progress(share: float) -> None:
-    """Show nothing."""
+# A progress bar appears only when reading takes a while.
+PROGRESS_BAR: dict[str, Any] = {"delay": 0.5, "mininterval": 0.1 if os.isatty(2) else 10}
 
 
 @contextlib.contextmanager
-def show_progress(path: Path) -> Iterator[Progress]:
-    interval = 0.1 if os.isatty(2) else 10
-    shape = "{l_bar}{bar}| {elapsed}<{remaining}"
-    with tqdm(total=1000, desc=path.name, bar_format=shape, delay=0.5, miniters=1, mininterval=interval) as bar:
-        yield lambda share: bar.update(round(1000 * share) - bar.n)
-        bar.update(1000 - bar.n)
-
-
-class _ReportingFile(io.FileIO):
-    def __init__(self, path: Path, progress: Progress) -> None:
-        super().__init__(path)
-        self._progress, self._size = progress, max(path.stat().st_size, 1)
-
-    def readinto(self, buffer: Any) -> int:
-        count = super().readinto(buffer)
-        self._progress(self.tell() / self._size)
-        return count
-
-
-@contextlib.contextmanager
-def open_text(path: Path, progress: Progress = no_progress) -> Iterator[TextIO]:
+def open_text(path: Path) -> Iterator[TextIO]:
     """Open a file in UTF-8, UTF-16 or UTF-32, with any line ends.
 
     Other encodings are refused, because they can only be guessed: charset-normalizer reads cp1252's "niño" as "nińo".
     """
     try:
-        with io.BufferedReader(_ReportingFile(path, progress), 1 << 18) as content:
-            file = io.TextIOWrapper(content, json.detect_encoding(content.peek()))
+        with (
+            path.open("rb", buffering=0) as raw,
+            tqdm.wrapattr(raw, "read", path.stat().st_size, desc=path.name, **PROGRESS_BAR) as content,
+        ):
+            file = io.TextIOWrapper(content, json.detect_encoding(raw.read(4)))
+            raw.seek(0)
             try:
                 yield file
             except UnicodeError:
@@ -59,8 +40,8 @@ def open_text(path: Path, progress: Progress = no_progress) -> Iterator[TextIO]:
         raise unreadable(path, error) from None
 
 
-def read_lines(path: Path, progress: Progress = no_progress) -> Iterator[str]:
-    with open_text(path, progress) as file:
+def read_lines(path: Path) -> Iterator[str]:
+    with open_text(path) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), 1):
             check_length(path, number, len(line))
             yield line

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from orarl.data.readers import read_records
-from orarl.data.readers.text_files import show_progress
+from orarl.data.readers import read_each
 from orarl.data.records import Record, field_name, read_values
 from orarl.data.samples import Sample
 from orarl.data.schema import FORMAT_KEY
@@ -24,13 +23,7 @@ class Prediction(NamedTuple):
 
 def read_predictions(path: Path) -> Iterator[Prediction]:
     """Yield every prediction. One that cannot be read is an error, as the others' score would pass for the whole."""
-    with show_progress(path) as progress:
-        for row in read_records(path, _COLUMNS, progress):
-            where = f"{path}, {row.place}"
-            try:
-                yield Prediction(where, *_read(row))
-            except OraRLError as error:
-                raise OraRLError(f"{where}: {str(error).rstrip('.')}.") from None
+    return (Prediction(where, *fields) for where, fields in read_each(path, _COLUMNS, _read))
 
 
 def _read(row: Record) -> tuple[Sample, str]:
