@@ -5,7 +5,7 @@ from typing import Any
 
 from orarl.data.boxes import Unit, rescale
 from orarl.data.media import Shape, measure
-from orarl.data.prepare.reading import LeftOut
+from orarl.data.prepare.source_reader import LeftOut
 from orarl.data.record_fields import Question
 from orarl.data.records import Values
 from orarl.data.schema import LATE_BY

@@ -11,8 +11,8 @@ from orarl.data.media import fingerprint
 from orarl.data.overlap import Prompts, identify
 from orarl.data.prepare.conversion import Converter
 from orarl.data.prepare.parallel import map_in_order
-from orarl.data.prepare.reading import LeftOut
 from orarl.data.prepare.selection import Digests, digest_sample
+from orarl.data.prepare.source_reader import LeftOut
 from orarl.data.records import Record
 from orarl.data.schema import SCHEMA
 from orarl.data.sources import NeedsSetting

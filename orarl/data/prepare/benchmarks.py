@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from orarl.data.overlap import Prompts
-from orarl.data.prepare.reading import LeftOut, SourceReader
+from orarl.data.prepare.source_reader import LeftOut, SourceReader
 from orarl.data.sources import NeedsSetting, Source
 from orarl.errors import OraRLError
 

@@ -8,7 +8,7 @@ from orarl.data.easyr1_layout import EASYR1, why_unreadable
 from orarl.data.media import MARKER
 from orarl.data.options import CHOICE_TASKS, choose_option, lists_options
 from orarl.data.prepare.annotations import check_coordinates, fit_to_clip, in_thousandths
-from orarl.data.prepare.reading import LeftOut, SourceReader
+from orarl.data.prepare.source_reader import LeftOut, SourceReader
 from orarl.data.record_fields import IMAGE_FIELDS, VIDEO_FIELDS, Question, find_annotation
 from orarl.data.records import Record, Values
 from orarl.data.schema import FORMAT, FORMAT_KEY, NUMBER_FIELDS, TEXT_FIELDS
