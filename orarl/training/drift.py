@@ -27,7 +27,7 @@ def guard_drift(
     if not guards.kl_every or instructions.step % guards.kl_every:
         yield
         return
-    chosen = _choose_rows(instructions, rows, runner.rank)
+    chosen = _choose_rows(instructions, rows, runner.dp_rank)
     batch = runner.make_batch(chosen, trains=False, temperature=temperature, spare=[rows[0].tokens])
     before = _read_logits(batch)
     yield

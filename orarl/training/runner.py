@@ -56,8 +56,8 @@ class Runner(abc.ABC):
     optimizer_step: Callable[[], float | None]  # the host's own, which returns the gradient's norm
     device: torch.device
     group: Any  # the data-parallel ranks, over which the host averages the gradient
-    rank: int
-    ranks: int
+    dp_rank: int  # this rank's number in that group
+    dp_size: int
     is_fsdp = True  # verl's other engines can neither run a batch again nor refuse a bad gradient before they step
     scales_loss = False  # in float16 the host looks for a loss scale by letting some gradients overflow
     skipped_updates = 0

@@ -54,7 +54,7 @@ class Terms(Loss):
         return {name: self._pool(self._means[name]) for name in sorted(set().union(*everyone))}
 
     def _share(self, losses: Tensor, weight: float, tokens: int) -> Tensor:
-        return losses.sum() * (weight * self._runner.ranks / max(tokens, 1))
+        return losses.sum() * (weight * self._runner.dp_size / max(tokens, 1))
 
     def _record(self, name: str, values: Tensor) -> None:
         if len(values):

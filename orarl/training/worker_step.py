@@ -37,7 +37,7 @@ class WorkerStep:
         self._head: Head | None = None
         updates = instructions.updates
         shares = [
-            instructions.demonstrations[number::updates][runner.rank :: runner.ranks] for number in range(updates)
+            instructions.demonstrations[number::updates][runner.dp_rank :: runner.dp_size] for number in range(updates)
         ]
         self._demonstrations = [[demonstration.as_row() for demonstration in share] for share in shares]
         if teacher is not None and (rows or instructions.objective.offline.preferred_weight):

@@ -30,13 +30,13 @@ class Actor(DataParallelPPOActor, Runner):
         self.passes, self.teacher = Passes(config, module), teacher
         self.optimizer, self.optimizer_step = optimizer, lambda: self._optimizer_step().item()
         self.device = torch.device(torch.cuda.current_device())
-        self.group, self.rank, self.ranks = group, dist.get_rank(group), dist.get_world_size(group)
+        self.group, self.dp_rank, self.dp_size = group, dist.get_rank(group), dist.get_world_size(group)
 
     def update_policy(self, data: DataProto) -> dict[str, Any]:
         """Make all updates of a step. Return a list of values for each metric, which EasyR1 averages."""
         instructions: Instructions = data.meta_info[INSTRUCTIONS]
         config, masks = self.config, data.batch["response_mask"].cpu()
-        rows = map(Row.from_host, instructions.notes_of(self.rank, len(data)), _read_rows(data), masks, masks)
+        rows = map(Row.from_host, instructions.notes_of(self.dp_rank, len(data)), _read_rows(data), masks, masks)
         step = WorkerStep(instructions, list(rows), self, self.teacher)
         bounds = {"lowest": 1 - config.clip_ratio_low, "highest": 1 + config.clip_ratio_high}
         clip = functools.partial(ClippedRatio, **bounds, highest_when_negative=config.clip_ratio_dual)

@@ -25,7 +25,7 @@ class EngineRunner(Runner):
         self._engine, self.optimizer_step = engine, optimizer_step
         self.optimizer, self.device = engine.optimizer, find_device()
         self.group = engine.get_data_parallel_group()
-        self.rank, self.ranks = engine.get_data_parallel_rank(), engine.get_data_parallel_size()
+        self.dp_rank, self.dp_size = engine.get_data_parallel_rank(), engine.get_data_parallel_size()
         self.is_fsdp = engine.engine_config.strategy in FSDP_ENGINES
         self.scales_loss = bool(getattr(engine, "scaler", None))
 

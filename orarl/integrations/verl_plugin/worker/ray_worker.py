@@ -83,7 +83,7 @@ class Actor(Model):
         self._skipped_pass = tensordict_utils.pop(data, SKIPPED_PASS)
         self._epochs = tensordict_utils.get(data, "epochs", 1)
 
-        notes = self._instructions.notes_of(self.runner.rank, len(data))
+        notes = self._instructions.notes_of(self.runner.dp_rank, len(data))
         rows = map(Row.from_host, notes, read_rows(data), data["response_mask"].unbind(), data["loss_mask"].unbind())
         self._step = WorkerStep(self._instructions, list(rows), self.runner, self.teacher)
         with self._step.guarding_drift(data["temperature"]):
