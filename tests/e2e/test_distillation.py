@@ -65,7 +65,7 @@ def test_alone_it_needs_no_reward_and_takes_the_published_loss_of_the_whole_batc
         loss.backward()
         assert_same_gradient(*run.gradients(step), torch.cat([weight.grad.flatten() for weight in model.parameters()]))
         torch.optim.SGD(model.parameters(), RATE).step()
-    assert "A sample that verl has no scorer for gets 0" in run.log
+    assert "A sample that verl cannot score gets 0" in run.log
 
 
 @pytest.mark.slow

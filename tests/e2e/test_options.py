@@ -1,4 +1,4 @@
-"""One launch with everything different: verl's own data and scorers, two ranks, all rows kept, KL and corrections."""
+"""One launch with everything different: verl's own data and reward functions, two ranks, all rows, KL, corrections."""
 
 import pytest
 import torch
@@ -40,14 +40,14 @@ def run(tmp_path_factory, request):
     )
 
 
-def test_the_scorers_of_verl_accept_every_oracle_with_no_setting(run):
+def test_the_reward_functions_of_verl_accept_every_oracle_with_no_setting(run):
     [trained] = run.calls("train", 1)
     oracles = [row["responses"] for row in real(trained) if row["session"] == N]
     assert sorted(make_tokenizer().batch_decode(oracles)) == sorted(f"{text}<end>" for _, text in ROWS)
     assert run.metrics(1)["orarl/oracle_score_min"] == 1
 
 
-def test_all_rows_train_with_each_scorer_in_its_own_range(run):
+def test_all_rows_train_with_each_reward_function_in_its_own_range(run):
     rollouts = run.rollouts(1)
     assert {row["score"] for row in rollouts.values()} == {-1, 0}  # DAPO's failure, and the others'
     failed = {key: {**row, "score": 0} for key, row in rollouts.items()}
