@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from orarl.config import read_settings
+from tests.conftest import ROOT
 from tests.distributed.objective_checks import EXAMPLES, objective_of
 from tests.distributed.working import ACTOR, make_rows, save, start_worker, update, whole
 from tests.plain_objective import exact_kl
@@ -55,6 +56,21 @@ def check_only_the_terms_at_fault_are_named(rank):
     rows[1]["prompts"][0] = POISON
     with pytest.raises(FloatingPointError, match=r": the term `opd` on \[row 1\]; the term `offline` on \[line 3\]\."):
         update(worker, rank, rows, None, objective, examples)
+    assert_saved_as_by_the_release(rank)
+
+
+def assert_saved_as_by_the_release(rank):
+    """The stored batch comes from the check above, under release 0babcc4."""
+    files = [torch.load(rank.folder / f"step_1_update_1/rank_{n}.pt") for n in range(rank.count)]
+    saved = {row["sample"]: row for file in files for row in file["rows"]}
+    released = {row["sample"]: row for row in torch.load(ROOT / "tests/release/stored/nonfinite_batch.pt")["rows"]}
+    assert saved.keys() == released.keys()
+    for sample, row in released.items():
+        for name, value in row.items():
+            if isinstance(value, torch.Tensor):
+                torch.testing.assert_close(saved[sample][name], value, rtol=0, atol=1e-3, equal_nan=True)
+            else:
+                assert saved[sample][name] == value, (sample, name)
 
 
 def check_a_gradient_that_is_not_finite_is_traced_to_its_row(rank):
