@@ -14,6 +14,7 @@ from tests.conftest import ROOT
 from tests.e2e.launching import CUSTOM_REWARD, LEGACY, TEMPERATURE, TINY_RUN, V1, train_tiny_model
 from tests.e2e.reference import assert_scored_by, planned_advantages, real, trained_advantages
 from tests.plain_objective import PlainTeacher, exact_kl, gradient_of, offline_terms, rollout_terms
+from tests.release.metric_names import OF_THE_METHOD, OF_THE_OBJECTIVE, OF_THE_ROLLOUTS, released_names
 from tests.tiny_model import END, make_model, make_teacher, make_tokenizer, save_tiny_model
 from tests.verl_config import verl_config
 from tests.verl_data import row
@@ -132,6 +133,13 @@ def test_the_first_rollouts_come_from_the_warmed_up_model_and_the_reference_stay
     assert run.metrics(1)["offline/warmup_nll_last"] == pytest.approx(replay[0][1][0]["offline/nll"], rel=1e-4)
 
 
+def test_the_first_update_starts_at_a_ratio_of_one_for_oracles_too(run, replay):
+    """A step of two updates needs an old pass, which must use the warmed-up actor and not the sampler or reference."""
+    rows = real(run.calls("train", 1)[0])
+    assert sum(row["session"] == N for row in rows) == 2
+    assert_scored_by(replay[0][2], rows, "old_log_probs")
+
+
 def test_two_tasks_end_with_equal_spread(run):
     planned = planned_advantages(run.rollouts(1), dict.fromkeys(TASK_OF, 1))
     trained = trained_advantages([row for rows in run.calls("train", 1) for row in rows])
@@ -149,6 +157,14 @@ def test_the_exact_kl_is_measured_every_second_step(run, replay):
     expected = exact_kl(replay[1][2], replay[2][2], sampled, TEMPERATURE)
     assert "guards/exact_kl" not in run.metrics(1)
     assert run.metrics(2)["guards/exact_kl"] == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_every_metric_of_the_release_is_still_logged(request, run, step):
+    expected = released_names(step=step)
+    if "legacy" in request.node.name:  # the stored log is V1's, and verl's two trainers log different names
+        expected = released_names(OF_THE_METHOD + OF_THE_OBJECTIVE + OF_THE_ROLLOUTS, step)
+    assert expected - run.metrics(step).keys() == set()
 
 
 def test_the_manual_lists_every_metric(run):

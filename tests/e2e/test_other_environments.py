@@ -15,6 +15,7 @@ IN_CI = [
     "test_learning.py",
     "test_objective.py::test_every_term_after_a_warm_up_and_the_exact_kl[packed]",
     "test_scripted.py::test_the_gradient_is_the_whole_batch_s",
+    "test_scripted.py::test_the_metrics_of_the_release_are_still_logged",  # of the same launch
 ]
 WITH_THE_NEWEST_TORCH = [
     *(f"tests/unit/test_{name}.py" for name in ("softmax", "attention", "passes", "losses")),

@@ -6,6 +6,7 @@ import pytest
 
 from tests.e2e.launching import CUSTOM_REWARD, LEGACY, V1, train_tiny_model
 from tests.e2e.reference import assert_scored_by, log_probs, model_after_update, trained_advantages
+from tests.release.metric_names import OF_THE_METHOD, OF_THE_OBJECTIVE
 from tests.tiny_model import make_model
 from tests.verl_data import row
 from tests.whole_batch import assert_same_gradient
@@ -36,7 +37,7 @@ def test_grpo_is_stock(run):
     assert trained_advantages(first) == pytest.approx(expected, abs=1e-4)
     assert_scored_by(model_after_update(first), second, "rollout_log_probs")
     assert len(run.read("scored.jsonl")) == 2 * 16
-    assert [name for name in run.metrics(1) if "orarl" in name] == []
+    assert [name for name in run.metrics(1) if name.startswith(OF_THE_METHOD + OF_THE_OBJECTIVE)] == []
 
 
 def test_the_objective_with_all_weights_0_takes_stock_s_gradients(tmp_path, trainer, run):

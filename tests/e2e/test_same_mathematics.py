@@ -171,6 +171,7 @@ def test_the_metrics_agree_and_count_no_padding(case, runs, replay, step):
     expected = {name: value for name, value in v1.items() if name.startswith(shared) and not name.startswith(others)}
     assert {name: legacy[name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
     assert v1["orarl/padding_rows"] == 3
+    assert ("actor/reward_kl_penalty" in v1) == (case is CASES["kl_in_reward"])
     for name in exact:
         assert v1[name] == pytest.approx(sum(metrics[name] for _, metrics in replay[step][1]) / 4, abs=1e-5)
     tokens = sum(len(r["prompts"] + r["responses"]) for rows in runs[0].calls("train", step)[:2] for r in real(rows))

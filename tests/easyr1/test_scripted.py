@@ -9,6 +9,7 @@ import torch
 from orarl.evaluation.report.logs import find_runs
 from tests import scripted
 from tests.easyr1.launching import ACTOR, RATE, SPIED, TEMPERATURE, train
+from tests.release.metric_names import OF_THE_METHOD, released_names
 from tests.tiny_model import make_model, make_teacher, make_tokenizer, response_logits, save_tiny_model
 
 OURS, SELECTED = "algorithm.orarl", "algorithm.adv_estimator=orarl"
@@ -89,6 +90,11 @@ def test_easyr1_s_metrics_are_of_every_rollout_and_no_oracle(run):
     assert (metrics["reward/overall"], metrics["critic/score/mean"]) == pytest.approx([fmean(scores)] * 2)
     tokens = fmean(len(text) + 1 for text in ROLLOUTS)
     assert (metrics["reward/tokens"], metrics["response_length/mean"]) == pytest.approx([tokens] * 2)
+
+
+def test_the_metrics_of_the_release_are_still_logged(run):
+    expected = released_names(OF_THE_METHOD) | {"reward/overall", "reward/tokens", "timing_s/reward"}
+    assert expected - run.steps[1].keys() == set()
 
 
 def test_the_report_reads_its_log_and_its_groups(run):
