@@ -42,6 +42,7 @@ def test_every_unsupported_option_is_a_key_of_verl_and_all_are_named_at_once():
         OmegaConf.update(config, requirement.key, value, force_add=unset_in_yaml)
     with pytest.raises(OraRLError) as error:
         prepare_launch(config)
+    assert len(ALWAYS) == 13  # the expected keys come from this list, so an option that left it would go unnoticed
     assert [line[2:].partition("=")[0] for line in str(error.value).splitlines()[1:]] == [r.key for r in ALWAYS]
 
 

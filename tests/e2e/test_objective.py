@@ -2,14 +2,14 @@
 
 import copy
 import json
+import re
 from statistics import fmean, pstdev
+from types import SimpleNamespace
 
 import pytest
 import torch
 from verl.utils.config import omega_conf_to_dataclass
 
-from orarl.integrations.verl_plugin.startup.preflight import check_config
-from orarl.integrations.verl_plugin.worker.batch_keys import OWN_METRICS
 from tests.conftest import ROOT
 from tests.e2e.launching import CUSTOM_REWARD, LEGACY, TEMPERATURE, TINY_RUN, V1, train_tiny_model
 from tests.e2e.reference import assert_scored_by, planned_advantages, real, trained_advantages
@@ -42,6 +42,10 @@ RECIPE = (
     f"{ACTOR}.kl_loss_coef=0.1",
     f"{ACTOR}.ppo_mini_batch_size=2",
     f"{ACTOR}.optim.lr={RATE}",
+)
+# What the recipe and the preset `anchored` should come to. It is written out so that a misread setting shows.
+OBJECTIVE = SimpleNamespace(
+    opd=SimpleNamespace(weight=0.1, advantage_clip=10), anchor=SimpleNamespace(weight=0.05, reverse=False)
 )
 # Each with the weight that it should get.
 DEMONSTRATIONS = [
@@ -92,7 +96,7 @@ def run(tmp_path_factory, request):
 def replay(run):
     """By step, the warm-up being step 0: each update's gradient and metrics, and the model after them."""
     config = verl_config("+orarl=[cpu,anchored]", *TINY_RUN, *RECIPE, "trainer.n_gpus_per_node=2")
-    actor, objective = omega_conf_to_dataclass(config.actor_rollout_ref.actor), check_config(config).objective
+    actor = omega_conf_to_dataclass(config.actor_rollout_ref.actor)
     model, teacher, steps = make_model().double(), PlainTeacher(make_teacher(), TEMPERATURE), {}
     for step in (0, *STEPS):
         gradients, metrics, calls = [], [], run.calls("train", step) or [None]
@@ -100,7 +104,7 @@ def replay(run):
             loss, figures = offline_terms(model, teacher, examples_at(3 * step)[number :: len(calls)], 0.2)
             gradient = gradient_of(loss, model)
             if rows is not None:
-                loss, more = rollout_terms(model, teacher, with_notes(rows), TEMPERATURE, objective, (0.8, 1.2))
+                loss, more = rollout_terms(model, teacher, with_notes(rows), TEMPERATURE, OBJECTIVE, (0.8, 1.2))
                 gradient += gradient_of(loss, model) + whole_batch_gradient(model, real(rows), actor, TEMPERATURE)[0]
                 figures |= more
             weights = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
@@ -169,5 +173,12 @@ def test_every_metric_of_the_release_is_still_logged(request, run, step):
 
 def test_the_manual_lists_every_metric(run):
     page = (ROOT / "docs/reference.md").read_text()
-    names = [name for step in STEPS for name in run.metrics(step) if name.startswith(OWN_METRICS)]
-    assert [name for name in names if f"`{name}`" not in page] == []
+    names = [name for step in STEPS for name in run.metrics(step) if name.startswith(OF_THE_METHOD + OF_THE_OBJECTIVE)]
+    assert len(set(names)) > 70
+
+    def as_listed(name):
+        """The page gives some prefixes once for a whole table, and writes TASK for a task's name."""
+        name = re.sub(r"^(orarl/post_selection_|orarl/|groups/)", "", name)
+        return re.sub(r"^scaling/\w+/", "scaling/TASK/", name)
+
+    assert [name for name in names if f"`{as_listed(name)}`" not in page] == []
