@@ -6,7 +6,8 @@ import numpy as np
 
 from orarl.algorithm.groups import Floats, Groups
 from orarl.config import CorrectionConfig
-from orarl.config.validation import NonNegative, PositiveCount, Validated
+from orarl.config.field_types import NonNegative, PositiveCount
+from orarl.config.validation import Validated
 
 
 @dataclass(frozen=True)

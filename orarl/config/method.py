@@ -7,19 +7,8 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from orarl.config.validation import (
-    PREFIX,
-    Count,
-    Finite,
-    NonNegative,
-    Positive,
-    Share,
-    Switch,
-    Text,
-    Validated,
-    must,
-    suggest_among,
-)
+from orarl.config.field_types import Count, Finite, NonNegative, Positive, Share, Switch, Text
+from orarl.config.validation import PREFIX, Validated, must, suggest_among
 from orarl.errors import OraRLError
 
 EPS = 1e-6

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from orarl.config.validation import Switch, Validated
+from orarl.config.field_types import Switch
+from orarl.config.validation import Validated
 
 FAST_PATHS = ("skip_old_pass", "response_logits", "shared_prompt")
 

@@ -1,11 +1,11 @@
-"""The types of single settings, which pydantic validates, and the wording of its errors."""
+"""Validates values against their annotations with pydantic, and words its errors."""
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Annotated, Any, get_args
+from typing import Any, get_args
 
-from pydantic import Field, TypeAdapter, ValidationError, WrapValidator
+from pydantic import TypeAdapter, ValidationError, WrapValidator
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from orarl.errors import OraRLError, suggest
@@ -33,17 +33,6 @@ def _worded(describe: Callable[[Any], str]) -> WrapValidator:
 
     return WrapValidator(reword)
 
-
-# The types are strict, so that neither `true` nor a text passes for a number.
-Finite = Annotated[float, Field(strict=True, allow_inf_nan=False)]
-NonNegative = Annotated[Finite, Field(ge=0), must("be a finite number of at least 0")]
-Positive = Annotated[Finite, Field(gt=0), must("be a finite number above 0")]
-Share = Annotated[Finite, Field(ge=0, le=1), must("be a finite number of at least 0 and at most 1")]
-Count = Annotated[int, Field(strict=True, ge=0), must("be a whole number of at least 0")]
-PositiveCount = Annotated[int, Field(strict=True, ge=1), must("be a whole number of at least 1")]
-Switch = Annotated[bool, Field(strict=True), must("be true or false")]
-Text = Annotated[str, Field(strict=True, min_length=1)]
-OnePath = Annotated[Text, must("be one path")]
 
 # A validator is built at its first use, because every run of verl imports the settings.
 adapter_for = functools.cache(TypeAdapter)

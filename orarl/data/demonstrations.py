@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orarl.config.validation import NonNegative, validate
+from orarl.config.field_types import NonNegative
+from orarl.config.validation import validate
 from orarl.data.readers import read_each
 from orarl.data.records import Record, Values, field_name, read_values
 from orarl.errors import OraRLError, excerpt

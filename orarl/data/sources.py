@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StrictFloat, StrictInt
 
-from orarl.config.validation import Switch, Validated, must, suggest_among
+from orarl.config.field_types import Switch
+from orarl.config.validation import Validated, must, suggest_among
 from orarl.data.boxes import Unit
 from orarl.errors import OraRLError
 

@@ -141,3 +141,7 @@ def test_the_interval_is_that_of_the_mean_in_any_order(values):
     estimate = bootstrap(values.tolist())
     assert estimate.high - estimate.low == pytest.approx(2 * 1.96 * values.std() / 1000**0.5, rel=0.08)
     assert estimate == bootstrap(values[::-1].tolist())
+
+
+def test_a_single_value_is_its_own_interval():
+    assert bootstrap([0.25]) == (0.25, 0.25, 0.25, 1)
