@@ -15,16 +15,14 @@ from typing import Any
 
 import torch
 from measuring import DEVICE, card_gib, describe_device, make_parser, peak_bytes, save_speed_ups, spread, time_in_turns
+from shared_pass import SharedPass
 from small_model import SIZES
-from torch import Tensor
 from transformers import AutoModelForCausalLM, Qwen3Config
 
 from orarl.losses.softmax import token_log_probs
-from orarl.models.passes.attention import BranchingAttention
 from orarl.models.passes.footprint import estimate_footprint
 from orarl.models.passes.micro_batches import MicroBatcher, tokens_of_micro_batch
-from orarl.models.passes.packing import TokenRow, pack
-from orarl.models.passes.response_head import ResponseHead
+from orarl.models.passes.packing import TokenRow
 
 QWEN3_4B = {"vocab_size": 151936, "hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}
 QWEN3_4B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
@@ -50,29 +48,17 @@ def plain_passes(model: Any, scored: Sequence[TokenRow], trained: Sequence[Token
                 del logits, log_probs
 
 
-class FastPasses:
-    def __init__(self, model: Any) -> None:
-        self._model, self._attention, self._head = model, BranchingAttention(model), ResponseHead(model)
-
-    def __call__(self, rows: Sequence[TokenRow], size: int) -> None:
-        is_checkpointed = self._model.is_gradient_checkpointing
-        footprint = estimate_footprint(self._model.config, trains=True, is_checkpointed=is_checkpointed)
-        for numbers in MicroBatcher(rows, tokens_of_micro_batch(rows, size), footprint).batches:
-            own = [rows[number] for number in numbers]
-            packed, tokens = pack(own), torch.cat([row.response for row in own])
-            self._attention.branches = packed.branches
-            self._head.ask(packed.places, functools.partial(_read, tokens))
-            output = self._model(packed.input_ids, position_ids=packed.position_ids, use_cache=False)
-            self._head.answer(output.logits)["log_probs"].mean().backward()
-
-
-def _read(tokens: Tensor, logits: Tensor, part: slice) -> dict[str, Tensor]:
-    return {"log_probs": token_log_probs(logits[None], tokens[None, part], overwrites=True)[0][0]}
+def fast_passes(shared: SharedPass, model: Any, rows: Sequence[TokenRow], size: int) -> None:
+    footprint = estimate_footprint(model.config, trains=True, is_checkpointed=model.is_gradient_checkpointing)
+    for numbers in MicroBatcher(rows, tokens_of_micro_batch(rows, size), footprint).batches:
+        shared.log_probs(model, [rows[number] for number in numbers]).mean().backward()
 
 
 def make_models() -> tuple[Any, Any]:
     """Two with the same weights, one for the plain path and one for the fast paths."""
-    sizes: Any = SIZES if DEVICE == "cpu" else QWEN3_4B if card_gib() >= 70 else QWEN3_06B
+    sizes: Any = SIZES
+    if DEVICE == "cuda":
+        sizes = QWEN3_4B if card_gib() >= 70 else QWEN3_06B
     with torch.device(DEVICE):
         dtype = torch.bfloat16 if DEVICE == "cuda" else torch.float32
         model = AutoModelForCausalLM.from_config(Qwen3Config(**sizes, tie_word_embeddings=True), dtype=dtype).train()
@@ -89,7 +75,8 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     model, twin = make_models()
-    fast, size = FastPasses(twin), options.micro_batch
+    fast = functools.partial(fast_passes, SharedPass(twin), twin)
+    size = options.micro_batch
     print(f"{describe_device()}; {model.num_parameters():,} parameters, {GROUPS} groups, micro-batches of {size} rows")
 
     speed_ups = {}

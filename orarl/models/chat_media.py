@@ -1,4 +1,4 @@
-"""The images and videos in a chat's messages, scaled and sampled as verl has them in training."""
+"""Decodes the images and videos in a chat's messages, scaled and sampled as in training under verl."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ def has_media(messages: Messages) -> bool:
 
 
 def decode_media(messages: Messages, patch_size: int, where: str) -> tuple[list[Any], list[Any]]:
-    """The images, and each video's frames and metadata."""
+    """Return the images, and each video's frames and metadata."""
     vision = import_extra("qwen_vl_utils.vision_process", "media", "Reading images and videos")
     prefer_pyav(vision)
     try:

@@ -12,20 +12,22 @@ _MARKER = "0123456789"
 
 @dataclass(frozen=True)
 class TurnEnd:
-    token_id: int  # the one that the model is trained to end its turn with
-    stop_ids: frozenset[int]  # all that stop the sampler
+    token_id: int  # The model is trained to end its turn with this token.
+    stop_ids: frozenset[int]  # Any of these stops the sampler.
 
     def encode(self, tokenizer: Any, response: str, is_finished: bool = True) -> list[int]:
         token_ids = list(tokenizer.encode(response, add_special_tokens=False))
-        return token_ids + [self.token_id] * (is_finished and token_ids[-1:] != [self.token_id])
+        if is_finished and token_ids[-1:] != [self.token_id]:
+            token_ids.append(self.token_id)
+        return token_ids
 
     def comes_early(self, token_ids: Sequence[int]) -> bool:
-        """Whether the sampler would have stopped before the last of these."""
+        """Return whether the sampler would have stopped before the last of these tokens."""
         return not self.stop_ids.isdisjoint(token_ids[:-1])
 
 
 def find_stop_ids(tokenizer: Any, generation_config: Any) -> frozenset[int]:
-    """The tokenizer's end-of-sequence token and those of the generation config, as vLLM takes them."""
+    """Return the tokenizer's end-of-sequence token and those of the generation config, as vLLM takes them."""
     configured = getattr(generation_config, "eos_token_id", None)
     ids = [tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
     return frozenset(id_ for id_ in ids if id_ is not None)
@@ -50,18 +52,20 @@ def find_turn_end(tokenizer: Any, generation_config: Any) -> TurnEnd:
 
 
 def starts_in_think_block(tokenizer: Any, template_options: Mapping[str, Any]) -> bool:
-    """Whether the chat template ends each prompt with <think>, as those of many reasoning models do."""
-    chat, where = [{"role": "user", "content": "?"}], "A prompt of one question"
-    return bool(tokenizer.chat_template) and _render(tokenizer, chat, template_options, where).rstrip().endswith(THINK)
+    """Return whether the chat template ends each prompt with <think>, as those of many reasoning models do."""
+    if not tokenizer.chat_template:
+        return False
+    prompt = _render(tokenizer, [{"role": "user", "content": "?"}], template_options, "A prompt of one question")
+    return prompt.rstrip().endswith(THINK)
 
 
 def encode_prompt(tokenizer: Any, messages: Any, template_options: Mapping[str, Any], where: str) -> list[int]:
-    """The tokens after which the model answers `messages`. `where` names them in an error."""
+    """Return the tokens after which the model answers `messages`. `where` names them in an error."""
     return list(tokenizer.encode(_render(tokenizer, messages, template_options, where), add_special_tokens=False))
 
 
 def read_generation_config(model: str) -> Any:
-    """None for a model that has none."""
+    """Return the model's generation config, or None if it has none."""
     from transformers import GenerationConfig
 
     try:

@@ -10,10 +10,11 @@ from orarl.errors import import_extra
 
 
 def read_video(entry: dict[str, Any]) -> tuple[Tensor, dict[str, Any], float]:
-    """The frames that its other readers pick, as (frames, channels, height, width); their metadata; and their rate."""
+    """Return the frames that qwen-vl-utils would pick, (frames, channels, height, width), their metadata and rate."""
     from qwen_vl_utils.vision_process import calculate_video_frame_range, smart_nframes
 
-    av, path = import_extra("av", "media", "Reading videos"), entry["video"].removeprefix("file://")
+    av = import_extra("av", "media", "Reading videos")
+    path = entry["video"].removeprefix("file://")
     with av.open(path) as container:
         fps = float(container.streams.video[0].average_rate or container.streams.video[0].guessed_rate)
         total = sum(packet.size > 0 and not packet.is_discard for packet in container.demux(video=0))
@@ -30,6 +31,6 @@ def read_video(entry: dict[str, Any]) -> tuple[Tensor, dict[str, Any], float]:
 
 
 def prefer_pyav(vision_process: Any) -> None:
-    """Unless the user has chosen a reader. Ours takes the place of the one that the others fall back on."""
+    """Put our reader in the place of the fallback reader, and select it unless the user has chosen another."""
     vision_process.VIDEO_READER_BACKENDS["torchvision"] = read_video
     vision_process.FORCE_QWENVL_VIDEO_READER = vision_process.FORCE_QWENVL_VIDEO_READER or "torchvision"

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from orarl.models.passes.architectures import rotary_settings
 from orarl.models.passes.packing import TokenRow
 from orarl.models.passes.response_head import Reader
 from orarl.training.rows import Row
@@ -102,7 +103,6 @@ def position_ids(row: TokenRow, config: Any) -> Tensor:
     """Return a row's position ids for the model with this transformers config, in the shape that both hosts use."""
     if row.media and row.positions is not None:
         return row.positions
-    text_config = config.get_text_config()
-    rope = getattr(text_config, "rope_parameters", None) or getattr(text_config, "rope_scaling", None) or {}
+    has_axes = "mrope_section" in rotary_settings(config)
     positions = torch.arange(len(row.prompt) + len(row.response))
-    return positions.repeat(4, 1) if "mrope_section" in rope else positions  # the axes: text, time, height and width
+    return positions.repeat(4, 1) if has_axes else positions  # the axes: text, time, height and width

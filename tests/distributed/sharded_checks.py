@@ -5,14 +5,14 @@ import functools
 import itertools
 
 import torch
+from shared_pass import SharedPass
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
-from tests.architectures import make_architecture, make_groups, plain_log_probs
+from tests.architectures import make_architecture, make_groups, plain_log_probs, token_row
 from tests.distributed.cell_reference import relative_error, widened
 from tests.e2e.probes.gathering import gather_gradients
-from tests.shared_pass import SharedPass, token_row
 
 PRECISION = {"param_dtype": torch.bfloat16, "reduce_dtype": torch.float32}
 
@@ -39,7 +39,7 @@ def fast_gradient(model, rank, engine, rows):
     shared, own = SharedPass(model), share_of(rank.number, rows)
     sharded = shard(model, rank, engine)
     with torch.autocast(rank.device, torch.bfloat16):
-        log_probs = shared.log_probs(sharded, own, rank.device)
+        log_probs = shared.log_probs(sharded, [token_row(row, rank.device) for row in own])
     (log_probs * log_probs.new_tensor([value for row in own for value in row["advantages"]])).sum().backward()
     return gather_gradients(sharded)
 

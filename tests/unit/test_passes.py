@@ -2,18 +2,18 @@
 
 import pytest
 import torch
+from shared_pass import SharedPass
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from orarl.models.passes import architectures, response_head
 from orarl.models.passes.packing import pack
 from orarl.models.passes.response_head import ResponseHead
-from tests.architectures import flat_gradient, make_architecture, make_groups, plain_logits, policy_gradient
+from tests.architectures import flat_gradient, make_architecture, make_groups, plain_logits, policy_gradient, token_row
 from tests.conftest import DEVICES
-from tests.shared_pass import SharedPass, token_row
 
 
 def shared_log_probs(model, rows):
-    return SharedPass(model).log_probs(model, rows, model.device)
+    return SharedPass(model).log_probs(model, [token_row(row, model.device) for row in rows])
 
 
 @pytest.fixture(autouse=True)

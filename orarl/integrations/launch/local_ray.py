@@ -1,4 +1,4 @@
-"""Keeps the Ray that the demo and the tests start on this machine, and silent."""
+"""Keeps the Ray of the demo and the tests on this machine, and stops it from sending telemetry."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ def local_ray_environment() -> Iterator[dict[str, str]]:
     """Yield the environment for a verl process that starts a private Ray on 127.0.0.1, with no telemetry."""
     cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
     with tempfile.TemporaryDirectory(prefix="orarl-") as home:
-        # Even with usage statistics off, Ray asks cloud metadata addresses where it runs, unless this file says.
+        # Even with usage statistics off, Ray asks cloud metadata addresses where it runs, unless it finds this file.
         Path(home, "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
         yield {
             "PYTHONUSERBASE": str(Path.home() / ".local"),

@@ -25,10 +25,11 @@ _ERROR_LINE = re.compile(r"^[\w.]*(?:Error|Exception)\b.*(?:\n- .*)*", re.MULTIL
 
 
 class Launch:
-    job = ""  # only a cluster gives one
+    job = ""  # Only a run on a cluster has a job id.
 
     def __init__(self, arguments: Sequence[str], log: Path, environment: Mapping[str, str]) -> None:
-        command, self._log = [sys.executable, "-m", MODULE, *arguments], log
+        self._log = log
+        command = [sys.executable, "-m", MODULE, *arguments]
         with log.open("w", encoding="utf-8") as file:
             print(shlex.join(command), file=file, flush=True)
             environment = {**environment, "PYTHONUNBUFFERED": "1"}
@@ -37,7 +38,7 @@ class Launch:
             )
 
     def poll(self, seconds: float = 0) -> str | None:
-        """None while it runs, and then its error, which is empty after a success."""
+        """Return None while verl runs. Afterwards return its error message, which is empty if it succeeded."""
         try:
             status = self._process.wait(seconds)
         except subprocess.TimeoutExpired:
@@ -47,7 +48,7 @@ class Launch:
         return f"verl stopped with exit status {status}: {find_error(self._log.read_text('utf-8', 'replace'))}"
 
     def stop(self) -> None:
-        """Let a launcher that still runs shut its Ray down."""
+        """Stop verl, and give it time to shut its Ray down."""
         self._process.terminate()
         if self.poll(30) is None:
             self._process.kill()
@@ -72,7 +73,7 @@ def find_error(output: str) -> str:
 
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
-    """Being terminated then cleans up as Ctrl-C does."""
+    """Treat SIGTERM like Ctrl-C inside the block, so that both clean up."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
@@ -88,7 +89,7 @@ def quiet_verl() -> Iterator[None]:
 
 
 def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
-    """The last value of each key, as Hydra reads it."""
+    """Return the last value of each key, as Hydra reads it."""
     from hydra.core.override_parser.overrides_parser import OverridesParser
     from hydra.errors import HydraException
 
@@ -103,21 +104,22 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
 
 
 def quote(path: Path | str) -> str:
-    """For an override, as it stands."""
+    """Return the path quoted for an override, so that Hydra reads it literally."""
     from hydra.core.override_parser.types import Quote, QuotedString
 
     return QuotedString(str(path).replace("${", "\\${"), Quote.double).with_quotes()
 
 
 def make_room(folder: Path, names: Sequence[str]) -> Path | None:
-    """Create the folder, and move an earlier run's files aside rather than over them. Returns where to."""
+    """Create the folder. Move any files of an earlier run into a new subfolder, and return that."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise OraRLError(f"Cannot use {folder} as the output folder: {error.strerror}.") from None
     if not (earlier := [folder / name for name in names if (folder / name).exists()]):
         return None
-    aside = next(path for number in itertools.count(1) if not (path := folder / f"previous-{number}").exists())
+    candidates = (folder / f"previous-{number}" for number in itertools.count(1))
+    aside = next(path for path in candidates if not path.exists())
     aside.mkdir()
     for path in earlier:
         path.rename(aside / path.name)
@@ -125,7 +127,7 @@ def make_room(folder: Path, names: Sequence[str]) -> Path | None:
 
 
 def read_json_lines(path: Path) -> list[dict[str, Any]]:
-    """The finished lines of a file that may still be growing, or may not exist yet."""
+    """Return the finished lines of a file that may still be growing, or may not exist yet."""
     return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
 
 

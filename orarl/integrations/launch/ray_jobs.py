@@ -1,4 +1,4 @@
-"""verl's training command as a job on a Ray cluster that the user names."""
+"""Runs verl's training command as a job on a Ray cluster that the user names."""
 
 import contextlib
 import shlex
@@ -21,7 +21,7 @@ class Cluster:
             self.client = JobSubmissionClient(address)
 
     def start(self, arguments: Sequence[str], log: Path, job: str) -> "Job":
-        """A `job` that the cluster still knows goes on."""
+        """Submit the command, unless the cluster still knows the earlier `job`, which is then followed instead."""
         with self.explained():
             if not (job and any(known.submission_id == job for known in self.client.list_jobs())):
                 command = shlex.join(["python", "-m", MODULE, *arguments])
@@ -52,5 +52,5 @@ class Job:
         return f"Its job {self.job} is {info.status.lower()}: {find_error(output or info.message or '')}"
 
     def stop(self) -> None:
-        with contextlib.suppress(OSError, RuntimeError):  # the cluster may be what ended the comparison
+        with contextlib.suppress(OSError, RuntimeError):  # The cluster's failure may be why we are stopping.
             self._cluster.client.stop_job(self.job)

@@ -30,7 +30,7 @@ def check_nodes() -> None:
 
 
 def _make_probe() -> Callable[[], str]:
-    """Ray sends a nested function as code, so that it runs where this module is missing. It must use no global."""
+    """Return a nested function, which Ray sends as code to nodes that lack this module. It must use no global."""
 
     def describe_installation() -> str:
         import hashlib

@@ -13,11 +13,11 @@ from omegaconf import DictConfig, OmegaConf
 from verl.trainer.ppo.utils import need_reference_policy
 
 from orarl.integrations.verl_cpu import ROLLOUT
+from orarl.integrations.verl_plugin.switch import SEQUENCE_RANKS
 
-Values = dict[str, Any]  # by key
+Values = dict[str, Any]  # The values of settings, under their dotted keys.
 
 _ROLES = "actor_rollout_ref"
-_SEQUENCE_RANKS = "ulysses_sequence_parallel_size"
 _ATTENTION = "override_config.attn_implementation"
 _FLASH_ATTENTION = "flash_attention_2"  # verl's default, for which the back end has a stand-in
 
@@ -40,11 +40,11 @@ _QUICK_ENGINE = {
     "param_offload": False,
     "optimizer_offload": False,
     "use_torch_compile": False,
-    _SEQUENCE_RANKS: 1,
+    SEQUENCE_RANKS: 1,
     "model_dtype": "fp32",
     "mixed_precision.param_dtype": "fp32",
 }
-_QUICK_ROLE = {"strategy": "fsdp2", _SEQUENCE_RANKS: 1}
+_QUICK_ROLE = {"strategy": "fsdp2", SEQUENCE_RANKS: 1}
 
 
 class _Role(NamedTuple):
@@ -73,8 +73,9 @@ def rehearsal_values(config: DictConfig, starts_ray: bool) -> Values:
 
 
 def describe_stand_ins(config: DictConfig) -> list[str]:
-    """What a rehearsal keeps in the config, but cannot do as a GPU would."""
-    roles, notes = list(_roles(config)), []
+    """Return a note on each thing that a rehearsal keeps in the config but cannot do as a GPU would."""
+    roles = list(_roles(config))
+    notes = []
     attentions = [OmegaConf.select(config, f"{role.model}.{_ATTENTION}", default=_FLASH_ATTENTION) for role in roles]
     if _FLASH_ATTENTION in attentions:
         notes.append("plain PyTorch stands in for FlashAttention's kernels")
@@ -102,7 +103,7 @@ def _has_critic(config: DictConfig) -> bool:
 
 def _rollout_values(config: DictConfig) -> Values:
     values = _under(f"{_ROLES}.rollout", _ROLLOUT)
-    if config.actor_rollout_ref.model.lora_rank > 0:  # the rollout takes whole weights, not adapters
+    if config.actor_rollout_ref.model.lora_rank > 0:  # The rollout server takes whole weights, not adapters.
         values[f"{_ROLES}.model.lora.merge"] = True
     return values
 
@@ -118,28 +119,35 @@ def _portable_kernels(model: DictConfig) -> Values:
 
 
 def _missing_micro_batch_sizes(config: DictConfig) -> list[str]:
-    """verl has no default for them, and a command that was written for `+orarl=cpu` may lack them."""
+    """Return the keys of unset micro-batch sizes. A command for `+orarl=cpu` may lack them, and verl has none."""
     if config.actor_rollout_ref.actor.use_dynamic_bsz:
         return []
     keys = [f"{_ROLES}.actor.ppo", f"{_ROLES}.rollout.log_prob"]
-    keys += [f"{_ROLES}.ref.log_prob"] * need_reference_policy(config) + ["critic.ppo"] * _has_critic(config)
-    pairs = [(f"{key}_micro_batch_size_per_gpu", f"{key}_micro_batch_size") for key in keys]  # verl takes either
+    if need_reference_policy(config):
+        keys.append(f"{_ROLES}.ref.log_prob")
+    if _has_critic(config):
+        keys.append("critic.ppo")
+    pairs = [(f"{key}_micro_batch_size_per_gpu", f"{key}_micro_batch_size") for key in keys]  # verl takes either.
     return [pair[0] for pair in pairs if not any(OmegaConf.select(config, key) for key in pair)]
 
 
 def _ranks_that_fit(config: DictConfig) -> int:
-    """A divisor of the command's GPUs, so that its batch sizes still divide. Two ranks may share one core."""
+    """Return a divisor of the command's GPU count that suits the cores, so that its batch sizes still divide.
+
+    For example, 8 GPUs become 4 ranks on 6 cores. They stay 8 ranks if sequence parallelism needs 8.
+    """
 
     def sizes(name: str) -> list[int]:
         sections = (section for role in _roles(config) for section in (role.own, role.engine))
         return [size for section in sections if (size := OmegaConf.select(config, f"{section}.{name}") or 0) > 0]
 
-    gpus, most = config.trainer.nnodes * config.trainer.n_gpus_per_node, max(count_cores(), 2)
+    gpus = config.trainer.nnodes * config.trainer.n_gpus_per_node
+    most = max(count_cores(), 2)  # Two ranks may share one core.
     possible = [
         ranks
         for ranks in range(1, gpus + 1)
         if gpus % ranks == 0
-        and all(ranks % size == 0 for size in sizes(_SEQUENCE_RANKS))
+        and all(ranks % size == 0 for size in sizes(SEQUENCE_RANKS))
         and all(ranks % size == 0 or size > ranks for size in sizes("fsdp_size"))
     ]
     return max((ranks for ranks in possible if ranks <= most), default=min(possible, default=gpus))

@@ -52,7 +52,7 @@ class CPUPlatform(PlatformBase):
         return True
 
     def is_platform_available(self, use_smi_check: bool = False) -> bool:
-        """Never detected, only asked for: a GPU cluster's head node has no GPU either."""
+        """Return False, so that only a preset selects the CPU. A GPU cluster's head node has no GPU either."""
         return False
 
     def current_device(self) -> str:

@@ -28,9 +28,9 @@ def is_requested(config: DictConfig) -> bool:
 def activate(config: DictConfig) -> None:
     """Make this process and the run's config those of a CPU run, and say what was replaced."""
     replaced = replace_hardware(config)
-    config.trainer.device = "cpu"  # verl has already replaced it by the accelerator that it assumed
+    config.trainer.device = "cpu"  # verl has already set this to the accelerator that it assumed.
     ranks = config.trainer.n_gpus_per_node
-    is_launcher = not ray.is_initialized()  # RayPPOTrainer's runner validates the config once more
+    is_launcher = not ray.is_initialized()  # RayPPOTrainer's runner validates the config once more.
     if is_launcher or replaced:
         changes = " ".join(replaced) or "no setting replaced"
         logger.info("orarl: running %d rank(s) on the CPU, with %s.", ranks * config.trainer.nnodes, changes)
@@ -42,7 +42,7 @@ def activate(config: DictConfig) -> None:
 
 
 def replace_hardware(config: DictConfig) -> list[str]:
-    """Returns what it replaced."""
+    """Replace the settings that describe GPUs, and return each change as `key=value`."""
     name = "+orarl=rehearsal" if _is_rehearsal(config) else "+orarl=cpu"
     for key, value in _NEEDS_A_GPU.items():
         if OmegaConf.select(config, key) != value:
@@ -86,7 +86,7 @@ def _describe_rehearsal(config: DictConfig) -> None:
 def _size_ray(config: DictConfig, ranks: int) -> None:
     """Share the cores among the ranks, and give a Ray that this run starts the slots that verl will ask for."""
     threads = os.environ.get("OMP_NUM_THREADS", str(max(hardware.count_cores() // ranks, 1)))
-    defaults: dict[str, Any] = {f"{_ENVIRONMENT}.OMP_NUM_THREADS": threads}  # left alone, Ray gives each worker one
+    defaults: dict[str, Any] = {f"{_ENVIRONMENT}.OMP_NUM_THREADS": threads}  # Ray's default is one thread.
     if _starts_ray(config):
         if config.trainer.nnodes != 1:
             raise OraRLError(
@@ -95,7 +95,7 @@ def _size_ray(config: DictConfig, ranks: int) -> None:
             )
         storage_units = config.transfer_queue.backend.SimpleStorage.num_data_storage_units
         helpers = config.reward.num_workers + config.actor_rollout_ref.rollout.agent.num_workers + storage_units
-        # Slots, not hardware: verl reserves a GPU and 3 CPUs for each rank, and a CPU for each of its other actors.
+        # These are only Ray's slots. verl reserves a GPU and 3 CPUs for each rank, and a CPU for each other actor.
         defaults[f"{_RAY_INIT}.num_gpus"] = ranks
         defaults[f"{_RAY_INIT}.num_cpus"] = 3 * ranks + helpers + 4
         defaults[f"{_RAY_INIT}.address"] = "local"

@@ -18,7 +18,7 @@ def _server_name(rank: int) -> str:
 
 
 class Replica(RolloutReplica):
-    """The trainer's side. `self.servers` stays empty, so verl's sleep and wake, which free a GPU, do nothing."""
+    """Starts a server for the trainer. `self.servers` stays empty, so verl's sleep and wake do nothing."""
 
     async def launch_servers(self) -> None:
         self._server_address = _server_name(self.replica_rank)
@@ -29,18 +29,18 @@ class Replica(RolloutReplica):
 
 
 class WeightSender(BaseRollout):
-    """The training worker's side. It sends a few tensors at a time, so no third copy of the model is ever held."""
+    """Sends a worker's weights to its server, a few tensors at a time, so that no third copy of the model exists."""
 
     async def update_weights(
         self, weights: Iterable[tuple[str, torch.Tensor]], global_steps: int | None = None, **_: Any
     ) -> None:
         server = ray.get_actor(_server_name(torch.distributed.get_rank()))
-        bucket, size = {}, 0
+        bucket: dict[str, Any] = {}
         for name, tensor in weights:
             bucket[name] = tensor.detach().float().numpy().copy()  # verl may reuse it, as when it unmerges an adapter
-            if (size := size + bucket[name].nbytes) > _BUCKET_BYTES:
+            if sum(array.nbytes for array in bucket.values()) > _BUCKET_BYTES:
                 await server.load_weights.remote(bucket)
-                bucket, size = {}, 0
+                bucket = {}
         await server.load_weights.remote(bucket)
         await server.finish_loading.remote(global_steps)
 

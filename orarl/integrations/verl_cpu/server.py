@@ -86,9 +86,10 @@ class RolloutServer:
         if len(prompt) >= context:
             raise OraRLError(f"A prompt of {len(prompt)} tokens leaves no room to answer in a context of {context}.")
         # Each rollout of each step has its own seed, whichever rank serves it and whatever else arrives in between.
-        number, key = options.pop(SAMPLE_NUMBER, 0), prompt if media is None else (media.digest,)
+        number = options.pop(SAMPLE_NUMBER, 0)
+        key = prompt if media is None else (media.digest,)
         seed = hash((config.seed or 0, self._times_asked[key, number], self._version, key, number))
-        self._times_asked[key, number] += 1  # the data may hold a prompt twice
+        self._times_asked[key, number] += 1  # The data may hold a prompt twice.
         return Request(prompt, min(max_tokens, context - len(prompt)), options.pop("seed", seed), media)
 
     def _read_sampling(self, options: dict[str, Any]) -> Sampling:
@@ -105,7 +106,7 @@ class RolloutServer:
             try:
                 for response in await asyncio.to_thread(self._sampler.advance):
                     self._callers.pop(response).set_result(None)
-            except Exception as error:  # every caller must hear of it, or the trainer would wait for ever
+            except Exception as error:  # Every caller must get it, or the trainer would wait for ever.
                 self._sampler = Sampler(self._model, self._config.max_num_seqs)
                 while self._callers:
                     self._callers.popitem()[1].set_exception(error)

@@ -22,7 +22,7 @@ class MediaReader:
         self._in_use: weakref.WeakValueDictionary[int, Media] = weakref.WeakValueDictionary()
 
     def read(self, prompt: Sequence[int], images: Any, videos: Any, options: Any) -> Media | None:
-        """`images` and `videos` are as qwen-vl-utils decodes them."""
+        """Return the prompt's media, or None if it has none. qwen-vl-utils has decoded `images` and `videos`."""
         if not (images or videos):
             return None
         if not hasattr(self._processor, "get_rope_index"):
@@ -36,14 +36,15 @@ class MediaReader:
         return media
 
     def _process(self, digest: int, prompt: Sequence[int], images: Any, videos: Any, options: Any) -> Media:
-        """The positions are those that verl gives the trainer."""
-        processor, tokens = self._processor, torch.tensor([prompt])
+        """Run the processor, and compute the same position ids that verl gives the trainer."""
+        processor = self._processor
+        tokens = torch.tensor([prompt])
         made = build_multimodal_processor_inputs(
             processor, text=[""], images=images, videos=videos, mm_processor_kwargs=options
         )
         arguments = {name: made.get(name) for name in _GRIDS}
         if "mm_token_type_ids" in made:
             is_image, is_video = (tokens == get_processor_token_id(processor, kind) for kind in ("image", "video"))
-            arguments["mm_token_type_ids"] = is_image + 2 * is_video
+            arguments["mm_token_type_ids"] = is_image + 2 * is_video  # Text is 0, an image 1 and a video 2.
         positions, _ = processor.get_rope_index(input_ids=tokens, attention_mask=torch.ones_like(tokens), **arguments)
         return Media(digest, {name: made[name] for name in _INPUTS if name in made}, positions[:, 0])

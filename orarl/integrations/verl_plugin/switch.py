@@ -1,4 +1,4 @@
-"""Whether this verl can run the plugin, and whether a run asks for it. Imports nothing heavy."""
+"""Tells whether this verl can run the plugin, and what a run's config asks for. It imports nothing heavy."""
 
 import re
 import sys
@@ -16,13 +16,14 @@ SUPPORTED_VERSION = "0.9.1"
 TEACHER_KEY, SPEED_KEY = "orarl_teacher", "orarl_speed"
 FSDP_ENGINES = ("fsdp", "fsdp2")
 LOSSES_BY_MICRO_BATCH = ("clip_cov", "kl_cov")
-# In the `multi_modal_data` of our agent loop's output: the row's `multi_modal_inputs`, already made for its group.
+# Under this key of its output's `multi_modal_data`, our agent loop hands on a row's finished `multi_modal_inputs`.
 ROW_INPUTS = "orarl_row_inputs"
+SEQUENCE_RANKS = "ulysses_sequence_parallel_size"
 _ENTRY = "orarl.integrations.verl_plugin.entry"
 
 
 def is_selected(config: Any) -> bool:
-    """Whether the run needs our trainers: for the estimator, the loss, the objective or the fast paths."""
+    """Return whether the run needs our trainers: for the estimator, the loss, the objective or the fast paths."""
     section = config.algorithm.get("orarl")
     has_section = isinstance(section, Mapping) and any(name in section for name in _trainer_sections())
     return uses_oracles(config) or uses_opd_loss(config) or has_section
@@ -35,6 +36,12 @@ def uses_oracles(config: Any) -> bool:
 def uses_opd_loss(config: Any) -> bool:
     policy_loss = config.actor_rollout_ref.actor.get("policy_loss") or {}
     return bool(policy_loss.get("loss_mode") == OPD_LOSS)
+
+
+def sequence_ranks(role: Any) -> dict[str, int]:
+    """Return how many ranks share a sequence, under each of the two keys of an actor or a reference that say so."""
+    sections = {SEQUENCE_RANKS: role, f"fsdp_config.{SEQUENCE_RANKS}": role.get("fsdp_config") or {}}
+    return {key: section.get(SEQUENCE_RANKS) or 1 for key, section in sections.items()}
 
 
 def is_supported() -> bool:
@@ -69,7 +76,7 @@ def require_loaded(arguments: Sequence[str]) -> None:
 
 
 def _trainer_sections() -> list[str]:
-    from orarl.config import TRAINER_SECTIONS  # not with every `import verl`
+    from orarl.config import TRAINER_SECTIONS  # This would slow every `import verl`.
 
     return list(TRAINER_SECTIONS)
 

@@ -20,7 +20,7 @@ class Media:
 
 @dataclass(frozen=True, eq=False)
 class Contexts:
-    logits: Tensor  # (rows, vocabulary), of the next token
+    logits: Tensor  # (rows, vocabulary), for the next token
     cache: Any
     mask: Tensor  # (rows, tokens), 0 on the padding at the left
     last: Tensor  # (rows,) the latest position. An image takes fewer positions than tokens.
@@ -28,17 +28,18 @@ class Contexts:
     @classmethod
     def read(cls, model: Any, prompt: Sequence[int], media: Media | None) -> "Contexts":
         positions = torch.arange(len(prompt))[None] if media is None else media.positions[:, None]
-        mask, inputs = torch.ones(1, len(prompt), dtype=torch.long), {} if media is None else media.inputs
-        return cls(
-            *_forward(model, torch.tensor([prompt]), mask, positions, None, **inputs), mask, positions.max()[None]
-        )
+        mask = torch.ones(1, len(prompt), dtype=torch.long)
+        inputs = {} if media is None else media.inputs
+        logits, cache = _forward(model, torch.tensor([prompt]), mask, positions, None, **inputs)
+        return cls(logits, cache, mask, positions.max()[None])
 
     @classmethod
     def join(cls, parts: Sequence["Contexts"]) -> "Contexts":
-        """Of several, each must be `joinable`."""
+        """Return one batch of all parts, padded at the left. If there are several, each must be `joinable`."""
         if len(parts) == 1:
             return parts[0]
-        width, cache = max(part.mask.shape[1] for part in parts), _copy(parts[0].cache)
+        width = max(part.mask.shape[1] for part in parts)
+        cache = _copy(parts[0].cache)
         for layer, *others in zip(cache.layers, *(part.cache.layers for part in parts), strict=True):
             for name in ("keys", "values"):
                 states = [getattr(other, name) for other in others]
@@ -48,24 +49,25 @@ class Contexts:
 
     @property
     def joinable(self) -> bool:
-        """A sliding window or a recurrent state cannot be padded."""
+        """Whether the cache can be padded, which a sliding window or a recurrent state cannot."""
         return all(type(layer) is DynamicLayer for layer in self.cache.layers)
 
     def take(self, rows: list[int]) -> "Contexts":
-        """These stay as they are."""
+        """Return the contexts of these rows, which may repeat, and leave this object unchanged."""
         cache = _copy(self.cache) if self.joinable else copy.deepcopy(self.cache)
         cache.reorder_cache(torch.tensor(rows))
         return Contexts(self.logits[rows], cache, self.mask[rows], self.last[rows])
 
     def extend(self, model: Any, tokens: Tensor) -> "Contexts":
-        """By one token each. This uses them up."""
-        mask, last = pad(self.mask, (0, 1), value=1), self.last + 1
+        """Return the contexts after one more token for each row. This object must not be used again."""
+        mask = pad(self.mask, (0, 1), value=1)
+        last = self.last + 1
         logits, _ = _forward(model, tokens[:, None], mask, last[:, None], self.cache)
         return replace(self, logits=logits, mask=mask, last=last)
 
 
 def _copy(cache: Any) -> Any:
-    """Without its tensors, which plain layers replace and never change."""
+    """Copy a cache without its tensors, which plain layers replace and never change in place."""
     copied = copy.copy(cache)
     copied.layers = [copy.copy(layer) for layer in cache.layers]
     return copied

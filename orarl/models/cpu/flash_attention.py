@@ -21,7 +21,7 @@ def flash_attn_func(
     softcap: float = 0.0,
     s_aux: Tensor | None = None,
 ) -> Tensor:
-    """On (rows, tokens, heads, size). Like the kernel it sums in float32. `s_aux` holds each head's attention sink."""
+    """Attend over (rows, tokens, heads, size) in float32, like the kernel. `s_aux` is each head's attention sink."""
     query, key, value = (states.transpose(1, 2).float() for states in (q, k, v))
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
     with torch.autocast("cpu", enabled=False):
@@ -55,7 +55,7 @@ def flash_attn_varlen_func(
     softcap: float = 0.0,
     s_aux: Tensor | None = None,
 ) -> Tensor:
-    """On (tokens, heads, size), which holds sequences end to end."""
+    """Attend within each sequence of (tokens, heads, size), which holds the sequences end to end."""
     queries, keys = cu_seqlens_q.diff().tolist(), cu_seqlens_k.diff().tolist()
     sequences = zip(q[None].split(queries, 1), k[None].split(keys, 1), v[None].split(keys, 1), strict=True)
     options = dropout_p, softmax_scale, causal, window_size, softcap, s_aux
@@ -63,7 +63,7 @@ def flash_attn_varlen_func(
 
 
 def _visible(queries: int, keys: int, causal: bool, window: tuple[int, int]) -> Tensor:
-    """The last query stands at the last key, and a window's side of -1 has no end."""
-    before, after = window[0], 0 if causal else window[1]
+    """Return which keys each query sees. The last query stands at the last key, and a side of -1 has no limit."""
+    before, after = (window[0], 0) if causal else window
     ahead = torch.arange(keys) - torch.arange(keys - queries, keys)[:, None]
     return ((ahead >= -before) | (before < 0)) & ((ahead <= after) | (after < 0))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 @functools.cache  # the kernels last as long as the library object
 def sum_in_float32() -> torch.library.Library:
-    """For the rest of this process. The kernels call the `out=` forms, which stay torch's own."""
+    """Replace torch's products for the rest of this process. Ours call the `out=` forms, which stay torch's own."""
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")

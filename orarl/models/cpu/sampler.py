@@ -47,7 +47,7 @@ class Request:
 
 @dataclass(eq=False)
 class Response:
-    """Its tokens depend on its request's seed, and not on the rest of the batch."""
+    """A response in progress. Its tokens depend on its request's seed, and not on the rest of the batch."""
 
     request: Request
     settings: Sampling
@@ -70,14 +70,15 @@ class Sampler:
         self._read = functools.lru_cache(_PROMPTS_REMEMBERED)(functools.partial(Contexts.read, model))
         self.waiting: list[Response] = []  # another thread may append to it
         self.running: list[Response] = []
-        self._contexts: list[Contexts] = []  # those of the running ones, if any
+        self._contexts: list[Contexts] = []  # for the running responses
 
     @torch.inference_mode()
     def advance(self) -> list[Response]:
-        """One token for each row. Returns those that it ends."""
+        """Sample one token for each running row, and return the responses that this finishes."""
         while self._admit():  # more may have arrived while a prompt was read
             pass
-        contexts, rows = Contexts.join(self._contexts), self.running
+        contexts = Contexts.join(self._contexts)
+        rows = self.running
         seen = [itertools.chain(row.request.prompt_ids, row.token_ids) for row in rows]
         chosen, log_probs = _choose(contexts.logits, seen, [row.stream.random() for row in rows], rows[0].settings)
         for row, token, log_prob in zip(rows, chosen.tolist(), log_probs.tolist(), strict=True):
@@ -92,7 +93,7 @@ class Sampler:
         return [row for row in rows if row.is_done]
 
     def _admit(self) -> bool:
-        """The waiting rows of one prompt, in their turn."""
+        """Start the waiting rows of the first prompt in the queue, and return whether they could join the batch."""
         room = self._most_rows - len(self.running)
         if not (room and self.waiting):
             return False
@@ -111,7 +112,8 @@ class Sampler:
 
 
 def sample(model: Any, requests: Sequence[Request], settings: Sampling) -> list[Response]:
-    sampler, responses = Sampler(model, len(requests)), [Response(request, settings) for request in requests]
+    sampler = Sampler(model, len(requests))
+    responses = [Response(request, settings) for request in requests]
     sampler.waiting += responses
     while sampler.waiting or sampler.running:
         sampler.advance()
@@ -121,7 +123,7 @@ def sample(model: Any, requests: Sequence[Request], settings: Sampling) -> list[
 def _choose(
     logits: Tensor, seen: Sequence[Iterable[int]], draws: Sequence[float], settings: Sampling
 ) -> tuple[Tensor, Tensor]:
-    """Each row's next token and its log-probability; `draws` are uniform in [0, 1)."""
+    """Return each row's next token and its log-probability. The `draws` are uniform in [0, 1)."""
     if logits.isnan().any():
         raise FloatingPointError("The model's logits hold NaN, so its weights have diverged. Lower the learning rate.")
     logits[:, list(settings.banned_ids)] = -torch.inf

@@ -1,4 +1,4 @@
-"""Attention over a packed sequence, in which a response sees its prompt and itself. No mask is square in a prompt."""
+"""Attention over a packed sequence, in which a response sees its prompt and itself, without a prompt-by-prompt mask."""
 
 from typing import Any
 
@@ -24,7 +24,8 @@ class BranchingAttention:
 
         AttentionInterface.register(_NAME, _attend)  # transformers builds no mask for a name that it does not know
         decoder = model.get_decoder()
-        self._config, self._plain = decoder.config, decoder.config._attn_implementation
+        self._config = decoder.config
+        self._plain = decoder.config._attn_implementation
         decoder.register_forward_pre_hook(self._add_branches, with_kwargs=True)
         self.switch(True)
 
@@ -33,18 +34,18 @@ class BranchingAttention:
         return bool(self._config._attn_implementation == _NAME)
 
     def switch(self, on: bool) -> None:
-        """Not between a forward pass and its backward pass."""
+        """Turn this attention on or off, but never between a forward pass and its backward pass."""
         self._config._attn_implementation = _NAME if on else self._plain
 
     def _add_branches(self, _: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
-        """As an argument of the layers, they are there again when a checkpointed layer is recomputed."""
+        """Pass the branches as an argument of the layers, so that a checkpointed layer gets them again."""
         return (args, {**kwargs, "branches": vars(self).pop("branches")}) if self.is_on else None
 
 
 def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, scaling: float, branches: Branches, **_: Any
 ) -> tuple[Tensor, None]:
-    """From (1, heads, tokens, size) to (1, tokens, heads, size)."""
+    """Take states of shape (1, heads, tokens, size), and return an output of shape (1, tokens, heads, size)."""
     query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotation may have widened them
     if kernel := find_ragged_kernel(query.device, query.dtype, query.shape[-1]):
         return attend_at_once(kernel, query, key, value, scaling, branches), None
@@ -52,17 +53,19 @@ def _attend(
 
 
 def attend_in_turn(query: Tensor, key: Tensor, value: Tensor, scale: float, branches: Branches) -> Tensor:
-    """One call of PyTorch's attention for each sequence, where no fused kernel serves: on a GPU, in float32."""
-    sizes, outputs = [own for _, own in branches.sequences], []
+    """Call PyTorch's attention once for each sequence. This serves where no fused kernel does: float32 on a GPU."""
+    sizes = [own for _, own in branches.sequences]
     pieces = zip(*(states.split(sizes, 2) for states in (query, key, value)), strict=True)
+    outputs = []
     for (borrowed, _), (queries, keys, values) in zip(branches.sequences, pieces, strict=True):
         if not borrowed:
-            trunk, prompt = (keys, values), list[Tensor]()
+            trunk = keys, values
+            prompt: list[Tensor] = []
             outputs.append(_fused(queries, keys, values, scale))
             continue
         prompt = prompt or [states[:, :, :borrowed] for states in trunk]
         arguments = queries, prompt[0], keys, prompt[1], values, scale
-        if torch.is_grad_enabled():  # or each branch would keep a copy of the prompt's keys
+        if torch.is_grad_enabled():  # Without a checkpoint, each branch would keep a copy of the prompt's keys.
             outputs.append(checkpoint(_attend_branch, *arguments, use_reentrant=False, preserve_rng_state=False))
         else:
             outputs.append(_attend_branch(*arguments))
@@ -74,9 +77,10 @@ def _attend_branch(
 ) -> Tensor:
     borrowed, own = prompt_key.shape[2], key.shape[2]
     key, value = torch.cat([prompt_key, key], 2), torch.cat([prompt_value, value], 2)
-    if own >= borrowed:  # idle queries then cost less than masks
+    if own >= borrowed:  # Padding the queries then costs less than a mask.
         return _fused(pad(query, (0, 0, borrowed, 0)), key, value, scale)[:, :, borrowed:]
-    outputs, seen = [], borrowed
+    outputs = []
+    seen = borrowed
     for block in query.split(_MASK_ROWS, 2):
         mask = block.new_ones(block.shape[2], seen + block.shape[2], dtype=torch.bool).tril(seen)
         seen += block.shape[2]

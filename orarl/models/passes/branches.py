@@ -15,7 +15,7 @@ from torch import Tensor
 class Spans(NamedTuple):
     """Sequences laid end to end, for one call of a kernel."""
 
-    queries: list[int]  # each one's number of them
+    queries: list[int]  # the number of queries in each sequence
     keys: list[int]
     bounds: tuple[Tensor, Tensor]  # the running totals of both, from 0
     is_causal: bool
@@ -29,19 +29,24 @@ class Ragged(NamedTuple):
 
 
 class Branches:
-    """Not a dataclass, which FSDP would copy at every layer."""
+    """The sequences of a pack. This is no dataclass, because FSDP would copy one at every layer.
+
+    For example, the group `(3, [2, 1])` has a prompt of 3 tokens and responses of 2 and 1. Its `sequences` are `(0, 5)`
+    and `(3, 1)`: the second one borrows the prompt's 3 keys and has 1 token of its own.
+    """
 
     def __init__(self, groups: Sequence[tuple[int, Sequence[int]]]) -> None:
-        """Each prompt's length and those of its responses, in the order of the pack."""
+        """`groups` holds each prompt's length and those of its responses, in the order of the pack."""
         self._groups = groups
-        self.sequences: list[tuple[int, int]] = []  # each one's borrowed keys, which a branch has, and own tokens
+        self.sequences: list[tuple[int, int]] = []
         for prompt, (first, *others) in groups:
             self.sequences += [(0, prompt + first), *((prompt, size) for size in others if size)]
         self._ragged: Ragged | None = None
 
     def ragged(self, device: torch.device) -> Ragged:
         if self._ragged is None:
-            branches, prompts, start = [], [], 0
+            branches, prompts = [], []
+            start = 0
             for prompt, sizes in self._groups:
                 end = start + prompt + sum(sizes)
                 if any(sizes[1:]):

@@ -1,6 +1,6 @@
 """The FlashAttention kernels that come with torch, for a GPU and for a CPU, behind one interface.
 
-They are called directly because torch's public functions keep to themselves the log of the softmax's denominator, or
+They are called directly because torch's public functions do not return the log of the softmax's denominator, or
 give it no gradient. States are (tokens, heads, size), and keys may have fewer heads than queries.
 """
 
@@ -17,16 +17,16 @@ _aten = torch.ops.aten
 
 class Kernel(Protocol):
     def forward(self, states: Sequence[Tensor], spans: Spans, scale: float) -> tuple[Tensor, Tensor]:
-        """From queries, keys and values to the output and the log of each denominator, (heads, tokens)."""
+        """Take queries, keys and values. Return the output, and the log of each denominator as (heads, tokens)."""
 
     def backward(
         self, upstream: Tensor, states: Sequence[Tensor], output: Tensor, log_total: Tensor, spans: Spans, scale: float
     ) -> Sequence[Tensor]:
-        """The gradients of `states`."""
+        """Return the gradients of `states`."""
 
 
 class GpuKernel:
-    """One call for all sequences, with the arguments that torch's own `varlen_attn` gives it."""
+    """Makes one call for all sequences, with the arguments that torch's own `varlen_attn` gives it."""
 
     @staticmethod
     def forward(states: Sequence[Tensor], spans: Spans, scale: float) -> tuple[Tensor, Tensor]:
@@ -43,12 +43,13 @@ class GpuKernel:
 
 
 class CpuKernel:
-    """One call for each sequence, in float32: the kernel is several times as slow in 16 bits."""
+    """Makes one call for each sequence, in float32, because the kernel is several times as slow in 16 bits."""
 
     @staticmethod
     def forward(states: Sequence[Tensor], spans: Spans, scale: float) -> tuple[Tensor, Tensor]:
         query, key, value = states
-        output, log_total = torch.empty_like(query), _widen(query.new_empty(query.shape[1], len(query)))
+        output = torch.empty_like(query)
+        log_total = _widen(query.new_empty(query.shape[1], len(query)))
         for queries, keys in _sequences(spans):
             inputs = _as_batch(query[queries], key[keys], value[keys])
             own, total = _aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0, spans.is_causal, scale=scale)
@@ -59,7 +60,8 @@ class CpuKernel:
     def backward(
         upstream: Tensor, states: Sequence[Tensor], output: Tensor, log_total: Tensor, spans: Spans, scale: float
     ) -> Sequence[Tensor]:
-        (query, key, value), gradients = states, [torch.empty_like(each) for each in states]
+        query, key, value = states
+        gradients = [torch.empty_like(each) for each in states]
         for queries, keys in _sequences(spans):
             inputs = _as_batch(upstream[queries], query[queries], key[keys], value[keys], output[queries])
             parts = _aten._scaled_dot_product_flash_attention_for_cpu_backward(
@@ -71,7 +73,7 @@ class CpuKernel:
 
 
 def _describe(spans: Spans) -> tuple[Tensor, Tensor, int, int, float, bool]:
-    """The lengths are upper bounds. At one query the kernel would take its path for decoding, with other layouts."""
+    """Return the kernel's arguments for the spans. A longest query of 1 would select its decoding path, so say 2."""
     return *spans.bounds, max(*spans.queries, 2), max(spans.keys), 0.0, spans.is_causal
 
 

@@ -8,21 +8,22 @@ from typing import Any, NamedTuple
 
 
 class Footprint(NamedTuple):
-    """Each is a share of a plain token's higher peak."""
+    """Memory for one token, each field as a share of what a token takes at the plain path's higher peak."""
 
     in_layer: float = 1  # what a computed token takes inside a layer
     at_logits: float = 0  # what it still takes when the logits are made
-    logits: float = 1  # what those of one response token take
+    logits: float = 1  # what the logits of one response token take
 
     def tokens(self, computed: int, scored: int) -> float:
-        """`scored` counts the response tokens of all rows, also of those that repeat another and are not computed."""
+        """Return the memory in plain tokens. `scored` includes the tokens of repeated rows, which are not computed."""
         return max(computed * self.in_layer, computed * self.at_logits + scored * self.logits)
 
 
 def estimate_footprint(config: Any, *, trains: bool, is_checkpointed: bool, has_logits: bool = True) -> Footprint:
-    """It errs towards less room: activations are counted high, and logits once, as if overwritten by their gradient.
+    """Estimate a model's footprint, erring towards less room.
 
-    Fused kernels have no logits, only a copy of the hidden states for them.
+    Activations are counted high, and logits only once, as if their gradient overwrote them. Fused kernels have no
+    logits, only a copy of the hidden states.
     """
     text = config.get_text_config()
     width = text.hidden_size
@@ -32,13 +33,15 @@ def estimate_footprint(config: Any, *, trains: bool, is_checkpointed: bool, has_
     inner = max(text.intermediate_size, experts * (getattr(text, "moe_intermediate_size", 0) + width))
     inner += getattr(text, "shared_expert_intermediate_size", 0)
 
-    saved = 8 * width + 5 * attention + 4 * inner  # by a layer for its backward pass, with the norms' float32 copies
-    passing = 2 * width + attention + 2 * inner  # its gradients
+    saved = 8 * width + 5 * attention + 4 * inner  # A layer saves this, with its norms' float32 copies.
+    passing = 2 * width + attention + 2 * inner  # A layer's gradients take this.
+    kept = 4 * width  # the embeddings and the last norm
     if trains and not is_checkpointed:
-        kept, layer = text.num_hidden_layers * saved, passing
+        kept += text.num_hidden_layers * saved
+        layer = passing
     else:
-        kept, layer = (text.num_hidden_layers * width if trains else 0), saved + passing
-    kept += 4 * width  # the embeddings and the last norm
+        kept += text.num_hidden_layers * width if trains else 0
+        layer = saved + passing
     logits = text.vocab_size if has_logits else 2 * width
     peak = kept + max(layer, logits)
     return Footprint((kept + layer) / peak, kept / peak, logits / peak)

@@ -1,4 +1,4 @@
-"""Micro-batches of whole groups, whose size is the memory that they take and not their rows."""
+"""Micro-batches of whole groups, which are measured by the memory that they take and not by their rows."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ Rows = list[int]
 
 
 def tokens_of_micro_batch(rows: Sequence[TokenRow], size: int) -> int:
-    """What `size` rows on the plain path hold when the longest is among them, and so what memory allows."""
+    """Return the tokens in `size` rows of which one is the longest, because the plain path must hold as many."""
     lengths = [len(row.prompt) + len(row.response) for row in rows]
     return max(lengths) + round((size - 1) * sum(lengths) / len(lengths))
 
@@ -17,7 +17,8 @@ def tokens_of_micro_batch(rows: Sequence[TokenRow], size: int) -> int:
 class MicroBatcher:
     def __init__(self, rows: Sequence[TokenRow], budget: int, footprint: Footprint) -> None:
         """`budget` is in tokens of the plain path. Only a lone group may compute more, where its footprint allows."""
-        self._rows, self._firsts = rows, find_firsts(rows)
+        self._rows = rows
+        self._firsts = find_firsts(rows)
         self._budget, self._footprint = budget, footprint
         groups: dict[int, Rows] = {}
         for number, first in enumerate(self._firsts):
@@ -28,14 +29,18 @@ class MicroBatcher:
         room: list[float] = []
         for piece in sorted(pieces, key=self.tokens, reverse=True):
             size = max(self.tokens(piece), self._memory(piece))
-            if (place := next((n for n, left in enumerate(room) if size <= left), len(room))) == len(room):
+            place = next((number for number, left in enumerate(room) if size <= left), len(room))
+            if place == len(room):
                 self.batches.append([])
                 room.append(budget)
             self.batches[place] += piece
             room[place] -= size
 
     def spread(self, count: int) -> list[Rows]:
-        """As `count` micro-batches, since all ranks must run as many. A group is cut only if none holds two."""
+        """Return `count` micro-batches, because all ranks must run as many. A group is cut only as a last resort.
+
+        For example, with groups a and b, `[a a b b]` becomes `[a a] [b b]` for 2, and `[a a] [b] [b]` for 3.
+        """
         batches = list(self.batches)
         while len(batches) < count:
             batch = max(batches, key=lambda batch: (bool(self._bounds(batch)), len(batch) > 1, self.tokens(batch)))
@@ -45,7 +50,7 @@ class MicroBatcher:
         return sorted(batches, key=self.tokens, reverse=True)  # ranks wait for each other at every layer
 
     def tokens(self, rows: Rows) -> int:
-        """Those that are computed."""
+        """Return the number of tokens that are computed for these rows."""
         prompts, responses = ({self._firsts[row][part] for row in rows} for part in (0, 1))
         return sum(len(self._rows[n].prompt) for n in prompts) + sum(len(self._rows[n].response) for n in responses)
 

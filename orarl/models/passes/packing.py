@@ -46,7 +46,7 @@ class Pack(NamedTuple):
 
 
 def find_firsts(rows: Sequence[TokenRow]) -> list[Firsts]:
-    """By content, so that nothing else can make two rows share a prompt. Equal videos have equal placeholders."""
+    """Compare rows by their tokens and their media, since different videos can have the same placeholder tokens."""
     prompts: dict[bytes, list[int]] = {}
     responses: dict[tuple[int, bytes], int] = {}
     firsts = []
@@ -60,20 +60,25 @@ def find_firsts(rows: Sequence[TokenRow]) -> list[Firsts]:
 
 
 def pack(rows: Sequence[TokenRow]) -> Pack:
-    firsts, groups = find_firsts(rows), dict[int, list[int]]()
+    firsts = find_firsts(rows)
+    groups: dict[int, list[int]] = {}
     for group, number in dict.fromkeys(firsts):
         groups.setdefault(group, []).append(number)
 
-    tokens, positions, spans, places, length = [], [], [], {}, 0
+    tokens, positions, spans = [], [], []
+    places = {}
+    length = 0
     for first, members in groups.items():
-        prompt, sizes = len(rows[first].prompt), []
+        prompt = len(rows[first].prompt)
         tokens.append(rows[first].prompt)
         positions.append(_positions(rows[first])[..., :prompt])
         length += prompt
         last_of_prompt = length - 1
+        sizes = []
         for number in sorted(members, key=lambda number: -len(rows[number].response)):
             row = rows[number]
-            sizes.append(size := len(row.response[:-1]))
+            size = len(row.response[:-1])
+            sizes.append(size)
             tokens.append(row.response[:size])
             positions.append(_positions(row)[..., prompt : prompt + size])
             own = torch.cat([torch.tensor([last_of_prompt]), torch.arange(length, length + size)])
@@ -103,6 +108,8 @@ def _as_bytes(tokens: Tensor) -> bytes:
 
 def _same_media(one: dict[str, Any], other: dict[str, Any]) -> bool:
     def same(a: Any, b: Any) -> bool:
-        return a is b or (a.is_set_to(b) or a.equal(b) if isinstance(a, Tensor) else a == b)
+        if isinstance(a, Tensor):
+            return a is b or a.is_set_to(b) or a.equal(b)
+        return a is b or a == b
 
     return one.keys() == other.keys() and all(same(value, other[name]) for name, value in one.items())

@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 def attend_at_once(
     kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, scale: float, branches: Branches
 ) -> Tensor:
-    """From (1, heads, tokens, size) to (1, tokens, heads, size)."""
+    """Take states of shape (1, heads, tokens, size), and return an output of shape (1, tokens, heads, size)."""
     states = (each.squeeze(0).transpose(0, 1).contiguous() for each in (query, key, value))
     return _TwoParts.apply(kernel, branches.ragged(query.device), scale, *states)[None]
 
@@ -44,7 +44,8 @@ class _TwoParts(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (kernel, ragged, scale), (output, log_total, *states) = ctx.settings, ctx.saved_tensors
+        kernel, ragged, scale = ctx.settings
+        output, log_total, *states = ctx.saved_tensors
         with torch.autocast(output.device.type, enabled=False):
             gradients = kernel.backward(upstream.contiguous(), states, output, log_total, ragged.own, scale)
             if len(branches := ragged.branches):
@@ -65,7 +66,7 @@ def _borrowed(states: Any, ragged: Ragged) -> list[Tensor]:
 
 @functools.cache
 def find_ragged_kernel(device: torch.device, dtype: torch.dtype, size: int) -> Kernel | None:
-    """A kernel depends on the version of torch and on the card, so it must first agree with the definition here."""
+    """Return a kernel that has passed `check_ragged_kernel`, or None. Kernels vary with torch and with the card."""
     if device.type != "cpu" and (device.type != "cuda" or dtype.itemsize != 2):
         return None
     kernel: Kernel = CpuKernel if device.type == "cpu" else GpuKernel
@@ -78,9 +79,11 @@ def find_ragged_kernel(device: torch.device, dtype: torch.dtype, size: int) -> K
 
 
 def check_ragged_kernel(kernel: Kernel, device: torch.device, dtype: torch.dtype, size: int) -> None:
-    """Its output and each gradient, on sequences both shorter and longer than a kernel's blocks."""
-    branches, random = Branches([(3, [9, 7, 2]), (4, [2]), (150, [140, 135, 1])]), torch.Generator().manual_seed(0)
-    tokens, results = sum(own for _, own in branches.sequences), []
+    """Raise unless the output and gradients are exact, on sequences shorter and longer than a kernel's blocks."""
+    branches = Branches([(3, [9, 7, 2]), (4, [2]), (150, [140, 135, 1])])
+    tokens = sum(own for _, own in branches.sequences)
+    random = torch.Generator().manual_seed(0)
+    results = []
     states = [torch.randn(1, heads, tokens, size, generator=random).to(device, dtype) for heads in (4, 2, 2)]
     # A checkpointed layer around this must not count what it saves.
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
@@ -89,12 +92,14 @@ def check_ragged_kernel(kernel: Kernel, device: torch.device, dtype: torch.dtype
             output = attend(query, key, value, size**-0.5, branches)
             results.append([output.detach(), *torch.autograd.grad(output.square().sum(), (query, key, value))])
     for found, exact in zip(*results, strict=True):
-        if not (error := (found - exact).norm() / exact.norm()) < 4 * torch.finfo(dtype).eps + 1e-5:
+        error = (found - exact).norm() / exact.norm()
+        if not error < 4 * torch.finfo(dtype).eps + 1e-5:  # NaN fails too.
             raise AssertionError(f"its result is off by {error:.2%}")
 
 
 def _attend_exactly(query: Tensor, key: Tensor, value: Tensor, scale: float, branches: Branches) -> Tensor:
-    sees, start, trunk = torch.zeros(query.shape[2], query.shape[2], dtype=torch.bool), 0, 0
+    sees = torch.zeros(query.shape[2], query.shape[2], dtype=torch.bool)
+    start = trunk = 0
     for borrowed, own in branches.sequences:
         trunk = trunk if borrowed else start
         sees[start : start + own, trunk : trunk + borrowed] = sees[start : start + own, start : start + own] = True

@@ -10,10 +10,10 @@ from torch.utils.checkpoint import checkpoint
 
 from orarl.models.passes.architectures import has_plain_head
 
-# From the logits of a slice of the response tokens, (tokens, vocabulary), to named values of shape (tokens,).
+# A reader takes the logits of a slice of the response tokens, (tokens, vocabulary). It returns named values, (tokens,).
 Reader = Callable[[Tensor, slice], dict[str, Tensor]]
 
-# Logits in a chunk. Each chunk adds a whole gradient of the layer's weights, so a GPU's are larger.
+# The number of logits in a chunk. Each chunk adds a whole gradient of the layer's weights, so a GPU's are larger.
 CHUNK_ELEMENTS = {"cpu": 2**25, "gpu": 2**28}
 
 
@@ -26,13 +26,15 @@ class ResponseHead:
 
     def __init__(self, model: Any) -> None:
         """Make this before the model is sharded. Until it is asked, the model makes logits at every position."""
-        self._module, self._is_plain = model.get_output_embeddings(), has_plain_head(model.config)
+        self._module = model.get_output_embeddings()
+        self._is_plain = has_plain_head(model.config)
         self._vocabulary = self._module.weight.shape[0]
-        self._layer, self._module.forward = self._module.forward, self._forward
+        self._layer = self._module.forward
+        self._module.forward = self._forward
         self._asked: tuple[Tensor, Reader] | None = None
 
     def ask(self, places: Tensor, read: Reader, in_chunks: bool = True) -> None:
-        """`places` count through the model's rows laid end to end, padding included."""
+        """Have the next pass read only `places`, which count through the rows laid end to end, padding included."""
         self._asked = places, read
         self._has_chunks = in_chunks and self._is_plain and not self._has_sharded_parts()
 
@@ -43,11 +45,11 @@ class ResponseHead:
         return self._asked[1](logits.flatten(end_dim=-2), slice(None))
 
     def forget(self) -> None:
-        """Not sooner, because activation offload calls the layer again on the way back."""
+        """Drop the request. It must outlive the backward pass, in which activation offload calls the layer again."""
         self._asked = None
 
     def _has_sharded_parts(self) -> bool:
-        """Each call of one, such as an adapter under FSDP 1, is a collective, and ranks differ in their chunks."""
+        """Tell if a part, such as an adapter, is sharded. Each call of it is a collective, and ranks' chunks differ."""
         parts = (part for child in self._module.children() for part in child.modules())
         return any(isinstance(part, FullyShardedDataParallel | FSDPModule) for part in parts)
 
@@ -71,7 +73,7 @@ class ResponseHead:
         return torch.cat([*values, read_chunk(*chunks[-1])], 1)
 
     def _chunk_size(self, hidden: Tensor) -> int:
-        """A second gradient of the weights is as large as the logits of `width` tokens, so chunks must save more."""
-        (tokens, width), device = hidden.shape, "cpu" if hidden.is_cpu else "gpu"
-        size = max(CHUNK_ELEMENTS[device] // self._vocabulary, 1)
+        """Return the tokens in a chunk. Chunks add a gradient as large as `width` tokens' logits, so must save more."""
+        tokens, width = hidden.shape
+        size = max(CHUNK_ELEMENTS["cpu" if hidden.is_cpu else "gpu"] // self._vocabulary, 1)
         return max(size, tokens) if torch.is_grad_enabled() and tokens < size + width else size

@@ -1,4 +1,4 @@
-"""One copy of a group's pixels, for all its rows.
+"""Keeps one copy of a group's pixels for all its rows.
 
 RayPPOTrainer's rows hold the same tensors, which pickling keeps. TransferQueue would copy them for each of V1's rows,
 so they are stored once, and each row holds their key until it reaches a training worker.
@@ -20,13 +20,13 @@ Inputs = dict[str, Any]  # a row's `multi_modal_inputs`
 
 
 def split(inputs: Mapping[str, Any]) -> tuple[Inputs, Inputs]:
-    """The pixels, and the rest."""
+    """Return the pixels among the inputs, and the other inputs."""
     pixels = {name: value for name, value in inputs.items() if name.startswith("pixel_values")}
     return pixels, {name: value for name, value in inputs.items() if name not in pixels}
 
 
 def as_row_inputs(processed: Mapping[str, Any]) -> Inputs:
-    """What verl would make for each row by running the processor again. Of the token types it reads only the name."""
+    """Return what verl would get by running the processor again for a row. It never reads the token types' values."""
     inputs = {name: torch.as_tensor(value) for name, value in processed.items() if name != "attention_mask"}
     if (grids := inputs.get("image_grid_thw")) is not None:
         inputs["images_seqlens"] = grids[:, 1:].prod(1).repeat_interleave(grids[:, 0])
@@ -34,7 +34,7 @@ def as_row_inputs(processed: Mapping[str, Any]) -> Inputs:
 
 
 async def store(uid: str, inputs: Inputs) -> Inputs:
-    """Returns `inputs` with a key in the place of their pixels."""
+    """Store the pixels, and return `inputs` with a key in their place."""
     pixels, rest = split(inputs)
     if not pixels:
         return inputs

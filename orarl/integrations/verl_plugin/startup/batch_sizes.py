@@ -57,5 +57,4 @@ def _gpus_per_rank(actor: DictConfig) -> int:
         return math.prod(
             actor.megatron[f"{kind}_parallel_size"] for kind in ("tensor_model", "pipeline_model", "context")
         )
-    sizes = (section.get("ulysses_sequence_parallel_size") or 1 for section in (actor, actor.get("fsdp_config") or {}))
-    return int(max(sizes))
+    return max(switch.sequence_ranks(actor).values())

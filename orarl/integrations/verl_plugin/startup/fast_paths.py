@@ -80,7 +80,7 @@ def _against_the_engine(config: DictConfig) -> Reasons:
     for role in (roles.actor, roles.ref) if need_reference_policy(config) else (roles.actor,):
         if role.strategy not in switch.FSDP_ENGINES:
             yield f"it is built for FSDP, and not for {role.strategy}"
-        elif any((part.get("ulysses_sequence_parallel_size") or 1) > 1 for part in (role, role.fsdp_config)):
+        elif max(switch.sequence_ranks(role).values()) > 1:
             yield "it is not proven exact under sequence parallelism"
         elif role.fsdp_config.get("pad_to_length"):
             yield "pad_to_length asks for fixed shapes"

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from orarl.errors import OraRLError
 from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.startup.lora import adapts_last_layer
-from orarl.models.passes.architectures import find_logit_changes, is_recurrent
+from orarl.models.passes.architectures import QWEN3_5, find_logit_changes, is_recurrent
 
-_RECURRENT_WITH_BORDERS = ("qwen3_5", "qwen3_5_moe")  # verl tells their recurrent layers where each packed row ends
+_RECURRENT_WITH_BORDERS = QWEN3_5  # verl tells their recurrent layers where each packed row ends.
 
 
 def adjust_for_model(config: DictConfig, architecture: Any) -> list[str]:
@@ -35,10 +35,11 @@ def adjust_for_model(config: DictConfig, architecture: Any) -> list[str]:
 def _refuse_split_sequences(config: DictConfig, kind: str) -> None:
     if kind in _RECURRENT_WITH_BORDERS and config.trainer.device != "cpu":
         return
-    for section in ("actor", "actor.fsdp_config", "ref", "ref.fsdp_config"):
-        key = f"actor_rollout_ref.{section}.ulysses_sequence_parallel_size"
-        if (OmegaConf.select(config, key) or 1) > 1:
-            where = " on a CPU" if kind in _RECURRENT_WITH_BORDERS else ""
-            raise OraRLError(
-                f"The recurrent layers of {kind} models cannot hand their state from rank to rank{where}. Set {key}=1."
-            )
+    where = " on a CPU" if kind in _RECURRENT_WITH_BORDERS else ""
+    for role in ("actor", "ref"):
+        for key, ranks in switch.sequence_ranks(config.actor_rollout_ref[role]).items():
+            if ranks > 1:
+                raise OraRLError(
+                    f"The recurrent layers of {kind} models cannot hand their state from rank to rank{where}. "
+                    f"Set actor_rollout_ref.{role}.{key}=1."
+                )

@@ -74,8 +74,8 @@ def _required_by_objective(config: DictConfig, settings: Settings) -> Iterator[R
         because = "the anchor, offline.preferred_weight and guards.kl_every need whole rows of plain logits"
         yield Requirement("actor_rollout_ref.model.use_fused_kernels", False, because)
         yield Requirement(f"{_ACTOR}.fsdp_config.pad_to_length", False, because)
-        for section in (_ACTOR, f"{_ACTOR}.fsdp_config"):
-            yield Requirement(f"{section}.ulysses_sequence_parallel_size", 1, because)
+        for key in switch.sequence_ranks(actor):
+            yield Requirement(f"{_ACTOR}.{key}", 1, because)
 
 
 def _required_by_other_settings(config: DictConfig, method: OraRLConfig) -> Iterator[Requirement]:

@@ -1,9 +1,12 @@
 """The index of the patches that our worker makes, to its own engines and models or while one of them runs."""
 
+import dataclasses
+
 from orarl.integrations.patching import Patch
 
 _ENGINE_MODULE = "verl.workers.engine.fsdp.transformer_impl"
 _ENGINE = f"{_ENGINE_MODULE}:FSDPEngineWithLMHead"
+_OFFLOAD = "verl.utils.activation_offload"
 _TORCH_MODULE = "torch.nn:Module"
 
 # The objective and the guards
@@ -125,17 +128,12 @@ FRESH_OFFLOAD = Patch(
     "pass does not reach a frozen vision tower, and the self-check has none, so the next micro-batch would fail.",
     remove_when="Each forward pass resets the handler.",
 )
-FIND_OFFLOAD_HANDLER = Patch(
-    target="verl.utils.activation_offload",
-    members=("get_activation_offload_context",),
-    reason="verl keeps the handler in a closure, and FRESH_OFFLOAD must reset it.",
-    remove_when=FRESH_OFFLOAD.remove_when,
-)
-RESET_HANDLER = Patch(
-    target="verl.utils.activation_offload:AsyncDoubleBufferGroupOffloadHandler",
+# verl keeps the handler in a closure, and the handler's own `groupid_reset` leaves some of its state.
+FIND_OFFLOAD_HANDLER = dataclasses.replace(FRESH_OFFLOAD, target=_OFFLOAD, members=("get_activation_offload_context",))
+RESET_HANDLER = dataclasses.replace(
+    FRESH_OFFLOAD,
+    target=f"{_OFFLOAD}:AsyncDoubleBufferGroupOffloadHandler",
     members=("offloaded_group_count", "tensor_tag_to_buf", "group_offload_mapping"),
-    reason="Its own `groupid_reset` leaves these as they are.",
-    remove_when=FRESH_OFFLOAD.remove_when,
 )
 TOWER_RETURNS_TENSOR = Patch(
     target=_TORCH_MODULE,

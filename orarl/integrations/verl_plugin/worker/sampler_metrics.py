@@ -12,7 +12,7 @@ SAMPLER_METRICS = ("actor/entropy", "training/rollout_", "rollout_corr/")  # The
 
 def describe_sampler(rollouts: TensorDict, actor: Any) -> dict[str, float]:
     """Return these metrics for a padded batch of rollouts. `actor` is verl's config of the actor."""
-    mode, scale = actor.loss_agg_mode, actor.loss_scale_factor
-    entropy = agg_loss(rollouts["entropy"], rollouts["response_mask"], mode, loss_scale_factor=scale)
+    mask = rollouts["response_mask"]
+    entropy = agg_loss(rollouts["entropy"], mask, actor.loss_agg_mode, loss_scale_factor=actor.loss_scale_factor)
     differences = calculate_debug_metrics(DataProto(rollouts)) if "rollout_log_probs" in rollouts else {}
     return {"actor/entropy": entropy.item(), **differences}

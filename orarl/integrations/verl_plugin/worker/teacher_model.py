@@ -12,9 +12,7 @@ from verl.workers.config import HFModelConfig
 from orarl.config import PREFIX
 from orarl.errors import OraRLError
 from orarl.integrations.verl_plugin.worker.isolation import patch_one_model
-
-# Attention alone, which finds the rows of a packed batch by their position ids. A recurrent layer would not.
-_PACKABLE = ("llama", "mistral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
+from orarl.models.passes.architectures import ATTENTION_ONLY_TEXT_TYPES
 
 
 def read_teacher_config(path: str, student: DictConfig) -> HFModelConfig:
@@ -36,7 +34,8 @@ def read_teacher_config(path: str, student: DictConfig) -> HFModelConfig:
 def packs_rows(teacher: HFModelConfig, student: HFModelConfig) -> bool:
     """Only where the student does, and that is known to keep the teacher's rows apart."""
     return bool(
-        student.use_remove_padding and teacher.hf_config.model_type in (*_PACKABLE, student.hf_config.model_type)
+        student.use_remove_padding
+        and teacher.hf_config.model_type in (*ATTENTION_ONLY_TEXT_TYPES, student.hf_config.model_type)
     )
 
 
