@@ -7,8 +7,9 @@ import torch
 from omegaconf import OmegaConf
 
 from orarl import OraRLError
-from orarl.integrations.verl_cpu import flash_attention, hardware, matrix_products
+from orarl.integrations.verl_cpu import hardware
 from orarl.integrations.verl_cpu.preset import replace_hardware
+from orarl.models.cpu import flash_attention, matrix_products
 from tests.verl_config import verl_config
 
 ACTOR, MODEL = "actor_rollout_ref.actor", "actor_rollout_ref.model"
