@@ -18,8 +18,8 @@ HOST_DATA = re.compile(
     r"((self\.)?config|self\.worker|role|reward|manager|data|output|weight)(\.[a-z]\w*)*"
     r"|.*\.(batch|extra_info|meta_info|non_tensor_batch)"
 )
-# These are objects of Python and of autograd, and the command line's options.
-NO_HOST = re.compile(r"(ctx|logger|options|sys)\.\w+")
+# These are objects of Python and of autograd, and the command line's parser and options.
+NO_HOST = re.compile(r"(ctx|logger|options|parser|sys)\.\w+")
 # Each of these files may make the listed changes, for the reason in the comment above it.
 ALLOWED = {
     # It undoes what verl's `apply_monkey_patch` does to classes. The index has it as ONE_MODEL_AT_A_TIME.
