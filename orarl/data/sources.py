@@ -64,7 +64,7 @@ class Source(Validated):
 
 @dataclass(frozen=True)
 class Mixture(Validated):
-    sources: Annotated[tuple[Source, ...], Field(min_length=1), must("list at least one input")]
+    sources: tuple[Source, ...]
     benchmarks: tuple[Source, ...] = ()
     seed: _Count = 0
     held_out: _Count = 0

@@ -50,6 +50,8 @@ def _build(sources: list[dict[str, Any]], benchmarks: list[dict[str, Any]], sett
             except OraRLError as error:
                 raise OraRLError(f"{what} {number}: {error}" if len(entries) > 1 else str(error)) from None
 
+    if not sources:
+        raise OraRLError("sources must list at least one input.")
     own = {key: settings[key] for key in MIXTURE_KEYS if key in settings}
     training = tuple(build(sources, SOURCE_KEYS, "source"))
     return Mixture(training, tuple(build(benchmarks, _BENCHMARKS_INHERIT, "benchmark")), **own)
