@@ -20,12 +20,12 @@ def describe_device() -> str:
 
 
 def card_gib() -> float:
-    """The GPU's memory, or 0 on a CPU."""
+    """Return the GPU's memory, or 0 on a CPU."""
     return torch.cuda.get_device_properties(0).total_memory / 2**30 if DEVICE == "cuda" else 0
 
 
 def make_parser(description: str | None) -> argparse.ArgumentParser:
-    """With the options that scripts/test_gpu.sh gives every benchmark."""
+    """Make a parser with the options that scripts/test_gpu.sh gives every benchmark."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tiny", action="store_true", help="take sizes that only show that it runs")
     parser.add_argument("--save", type=Path, metavar="FILE", help="write the speed-ups there too, as JSON")
@@ -48,7 +48,7 @@ def time_in_turns(ways: Mapping[str, Callable[[], Any]], repeats: int) -> dict[s
 
 
 def peak_bytes(way: Callable[[], Any]) -> int:
-    """Of the tensors that it makes, above those that exist already."""
+    """Return the peak memory of the tensors that the call makes, above that of those that exist already."""
     if DEVICE == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -62,7 +62,7 @@ def peak_bytes(way: Callable[[], Any]) -> int:
 
 
 def spread(values: Sequence[float], scale: float = 1) -> str:
-    """The median, and the range."""
+    """Describe the values by their median and their range."""
     middle, low, high = (float(f"{scale * pick(values):.3g}") for pick in (median, min, max))
     return f"{middle:g} ({low:g} to {high:g})"
 

@@ -35,7 +35,7 @@ GROUPS = 3
 
 
 def plain_passes(model: Any, scored: Sequence[TokenRow], trained: Sequence[TokenRow], size: int) -> None:
-    """As verl's engine: logits at every position, and in the old pass their entropy."""
+    """Compute logits at every position, and in the old pass their entropy, as verl's engine does."""
     for rows, trains in ((scored, False), (trained, True)):
         for start in range(0, len(rows), size):
             tokens = torch.stack([row.tokens for row in rows[start : start + size]])

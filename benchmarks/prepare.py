@@ -22,7 +22,7 @@ WORDS = ["a", "the", "person", "opens", "closes", "door", "window", "walks", "in
 
 
 def make_record(number: int, rng: random.Random) -> dict[str, Any]:
-    """A span, a box and a choice in turn."""
+    """Make a record that holds a span, a box or a choice, in turn."""
     record = {"problem": f"{' '.join(rng.choices(WORDS, k=12))} {number}", "video": f"{number // ROWS_FOR_A_FILE}.mp4"}
     if number % 3 == 0:
         return record | {"problem_type": "temporal grounding", "answer": [rng.randrange(900) / 10, 99]}

@@ -23,7 +23,7 @@ BATCH = 32
 
 @torch.inference_mode()
 def measure(student: Any, teacher: Any, prompts: list[list[int]], stop_ids: frozenset[int], limit: int) -> torch.Tensor:
-    """For each prompt: its response's tokens, and their sums of KL(student ‖ teacher) and KL(teacher ‖ student)."""
+    """Return each response's length, and its sums of KL(student ‖ teacher) and KL(teacher ‖ student)."""
     sums = []
     for start in tqdm(range(0, len(prompts), BATCH), leave=False):
         requests = [Request(tuple(ids), limit, seed) for seed, ids in enumerate(prompts[start : start + BATCH], start)]
@@ -35,7 +35,7 @@ def measure(student: Any, teacher: Any, prompts: list[list[int]], stop_ids: froz
 
 
 def describe(sums: torch.Tensor, tokens: torch.Tensor) -> str:
-    """The mean per token, and its standard error over prompts."""
+    """Return the mean per token, and its standard error over prompts."""
     mean = (sums.sum() / tokens.sum()).item()
     error = stdev((sums - mean * tokens).tolist()) / fmean(tokens.tolist()) / len(sums) ** 0.5
     return f"{mean:.3f} ± {error:.3f}"

@@ -46,7 +46,7 @@ def why_old_pass_is_needed(epochs: int, prompts: int, prompts_per_update: int, h
         yield "the KL penalty in the reward needs the log-probs before rows are chosen"
 
 
-def describe_groups(method: OraRLConfig, prompts: int, rollouts: int, uses_oracles: bool) -> tuple[int, str]:
+def describe_kept_rows(method: OraRLConfig, prompts: int, rollouts: int, uses_oracles: bool) -> tuple[int, str]:
     """Return how many rows of a group train, and a clause for the log that says so."""
     kept = kept_per_group(method, rollouts) if uses_oracles else rollouts
     rows = f"{rollouts} rollout(s) and an oracle" if uses_oracles else f"{rollouts} rollout(s)"

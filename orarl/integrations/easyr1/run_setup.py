@@ -9,12 +9,12 @@ from typing import Any
 from verl.models.monkey_patch import SUPPORTED_MODEL_TYPE
 
 from orarl.config import PREFIX
-from orarl.config.run_checks import describe_groups, why_old_pass_is_needed
+from orarl.config.run_checks import describe_kept_rows, why_old_pass_is_needed
 from orarl.errors import OraRLError
 from orarl.integrations.easyr1.config import Config
 from orarl.integrations.easyr1.dataset import Dataset
+from orarl.integrations.easyr1.model_configs import TeacherSpec, describe_model, describe_teacher
 from orarl.integrations.easyr1.oracle_rows import call_reward_manager
-from orarl.integrations.easyr1.teacher import TeacherOrder, describe_model, describe_teacher
 from orarl.integrations.easyr1.worker import TEACHER_KEY
 from orarl.models.passes.architectures import why_random
 from orarl.oracles.finding import check_oracle_key
@@ -47,8 +47,8 @@ class Setup:
         if teacher is not None:  # the workers read this from their copy of the config
             wanted = settings.objective.teacher
             temperature = wanted.temperature or config.worker.rollout.temperature
-            order = TeacherOrder(str(wanted.path), temperature, wanted.offload, teacher.tokens)
-            setattr(config.worker, TEACHER_KEY, order)
+            spec = TeacherSpec(str(wanted.path), temperature, wanted.offload, teacher.tokens)
+            setattr(config.worker, TEACHER_KEY, spec)
 
         reward, options = config.worker.reward, config.worker.reward.reward_function_kwargs
         reward_function = EasyR1RewardFunction(reward.reward_function, reward.reward_function_name, options)
@@ -69,7 +69,7 @@ class Setup:
         reason = next(filter(None, _against_skipping(config, student.hf_config)), None)
         self.skips_old_pass = reason is None
         rollouts = config.worker.rollout.n
-        _, groups = describe_groups(settings.method, data.rollout_batch_size, rollouts, config.uses_oracles)
+        _, groups = describe_kept_rows(settings.method, data.rollout_batch_size, rollouts, config.uses_oracles)
         logger.info("orarl: %s. skip_old_pass is %s.", groups, "on" if reason is None else f"off, because {reason}")
 
     def read_prompts(self, numbers: Iterable[int]) -> tuple[list[Prompt], list[float | None]]:

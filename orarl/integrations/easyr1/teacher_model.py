@@ -10,17 +10,17 @@ from verl.utils.ulysses import gather_outputs_and_unpad
 from verl.workers.actor.dp_actor import DataParallelPPOActor
 
 from orarl.integrations.easyr1 import patches
+from orarl.integrations.easyr1.model_configs import TeacherSpec
 from orarl.integrations.easyr1.passes import ROW, pad_rows, reshard, response_mask, response_places, split
-from orarl.integrations.easyr1.teacher import TeacherOrder
 from orarl.models.passes.packing import TokenRow
 from orarl.teachers.scoring import Teacher
 from orarl.training.runner import even_out
 
 
 class FsdpTeacher(Teacher):
-    def __init__(self, config: Any, module: Any, order: TeacherOrder, group: Any) -> None:
+    def __init__(self, config: Any, module: Any, spec: TeacherSpec, group: Any) -> None:
         """`config` is EasyR1's config of the reference, whose packing and micro-batches the teacher takes."""
-        super().__init__(module.config, order.tokens, order.temperature)
+        super().__init__(module.config, spec.tokens, spec.temperature)
         self._module, self._group, self._policy = module.eval(), group, DataParallelPPOActor(config, module)
         patches.READ_LOGITS.set(self._policy, log_probs_from_logits=lambda logits, labels: torch.zeros_like(labels))
         patches.MODEL_HOOKS.before_forward(module.get_output_embeddings(), self._keep_hidden_states)

@@ -14,12 +14,12 @@ from verl.utils.fsdp_utils import load_fsdp_model, load_fsdp_optimizer, offload_
 from verl.workers.fsdp_workers import FSDPWorker
 
 from orarl.integrations.easyr1 import patches
-from orarl.integrations.easyr1.teacher import TeacherOrder
+from orarl.integrations.easyr1.model_configs import TeacherSpec
 from orarl.teachers.scoring import Teacher
 from orarl.training.instructions import Instructions
 from orarl.training.worker_step import WorkerStep
 
-TEACHER_KEY = "orarl_teacher"  # workers get only the section `worker`, so the driver puts its `TeacherOrder` there
+TEACHER_KEY = "orarl_teacher"  # workers get only the section `worker`, so the driver puts its `TeacherSpec` there
 
 
 class _Colocated(Worker):
@@ -62,22 +62,22 @@ class OraRLWorker(_Colocated, FSDPWorker):
 
     def _build_rollout(self) -> None:
         """Build the teacher first, because vLLM measures the memory that is left."""
-        if (order := getattr(self.config, TEACHER_KEY, None)) is not None:
-            self._teacher = self._build_teacher(order)
+        if (spec := getattr(self.config, TEACHER_KEY, None)) is not None:
+            self._teacher = self._build_teacher(spec)
         super()._build_rollout()
 
-    def _build_teacher(self, order: TeacherOrder) -> Any:
+    def _build_teacher(self, spec: TeacherSpec) -> Any:
         from orarl.integrations.easyr1.teacher_model import FsdpTeacher
 
         student, ref = self.config.actor.model, self.config.ref
-        model = replace(student, model_path=order.path, enable_gradient_checkpointing=False, freeze_vision_tower=False)
-        config = AutoConfig.from_pretrained(order.path, trust_remote_code=model.trust_remote_code)
-        fsdp = replace(ref.fsdp, enable_cpu_offload=order.offload)
+        model = replace(student, model_path=spec.path, enable_gradient_checkpointing=False, freeze_vision_tower=False)
+        config = AutoConfig.from_pretrained(spec.path, trust_remote_code=model.trust_remote_code)
+        fsdp = replace(ref.fsdp, enable_cpu_offload=spec.offload)
         with patches.BUILD_TEACHER.during(
             self, model_config=config, ref_fsdp_module=None, _use_ref_param_offload=False
         ):
             self._build_model_optimizer(model, fsdp, None, ref.padding_free, "ref")
-            return FsdpTeacher(ref, self.ref_fsdp_module, order, self._data_parallel_group)
+            return FsdpTeacher(ref, self.ref_fsdp_module, spec, self._data_parallel_group)
 
     def _process_multi_modal_inputs(self, data: DataProto) -> None:
         """EasyR1 compares a batch's ids with those of its cache, and would raise if their numbers differed."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from omegaconf import DictConfig
 
 from orarl.config import OraRLConfig
-from orarl.config.run_checks import describe_groups
+from orarl.config.run_checks import describe_kept_rows
 from orarl.integrations.verl_plugin import switch
 from orarl.training.placement import Split
 
@@ -26,7 +26,7 @@ def find_size_problems(config: DictConfig) -> Iterator[str]:
 def describe_step(config: DictConfig, method: OraRLConfig, shares_prompts: bool) -> str:
     actor = config.actor_rollout_ref.actor
     prompts = config.data.train_batch_size
-    kept, text = describe_groups(method, prompts, config.actor_rollout_ref.rollout.n, switch.uses_oracles(config))
+    kept, text = describe_kept_rows(method, prompts, config.actor_rollout_ref.rollout.n, switch.uses_oracles(config))
     split = split_of_role(actor, max(_gpus(config) // _gpus_per_rank(actor), 1))
     rows = min(actor.ppo_mini_batch_size, prompts) * kept
     text += f": {math.ceil(prompts / actor.ppo_mini_batch_size)} update(s) of {rows} rows on {split.ranks} rank(s)"

@@ -50,7 +50,7 @@ class LegacyTrainer(OraRLStages, RayPPOTrainer):
             super().fit()
 
     def _load_checkpoint(self) -> None:
-        """At the end of an epoch verl does not restore the data's order, and would repeat that of the first."""
+        """Also restore the data's order at the end of an epoch, where verl would repeat the first epoch's order."""
         super()._load_checkpoint()
         self._warm_up()
         trainer = self.config.trainer

@@ -111,7 +111,7 @@ class V1Trainer(OraRLStages, PPOTrainerSync):
         return stored_rows.take(self._rows, self._step.passed_rollouts)
 
     def _compute_old_log_prob(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
-        """The actor scores the oracles, in bypass mode too, so their PPO ratio starts at 1."""
+        """Run the old pass. The oracles get it even in bypass mode, so that their PPO ratio starts at 1."""
         if self._speed.skip_old_pass:
             return batch
         bypasses = self._bypasses_old_pass

@@ -34,7 +34,7 @@ class LogitsLoss:
     def __call__(
         self, *, data: TensorDict, model_output: Any = None, dp_group: Any = None, student_logits: Tensor | None = None
     ) -> Any:
-        """The plain path first calls this with all its logits, of shape (1, positions, vocabulary)."""
+        """Return a micro-batch's loss and metrics. Before that, the plain path calls this with all of its logits."""
         rows, places = self._rows_of(data), torch.cat(response_places(data))
         if student_logits is not None:
             logits = student_logits[0, places]

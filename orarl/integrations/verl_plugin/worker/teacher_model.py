@@ -1,4 +1,4 @@
-"""The teacher's config and its weights, before they are sharded."""
+"""Reads the teacher's config, and loads its weights before they are sharded."""
 
 from typing import Any
 
@@ -16,15 +16,15 @@ from orarl.models.passes.architectures import ATTENTION_ONLY_TEXT_TYPES
 
 
 def read_teacher_config(path: str, student: DictConfig) -> HFModelConfig:
-    """The teacher's tokenizer and configs, without weights. It gets the attention and trust of the `student`."""
+    """Read the teacher's tokenizer and configs, with the student's settings for attention and for remote code."""
     overrides: Any = OmegaConf.to_container(student.override_config, resolve=True)
-    if path != student.path:  # a model that teaches itself keeps them all
+    if path != student.path:  # a model that teaches itself keeps all overrides
         overrides = {key: value for key, value in overrides.items() if key == "attn_implementation"}
     try:
         config = HFModelConfig(
             path=path, use_shm=student.use_shm, trust_remote_code=student.trust_remote_code, override_config=overrides
         )
-    except Exception as error:  # verl, transformers and the hub each have their own
+    except Exception as error:  # verl, transformers and the hub each raise their own kinds
         raise OraRLError(f"Cannot read a model and its tokenizer from {PREFIX}.teacher.path={path}: {error}") from error
     if not _auto_class(config).__name__.endswith(("CausalLM", "ImageTextToText", "Vision2Seq")):
         raise OraRLError(f"{PREFIX}.teacher.path={path} is a {config.architectures[0]}, not a causal language model.")
@@ -32,7 +32,7 @@ def read_teacher_config(path: str, student: DictConfig) -> HFModelConfig:
 
 
 def packs_rows(teacher: HFModelConfig, student: HFModelConfig) -> bool:
-    """Only where the student does, and that is known to keep the teacher's rows apart."""
+    """Return whether to pack the teacher's rows: only if the student's are, and if packing keeps them apart."""
     return bool(
         student.use_remove_padding
         and teacher.hf_config.model_type in (*ATTENTION_ONLY_TEXT_TYPES, student.hf_config.model_type)
@@ -40,7 +40,7 @@ def packs_rows(teacher: HFModelConfig, student: HFModelConfig) -> bool:
 
 
 def load_frozen(engine: Any) -> Any:
-    """In place of the engine's own loader, which would also round the rotary frequencies to the weights' precision."""
+    """Load the weights. The engine's own loader would also round the rotary frequencies to their precision."""
     config, dtype = engine.model_config, PrecisionType.to_dtype(engine.engine_config.model_dtype)
     on_first_rank_only = not config.hf_config.tie_word_embeddings
     with get_init_weight_context_manager(use_meta_tensor=on_first_rank_only, mesh=engine.device_mesh)():

@@ -14,7 +14,7 @@ from orarl.teachers.vocabulary import TokenMap
 
 
 @dataclass(frozen=True)
-class TeacherOrder:
+class TeacherSpec:
     """Tells the workers which teacher to build."""
 
     path: str
@@ -24,7 +24,7 @@ class TeacherOrder:
 
 
 def describe_model(path: str, runs_code: bool, tokenizer: Any, processor: Any) -> Any:
-    """In the shape of verl's config of a model, which the shared checks read."""
+    """Return the model's tokenizer and configs in the shape that verl gives them, which the shared checks read."""
     config = AutoConfig.from_pretrained(path, trust_remote_code=runs_code)
     generation = read_generation_config(path) or GenerationConfig.from_model_config(config)
     return SimpleNamespace(tokenizer=tokenizer, processor=processor, hf_config=config, generation_config=generation)
