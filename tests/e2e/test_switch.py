@@ -13,6 +13,7 @@ from tests.e2e.installing import make_environment
 from tests.e2e.launching import CUSTOM_REWARD, LEGACY, TEMPERATURE, V1, train_tiny_model
 from tests.e2e.probes.reward import grade
 from tests.e2e.reference import assert_scored_by, log_probs, model_after_update, planned_advantages, trained_advantages
+from tests.release.metric_names import OF_THE_METHOD, OF_THE_ROLLOUTS, released_names
 from tests.tiny_model import END, make_model, make_tokenizer, response_logits
 from tests.verl_config import PRESETS
 from tests.verl_data import row
@@ -91,9 +92,20 @@ def test_an_oracle_is_its_text_and_the_end_of_turn_after_its_own_prompt(run):
     assert found == {f"<turn>Say {truth}.<end><turn>": [*tokenizer.encode(t), END] for truth, t in ORACLES.items()}
 
 
-def test_the_first_update_starts_at_a_ratio_of_one_for_oracles_too(run):
-    assert run.metrics(1)["actor/ppo_kl"] == pytest.approx(0, abs=1e-6)
-    assert run.metrics(1)["actor/pg_clipfrac"] == 0
+def test_the_loss_is_the_token_mean_of_the_planned_advantages_with_oracles_unclipped(run):
+    """Without an old pass every ratio is 1. tests/e2e/test_objective.py checks the ratios of a step that has one."""
+    scores = {truth: grade(text, truth) for truth, text in ORACLES.items()}
+    planned = planned_advantages(run.rollouts(1), scores)
+    [trained] = run.calls("train", 1)
+    of_each_token = [planned[row["key"]] for row in trained for _ in row["responses"]]
+    assert abs(fmean(of_each_token)) > 1e-3
+    assert run.metrics(1)["actor/pg_loss"] == pytest.approx(-fmean(of_each_token), abs=1e-5)
+
+
+def test_the_metrics_of_the_release_are_logged_without_an_old_pass_too(run):
+    expected = released_names(OF_THE_METHOD + OF_THE_ROLLOUTS) - {"actor/entropy_loss"}
+    expected.add("val-core/mine/reward/mean@1")
+    assert expected - run.metrics(1).keys() == set()
 
 
 def test_the_update_is_the_policy_gradient_and_the_sampler_gets_the_new_weights(run):
