@@ -40,7 +40,7 @@ def guarded_step(runner: Runner, passes: Sequence[Terms], instructions: Instruct
     message = (
         f"The {'loss' if has_bad_loss else 'gradient'} is not finite in {when}: {_find_cause(runner, passes)}. "
         f"{'The weights did not take' if weights_are_safe else 'No checkpoint has'} this update. "
-        f"{save_batch(folder, [terms.batch for terms in passes], step)}"
+        f"{save_batch(folder, [terms.batch for terms in passes], step, runner.model_config)}"
     )
     runner.zero_grad()
     if guards.on_nonfinite == "stop":

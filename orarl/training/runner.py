@@ -53,6 +53,7 @@ class Batch(abc.ABC):
 class Runner(abc.ABC):
     """The model that trains, on one rank."""
 
+    model_config: Any  # the model's transformers config
     optimizer: Any
     optimizer_step: Callable[[], float | None]  # the host's own, which returns the gradient's norm
     device: torch.device

@@ -8,16 +8,16 @@ import torch
 import torch.distributed as dist
 
 from orarl.training.rows import RowKind
-from orarl.training.runner import Batch
+from orarl.training.runner import Batch, position_ids
 
 FORMAT = 1
 SAVED_COLUMNS = ("response_mask", "advantages", "old_log_probs", "ref_log_prob", "rollout_is_weights")
 
 
-def save_batch(folder: Path, batches: Sequence[Batch], step: int) -> str:
+def save_batch(folder: Path, batches: Sequence[Batch], step: int, model_config: Any) -> str:
     """Write this rank's rows, and return a sentence that says where they are. All ranks call this."""
     rows = [
-        _describe_row(batch, place)
+        _describe_row(batch, place, model_config)
         for batch in batches
         for place, row in enumerate(batch.rows)
         if row.kind is not RowKind.PADDING
@@ -32,12 +32,12 @@ def save_batch(folder: Path, batches: Sequence[Batch], step: int) -> str:
     return outcome
 
 
-def _describe_row(batch: Batch, place: int) -> dict[str, Any]:
+def _describe_row(batch: Batch, place: int, model_config: Any) -> dict[str, Any]:
     row = batch.rows[place]
     tensors = {name: column[place][: row.length] for name, column in batch.columns.items()}
     tensors |= {"prompt": row.tokens.prompt, "response": row.tokens.response}
     positions = row.tokens.positions
-    tensors["position_ids"] = torch.arange(len(row.tokens.tokens)) if positions is None else positions
+    tensors["position_ids"] = position_ids(row.tokens, model_config) if positions is None else positions
     if row.teacher is not None:
         tensors |= {"teacher_log_probs": row.teacher.log_probs, "teacher_likeliest": row.teacher.likeliest}
     described = {

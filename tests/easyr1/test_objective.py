@@ -109,6 +109,7 @@ def test_a_loss_that_is_not_finite_is_traced_and_skipped_up_to_the_limit(tmp_pat
     assert "`policy` on" not in run.log
     assert "guards.max_skips=1 allows no more skips" in run.log
     assert run.steps[1]["guards/skipped_updates"] == 1
+    assert "actor/pg_loss" not in run.steps[1]
     assert not (tmp_path / "gradients.jsonl").exists()  # the optimizer never stepped
 
     files = [torch.load(path, weights_only=True) for path in tmp_path.glob("run/nonfinite/step_1_update_1/rank_*.pt")]

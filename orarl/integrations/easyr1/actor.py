@@ -13,7 +13,7 @@ from verl.protocol import DataProto
 from verl.workers.actor.dp_actor import DataParallelPPOActor
 
 from orarl.integrations.easyr1 import patches
-from orarl.integrations.easyr1.passes import ROW, Passes, pad_rows, reshard, split
+from orarl.integrations.easyr1.passes import ROW, Passes, pad_rows, reshard, split, token_budget
 from orarl.losses.opd import ClippedRatio
 from orarl.models.passes.packing import TokenRow
 from orarl.teachers.scoring import Teacher
@@ -26,8 +26,10 @@ from orarl.training.worker_step import WorkerStep
 
 class Actor(DataParallelPPOActor, Runner):
     def __init__(self, config: Any, module: Any, optimizer: Any, group: Any, teacher: Teacher | None) -> None:
-        super().__init__(config, module, optimizer)
-        self.passes, self.teacher = Passes(config, module), teacher
+        """`config` is the section `worker` of EasyR1's config."""
+        super().__init__(config.actor, module, optimizer)
+        self.passes, self.teacher = Passes(config.actor, module), teacher
+        self.model_config, self.rollout_config = module.config, config.rollout
         self.optimizer, self.optimizer_step = optimizer, lambda: self._optimizer_step().item()
         self.device = torch.device(torch.cuda.current_device())
         self.group, self.dp_rank, self.dp_size = group, dist.get_rank(group), dist.get_world_size(group)
@@ -50,8 +52,9 @@ class Actor(DataParallelPPOActor, Runner):
                     metrics["actor/grad_norm"].append(step.finish_update())
                     for name, value in step.reduce_update_metrics().items():
                         metrics[name].append(value)
-                    for name, values in batch.metrics.items():
-                        metrics[name] += [] if step.was_skipped else values
+                    if not step.was_skipped:
+                        for name, values in batch.metrics.items():
+                            metrics[name] += values
         return {**metrics, **step.metrics}
 
     def make_batch(
@@ -87,8 +90,10 @@ class _UpdateBatch(Batch):
         for name, values in metrics.items():
             if isinstance(values, list):
                 self.metrics[name] = list(itertools.compress(values, passes.has_tokens))
-            else:  # of the KL loss, EasyR1 keeps only the last micro-batch's value
-                self.metrics[name] = [values] if passes.has_tokens[-1] else []
+            elif name == "actor/kl_loss" and not passes.has_tokens[-1]:  # EasyR1 keeps only the last micro-batch's
+                self.metrics[name] = []
+            else:
+                self.metrics[name] = [values]
 
 
 class _OwnBatch(Batch):
@@ -104,11 +109,12 @@ class _OwnBatch(Batch):
             size = config.micro_batch_size_per_device_for_experience
         even = even_out([row.tokens for row in rows], spare, size, actor.group, actor.device)
         self.rows = [*rows, *map(Row.padding, even.rows[len(rows) :])]
-        self._data, self._size = pad_rows(even.rows, actor.actor_module.config), even.micro_batch_size
+        self._data, self._size = pad_rows(even.rows, actor.model_config), even.micro_batch_size
+        self._budget = token_budget(config, size, actor.rollout_config)
 
     def run(self, loss: Loss, one_row_at_a_time: bool = False) -> None:
-        module, is_dynamic = self._actor.actor_module, self._actor.config.dynamic_batching
-        parts = split(self._data, 1, False) if one_row_at_a_time else split(self._data, self._size, is_dynamic)
+        module = self._actor.actor_module
+        parts = split(self._data, 1) if one_row_at_a_time else split(self._data, self._size, self._budget)
         module.train(self._trains)
         for inputs in parts:
             rows = [self.rows[number] for number in inputs[ROW].tolist()]

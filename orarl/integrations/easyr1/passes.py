@@ -38,10 +38,18 @@ def pad_rows(rows: Sequence[TokenRow], model_config: Any) -> DataProto:
     return DataProto.from_dict(columns, {"multi_modal_inputs": media}).to(torch.cuda.current_device())
 
 
-def split(data: DataProto, size: int, is_dynamic: bool) -> Iterator[Inputs]:
-    """Yield micro-batches of `size` rows or, with dynamic batching, of as many tokens as those could hold."""
-    parts = prepare_dynamic_batch(data, size * data.batch["input_ids"].shape[1])[0] if is_dynamic else data.split(size)
+def split(data: DataProto, size: int, budget: int | None = None) -> Iterator[Inputs]:
+    """Yield micro-batches of `size` rows or, given a budget, of about that many tokens."""
+    if budget is None:
+        parts = data.split(size)
+    else:
+        parts, _ = prepare_dynamic_batch(data, max(budget, data.batch["input_ids"].shape[1]))
     return ({**part.batch, **part.non_tensor_batch} for part in parts)
+
+
+def token_budget(config: Any, size: int, rollout: Any) -> int | None:
+    """With dynamic batching, EasyR1 reads a micro-batch's size as the tokens of that many rows of the full length."""
+    return size * (rollout.prompt_length + rollout.response_length) if config.dynamic_batching else None
 
 
 def response_mask(inputs: Inputs) -> Tensor:

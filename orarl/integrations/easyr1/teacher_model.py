@@ -11,7 +11,7 @@ from verl.workers.actor.dp_actor import DataParallelPPOActor
 
 from orarl.integrations.easyr1 import patches
 from orarl.integrations.easyr1.model_configs import TeacherSpec
-from orarl.integrations.easyr1.passes import ROW, pad_rows, reshard, response_mask, response_places, split
+from orarl.integrations.easyr1.passes import ROW, pad_rows, reshard, response_mask, response_places, split, token_budget
 from orarl.models.passes.packing import TokenRow
 from orarl.teachers.scoring import Teacher
 from orarl.training.runner import even_out
@@ -19,9 +19,10 @@ from orarl.training.runner import even_out
 
 class FsdpTeacher(Teacher):
     def __init__(self, config: Any, module: Any, spec: TeacherSpec, group: Any) -> None:
-        """`config` is EasyR1's config of the reference, whose packing and micro-batches the teacher takes."""
+        """`config` is the section `worker`. The teacher takes the packing and the micro-batches of its reference."""
         super().__init__(module.config, spec.tokens, spec.temperature)
-        self._module, self._group, self._policy = module.eval(), group, DataParallelPPOActor(config, module)
+        self._module, self._group, self._policy = module.eval(), group, DataParallelPPOActor(config.ref, module)
+        self._rollout_config = config.rollout
         patches.READ_LOGITS.set(self._policy, log_probs_from_logits=lambda logits, labels: torch.zeros_like(labels))
         patches.MODEL_HOOKS.before_forward(module.get_output_embeddings(), self._keep_hidden_states)
         patches.MODEL_HOOKS.after_forward(module, self._keep_logits)
@@ -36,7 +37,8 @@ class FsdpTeacher(Teacher):
         config = self._policy.config
         size = config.micro_batch_size_per_device_for_experience
         even = even_out(rows, spare, size, self._group, torch.cuda.current_device())
-        for inputs in split(pad_rows(even.rows, self._config), even.micro_batch_size, config.dynamic_batching):
+        budget = token_budget(config, size, self._rollout_config)
+        for inputs in split(pad_rows(even.rows, self._config), even.micro_batch_size, budget):
             self._policy._forward_micro_batch(inputs, temperature=1.0)
             hidden = self._take_hidden_states(self._logits)
             if config.padding_free and config.ulysses_size > 1:  # each GPU holds a slice of the packed rows

@@ -36,9 +36,7 @@ class OraRLWorker(_Colocated, FSDPWorker):
         mesh = self.ulysses_device_mesh
         self._data_parallel_group = None if mesh is None else mesh["dp"].get_group()  # None stands for all ranks
         super().init_model()
-        self.actor = Actor(
-            self.config.actor, self.fsdp_module, self.optimizer, self._data_parallel_group, self._teacher
-        )
+        self.actor = Actor(self.config, self.fsdp_module, self.optimizer, self._data_parallel_group, self._teacher)
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def set_micro_batch_sizes(self, for_update: int, for_pass: int) -> None:
@@ -77,7 +75,7 @@ class OraRLWorker(_Colocated, FSDPWorker):
             self, model_config=config, ref_fsdp_module=None, _use_ref_param_offload=False
         ):
             self._build_model_optimizer(model, fsdp, None, ref.padding_free, "ref")
-            return FsdpTeacher(ref, self.ref_fsdp_module, spec, self._data_parallel_group)
+            return FsdpTeacher(self.config, self.ref_fsdp_module, spec, self._data_parallel_group)
 
     def _process_multi_modal_inputs(self, data: DataProto) -> None:
         """EasyR1 compares a batch's ids with those of its cache, and would raise if their numbers differed."""

@@ -23,7 +23,7 @@ class EngineRunner(Runner):
     def __init__(self, engine: Any, optimizer_step: Callable[[], float | None]) -> None:
         """Make this once the engine has built its model and its optimizer."""
         self._engine, self.optimizer_step = engine, optimizer_step
-        self.optimizer, self.device = engine.optimizer, find_device()
+        self.model_config, self.optimizer, self.device = engine.model_config.hf_config, engine.optimizer, find_device()
         self.group = engine.get_data_parallel_group()
         self.dp_rank, self.dp_size = engine.get_data_parallel_rank(), engine.get_data_parallel_size()
         self.is_fsdp = engine.engine_config.strategy in FSDP_ENGINES
