@@ -30,7 +30,7 @@ def patch_one_model(model: Any, **options: Any) -> None:
         changes = {name: value for name, value in vars(cls).items() if members.get(name) is not value}
         for name, value in changes.items():
             for module in model.modules():
-                if callable(value) and getattr(type(module), name, None) is value and name not in vars(module):
+                if getattr(type(module), name, None) is value and name not in vars(module) and callable(value):
                     setattr(module, name, MethodType(value, module))
             if name in members:
                 setattr(cls, name, members[name])
