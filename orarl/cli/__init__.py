@@ -1,1 +1,1 @@
-"""The `orarl` command."""
+"""Implements the `orarl` command."""

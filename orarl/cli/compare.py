@@ -1,4 +1,4 @@
-"""`orarl compare` and `orarl report`: run them, and print what they found."""
+"""Runs `orarl compare` and `orarl report`, and prints what they found."""
 
 import argparse
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 from orarl.cli.terminal import show, table
 from orarl.errors import import_extra
 from orarl.evaluation.comparison.running import Start, locked, run_trials
-from orarl.evaluation.comparison.schedule import Comparison, Schedule
+from orarl.evaluation.comparison.schedule import Schedule
 from orarl.evaluation.comparison.trials import FAILED, FINISHED, LOG, METRICS, Trial
 from orarl.evaluation.report.logs import find_runs, read_run
 from orarl.evaluation.report.page import write_report
@@ -27,17 +27,16 @@ def run_report(options: argparse.Namespace) -> int:
 def run_compare(options: argparse.Namespace) -> int:
     require_verl("Comparing methods")
     import_extra("matplotlib", "report", "The comparison's report")
-    folder = options.config_dir and os.path.abspath(options.config_dir)
-    comparison = Comparison(folder, options.config_name, options.arguments, options.methods, options.seeds, options.lrs)
+    folder = os.path.abspath(options.config_dir) if options.config_dir else None
     with quiet_verl():
-        schedule = Schedule(comparison)
+        schedule = Schedule(folder, options.config_name, options.arguments, options.methods, options.seeds, options.lrs)
     out = options.out.resolve()
     start = _choose_start(options)
 
     with locked(out), interruptible():
         sweep = schedule.sweep()
         run_trials(sweep, out, start, options.jobs)
-        trials = schedule.results(_choose_rates(comparison, sweep, out))
+        trials = schedule.results(_choose_rates(schedule, sweep, out))
         run_trials(trials, out, start, options.jobs)
         runs = find_runs([out / trial.name for trial in (*sweep, *trials)])
         write_report(runs, out / "report.html")
@@ -56,18 +55,18 @@ def _choose_start(options: argparse.Namespace) -> Start:
     return Cluster(options.address, options.runtime_env_json).start
 
 
-def _choose_rates(comparison: Comparison, sweep: Sequence[Trial], out: Path) -> dict[str, float | None]:
+def _choose_rates(schedule: Schedule, sweep: Sequence[Trial], out: Path) -> dict[str, float | None]:
     """Return each method's rate with the best last validation. A method whose whole sweep failed is left out."""
     if not sweep:
-        return dict.fromkeys(comparison.methods, comparison.rates[0] if comparison.rates else None)
+        return dict.fromkeys(schedule.methods, schedule.rates[0] if schedule.rates else None)
     rates: dict[str, float | None] = {}
-    for method in comparison.methods:
+    for method in schedule.methods:
         finished = [trial for trial in sweep if trial.method == method and trial.status == FINISHED]
         scores = {trial.rate: read_run(out / trial.name / METRICS).after or 0 for trial in finished}
         if scores:
             rates[method] = best = max(scores, key=scores.__getitem__)
             message = f"{method} does best at the learning rate {best:g}."
-            if best in (min(comparison.rates), max(comparison.rates)):
+            if best in (min(schedule.rates), max(schedule.rates)):
                 message += " That is at an end of --lrs, so a better one may lie beyond."
             show([message], sys.stderr)
     return rates

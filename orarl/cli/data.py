@@ -1,10 +1,11 @@
-"""`orarl data prepare` and `orarl data check`: run them, and print what they found."""
+"""Runs `orarl data prepare` and `orarl data check`, and prints what they found."""
 
 import argparse
 import contextlib
 import json
 import shlex
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,9 +16,8 @@ from orarl.data.audit import Audit, FileOpener
 from orarl.data.audit_easyr1 import EasyR1Reader
 from orarl.data.easyr1_layout import EASYR1, has_layout
 from orarl.data.prepare.mixture_file import MIXTURE_KEYS, SOURCE_KEYS, is_mixture_file, read_mixture
-from orarl.data.prepare.outputs import Outputs
+from orarl.data.prepare.outputs import Outputs, describe_manifest
 from orarl.data.prepare.run import prepare
-from orarl.data.prepare.summary import count_tasks, describe_manifest
 from orarl.data.sources import NeedsSetting
 from orarl.data.verl_layout import Keys
 from orarl.errors import OraRLError
@@ -54,7 +54,9 @@ def run_prepare(options: argparse.Namespace) -> int:
         check += ["--register", path]
     if any("missing_media" in source["notes"] for source in manifest["sources"]):
         check.append("--skip-media")
-    counts = table(["task", "train", "held out"], count_tasks(manifest))
+    train: Counter[str] = sum((Counter(source["train"]) for source in manifest["sources"]), Counter())
+    held_out: Counter[str] = sum((Counter(source["held_out"]) for source in manifest["sources"]), Counter())
+    counts = table(["task", "train", "held out"], [[task, train[task], held_out[task]] for task in train | held_out])
     show([*counts, *describe_manifest(manifest, outputs), f"Next: {shlex.join(check)} --tokenizer MODEL"])
     return 0
 
@@ -77,13 +79,12 @@ def run_check(options: argparse.Namespace) -> int:
         audit = Audit(judge, Keys() if open_file else keys, not options.skip_media, options.examples, open_file)
         report = audit.run(options.files, options.val)
         judge.finish()
-    report["reward_functions"] = (
-        [f"{options.reward}:{options.reward_name}"] if options.reward else sorted(judge.reward_functions)
-    )
+    functions = [f"{options.reward}:{options.reward_name}"] if options.reward else judge.reward_functions
+    report["reward_functions"] = sorted(functions)
     report["oracle_writers"] = judge.describe_writers()
     if length is None:
         report["unchecked"].append("the oracles' lengths (give --tokenizer)")
-    show([json.dumps(report, indent=2)] if options.json else list(_describe_report(report)))
+    show([json.dumps(report, indent=2)] if options.json else _describe_report(report))
     return 0 if report["ok"] else 1
 
 

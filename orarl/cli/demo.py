@@ -1,4 +1,4 @@
-"""`orarl demo`: a whole training run that fits a laptop."""
+"""Runs `orarl demo`, a whole training run that fits a laptop."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""`orarl doctor`: prints a line for each check of a training command, up to the first that fails."""
+"""Runs `orarl doctor`, which prints a line for each check of a training command, up to the first that fails."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""`orarl eval`: scores predictions, or first has a model make them."""
+"""Runs `orarl eval`, which scores predictions, or first has a model make them."""
 
 import argparse
 import contextlib
@@ -56,7 +56,7 @@ def _predict(options: argparse.Namespace, reward: RewardFunction) -> Path:
 
     questions = read_questions(options.data, Keys(options.prompt_key, options.image_key, options.video_key))
     # A task that nothing can score must show before any answer is paid for.
-    Measures(reward).add({q.fields["data_source"]: q.answered("") for q in questions}.values())
+    Measures(reward).add({q.fields["data_source"]: q.with_empty_answer() for q in questions}.values())
 
     actor = None if options.server else find_actor(options.model)
     settings = options.chat_template_kwargs, options.max_tokens
@@ -76,7 +76,10 @@ def _predict(options: argparse.Namespace, reward: RewardFunction) -> Path:
 
         model: Answerer
         if options.server:
-            model = ChatServer(options.server, options.model, _read_key(options.api_key_env), *settings)
+            if options.api_key_env is not None and not os.environ.get(options.api_key_env):
+                raise OraRLError("--api-key-env takes the name of an environment variable, and that one is not set.")
+            key = os.environ[options.api_key_env].strip() if options.api_key_env else None
+            model = ChatServer(options.server, options.model, key, *settings)
         else:
             model = GreedyModel(locate, "model", *settings, options.trust_remote_code, skips_special_tokens=True)
         known = [{FORMAT_KEY: FORMAT, **stamp, **question.fields} for question in questions]
@@ -92,14 +95,6 @@ def _describe_files(folder: Path) -> list[Any]:
     """Return the name, size and time of each file of weights, so that new weights in a folder get new answers."""
     files = sorted(path for path in folder.iterdir() if path.suffix in _WEIGHTS) if os.path.isdir(folder) else []
     return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-
-
-def _read_key(variable: str | None) -> str | None:
-    if variable is None:
-        return None
-    if not os.environ.get(variable):
-        raise OraRLError("--api-key-env takes the name of an environment variable, and that one is not set.")
-    return os.environ[variable].strip()
 
 
 def _as_fractions(results: Results) -> dict[str, dict[str, float]]:

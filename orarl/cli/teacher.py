@@ -1,9 +1,10 @@
-"""`orarl teacher generate`: a teacher's greedy answers, as a file of demonstrations."""
+"""Runs `orarl teacher generate`, which writes a teacher's greedy answers as a file of demonstrations."""
 
 import argparse
 import json
 
-from orarl.data.demonstrations import FORMAT, FORMAT_KEY, read_prompts
+from orarl.data.demonstrations import FORMAT, read_prompts
+from orarl.data.schema import FORMAT_KEY
 from orarl.errors import OraRLError
 from orarl.inference.answers import Chat, write_answers
 from orarl.inference.greedy import GreedyModel

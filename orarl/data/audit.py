@@ -61,7 +61,10 @@ class Audit:
     def __init__(
         self, judge: Judge, keys: Keys, opens_media: bool, most_examples: int | None, open_file: FileOpener | None
     ) -> None:
-        self._judge, self._keys, self._opens_media, self._open_file = judge, keys, opens_media, open_file
+        self._judge = judge
+        self._keys = keys
+        self._opens_media = opens_media
+        self._open_file = open_file
         self._faults = Tally(most_examples)
         self._tasks: dict[str, Counter[str]] = defaultdict(Counter)
         self._shapes: dict[str, Shape | OraRLError] = {}  # by identity

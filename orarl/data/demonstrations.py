@@ -10,9 +10,10 @@ from orarl.config.field_types import NonNegative
 from orarl.config.validation import validate
 from orarl.data.readers import read_each
 from orarl.data.records import Record, Values, field_name, read_values
+from orarl.data.schema import FORMAT_KEY, check_format
 from orarl.errors import OraRLError, excerpt
 
-FORMAT_KEY, FORMAT = "orarl_format", 1  # We write it on our records. Users' records need none.
+FORMAT = 1  # We write it on our records. Users' records need none.
 
 Messages = list[dict[str, str]]
 
@@ -28,19 +29,18 @@ class Demonstration:
 
 
 def read_demonstrations(path: Path) -> Iterator[Demonstration]:
-    return (Demonstration(where, *fields) for where, fields in read_each(path, ("prompt", "messages"), _read_fields))
+    return read_each(path, ("prompt", "messages"), _read_demonstration)
 
 
 def read_prompts(path: Path, column: str) -> Iterator[tuple[str, Messages]]:
     """Yield each record's place and prompt."""
     name = field_name(column)
-    return read_each(path, (name,), lambda record: _read_messages(read_values(record), name))
+    return read_each(path, (name,), lambda where, record: (where, _read_messages(read_values(record), name)))
 
 
-def _read_fields(record: Record) -> tuple[Messages, str, bool, float | None, str | None]:
+def _read_demonstration(where: str, record: Record) -> Demonstration:
     values = read_values(record)
-    if str(values.get(FORMAT_KEY, FORMAT)) not in (str(FORMAT), f"{FORMAT}.0"):
-        raise OraRLError(f"it has {FORMAT_KEY} {values[FORMAT_KEY]}, but this orarl reads {FORMAT}. Upgrade it")
+    check_format("it", values.get(FORMAT_KEY, FORMAT), FORMAT)
     prompt, response = _read_turns(values)
     if not response.strip() and FORMAT_KEY not in values:  # A teacher may end its turn at once.
         raise OraRLError(f"it has no `response`. Its fields are: {', '.join(values)}")
@@ -48,7 +48,7 @@ def _read_fields(record: Record) -> tuple[Messages, str, bool, float | None, str
     if finished not in ("true", "false", "1", "0"):
         raise OraRLError(f"`finished` must be true or false, not {excerpt(values['finished'])}")
     origin = str(values["origin"]).strip() if "origin" in values else None
-    return prompt, response, finished in ("true", "1"), _read_weight(values.get("weight")), origin
+    return Demonstration(where, prompt, response, finished in ("true", "1"), _read_weight(values.get("weight")), origin)
 
 
 def _read_turns(values: Values) -> tuple[Messages, str]:

@@ -92,7 +92,8 @@ def _convert(sample: Sample, holds_bytes: bool) -> dict[str, Any]:
     task, truth = sample["data_source"], sample["reward_model"]["ground_truth"]
     answer, solution = truth, sample["extra_info"]["solution"]
     if task == "math" and (final := find_answer(truth)) is not None:
-        answer, solution = final.answer, truth if final.start else None
+        answer = final.answer
+        solution = truth if final.start else None
     images = [image["image"] for image in sample["images"]]
     return {
         "data_source": task,

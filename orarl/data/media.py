@@ -46,8 +46,8 @@ class Shape(NamedTuple):
     seconds: float | None
 
 
-def embed(content: bytes) -> str:
-    return f"{_EMBEDDED};base64,{base64.b64encode(content).decode()}"
+def embed(content: bytes, kind: str = "image") -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
 
 
 def embedded_bytes(path: str) -> bytes:
@@ -79,7 +79,8 @@ class MediaFinder:
     """
 
     def __init__(self, root: Path, searches: bool) -> None:
-        self._root, self._searches = os.path.abspath(root), searches
+        self._root = os.path.abspath(root)
+        self._searches = searches
         self.find = functools.lru_cache(4096)(self._find)
 
     def _find(self, name: str, is_video: bool) -> Media:
@@ -114,37 +115,12 @@ class MediaFinder:
         return index
 
 
-class MediaSet:
-    """Matches a file by its real path or its bytes, and never by its name: `00000001.jpg` is in every sequence."""
-
-    def __init__(self) -> None:
-        self._labels: dict[str, str] = {}  # by identity, or by the digest of the content
-        self._unread: dict[int, list[Media]] = defaultdict(list)  # by size; read once a file of that size is sought
-
-    def add(self, media: Media, label: str) -> None:
-        if media.identity not in self._labels:
-            self._labels[media.identity] = label
-            if media.size:
-                self._unread[media.size].append(media)
-
-    def find(self, media: Media) -> str | None:
-        if media.identity in self._labels or media.size not in self._unread:
-            return self._labels.get(media.identity)
-        while unread := self._unread[media.size]:
-            known = unread.pop()
-            self._labels[_content_digest(known.path)] = self._labels[known.identity]
-        return self._labels.get(_content_digest(media.path))
-
-
 def file_digest(path: str | Path) -> str:
     digest = hashlib.sha256()
     with open(path, "rb") as file:
         while chunk := file.read(1 << 20):
             digest.update(chunk)
     return digest.hexdigest()
-
-
-_content_digest = functools.lru_cache(4096)(file_digest)
 
 
 @functools.lru_cache(4096)

@@ -13,10 +13,10 @@ from orarl.tasks.registry import find_family
 from orarl.tasks.video_qa import LETTERS, find_letter
 
 CHOICE_TASKS = ("video_qa", "spatial_intelligence")
+SECOND_OPTION = re.compile(r"\b[Bb]\s?[-\u2013).:]")  # A question that lists its options has this.
 
 _NAMED_COLUMNS = [f"option_{letter}" for letter in LETTERS.lower()]
 _SAY_NUMBERS = "Say what a number means: --option-numbers from-0, from-1 or text"
-_SECOND_OPTION = re.compile(r"\b[Bb]\s?[-\u2013).:]")
 
 
 def read_options(values: Values, task: str | None) -> list[str]:
@@ -35,10 +35,6 @@ def read_options(values: Values, task: str | None) -> list[str]:
     if all(len(option) > 1 and find_letter(option) == letter for option, letter in zip(options, LETTERS, strict=False)):
         return [re.sub(r"^\(?.\s?[-\u2013).:]+\s*", "", option) for option in options]
     return options
-
-
-def lists_options(question: str) -> bool:
-    return bool(_SECOND_OPTION.search(question))
 
 
 def choose_option(annotation: Any, options: Sequence[str], numbers: str | None) -> str:

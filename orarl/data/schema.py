@@ -39,10 +39,16 @@ SCHEMA = pa.schema(
 )
 
 
+def check_format(subject: object, version: Any, known: int) -> None:
+    """Raise unless `version` is the `known` one, which a table may spell as text. `subject` starts the message."""
+    if str(version) not in (str(known), f"{known}.0"):
+        raise OraRLError(f"{subject} has {FORMAT_KEY} {version}, but this orarl reads {known}. Upgrade it.")
+
+
 def is_prepared(sample: Mapping[str, Any]) -> bool:
     version = (sample.get("extra_info") or {}).get(FORMAT_KEY)
-    if version not in (None, FORMAT):
-        raise OraRLError(f"The data has {FORMAT_KEY} {version}, but this orarl reads {FORMAT}. Upgrade it.")
+    if version is not None:
+        check_format("The data", version, FORMAT)
     return version is not None
 
 

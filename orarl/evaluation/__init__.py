@@ -1,1 +1,1 @@
-"""Whether training helped: scoring a model, comparing methods, and reporting on runs."""
+"""Shows whether training helped: it scores a model, compares methods, and reports on runs."""

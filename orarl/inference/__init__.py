@@ -1,1 +1,1 @@
-"""Answers from a local model or from a server, outside any trainer."""
+"""Gets answers from a local model or from a server, outside any trainer."""

@@ -1,12 +1,20 @@
-"""Chats, a model's answers to them, and writing those to a file."""
+"""Writes a model's answers to a file, in such a way that an interrupted command goes on where it stopped.
 
-from collections.abc import Iterator, Mapping, Sequence
+Answers go to OUT.partial as they come, and that becomes OUT at the end. So a file under its own name is whole.
+"""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from orarl.data.resumable import Fields, complete
+from orarl.errors import OraRLError
+
+Fields = Mapping[str, Any]
 
 
 class Chat(NamedTuple):
@@ -28,12 +36,67 @@ class Answerer(Protocol):
 def write_answers(
     out: Path, chats: Sequence[Chat], known: Sequence[Fields], model: Answerer, batch_size: int
 ) -> list[Fields]:
-    """Write one line for each chat, and go on after an interruption. `known` holds each line's other fields."""
+    """Write a record for each chat that `out` still lacks, and return all of its records.
 
-    def answer_from(done: int) -> Iterator[list[Fields]]:
-        for chat in tqdm(chats[done:], "Checking prompts", delay=5):
-            model.check(chat)
-        batches = (model.answer(chats[start : start + batch_size]) for start in range(done, len(chats), batch_size))
-        return ([answer._asdict() for answer in batch] for batch in batches)
+    `known` holds each record's fields that are known before its answer. The first field marks a record as ours.
+    """
+    if out.suffix.lower() != ".jsonl":
+        raise OraRLError(f"--out must end in .jsonl, not {out.name}.")
+    partial, lock = out.with_name(f"{out.name}.partial"), out.with_name(f"{out.name}.lock")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(lock, timeout=0):
+            try:
+                if not out.exists():
+                    _append_the_rest(partial, chats, known, model, batch_size)
+                    partial.rename(out)
+                records = _own_records(out, out.read_bytes(), known)
+            finally:
+                lock.unlink(missing_ok=True)
+    except Timeout:
+        raise OraRLError(f"Another command is writing {out}.") from None
+    except OSError as error:
+        raise OraRLError(f"Cannot write {out}: {error}") from None
+    if len(records) < len(known):
+        raise OraRLError(f"{out} answers only some of these prompts. To add the rest, rename it to {partial}.")
+    return records
 
-    return complete(out, known, answer_from)
+
+def _append_the_rest(partial: Path, chats: Sequence[Chat], known: Sequence[Fields], model: Answerer, size: int) -> None:
+    content = partial.read_bytes() if partial.exists() else b""
+    whole_lines = content[: content.rfind(b"\n") + 1]  # A kill may have torn the last line.
+    done = len(_own_records(partial, whole_lines, known))
+    for chat in tqdm(chats[done:], "Checking prompts", delay=5):
+        model.check(chat)
+    with partial.open("ab") as file, tqdm(total=len(known), initial=done, unit=" answers") as bar:
+        file.truncate(len(whole_lines))
+        for start in range(done, len(chats), size):
+            batch = model.answer(chats[start : start + size])
+            for answer, fields in zip(batch, known[start : start + size], strict=True):
+                line = json.dumps({**answer._asdict(), **fields}, ensure_ascii=False)
+                file.write(line.encode(errors="backslashreplace") + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+            bar.update(len(batch))
+
+
+def _own_records(path: Path, content: bytes, known: Sequence[Fields]) -> list[Fields]:
+    """Return the records of an earlier run of the same command. Anything else is an error, and stays in the file."""
+    records: list[Fields] = []
+    for index, line in enumerate(content.splitlines()):
+        try:
+            record = dict(json.loads(line))
+        except (TypeError, ValueError):
+            record = {}
+        fields = known[min(index, len(known) - 1)]
+        different = [key for key, value in fields.items() if json.dumps(record.get(key)) != json.dumps(value)]
+        if different or index >= len(known):
+            reason = f"has another {different[0]}" if different else "is one too many"
+            if next(iter(fields)) in different:
+                reason = "is not an answer"
+            raise OraRLError(
+                f"{path}, line {index + 1} {reason}, so this command did not write it. Choose another --out, or "
+                "remove that file."
+            )
+        records.append(record)
+    return records

@@ -1,6 +1,5 @@
-"""Greedy answers from an OpenAI-compatible server that the user names."""
+"""Gets greedy answers from an OpenAI-compatible server that the user names."""
 
-import base64
 import contextlib
 import io
 import mimetypes
@@ -12,7 +11,7 @@ from typing import Annotated, Any
 from pydantic import AnyHttpUrl
 
 from orarl.config.validation import must, validate
-from orarl.data.media import REMOTE
+from orarl.data.media import REMOTE, embed
 from orarl.errors import OraRLError, excerpt, import_extra
 from orarl.inference.answers import Answer, Chat
 from orarl.models.chat_media import decode_media
@@ -85,14 +84,10 @@ def _encode_part(part: Mapping[str, Any], where: str) -> dict[str, Any]:
         [image], _ = decode_media([{"content": [part]}], _PATCH_SIZE, where)
         file = io.BytesIO()
         image.save(file, "PNG")
-        return {"type": "image_url", "image_url": {"url": _as_url(file.getvalue(), "image/png")}}
+        return {"type": "image_url", "image_url": {"url": embed(file.getvalue(), "image/png")}}
     url = part["video"]
     if not isinstance(url, str):
         raise OraRLError(f"{where}: a server takes a video as one file, and not as a list of frames.")
     if not url.startswith(REMOTE):
-        url = _as_url(Path(url.removeprefix("file://")).read_bytes(), mimetypes.guess_type(url)[0] or "video/mp4")
+        url = embed(Path(url.removeprefix("file://")).read_bytes(), mimetypes.guess_type(url)[0] or "video/mp4")
     return {"type": "video_url", "video_url": {"url": url}}
-
-
-def _as_url(content: bytes, kind: str) -> str:
-    return f"data:{kind};base64,{base64.b64encode(content).decode()}"

@@ -1,4 +1,4 @@
-"""A Hugging Face model's greedy answers, outside any trainer."""
+"""Gets greedy answers from a Hugging Face model in this process."""
 
 import functools
 import os
@@ -27,10 +27,10 @@ class GreedyModel:
 
     def check(self, chat: Chat) -> None:
         """Raise if the model cannot read the chat. A prompt with media is measured later, once they are decoded."""
-        if has_media(chat.messages):
-            self._require_processor(chat)
-        else:
+        if not has_media(chat.messages):
             self._check_length(len(self._encode(chat)), chat.where)
+        elif not hasattr(self._config, "vision_config") or not hasattr(self._processor, "image_processor"):
+            raise OraRLError(f"{chat.where} has images or videos, but the {self.role} {self._path} reads only text.")
 
     @torch.inference_mode()
     def answer(self, chats: Sequence[Chat]) -> list[Answer]:
@@ -85,10 +85,6 @@ class GreedyModel:
                 f"{where}: its {tokens} tokens and --max-tokens {self.max_tokens} exceed the {context} that the "
                 f"{self.role} reads."
             )
-
-    def _require_processor(self, chat: Chat) -> None:
-        if not hasattr(self._config, "vision_config") or not hasattr(self._processor, "image_processor"):
-            raise OraRLError(f"{chat.where} has images or videos, but the {self.role} {self._path} reads only text.")
 
     @functools.cached_property
     def _path(self) -> str:

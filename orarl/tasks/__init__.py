@@ -1,1 +1,1 @@
-"""Task families. Each keeps its instruction, annotation parser, reward function and oracle writer in one file."""
+"""Defines the task families. Each has its instruction, parser, reward function and oracle writer in one file."""

@@ -1,4 +1,4 @@
-"""The text forms that task families share: tagged answers, and annotations."""
+"""Reads and writes the text that task families share: tagged answers, and annotations."""
 
 import ast
 import contextlib

@@ -1,4 +1,4 @@
-"""Spans, boxes and points: reading them, and their overlap.
+"""Reads spans, boxes and points, and measures their overlap.
 
 The `annotated_` functions read annotations: they accept numbers written as text, and put the ends in order. The
 `answered_` functions read a response's JSON, and accept only numbers. Both raise OraRLError for anything else.

@@ -1,4 +1,4 @@
-"""A segmentation's COCO masks: which frame is scored, its tight box, and the points that lie in it."""
+"""Reads a segmentation's COCO masks, and finds the scored frame, its tight box and the points that lie in it."""
 
 import functools
 import re
@@ -74,7 +74,7 @@ def read_masks(extra_info: Extra) -> Masks | None:
     """
     given = extra_info.get("segmentation_output")
     output = read_annotation(given)
-    if not output or output != output:
+    if not output or output != output:  # Only NaN differs from itself.
         return None
     if not isinstance(output, dict):
         raise OraRLError(f"segmentation_output is {excerpt(given)}, and not COCO RLE")
@@ -87,12 +87,12 @@ def read_masks(extra_info: Extra) -> Masks | None:
     if "counts" in value:
         return Masks([(0, _read_mask(value))], None, None)
 
-    by_number = {_frame_number(key): rle and _read_mask(rle) for key, rle in value.items()}
+    by_number = {_frame_number(key): _read_mask(rle) if rle else None for key, rle in value.items()}
     numbers = [_frame_number(key) for key in order] if order else sorted(by_number)
     videos = read_annotation(extra_info.get("videos"))
     video = videos[0] if isinstance(videos, list) and videos and isinstance(videos[0], dict) else {}
     fps = read_optional(extra_info.get("fps")) or read_optional(video.get("fps"))
-    frames = [(number, by_number.get(number) or None) for number in numbers]
+    frames = [(number, by_number.get(number)) for number in numbers]
     return Masks(frames, fps, read_optional(extra_info.get("video_second")))
 
 

@@ -1,4 +1,4 @@
-"""Numbers and times, as annotators write them and as responses must."""
+"""Reads numbers and times as annotators write them, and writes them as responses must."""
 
 import contextlib
 import math

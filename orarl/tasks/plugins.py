@@ -1,4 +1,4 @@
-"""Users' tasks from outside this process: those of installed packages, and those that a launcher registered."""
+"""Loads users' tasks from outside this process: those of installed packages, and those that a launcher registered."""
 
 import base64
 import os

@@ -1,6 +1,5 @@
-"""Tasks by name, behind the signature of verl's reward functions."""
+"""Finds tasks by name, and calls them behind the signature of verl's reward functions."""
 
-import functools
 import json
 import warnings
 from collections.abc import Callable, Mapping
@@ -18,7 +17,7 @@ from orarl.tasks import (
     tracking,
     video_qa,
 )
-from orarl.tasks.names import FAMILY_FIELDS, normalise
+from orarl.tasks.spatial_intelligence import normalise_name
 from orarl.tasks.task import Extra, Task
 
 BUILT_IN: Mapping[str, Task] = {
@@ -32,11 +31,12 @@ BUILT_IN: Mapping[str, Task] = {
     "math": math.TASK,
 }
 TASKS: dict[str, Task] = dict(BUILT_IN)
+FAMILY_FIELDS = ("task", "task_name", "problem_type", "task_source", "scoring_family", "question_type")
 # Prepared samples of a user's task keep their ground truth and other fields under this key of extra_info, as JSON.
 RECORD = "record"
 score_calls = 0  # how often `compute_score` has run, which shows whether a user's reward function calls it
 
-_ALIASES = {alias: name for name, task in BUILT_IN.items() for alias in (normalise(name), *task.aliases)}
+_ALIASES = {alias: name for name, task in BUILT_IN.items() for alias in (normalise_name(name), *task.aliases)}
 
 
 def register_task(
@@ -114,7 +114,7 @@ def find_family(name: Any, fields: Extra) -> str | None:
     plugins.load(TASKS)
     for value in (name, *map(fields.get, FAMILY_FIELDS)):
         if isinstance(value, str):
-            family = value if value in TASKS else _read_alias(value)
+            family = value if value in TASKS else _ALIASES.get(normalise_name(value))
             if family is not None:
                 return family
     return None
@@ -122,11 +122,6 @@ def find_family(name: Any, fields: Extra) -> str | None:
 
 def users_tasks() -> dict[str, Task]:
     return {name: task for name, task in TASKS.items() if task is not BUILT_IN.get(name)}
-
-
-@functools.lru_cache(4096)
-def _read_alias(name: str) -> str | None:
-    return _ALIASES.get(spatial_intelligence.normalise_subtype(name))
 
 
 def _find(data_source: str, extra_info: Extra) -> Task:

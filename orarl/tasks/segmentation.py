@@ -1,4 +1,4 @@
-"""Segmentation, answered as a prompt for a mask model: a box, three points in the object and three outside it."""
+"""Segmentation is answered as a prompt for a mask model: a box, three points in the object and three outside it."""
 
 import itertools
 import math

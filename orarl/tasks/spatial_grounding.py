@@ -24,7 +24,9 @@ def find_box(ground_truth: Any) -> Any:
     value = _first_box(formats.read_annotation(ground_truth))
     if isinstance(ground_truth, str):
         value = _read_text(formats.unwrap(ground_truth)) or value
-    return (_read_text(value) or value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        value = _read_text(value) or value
+    return value
 
 
 def score(response: str, box: Box) -> float:

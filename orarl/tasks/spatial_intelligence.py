@@ -1,6 +1,7 @@
 """Spatial intelligence, as in VSI-Bench: a choice is scored as in video QA, and a quantity by its relative error."""
 
 import decimal
+import functools
 import re
 from decimal import Decimal
 from typing import Any
@@ -8,7 +9,6 @@ from typing import Any
 from orarl.errors import OraRLError, excerpt
 from orarl.tasks import video_qa
 from orarl.tasks.formats import read_answer, read_text_annotation, write_answer
-from orarl.tasks.names import normalise
 from orarl.tasks.numbers import GROUPED, UNSIGNED, with_decimal_point
 from orarl.tasks.task import VIOLATIONS, Extra, Task
 
@@ -73,16 +73,20 @@ def instruction(truth: Truth) -> str:
     return f"Give one number without a unit, as in {oracle(Decimal('2.5'))}"
 
 
-def normalise_subtype(name: str) -> str:
-    """Normalise a name, and drop the level of a direction subtype such as `object_rel_direction_hard`."""
-    name = normalise(name)
+@functools.lru_cache(4096)
+def normalise_name(name: str) -> str:
+    """Return a family's or a subtype's name in lower case and with spaces: `Video-QA_MC` becomes `video qa mc`.
+
+    A direction subtype, such as `object_rel_direction_hard`, also loses its level.
+    """
+    name = " ".join(re.findall(r"[^\W_]+", name.lower()))
     return _DIRECTION if name.startswith(_DIRECTION) else name
 
 
 def _is_quantity(text: str, extra_info: Extra) -> bool:
     """Decide by the sample's subtype, or without one by whether the annotation starts with a number."""
     for field in ("problem_type", "question_type", "data_source"):
-        subtype = normalise_subtype(str(extra_info.get(field)))
+        subtype = normalise_name(str(extra_info.get(field)))
         if subtype in _NUMERIC_SUBTYPES or subtype in _LETTER_SUBTYPES:
             return subtype in _NUMERIC_SUBTYPES
     return _NUMBER.match(text) is not None

@@ -1,5 +1,6 @@
 """Spatial-temporal grounding: when does the event happen, and where is its subject at each of those seconds?"""
 
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from orarl.errors import OraRLError, excerpt
@@ -33,7 +34,7 @@ def score(response: str, tube: Tube) -> float:
 def measure(response: str, tube: Tube) -> dict[str, float]:
     answer = read_json_answer(response, _read_tube)
     when = span_iou(answer.span, tube.span) if answer else 0.0
-    where = tracking.mean_iou(answer.track, tube.track) if answer else 0.0
+    where = fmean(tracking.ious_by_second(answer.track, tube.track)) if answer else 0.0
     return {"tIoU": when, "sIoU": where, "mIoU": (when + where) / 2, VIOLATIONS: answer is None}
 
 

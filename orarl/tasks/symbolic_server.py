@@ -1,4 +1,4 @@
-"""The process behind `symbolic`. It reads a JSON pair of answers on each line, and writes 1 where they are equal."""
+"""This process serves `symbolic`. It reads a JSON pair of answers on each line, and writes 1 where they are equal."""
 
 import ast
 import json

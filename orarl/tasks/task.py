@@ -1,4 +1,4 @@
-"""What a task family consists of."""
+"""Defines what a task family consists of."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class Task:
     oracle: Callable[[Any], str]  # writes the response that earns the full score
     instruction: Callable[[Any], str]  # writes what the prompt must say about the answer's format
     store: Callable[[Any], str] | None = None  # writes the ground truth for prepared data; None keeps it as given
-    aliases: tuple[str, ...] = ()  # other names, in the form that `names.normalise` gives
+    aliases: tuple[str, ...] = ()  # other names, in the form that `normalise_name` gives
     needs_media: bool = False
     last_second: Callable[[Any], float | None] = lambda annotation: None  # gives the length that the video needs
     coordinates: Callable[[Any], list[float]] | None = None  # lists the coordinates of all boxes and points

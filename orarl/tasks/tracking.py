@@ -21,13 +21,13 @@ def parse(ground_truth: Any, extra_info: Extra) -> Track:
 
 
 def score(response: str, track: Track) -> float:
-    return mean_iou(_read_answer(response) or {}, track)
+    return fmean(ious_by_second(_read_answer(response) or {}, track))
 
 
 def measure(response: str, track: Track) -> dict[str, float]:
     """Return the average overlap, and the shares of seconds whose overlap is strictly above each threshold."""
     answer = _read_answer(response)
-    overlaps = _overlaps(answer or {}, track)
+    overlaps = ious_by_second(answer or {}, track)
     rates = {f"SR@{least}": fmean(1 - reaches(least, iou) for iou in overlaps) for least in (0.5, 0.75)}
     return {"AO": fmean(overlaps), **rates, VIOLATIONS: answer is None}
 
@@ -61,11 +61,7 @@ def read_track(value: Any, read_box: Callable[[Any], Box]) -> Track:
     return track
 
 
-def mean_iou(answer: Track, track: Track) -> float:
-    return fmean(_overlaps(answer, track))
-
-
-def _overlaps(answer: Track, track: Track) -> list[float]:
+def ious_by_second(answer: Track, track: Track) -> list[float]:
     """Return the IoU at each annotated second. A second that the answer lacks gives 0, and extra ones are ignored."""
     return [box_iou(answer[second], box) if second in answer else 0.0 for second, box in track.items()]
 

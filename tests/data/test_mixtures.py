@@ -88,7 +88,7 @@ def test_the_same_seed_gives_the_same_bytes_and_a_flag_counts_over_the_file(prep
 def test_other_processes_give_the_same_rows_and_errors(prepare, refused, mixture, monkeypatch):
     alone = prepare(mixture)
     expected = alone.rows, alone.held_out, alone.left_out
-    monkeypatch.setattr("orarl.data.prepare.batches.MOST_RECORDS", 4)
+    monkeypatch.setattr("orarl.data.prepare.batch_conversion.MOST_RECORDS", 4)
     together = prepare(mixture)
     assert (together.rows, together.held_out, together.left_out) == expected
     Path("mix/media/19.mp4").unlink()

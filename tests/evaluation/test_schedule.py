@@ -7,7 +7,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from orarl.cli.main import main
-from orarl.evaluation.comparison.methods import METHODS
+from orarl.evaluation.comparison.compared_methods import METHODS
 from orarl.evaluation.comparison.trials import Trial
 from orarl.integrations.launch.local_run import parse_overrides
 from tests.verl_config import verl_config
@@ -57,9 +57,10 @@ def names(launches):
     return [values["trainer.experiment_name"] for values in launches.seen]
 
 
-@pytest.mark.parametrize("name", [name for name, method in METHODS.items() if method.preset not in (None, "fast")])
+@pytest.mark.parametrize("name", sorted(METHODS.keys() - {"grpo", "orarl"}))
 def test_a_method_is_its_preset(name):
-    configs = verl_config(*METHODS[name].overrides), verl_config(f"+orarl={METHODS[name].preset}")
+    preset = {"unpruned": "no_pruning", "boosted": "sparse"}.get(name, name)
+    configs = verl_config(*METHODS[name].overrides), verl_config(f"+orarl={preset}")
     assert OmegaConf.to_container(configs[0]) == OmegaConf.to_container(configs[1])
 
 

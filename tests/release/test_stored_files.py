@@ -14,7 +14,7 @@ import torch
 import orarl
 from orarl.cli.main import main
 from orarl.data.demonstrations import read_demonstrations
-from orarl.evaluation.comparison.schedule import Comparison, Schedule
+from orarl.evaluation.comparison.schedule import Schedule
 from orarl.evaluation.report.logs import find_runs
 from tests.release.metric_names import LOG, released_names
 from tests.release.preparing import COMMANDS, INPUTS, PREPARED
@@ -123,8 +123,8 @@ def test_a_run_s_record_is_read(run):
 
 def test_the_same_comparison_has_the_recorded_arguments(run):
     """Otherwise `orarl compare` would refuse to go on with a folder of the release."""
-    comparison = Comparison(None, None, ["+orarl=cpu", "actor_rollout_ref.rollout.n=4"], ["orarl"], [5], [0.05])
-    [trial] = Schedule(comparison).results({"orarl": 0.05})
+    schedule = Schedule(None, None, ["+orarl=cpu", "actor_rollout_ref.rollout.n=4"], ["orarl"], [5], [0.05])
+    [trial] = schedule.results({"orarl": 0.05})
     assert trial.arguments == run.trial.arguments
 
 

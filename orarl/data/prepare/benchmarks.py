@@ -40,7 +40,8 @@ def require_media(benchmarks: Sequence[dict[str, Any]]) -> None:
 
 
 def _add_prompts(prompts: Prompts, reader: SourceReader, shares_root: bool) -> dict[str, int]:
-    path, counts = reader.source.input, {"rows": 0, "rows_with_media": 0}
+    path = reader.source.input
+    counts = {"rows": 0, "rows_with_media": 0}
     for record in reader.records():
         where = f"{path}, {record.place}"
         try:

@@ -6,7 +6,7 @@ from typing import Any
 from orarl.data.boxes import Unit
 from orarl.data.easyr1_layout import EASYR1, why_unreadable
 from orarl.data.media import MARKER
-from orarl.data.options import CHOICE_TASKS, choose_option, lists_options
+from orarl.data.options import CHOICE_TASKS, SECOND_OPTION, choose_option
 from orarl.data.prepare.annotations import check_coordinates, fit_to_clip, in_thousandths
 from orarl.data.prepare.source_reader import LeftOut, SourceReader
 from orarl.data.record_fields import IMAGE_FIELDS, VIDEO_FIELDS, Question, find_annotation
@@ -15,9 +15,8 @@ from orarl.data.schema import FORMAT, FORMAT_KEY, NUMBER_FIELDS, TEXT_FIELDS
 from orarl.data.sources import MIN_PIXELS, NeedsSetting, Source
 from orarl.errors import OraRLError, excerpt, suggest
 from orarl.tasks.formats import plain
-from orarl.tasks.names import FAMILY_FIELDS
 from orarl.tasks.numbers import read_optional
-from orarl.tasks.registry import RECORD, TASKS, find_family, read_truth
+from orarl.tasks.registry import FAMILY_FIELDS, RECORD, TASKS, find_family, read_truth
 from orarl.tasks.task import Extra, Task
 
 DEFAULT_FPS = 2.0
@@ -30,7 +29,9 @@ Notes = list[tuple[str, str]]  # the kind and the reason of each thing that the 
 class Converter(SourceReader):
     def __init__(self, source: Source, trainer: str) -> None:
         super().__init__(source)
-        self._trainer, self._name, self._file = trainer, source.name or source.input.stem, source.input.name
+        self._trainer = trainer
+        self._name = source.name or source.input.stem
+        self._file = source.input.name
         self._family = source.task or self.layout.task
         if self._family is not None and find_family(self._family, {}) is None:
             raise OraRLError(f"No task is named {self._family!r}. {suggest(self._family, TASKS)}")
@@ -54,7 +55,7 @@ class Converter(SourceReader):
             others = {name: value for name, value in values.items() if name not in IMAGE_FIELDS + VIDEO_FIELDS}
             extra[RECORD] = _as_text(others | {"ground_truth": given})
         annotation = self._parse_annotation(family, given, values, question, extra)
-        if family in CHOICE_TASKS and isinstance(annotation, str) and not lists_options(question.text):
+        if family in CHOICE_TASKS and isinstance(annotation, str) and not SECOND_OPTION.search(question.text):
             notes.append(("no_options", "its question lists no options; --field options=NAME names their column"))
         annotation, late = fit_to_clip(task, annotation, extra, question, self.source.late_spans)
         if late:
@@ -102,7 +103,8 @@ class Converter(SourceReader):
         extra |= {name: read_optional(values[name]) for name in NUMBER_FIELDS if name in values}
         if question.videos and not extra.get("fps") and FORMAT_KEY not in values:
             extra["fps"] = question.video_fps[0]  # In prepared data this is the sampling rate, and not the file's.
-        source, origin = _as_text(values.get("source", self._name)), f"{self._file}, {record.place}"
+        source = _as_text(values.get("source", self._name))
+        origin = f"{self._file}, {record.place}"
         return extra | {FORMAT_KEY: FORMAT, "source": source, "origin": origin, "question": question.text}
 
     def _describe_media(self, question: Question) -> dict[str, list[dict[str, Any]]]:

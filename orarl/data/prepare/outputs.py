@@ -4,9 +4,9 @@ import contextlib
 import json
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from orarl.data.schema import FORMAT_KEY, read_metadata
 from orarl.errors import OraRLError
@@ -54,6 +54,24 @@ class Outputs(NamedTuple):
                         draft.replace(path)
         except OSError as error:
             raise OraRLError(f"Cannot prepare {self.train}: {error}") from None
+
+
+def describe_manifest(manifest: Mapping[str, Any], outputs: Outputs) -> Iterator[str]:
+    """Put a manifest into words."""
+    for source in manifest["sources"]:
+        count = sum(source["train"].values())
+        yield f"\n{source['input']} ({source['layout']}): {count} of {source['rows']} rows will train."
+        if count < (source["quota"] or 0):
+            yield f"  That is short of its quota of {source['quota']}."
+        for part, verb in (("left_out", "left out"), ("notes", "kept")):
+            for kind, found in source[part].items():
+                yield f"  {found['rows']} {verb}, {kind.replace('_', ' ')}. For example, {found['examples'][0]}."
+    yield ""
+    for source in manifest["benchmarks"]:
+        yield f"Compared with {source['input']}: {source['rows']} rows, {source['rows_with_media']} of them with media."
+    for part, file in manifest["files"].items():
+        yield f"Wrote {getattr(outputs, part)} ({file['rows']} rows)."
+    yield f"Wrote {outputs.manifest}."
 
 
 def _is_ours(path: Path) -> bool:

@@ -11,13 +11,12 @@ import pyarrow as pa
 from orarl.data.easyr1_layout import EASYR1, rewrite
 from orarl.data.media import file_digest
 from orarl.data.overlap import Prompts
-from orarl.data.prepare.batches import BATCH_SCHEMA, convert_source
+from orarl.data.prepare.batch_conversion import BATCH_SCHEMA, convert_source
 from orarl.data.prepare.benchmarks import add_benchmark, require_media
 from orarl.data.prepare.conversion import Converter
-from orarl.data.prepare.ledger import Ledger
+from orarl.data.prepare.ledger import Ledger, write_samples
 from orarl.data.prepare.outputs import Outputs
 from orarl.data.prepare.selection import Candidates, select
-from orarl.data.prepare.writing import write_samples
 from orarl.data.schema import FORMAT, FORMAT_KEY
 from orarl.data.sources import Mixture, NeedsSetting
 from orarl.errors import OraRLError

@@ -77,14 +77,15 @@ def select(samples: Candidates, quotas: Sequence[int | None], held_out: int, cap
 class _Picker:
     def __init__(self, samples: Candidates, cap: int | None) -> None:
         self.fates = bytearray([_UNDECIDED]) * len(samples.sources)
-        self._sources, self._ends, self._cap = samples.sources, samples.media_ends, cap
+        self._samples = samples
+        self._cap = cap
         digests, numbers = np.unique(np.frombuffer(samples.media, np.uint64), return_inverse=True)
         self._files = array("q", numbers.astype(np.int64).tobytes())
         self._uses = [0] * len(digests)
 
     def take(self, sample: int, fate: Fate, wanted: list[int]) -> None:
         """Give the sample this fate, if its source wants more and its media are below the cap."""
-        source, files = self._sources[sample], self._files_of(sample)
+        source, files = self._samples.sources[sample], self._files_of(sample)
         if not wanted[source]:
             self.fates[sample] = Fate.OVER_QUOTA if fate is Fate.TRAIN else Fate.SHARES_HELD_OUT_MEDIA
         elif self._cap and any(self._uses[file] >= self._cap for file in files):
@@ -109,7 +110,7 @@ class _Picker:
                 if not any(wanted):
                     return
                 members = by_cluster[ends[cluster] - sizes[cluster] : ends[cluster]].tolist()
-                counts = Counter(self._sources[sample] for sample in members)
+                counts = Counter(self._samples.sources[sample] for sample in members)
                 if must_fit:
                     is_wanted = all(wanted[source] >= min(n, self._cap or n) for source, n in counts.items())
                 else:
@@ -134,7 +135,7 @@ class _Picker:
         return [root(files[0]) if (files := self._files_of(sample)) else -1 - sample for sample in order.tolist()]
 
     def _files_of(self, sample: int) -> Sequence[int]:
-        return self._files[self._ends[sample] : self._ends[sample + 1]]
+        return self._files[self._samples.media_ends[sample] : self._samples.media_ends[sample + 1]]
 
 
 def _apportion(total: int, weights: Sequence[int]) -> list[int]:

@@ -28,7 +28,8 @@ class LeftOut(OraRLError):
 
 class SourceReader:
     def __init__(self, source: Source) -> None:
-        self.source, self.layout_name = source, detect_layout(source)
+        self.source = source
+        self.layout_name = detect_layout(source)
         self.layout = LAYOUTS[self.layout_name]
         self._finder = MediaFinder(source.root, self.layout.media_by_id)
         self._fields = {field_name(ours): field_name(theirs) for ours, theirs in source.field.items()}

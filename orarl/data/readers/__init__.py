@@ -28,12 +28,12 @@ def read_records(path: Path, columns: Collection[str]) -> Iterator[Record]:
     raise OraRLError(f"{path} must end in .jsonl, .json, .csv, .tsv or .parquet.")
 
 
-def read_each(path: Path, columns: Collection[str], read: Callable[[Record], Result]) -> Iterator[tuple[str, Result]]:
-    """Yield each record's file and place, with what `read` makes of it. The first error stops, and names that place."""
+def read_each(path: Path, columns: Collection[str], read: Callable[[str, Record], Result]) -> Iterator[Result]:
+    """Yield what `read` makes of each record's place and the record. The first error stops, and names that place."""
     for record in read_records(path, columns):
         where = f"{path}, {record.place}"
         try:
-            yield where, read(record)
+            yield read(where, record)
         except OraRLError as error:
             raise OraRLError(f"{where}: {str(error).rstrip('.')}.") from None
 

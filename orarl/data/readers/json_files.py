@@ -65,7 +65,8 @@ class _Scanner:
     """A position in a file, of which only the text of about one value is in memory."""
 
     def __init__(self, path: Path, file: TextIO) -> None:
-        self.path, self._file = path, file
+        self.path = path
+        self._file = file
         self.line = 1
         self._text = ""
         self._position = 0
@@ -91,12 +92,11 @@ class _Scanner:
         self._advance(end if end >= 0 else len(self._text))
 
     def read_value(self) -> Any:
-        too_deep = False
         try:
             value, end = self._decode()
             check_length(self.path, self.line, end - self._position)
-            if self._text.count("[", self._position, end) + self._text.count("{", self._position, end) > MAX_DEPTH:
-                too_deep = isinstance(value, list | dict) and _is_deeper_than(MAX_DEPTH, value)
+            brackets = self._text.count("[", self._position, end) + self._text.count("{", self._position, end)
+            too_deep = brackets > MAX_DEPTH and isinstance(value, list | dict) and _is_deeper_than(MAX_DEPTH, value)
         except RecursionError:
             too_deep = True
         if too_deep:

@@ -1,1 +1,1 @@
-"""`orarl compare`: several methods through verl's own command, on equal prompts and steps."""
+"""Implements `orarl compare`, which trains several methods with verl's own command, on equal prompts and steps."""

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from orarl.errors import OraRLError, suggest
-from orarl.evaluation.comparison.methods import METHODS
+from orarl.evaluation.comparison.compared_methods import METHODS
 from orarl.evaluation.comparison.trials import Trial
 from orarl.integrations.launch.local_run import parse_overrides
 
 
-@dataclass(frozen=True)
-class Comparison:
+@dataclass
+class Schedule:
     config_dir: str | None
     config_name: str | None
     overrides: Sequence[str]
@@ -20,6 +20,9 @@ class Comparison:
     rates: Sequence[float]
 
     def __post_init__(self) -> None:
+        """Raise for a setting that any of the methods would refuse."""
+        from orarl.integrations.verl_plugin.startup.doctor import check_settings
+
         for method in self.methods:
             if method not in METHODS:
                 raise OraRLError(f"No method is named {method!r}. {suggest(method, METHODS)}")
@@ -28,42 +31,31 @@ class Comparison:
         if not all(0 < rate < float("inf") for rate in self.rates):
             raise OraRLError("--lrs must be numbers above 0.")
         parse_overrides(self.overrides)
-
-
-class Schedule:
-    def __init__(self, comparison: Comparison) -> None:
-        """Raise for a setting that any of the methods would refuse."""
-        from orarl.integrations.verl_plugin.startup.doctor import check_settings
-
-        self._comparison = comparison
         configs = []
-        for method in comparison.methods:
+        for method in self.methods:
             try:
-                overrides = [*comparison.overrides, *METHODS[method].overrides]
-                configs.append(check_settings(comparison.config_dir, comparison.config_name, overrides))
+                overrides = [*self.overrides, *METHODS[method].overrides]
+                configs.append(check_settings(self.config_dir, self.config_name, overrides))
             except OraRLError as error:
                 raise OraRLError(f"With the method {method}, {error}") from None
         self._common = _common_overrides(configs[0])
 
     def sweep(self) -> list[Trial]:
         """List the sweep's trials. They have their own seed, so that no result comes from a run picked as the best."""
-        methods, rates = self._comparison.methods, self._comparison.rates
-        if len(rates) < 2:
+        if len(self.rates) < 2:
             return []
-        seed = max(self._comparison.seeds) + 1
-        return [self._trial(method, seed, rate, is_sweep=True) for method in methods for rate in rates]
+        seed = max(self.seeds) + 1
+        return [self._trial(method, seed, rate, is_sweep=True) for method in self.methods for rate in self.rates]
 
     def results(self, rates: dict[str, float | None]) -> list[Trial]:
         """List the trials that count, seed by seed, so that an interrupted comparison has some of each method."""
-        seeds = self._comparison.seeds
-        return [self._trial(method, seed, rate, is_sweep=False) for seed in seeds for method, rate in rates.items()]
+        return [self._trial(method, seed, rate) for seed in self.seeds for method, rate in rates.items()]
 
-    def _trial(self, method: str, seed: int, rate: float | None, is_sweep: bool) -> Trial:
-        comparison = self._comparison
-        arguments = ["--config-dir", comparison.config_dir] if comparison.config_dir else []
-        if comparison.config_name:
-            arguments += ["--config-name", comparison.config_name]
-        arguments += [*comparison.overrides, *METHODS[method].overrides, *self._common]
+    def _trial(self, method: str, seed: int, rate: float | None, is_sweep: bool = False) -> Trial:
+        arguments = ["--config-dir", self.config_dir] if self.config_dir else []
+        if self.config_name:
+            arguments += ["--config-name", self.config_name]
+        arguments += [*self.overrides, *METHODS[method].overrides, *self._common]
         arguments += [f"data.seed={seed}", f"actor_rollout_ref.rollout.seed={seed}"]
         if rate is not None:
             arguments.append(f"actor_rollout_ref.actor.optim.lr={rate!r}")

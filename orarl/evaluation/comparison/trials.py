@@ -1,10 +1,10 @@
-"""One run of a comparison: its folder, its command, and the record of how it went."""
+"""A trial is one run of a comparison. It has a folder, a command, and a record of how it went."""
 
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from orarl.data.schema import FORMAT_KEY
+from orarl.data.schema import FORMAT_KEY, check_format
 from orarl.errors import OraRLError
 
 FORMAT = 1
@@ -42,9 +42,9 @@ class Trial:
             return None
         try:
             fields = json.loads(path.read_bytes())
-            version = fields.pop(FORMAT_KEY)
-            if version == FORMAT:
-                return cls(**fields)
+            check_format(path, fields.pop(FORMAT_KEY), FORMAT)
+            return cls(**fields)
+        except OraRLError:
+            raise
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise OraRLError(f"{path} is not the record of a run of orarl compare: {error!r}.") from None
-        raise OraRLError(f"{path} has {FORMAT_KEY} {version}, but this orarl reads {FORMAT}. Upgrade it.")

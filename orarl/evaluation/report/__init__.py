@@ -1,1 +1,1 @@
-"""`orarl report`: one page from verl's file logs."""
+"""Implements `orarl report`, which makes one page from a host's file logs."""

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from orarl.evaluation.report.series import Series, find_baseline
 
-_FAULTS = {
+FAULTS = {
     "missing": "have no oracle. `orarl data check` lists them.",
     "too_long": "have an oracle over the limit. Raise `data.max_response_length`.",
     "rejected": "have an oracle that the reward function rejects. `orarl data check` lists them.",
@@ -53,7 +53,7 @@ def _about(series: Series) -> Iterator[str]:
         yield "every rollout fails in most groups, and there the oracle's advantage is small. Try `+orarl=sparse`."
     elif failed > 0.5 and not has_oracles:
         yield "every rollout fails in most groups, which then teach GRPO nothing. Try `+orarl=sparse`."
-    for fault, fix in _FAULTS.items():
+    for fault, fix in FAULTS.items():
         if (series.share(f"orarl/oracles_{fault}", "orarl/groups") or 0) > 0.05:
             yield f"over 5% of the groups {fix}"
     if series.total("orarl/reward_out_of_range_fraction"):

@@ -11,12 +11,11 @@ from statistics import fmean
 from typing import Any
 
 from orarl.data.readers.text_files import unreadable
-from orarl.data.schema import FORMAT_KEY
+from orarl.data.schema import FORMAT_KEY, check_format
 from orarl.errors import OraRLError, excerpt
 from orarl.evaluation.comparison.trials import METRICS, RECORD, Trial
 from orarl.training.group_log import EASYR1_LOG, FORMAT, SUFFIX, GroupRow, LoggedGroup, beside
 
-SAMPLED_REWARD = "critic/score/mean"
 _CORE_SCORE = re.compile(r"val-core/(.*/)?mean@[^/]*")
 _FROM_EASYR1 = {"val/reward_score": "val-core/all/reward/mean@1", "timing_s/old": "timing_s/old_log_prob"}
 _OTHER_OUTPUTS = ("previous-", "checkpoints", "answers")  # Folders whose names start with these hold no log.
@@ -141,10 +140,7 @@ def _read_lines(path: Path, notes: list[str]) -> Iterator[tuple[str, Any]]:
 
 def _read_group(where: str, line: Any) -> LoggedGroup:
     try:
-        version = line[FORMAT_KEY]
-        if version == FORMAT:
-            rows = [GroupRow(**row) for row in line["rows"]]
-            return LoggedGroup(line["step"], line["task"], line["prompt"], rows)
+        check_format(where, line[FORMAT_KEY], FORMAT)
+        return LoggedGroup(line["step"], line["task"], line["prompt"], [GroupRow(**row) for row in line["rows"]])
     except (LookupError, TypeError) as error:
         raise OraRLError(f"{where} is not a group that orarl logged: {error!r}.") from None
-    raise OraRLError(f"{where} has {FORMAT_KEY} {version}, but this orarl reads {FORMAT}. Upgrade it.")

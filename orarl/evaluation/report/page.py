@@ -1,8 +1,8 @@
-"""The report: one HTML file with no script, which loads nothing from elsewhere."""
+"""Writes the report as one HTML file with no script, which loads nothing from elsewhere."""
 
 import base64
-import contextlib
 import operator
+import tempfile
 import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -12,13 +12,12 @@ from typing import Any
 
 from orarl.errors import OraRLError, import_extra
 from orarl.evaluation.comparison.trials import FINISHED
-from orarl.evaluation.report.advice import advise
-from orarl.evaluation.report.logs import SAMPLED_REWARD, Run
+from orarl.evaluation.report.advice import FAULTS, advise
+from orarl.evaluation.report.logs import Run
 from orarl.evaluation.report.series import NOTHING, RESULT_COLUMNS, Series, describe_results, format_number, group_runs
 from orarl.training.group_log import LoggedGroup
 
 _MARK = b'<meta name="generator" content="orarl'
-_FAULTS = ("missing", "too_long", "rejected", "beaten")
 
 
 def write_report(runs: Sequence[Run], out: Path) -> None:
@@ -26,16 +25,15 @@ def write_report(runs: Sequence[Run], out: Path) -> None:
     import_extra("matplotlib", "report", "A report")
     environment = import_extra("jinja2", "report", "A report").Environment(autoescape=True, trim_blocks=True)
     template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
-    draft = out.with_name(f".{out.name}.draft")
     try:
         if out.exists() and _MARK not in out.read_bytes()[:1000]:
             raise OraRLError(f"{out} exists, and is no report of orarl. Move it, or choose another --out.")
         out.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(template.render(_describe(runs)), encoding="utf-8", errors="backslashreplace")
-        draft.replace(out)
+        with tempfile.TemporaryDirectory(dir=out.parent, prefix=".orarl-") as folder:
+            draft = Path(folder, out.name)
+            draft.write_text(template.render(_describe(runs)), encoding="utf-8", errors="backslashreplace")
+            draft.replace(out)
     except OSError as error:
-        with contextlib.suppress(OSError):
-            draft.unlink()
         raise OraRLError(f"Cannot write {out}: {error.strerror}.") from None
 
 
@@ -68,7 +66,7 @@ def _draw(all_series: Sequence[Series]) -> dict[str, str]:
     from orarl.evaluation.report.plots import plot_curves, plot_stages  # It needs matplotlib, which is an extra.
 
     validation = operator.attrgetter("validation")
-    reward = operator.methodcaller("curve", SAMPLED_REWARD)
+    reward = operator.methodcaller("curve", "critic/score/mean")
     failed = operator.methodcaller("curve", "groups/all_failed_fraction")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # A name that the charts' font cannot draw is in the tables too.
@@ -93,7 +91,7 @@ def _describe_groups(series: Series) -> list[str]:
 
 
 def _describe_oracles(series: Series) -> list[str]:
-    counts = (series.total("orarl/groups"), *(series.total(f"orarl/oracles_{fault}") for fault in _FAULTS))
+    counts = (series.total("orarl/groups"), *(series.total(f"orarl/oracles_{fault}") for fault in FAULTS))
     return [series.name, *(f"{count:,.0f}" for count in counts), format_number(series.mean("orarl/oracle_score_mean"))]
 
 

@@ -1,4 +1,4 @@
-"""The report's charts, as SVG."""
+"""Draws the report's charts as SVG."""
 
 import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from orarl.evaluation.comparison.methods import METHODS
+from orarl.evaluation.comparison.compared_methods import METHODS
 from orarl.evaluation.report.logs import Run
 from orarl.evaluation.report.series import Series
 
@@ -68,9 +68,8 @@ def draw_curves(axes: Any, all_series: Sequence[Series], curve: Curve, label: st
         colour = _COLOURS[number % len(_COLOURS)]
         dashes = _DASHES[number // len(_COLOURS) % len(_DASHES)]
         axes.fill_between(grid, values.min(0), values.max(0), color=colour, alpha=0.15, linewidth=0)
-        [lines[series.name]] = axes.plot(
-            grid, values.mean(0), dashes, color=colour, marker="." if len(grid) < 10 else ""
-        )
+        marker = "." if len(grid) < 10 else ""
+        lines[series.name] = axes.plot(grid, values.mean(0), dashes, color=colour, marker=marker)[0]
     axes.set(xlabel="Seconds of training" if by_time else "Step", ylabel=label)
     axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=not by_time))
     axes.grid(axis="y")

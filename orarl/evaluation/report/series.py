@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from orarl.evaluation.comparison.methods import METHODS
-from orarl.evaluation.comparison.trials import FAILED, FINISHED, METRICS
+from orarl.evaluation.comparison.compared_methods import METHODS
+from orarl.evaluation.comparison.trials import FAILED, FINISHED, METRICS, Trial
 from orarl.evaluation.report.logs import Run
 from orarl.training.group_log import EASYR1_LOG
 
@@ -51,7 +51,7 @@ def group_runs(runs: Sequence[Run]) -> list[Series]:
     """
     places = [_place_of(run) for run in runs]
     root = Path(os.path.commonpath([place.parent for place in places]))
-    comparisons = {_comparison_of(run) for run in runs if run.trial}
+    comparisons = {_comparison_of(run, run.trial) for run in runs if run.trial}
     by_name: dict[str, Series] = {}
     for run, place in zip(runs, places, strict=True):
         trial = run.trial
@@ -63,9 +63,10 @@ def group_runs(runs: Sequence[Run]) -> list[Series]:
             if trial.rate is not None:
                 name += f", rate {trial.rate:g}"
             if len(comparisons) > 1:
-                name += f" ({_comparison_of(run).name})"
+                name += f" ({_comparison_of(run, trial).name})"
             series = by_name.setdefault(name, Series(name, trial.method, [], []))
-            (series.runs if trial.status == FINISHED else series.left_out).append(run)
+            members = series.runs if trial.status == FINISHED else series.left_out
+            members.append(run)
     order = {method: place for place, method in enumerate(METHODS)}
     return sorted(by_name.values(), key=lambda series: order.get(series.method or "", len(order)))
 
@@ -108,5 +109,5 @@ def _place_of(run: Run) -> Path:
     return path.parent if path.name in (METRICS, EASYR1_LOG) else path.with_suffix("")
 
 
-def _comparison_of(run: Run) -> Path:
-    return run.path.absolute().parents[run.trial.name.count("/") + 1 if run.trial else 0]
+def _comparison_of(run: Run, trial: Trial) -> Path:
+    return run.path.absolute().parents[trial.name.count("/") + 1]

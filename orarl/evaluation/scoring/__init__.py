@@ -1,1 +1,1 @@
-"""`orarl eval`: a model's answers, and each field's own metrics of them."""
+"""Implements `orarl eval`, which measures a model's answers with each field's own metrics."""

@@ -1,4 +1,4 @@
-"""Files of predictions: rows of `data_source`, `response`, `ground_truth` and, optionally, `extra_info`."""
+"""Reads predictions, which are records of `data_source`, `response`, `ground_truth` and, optionally, `extra_info`."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from orarl.data.readers import read_each
 from orarl.data.records import Record, field_name, read_values
 from orarl.data.samples import Sample
-from orarl.data.schema import FORMAT_KEY
+from orarl.data.schema import FORMAT_KEY, check_format
 from orarl.errors import OraRLError, excerpt
 from orarl.tasks.formats import plain, read_annotation
 
@@ -23,14 +23,13 @@ class Prediction(NamedTuple):
 
 def read_predictions(path: Path) -> Iterator[Prediction]:
     """Yield every prediction. One that cannot be read is an error, as the others' score would pass for the whole."""
-    return (Prediction(where, *fields) for where, fields in read_each(path, _COLUMNS, _read))
+    return read_each(path, _COLUMNS, _read)
 
 
-def _read(row: Record) -> tuple[Sample, str]:
-    values = read_values(row)
-    names = list(map(field_name, row.value))
-    if values.get(FORMAT_KEY, FORMAT) not in (FORMAT, str(FORMAT)):
-        raise OraRLError(f"it has {FORMAT_KEY} {values[FORMAT_KEY]}, but this orarl reads {FORMAT}. Upgrade it")
+def _read(where: str, record: Record) -> Prediction:
+    values = read_values(record)
+    names = list(map(field_name, record.value))
+    check_format("it", values.get(FORMAT_KEY, FORMAT), FORMAT)
     if absent := [name for name in _COLUMNS if name not in names]:
         raise OraRLError(f"it has no `{absent[0]}`. Its fields are {', '.join(names)}")
     response = values.get("response", "")  # A table cannot tell an empty response from a missing one.
@@ -41,4 +40,4 @@ def _read(row: Record) -> tuple[Sample, str]:
         raise OraRLError(f"its `extra_info` is not an object: {excerpt(extra_info)}")
     source = str(values.get("data_source", "")).strip()
     truth = {"ground_truth": plain(values.get("ground_truth"))}
-    return {"data_source": source, "reward_model": truth, "extra_info": extra_info}, response
+    return Prediction(where, {"data_source": source, "reward_model": truth, "extra_info": extra_info}, response)

@@ -20,9 +20,9 @@ class Question(NamedTuple):
     chat: Chat
     fields: dict[str, Any]  # what its prediction records beside the response
 
-    def answered(self, response: str) -> Prediction:
+    def with_empty_answer(self) -> Prediction:
         truth = {"reward_model": {"ground_truth": self.fields["ground_truth"]}}
-        return Prediction(self.chat.where, self.fields | truth, response)
+        return Prediction(self.chat.where, self.fields | truth, "")
 
 
 def read_questions(paths: Sequence[Path], keys: Keys) -> list[Question]:

@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from orarl.data.easyr1_layout import ANNOTATION, EASYR1, PROBLEM, has_layout
-from orarl.data.prepare.outputs import Outputs
+from orarl.data.prepare.outputs import Outputs, describe_manifest
 from orarl.data.prepare.run import prepare
-from orarl.data.prepare.summary import describe_manifest
 from orarl.data.sources import Mixture, NeedsSetting, Source
 from orarl.errors import OraRLError
 

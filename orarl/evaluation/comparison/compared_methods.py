@@ -1,4 +1,4 @@
-"""The methods that can be compared, as overrides that follow the user's own."""
+"""Lists the methods that can be compared, as overrides that follow the user's own."""
 
 from typing import NamedTuple
 
@@ -11,16 +11,15 @@ _SFT_SAMPLING = ("actor_rollout_ref.rollout.n=1", "actor_rollout_ref.rollout.tem
 
 class Method(NamedTuple):
     title: str
-    preset: str | None  # the preset that has the same overrides
     overrides: tuple[str, ...]
 
 
 METHODS = {
     # GRPO gets the fast paths too, so that a difference in time is due to the method. Its gradient stays stock.
-    "grpo": Method("GRPO", "fast", ("algorithm.adv_estimator=grpo", f"{_OURS}.speed={{}}")),
-    "naive": Method("Oracle as a plain row", "naive", _NAIVE),
-    "sft": Method("SFT", "sft", _SFT_LOSS + _SFT_SAMPLING),
-    "orarl": Method("OraRL", None, (_ORARL,)),
-    "unpruned": Method("OraRL unpruned", "no_pruning", (_ORARL, f"{_OURS}.prune=false")),
-    "boosted": Method("OraRL boosted", "sparse", (_ORARL, f"{_OURS}.oracle_boost=1.0")),
+    "grpo": Method("GRPO", ("algorithm.adv_estimator=grpo", f"{_OURS}.speed={{}}")),
+    "naive": Method("Oracle as a plain row", _NAIVE),
+    "sft": Method("SFT", _SFT_LOSS + _SFT_SAMPLING),
+    "orarl": Method("OraRL", (_ORARL,)),
+    "unpruned": Method("OraRL unpruned", (_ORARL, f"{_OURS}.prune=false")),
+    "boosted": Method("OraRL boosted", (_ORARL, f"{_OURS}.oracle_boost=1.0")),
 }

@@ -1,0 +1,45 @@
+"""Reads the values of flags for argparse."""
+
+import argparse
+import contextlib
+import json
+from collections.abc import Callable
+from typing import Any
+
+
+def count(text: str) -> int:
+    if not (text.isdecimal() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def count_or_all(text: str) -> int | None:
+    return None if text == "all" else count(text)
+
+
+def json_object(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        value = json.loads(text)
+        if isinstance(value, dict):
+            return value
+    raise argparse.ArgumentTypeError(f"must be a JSON object, not {text!r}")
+
+
+def pair(text: str) -> tuple[str, str]:
+    name, _, value = text.partition("=")
+    if not (name and value):
+        raise argparse.ArgumentTypeError(f"must be two names with = between them, not {text!r}")
+    return name, value
+
+
+def listed(kind: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    """Return the type that reads `0,1`, `[0, 1]` or `0 1` as a list of distinct values of `kind`."""
+
+    def read(text: str) -> list[Any]:
+        with contextlib.suppress(ValueError):
+            values = [kind(word) for word in text.strip("[]").replace(",", " ").split()]
+            if values and len(set(values)) == len(values):
+                return values
+        raise argparse.ArgumentTypeError(f"must list different values with commas between them, not {text!r}")
+
+    return read

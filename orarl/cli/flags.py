@@ -1,0 +1,211 @@
+"""Declares every command and its flags. It imports no command, so that the help appears at once."""
+
+import argparse
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from orarl.cli.flag_types import count, count_or_all, json_object, listed, pair
+from orarl.evaluation.comparison.compared_methods import METHODS
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="orarl", description="Annotations as oracle rollouts, on stock verl.")
+    parser.add_argument("--version", action="version", version=f"orarl {version('orarl')}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    _add_demo(commands)
+    _add_doctor(commands)
+    data = commands.add_parser("data", help="prepare annotations for training, or check a data set")
+    data_commands = data.add_subparsers(dest="action", required=True)
+    _add_prepare(data_commands)
+    _add_check(data_commands)
+    _add_eval(commands)
+    _add_compare(commands)
+    _add_report(commands)
+    teacher = commands.add_parser("teacher", help="write a teacher's answers as demonstrations")
+    _add_generate(teacher.add_subparsers(dest="action", required=True))
+    return parser
+
+
+def _add_demo(commands: Any) -> None:
+    description = "Train SmolLM2-135M-Instruct on a generated temporal-grounding task, on the CPU, through verl."
+    summary = "train a small model on the CPU, through verl"
+    parser = _add_command(commands, "demo", "demo:run_demo", summary, description)
+    parser.usage = "orarl demo [OUT_DIR] [KEY=VALUE ...]"
+    explanation = "the folder for the results (default: outputs/demo), then any of verl's overrides"
+    parser.add_argument("arguments", nargs="*", metavar="[OUT_DIR] [KEY=VALUE ...]", help=explanation)
+
+
+def _add_doctor(commands: Any) -> None:
+    description = "Check versions, settings, batch sizes and oracles, with no GPU, Ray or model weights."
+    summary = "check a training command without running it"
+    add = _add_command(commands, "doctor", "doctor:run_doctor", summary, description).add_argument
+    _add_training_arguments(add)
+    add("--samples", type=count_or_all, default=1000, metavar="N|all", help="oracles to score (default: %(default)s)")
+
+
+def _add_prepare(commands: Any) -> None:
+    description = (
+        "Write annotations as the Parquet that verl or EasyR1 reads, with a manifest and a list of the samples left "
+        "out. In a mixture file, each flag is a key: --media-root is media_root."
+    )
+    summary = "write annotations as the Parquet that a trainer reads"
+    parser = _add_command(commands, "prepare", "data:run_prepare", summary, description)
+    parser.argument_default = argparse.SUPPRESS  # A flag that is not given must not override the mixture file.
+    add = parser.add_argument
+    add("inputs", nargs="+", type=Path, metavar="INPUT", help="annotation files, a GOT-10k folder or one MIXTURE.yaml")
+    add("--out", required=True, type=Path, metavar="FILE.parquet", help="the other outputs go beside it")
+    add("--trainer", metavar="verl|easyr1", help="the host whose layout to write (default: verl)")
+
+    add = parser.add_argument_group("reading").add_argument
+    add("--task", help="the family, where neither the layout nor the records name it")
+    add("--register", action="append", metavar="FILE.py", help="a file that registers your own tasks")
+    add("--layout", help="the layout of a public data set, or `records` (default: detected)")
+    add("--field", action="append", type=pair, metavar="OURS=THEIRS", help="a column's name, as in question=caption")
+    add("--split", help="keep only the samples of this split")
+    add("--name", help="each sample's extra_info.source (default: the file's name)")
+    add("--boxes", metavar="UNIT", help="thousandths, fractions, pixels or pixels-xywh")
+    add("--option-numbers", metavar="from-0|from-1|text", help="how a number names the right option")
+    add("--late-spans", metavar="keep|trim|drop", help="what to do with spans past the clip's end (default: keep)")
+
+    add = parser.add_argument_group("media").add_argument
+    add("--media-root", type=Path, metavar="DIR", help="where relative paths start (default: the input's folder)")
+    add("--missing-media", metavar="stop|keep|drop", help="what to do if a file is absent (default: stop)")
+    add("--fps", type=float, help="frames that the model sees per second (default: the video entry's, else 2)")
+    add("--max-frames", type=count, metavar="N", help="the most frames of a video (default: 128)")
+    add("--frame-pixels", type=count, metavar="N", help="the most pixels of a frame (default: 131072)")
+    add("--image-pixels", type=count, metavar="N", help="the most pixels of an image (default: 1048576)")
+
+    add = parser.add_argument_group("selecting").add_argument
+    add("--quota", type=count, metavar="N", help="training samples from each input (default: all)")
+    add("--held-out", type=int, metavar="N", help="validation samples, which share no media with the others")
+    add("--max-per-media", type=count, metavar="N", help="the most prompts about one file (default: any number)")
+    add("--benchmark", dest="benchmarks", action="append", type=Path, metavar="FILE", help="leave out its samples")
+    add("--allow-shortfall", action="store_true", help="go on if a quota cannot be filled")
+    add("--seed", type=int, help="the seed of the selection (default: 0)")
+
+
+def _add_check(commands: Any) -> None:
+    description = (
+        "Check the oracles, media, spans, duplicates and leaks of any verl or EasyR1 data set. "
+        "The exit status is 1 if it has faults."
+    )
+    parser = _add_command(commands, "check", "data:run_check", "find the faults of a data set", description)
+    add = parser.add_argument
+    add("files", nargs="+", type=Path, metavar="FILE", help="data.train_files")
+    add("--val", nargs="+", type=Path, default=[], metavar="FILE", help="data.val_files")
+    add("--json", action="store_true", help="print the report as JSON")
+    add("--examples", type=count_or_all, default=3, metavar="N|all", help="examples per fault (default: %(default)s)")
+    add("--skip-media", action="store_true", help="open no image or video")
+
+    add = parser.add_argument_group("the run's settings").add_argument
+    _add_reward_flags(add)
+    add("--full-score", type=float, default=1.0, metavar="X", help="a right answer's score (default: %(default)s)")
+    add("--tokenizer", metavar="MODEL", help="a Hugging Face name or folder, to find over-long oracles")
+    add("--max-response-length", type=count, metavar="N", help="the limit in tokens (default: 512, as in verl)")
+    _add_tokenizer_flags(add)
+    add("--oracle-key", metavar="COLUMN", help="algorithm.orarl.oracle.key")
+    add("--oracle-template", metavar="TEXT", help="algorithm.orarl.oracle.template")
+    _add_column_flags(add)
+
+    add = parser.add_argument_group("EasyR1").add_argument
+    add("--trainer", choices=("verl", "easyr1"), help="the data's host (default: the one prepared for, else verl)")
+    add("--answer-key", metavar="COLUMN", help="data.answer_key (default: answer)")
+    add("--image-dir", type=Path, metavar="DIR", help="data.image_dir")
+
+
+def _add_eval(commands: Any) -> None:
+    description = (
+        "Score a model's greedy answers, or a file of predictions, with each field's own metrics. "
+        "After an interruption, the same command goes on where it stopped."
+    )
+    parser = _add_command(commands, "eval", "evaluate:run_eval", "score a checkpoint or its predictions", description)
+    add = parser.add_argument
+    add("--predictions", nargs="+", type=Path, metavar="FILE", help="rows of data_source, response and ground_truth")
+    add("--json", action="store_true", help="print {task: {metric: fraction}}")
+    _add_reward_flags(add)
+
+    add = parser.add_argument_group("answering").add_argument
+    add("--model", help="a checkpoint of verl, a Hugging Face name or folder, or the server's name for it")
+    add("--data", nargs="+", type=Path, metavar="FILE", help="prepared data, or any in verl's layout")
+    add("--out", type=Path, metavar="FILE.jsonl", help="the file for the predictions (default: under outputs/eval)")
+    add("--server", metavar="URL", help="ask this OpenAI-compatible server, and load no model")
+    add("--api-key-env", metavar="NAME", help="the environment variable that holds its key")
+    _add_model_flags(add, max_tokens=1024)
+    _add_column_flags(add)
+
+
+def _add_compare(commands: Any) -> None:
+    description = (
+        "Run verl's command for each method and seed, on equal prompts and steps. The same command again keeps the "
+        f"finished runs. The exit status is 1 if any failed. The methods are {', '.join(METHODS)}."
+    )
+    summary = "train with several methods and seeds, and compare them"
+    add = _add_command(commands, "compare", "compare:run_compare", summary, description).add_argument
+    _add_training_arguments(add)
+    add("--out", type=Path, default=Path("outputs/compare"), metavar="DIR", help="(default: %(default)s)")
+    add("--methods", type=listed(str), default=["grpo", "orarl"], metavar="A,B", help="(default: grpo,orarl)")
+    add("--seeds", type=listed(int), default=[0, 1, 2], metavar="A,B", help="(default: 0,1,2)")
+    add("--lrs", type=listed(float), default=[], metavar="A,B", help="learning rates to choose from, for each method")
+    add("--jobs", type=count, default=1, metavar="N", help="runs at a time (default: %(default)s)")
+    add("--address", metavar="URL", help="submit the runs as jobs to this Ray cluster, whose nodes must see --out")
+    add("--runtime-env-json", type=json_object, default={}, metavar="JSON", help="the jobs' runtime environment")
+
+
+def _add_report(commands: Any) -> None:
+    summary = "write one HTML page about runs"
+    add = _add_command(commands, "report", "compare:run_report", summary, "Write one HTML page from logs.").add_argument
+    add("runs", nargs="+", type=Path, metavar="RUN", help="a log, or a folder of logs, runs or a comparison")
+    add("--out", type=Path, default=Path("report.html"), metavar="FILE.html", help="(default: %(default)s)")
+
+
+def _add_generate(commands: Any) -> None:
+    description = (
+        "Write a teacher's greedy answers for algorithm.orarl.offline.path. "
+        "After an interruption, the same command goes on where it stopped."
+    )
+    summary = "write a teacher's greedy answers"
+    add = _add_command(commands, "generate", "teacher:run_generate", summary, description).add_argument
+    add("--teacher", required=True, metavar="MODEL", help="a Hugging Face name or folder")
+    add("--data", required=True, nargs="+", type=Path, metavar="FILE", help="prompts: Parquet, JSON Lines, JSON or CSV")
+    add("--out", required=True, type=Path, metavar="FILE.jsonl", help="the output, which is never overwritten")
+    add("--prompt-key", default="prompt", metavar="COLUMN", help="holds text or messages (default: %(default)s)")
+    add("--origin", default="teacher", metavar="NAME", help="each answer's origin (default: %(default)s)")
+    _add_model_flags(add, max_tokens=512)
+
+
+def _add_command(commands: Any, name: str, handler: str, summary: str, description: str) -> Any:
+    """Add a command and return its parser. Its `handler`, a `module:function`, is imported only when it runs."""
+    parser = commands.add_parser(name, help=summary, description=description)
+    parser.set_defaults(handler=f"orarl.cli.{handler}")  # Some handlers load torch, which is slow.
+    return parser
+
+
+def _add_training_arguments(add: Callable[..., Any]) -> None:
+    add("arguments", nargs="*", metavar="KEY=VALUE", help="the overrides of the training command")
+    add("--config-dir", "-cd", "--config-path", "-cp", metavar="DIR", help="the folder of a recipe")
+    add("--config-name", "-cn", metavar="NAME", help="the recipe")
+
+
+def _add_reward_flags(add: Callable[..., Any]) -> None:
+    add("--reward", metavar="FILE.py", help="a reward function (default: orarl's for its tasks, else verl's)")
+    add("--register", action="append", default=[], metavar="FILE.py", help="a file that registers your own tasks")
+    add("--reward-name", default="compute_score", metavar="NAME", help="the function's name (default: %(default)s)")
+    add("--reward-kwargs", type=json_object, default={}, metavar="JSON", help="further arguments of the function")
+
+
+def _add_model_flags(add: Callable[..., Any], max_tokens: int) -> None:
+    add("--max-tokens", type=count, default=max_tokens, metavar="N", help="answer length (default: %(default)s)")
+    add("--batch-size", type=count, default=16, metavar="N", help="prompts at a time (default: %(default)s)")
+    _add_tokenizer_flags(add)
+
+
+def _add_tokenizer_flags(add: Callable[..., Any]) -> None:
+    add("--chat-template-kwargs", type=json_object, default={}, metavar="JSON", help='as {"enable_thinking": false}')
+    add("--trust-remote-code", action="store_true", help="run the code that comes with the model or its tokenizer")
+
+
+def _add_column_flags(add: Callable[..., Any]) -> None:
+    for key, default in (("prompt", "prompt"), ("image", "images"), ("video", "videos")):
+        add(f"--{key}-key", default=default, metavar="COLUMN", help=f"data.{key}_key (default: %(default)s)")
