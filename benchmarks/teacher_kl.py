@@ -15,7 +15,7 @@ from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from orarl.data.demonstrations import read_prompts
-from orarl.models.cpu.sampler import Request, Sampling, sample
+from orarl.models.cpu.generation import Request, Sampling, sample
 from orarl.models.turns import encode_prompt, find_stop_ids
 
 BATCH = 32

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 import torch
 
-from orarl.models.cpu.sampler import Request, Response, Sampler, Sampling, sample
+from orarl.models.cpu.generation import Request, Response, Sampler, Sampling, sample
 from tests.architectures import make_architecture
 from tests.tiny_model import make_model, response_log_probs
 

@@ -15,7 +15,7 @@ from orarl.errors import OraRLError
 from orarl.integrations.verl_cpu import SAMPLE_NUMBER
 from orarl.integrations.verl_cpu.vision import MediaReader
 from orarl.models.cpu.contexts import Media
-from orarl.models.cpu.sampler import Request, Response, Sampler, Sampling
+from orarl.models.cpu.generation import Request, Response, Sampler, Sampling
 from orarl.models.turns import find_stop_ids
 
 
