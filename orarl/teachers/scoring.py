@@ -20,6 +20,16 @@ from orarl.models.passes.packing import TokenRow
 from orarl.teachers.vocabulary import TokenMap
 
 
+@dataclass(frozen=True)
+class TeacherSpec:
+    """Tells the workers which teacher to build."""
+
+    path: str
+    temperature: float
+    offload: bool
+    tokens: TokenMap
+
+
 @dataclass(frozen=True, eq=False)
 class TeacherOutput:
     """What the teacher makes of one response, token by token. It is kept on the CPU."""

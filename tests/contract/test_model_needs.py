@@ -3,7 +3,7 @@
 import pytest
 
 from orarl import OraRLError
-from orarl.integrations.verl_plugin.startup.model_needs import adjust_for_model
+from orarl.integrations.verl_plugin.startup.overrides import adjust_for_model
 from tests.architectures import make_architecture
 from tests.verl_config import verl_config
 

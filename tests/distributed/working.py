@@ -14,8 +14,7 @@ from verl.workers.utils.padding import left_right_2_no_padding, no_padding_2_pad
 
 from orarl.config import Objective, Settings, SpeedSettings
 from orarl.integrations.verl_plugin.startup.fast_paths import choose_fast_paths
-from orarl.integrations.verl_plugin.startup.model_needs import adjust_for_model
-from orarl.integrations.verl_plugin.startup.overrides import adjust_config, adjust_for_objective
+from orarl.integrations.verl_plugin.startup.overrides import adjust_config, adjust_for_model, adjust_for_objective
 from orarl.integrations.verl_plugin.worker.batch_keys import SKIPPED_PASS
 from orarl.integrations.verl_plugin.worker.ray_worker import OraRLWorker
 from orarl.models.passes.packing import TokenRow

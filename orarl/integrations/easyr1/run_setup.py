@@ -4,23 +4,27 @@ import functools
 import logging
 import math
 from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
+from transformers import AutoConfig, GenerationConfig
 from verl.models.monkey_patch import SUPPORTED_MODEL_TYPE
+from verl.utils.tokenizer import get_processor, get_tokenizer
 
 from orarl.config import PREFIX
 from orarl.config.run_checks import describe_kept_rows, why_old_pass_is_needed
 from orarl.errors import OraRLError
 from orarl.integrations.easyr1.config import Config
 from orarl.integrations.easyr1.dataset import Dataset
-from orarl.integrations.easyr1.model_configs import TeacherSpec, describe_model, describe_teacher
 from orarl.integrations.easyr1.oracle_rows import call_reward_manager
 from orarl.integrations.easyr1.worker import TEACHER_KEY
 from orarl.models.passes.architectures import why_random
+from orarl.models.turns import read_generation_config
 from orarl.oracles.finding import check_oracle_key
 from orarl.oracles.oracle import refuse_mostly_bad
 from orarl.rewards.easyr1_reward import EasyR1RewardFunction
 from orarl.teachers.compatibility import log_findings
+from orarl.teachers.scoring import TeacherSpec
 from orarl.training.objective_check import check_objective
 from orarl.training.prompt_builder import SAMPLES_CHECKED, PromptBuilder
 from orarl.training.rows import Prompt
@@ -32,7 +36,7 @@ class Setup:
     def __init__(self, config: Config, tokenizer: Any, processor: Any, dataset: Dataset, reward_manager: Any) -> None:
         """Raise for a wrong teacher or file of demonstrations, and for oracles that the reward function rejects."""
         settings, data, model = config.settings, config.data, config.worker.actor.model
-        student = describe_model(model.model_path, model.trust_remote_code, tokenizer, processor)
+        student = _describe_model(model.model_path, model.trust_remote_code, tokenizer, processor)
         student.hf_config.update(model.override_config)
         teacher, self.demonstrations, findings = check_objective(
             settings.objective,
@@ -88,8 +92,20 @@ class Setup:
             refuse_mostly_bad([prompt.oracle for prompt in prompts], "a sample of")
 
 
+def _describe_model(path: str, runs_code: bool, tokenizer: Any, processor: Any) -> Any:
+    """Return the model's tokenizer and configs in the shape that verl gives them, which the shared checks read."""
+    config = AutoConfig.from_pretrained(path, trust_remote_code=runs_code)
+    generation = read_generation_config(path) or GenerationConfig.from_model_config(config)
+    return SimpleNamespace(tokenizer=tokenizer, processor=processor, hf_config=config, generation_config=generation)
+
+
 def _read_teacher(actor: Any, path: str) -> Any:
-    teacher = describe_teacher(path, actor.model.trust_remote_code)
+    runs_code = actor.model.trust_remote_code
+    try:
+        readers = (read(path, trust_remote_code=runs_code) for read in (get_tokenizer, get_processor))
+        teacher = _describe_model(path, runs_code, *readers)
+    except Exception as error:  # transformers and the hub each raise their own kinds
+        raise OraRLError(f"Cannot read a model and its tokenizer from {PREFIX}.teacher.path={path}: {error}") from error
     kind = teacher.hf_config.model_type
     if actor.padding_free and kind not in SUPPORTED_MODEL_TYPE:
         raise OraRLError(f"EasyR1 cannot pack rows for the teacher, a {kind}. Set worker.actor.padding_free=false.")

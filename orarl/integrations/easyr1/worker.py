@@ -14,8 +14,7 @@ from verl.utils.fsdp_utils import load_fsdp_model, load_fsdp_optimizer, offload_
 from verl.workers.fsdp_workers import FSDPWorker
 
 from orarl.integrations.easyr1 import patches
-from orarl.integrations.easyr1.model_configs import TeacherSpec
-from orarl.teachers.scoring import Teacher
+from orarl.teachers.scoring import Teacher, TeacherSpec
 from orarl.training.instructions import Instructions
 from orarl.training.worker_step import WorkerStep
 

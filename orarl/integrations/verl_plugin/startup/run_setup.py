@@ -7,8 +7,8 @@ from orarl.config import Settings
 from orarl.integrations.verl_plugin.startup.batch_sizes import describe_step
 from orarl.integrations.verl_plugin.startup.dataset_check import VerlPrompts
 from orarl.integrations.verl_plugin.startup.fast_paths import choose_fast_paths
-from orarl.integrations.verl_plugin.startup.model_needs import adjust_for_model
-from orarl.integrations.verl_plugin.worker.teacher_model import read_teacher_config
+from orarl.integrations.verl_plugin.startup.overrides import adjust_for_model
+from orarl.integrations.verl_plugin.worker.teacher import read_teacher_config
 from orarl.training.objective_check import check_objective
 
 

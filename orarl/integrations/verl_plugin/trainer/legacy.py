@@ -24,8 +24,7 @@ from orarl.integrations.verl_plugin.rollout import pixels
 from orarl.integrations.verl_plugin.rollout.oracle_loop import GROUP_COLUMN, Group
 from orarl.integrations.verl_plugin.trainer import patches
 from orarl.integrations.verl_plugin.trainer.stages import KL_FIELDS, Metrics, OraRLStages, WorkerOptions
-from orarl.integrations.verl_plugin.worker.batch_keys import COUNTED_TOKENS
-from orarl.integrations.verl_plugin.worker.sampler_metrics import SAMPLER_METRICS
+from orarl.integrations.verl_plugin.worker.batch_keys import COUNTED_TOKENS, SAMPLER_METRICS
 from orarl.models.passes.packing import TokenRow
 from orarl.training.placement import Placement
 from orarl.training.post_selection import spread_over_tokens

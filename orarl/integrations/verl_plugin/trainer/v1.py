@@ -23,7 +23,7 @@ from orarl.integrations.verl_plugin.startup.overrides import overridden
 from orarl.integrations.verl_plugin.trainer import patches, stored_rows
 from orarl.integrations.verl_plugin.trainer.stages import KL_FIELDS, Metrics, OraRLStages, WorkerOptions
 from orarl.integrations.verl_plugin.trainer.watchdog import watching
-from orarl.integrations.verl_plugin.worker.sampler_metrics import describe_sampler
+from orarl.integrations.verl_plugin.worker.own_log_probs import describe_sampler
 from orarl.models.passes.packing import TokenRow
 from orarl.training.placement import Placement
 from orarl.training.rows import Prompt, RowKind, ScoredRows

@@ -10,6 +10,7 @@ SKIPPED_PASS = "orarl_skipped_pass"
 # verl files every metric of an update under `actor/`. The trainers remove that prefix from names that start like this.
 OWN_METRICS = ("opd/", "anchor/", "offline/", "teacher/", "guards/", "speed/")
 WHOLE_NAME = "="  # marks one of verl's own metric names, which must not get the prefix either
+SAMPLER_METRICS = ("actor/entropy", "training/rollout_", "rollout_corr/")  # the old pass's metrics start like this
 
 
 @dataclass(frozen=True)

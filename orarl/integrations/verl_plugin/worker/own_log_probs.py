@@ -9,13 +9,14 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from verl import DataProto
+from verl.trainer.ppo.core_algos import agg_loss
 from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_add_to_batch
 from verl.utils import tensordict_utils
+from verl.utils.debug.metrics import calculate_debug_metrics
 from verl.workers.utils.padding import no_padding_2_padding
 
 from orarl.integrations.verl_plugin.worker.batch_keys import SkippedPass
 from orarl.integrations.verl_plugin.worker.plain_entropy import DESCRIBES_ENTROPY
-from orarl.integrations.verl_plugin.worker.sampler_metrics import describe_sampler
 from orarl.losses.reductions import gather_objects
 from orarl.training.rows import Row, RowKind
 
@@ -70,3 +71,14 @@ class OwnLogProbs:
         if self._correction is not None and _SAMPLER in columns:
             metrics |= compute_rollout_correction_and_add_to_batch(DataProto(batch), self._correction)[1]
         return metrics
+
+
+def describe_sampler(rollouts: TensorDict, actor: Any) -> dict[str, float]:
+    """Return verl's entropy and sampler-against-actor metrics. `actor` is verl's config of the actor.
+
+    The padded batch must hold no oracle, because no sampler produced one.
+    """
+    mask = rollouts["response_mask"]
+    entropy = agg_loss(rollouts["entropy"], mask, actor.loss_agg_mode, loss_scale_factor=actor.loss_scale_factor)
+    differences = calculate_debug_metrics(DataProto(rollouts)) if "rollout_log_probs" in rollouts else {}
+    return {"actor/entropy": entropy.item(), **differences}

@@ -23,8 +23,7 @@ from orarl.integrations.verl_plugin.worker.engine_runner import EngineBatch, Eng
 from orarl.integrations.verl_plugin.worker.fsdp_passes import FsdpPasses
 from orarl.integrations.verl_plugin.worker.logits_loss import LogitsLoss
 from orarl.integrations.verl_plugin.worker.own_log_probs import OwnLogProbs
-from orarl.integrations.verl_plugin.worker.teacher import EngineTeacher
-from orarl.integrations.verl_plugin.worker.teacher_model import read_teacher_config
+from orarl.integrations.verl_plugin.worker.teacher import EngineTeacher, read_teacher_config
 from orarl.integrations.verl_plugin.worker.token_rows import ROW, find_device, read_rows
 from orarl.integrations.verl_plugin.worker.update_loss import UpdateLoss
 from orarl.integrations.verl_plugin.worker.vision import freeze_vision_tower, repair_position_ids

@@ -4,15 +4,21 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from omegaconf import DictConfig, OmegaConf
 from tensordict import TensorDict
 from torch import Tensor
+from transformers import AutoModelForCausalLM
+from verl.utils.fsdp_utils import get_init_weight_context_manager
+from verl.utils.model import get_hf_auto_model_class
+from verl.utils.torch_dtypes import PrecisionType
 from verl.workers.config import FSDPEngineConfig, HFModelConfig
 from verl.workers.engine import EngineRegistry
 
-from orarl.config import SpeedSettings
+from orarl.config import PREFIX, SpeedSettings
+from orarl.errors import OraRLError
 from orarl.integrations.verl_plugin.worker import patches
 from orarl.integrations.verl_plugin.worker.fast_inputs import SharedPrompts, find_places
-from orarl.integrations.verl_plugin.worker.teacher_model import load_frozen, packs_rows
+from orarl.integrations.verl_plugin.worker.isolation import patch_one_model
 from orarl.integrations.verl_plugin.worker.token_rows import (
     ROW,
     find_device,
@@ -21,7 +27,7 @@ from orarl.integrations.verl_plugin.worker.token_rows import (
     response_lengths,
 )
 from orarl.integrations.verl_plugin.worker.vision import call_tower_once
-from orarl.models.passes.architectures import why_not_shared
+from orarl.models.passes.architectures import ATTENTION_ONLY_TEXT_TYPES, why_not_shared
 from orarl.models.passes.packing import TokenRow
 from orarl.teachers.scoring import Teacher
 from orarl.teachers.vocabulary import compare_vocabularies
@@ -36,6 +42,22 @@ _TAKEN_FROM_THE_ACTOR = (
 )
 
 
+def read_teacher_config(path: str, student: DictConfig) -> HFModelConfig:
+    """Read the teacher's tokenizer and configs, with the student's settings for attention and for remote code."""
+    overrides: Any = OmegaConf.to_container(student.override_config, resolve=True)
+    if path != student.path:  # a model that teaches itself keeps all overrides
+        overrides = {key: value for key, value in overrides.items() if key == "attn_implementation"}
+    try:
+        config = HFModelConfig(
+            path=path, use_shm=student.use_shm, trust_remote_code=student.trust_remote_code, override_config=overrides
+        )
+    except Exception as error:  # verl, transformers and the hub each raise their own kinds
+        raise OraRLError(f"Cannot read a model and its tokenizer from {PREFIX}.teacher.path={path}: {error}") from error
+    if not _auto_class(config).__name__.endswith(("CausalLM", "ImageTextToText", "Vision2Seq")):
+        raise OraRLError(f"{PREFIX}.teacher.path={path} is a {config.architectures[0]}, not a causal language model.")
+    return config
+
+
 class EngineTeacher(Teacher):
     def __init__(self, config: HFModelConfig, actor: Any, temperature: float, offload: bool, shares: bool) -> None:
         """`actor` is the student's engine, whose precision, sharding and log-prob micro-batches the teacher takes."""
@@ -44,7 +66,7 @@ class EngineTeacher(Teacher):
             forward_only=True,
             model_dtype=(actor.engine_config.mixed_precision or {}).get("param_dtype", "bf16"),
             use_torch_compile=False,
-            use_remove_padding=packs_rows(config, actor.model_config),
+            use_remove_padding=_packs_rows(config, actor.model_config),
             **{name: getattr(actor.engine_config, name) for name in _TAKEN_FROM_THE_ACTOR},
         )
         self.engine = engine = EngineRegistry.new(
@@ -60,7 +82,7 @@ class EngineTeacher(Teacher):
             with patches.TEACHER_OFFLOAD.during(settings, forward_only=offload):
                 return shard(model)
 
-        load = functools.partial(load_frozen, engine)
+        load = functools.partial(_load_frozen, engine)
         patches.TEACHER_ENGINE.set(engine, _build_module=load, use_remove_padding=settings.use_remove_padding)
         patches.TEACHER_ENGINE.wrap(engine, _build_fsdp_module=shard_or_offload)
         self._shared = SharedPrompts(engine) if shares and why_not_shared(config.hf_config) is None else None
@@ -104,3 +126,32 @@ class EngineTeacher(Teacher):
         hidden = self._take_hidden_states(output.logits).flatten(end_dim=-2)[find_places(micro_batch, output_args)]
         self._read_responses(micro_batch[ROW].tolist(), hidden.split(response_lengths(micro_batch).tolist()))
         return {}
+
+
+def _packs_rows(teacher: HFModelConfig, student: HFModelConfig) -> bool:
+    """Return whether to pack the teacher's rows: only if the student's are, and if packing keeps them apart."""
+    return bool(
+        student.use_remove_padding
+        and teacher.hf_config.model_type in (*ATTENTION_ONLY_TEXT_TYPES, student.hf_config.model_type)
+    )
+
+
+def _load_frozen(engine: Any) -> Any:
+    """Load the weights. The engine's own loader would also round the rotary frequencies to their precision."""
+    config, dtype = engine.model_config, PrecisionType.to_dtype(engine.engine_config.model_dtype)
+    on_first_rank_only = not config.hf_config.tie_word_embeddings
+    with get_init_weight_context_manager(use_meta_tensor=on_first_rank_only, mesh=engine.device_mesh)():
+        model = _auto_class(config).from_pretrained(
+            config.local_path, dtype=dtype, config=config.hf_config, trust_remote_code=config.trust_remote_code
+        )
+    for weight in model.requires_grad_(False).parameters():
+        weight.data = weight.data.to(dtype)  # FSDP wants one precision
+    if hasattr(model.config.get_text_config(), "num_key_value_heads"):  # verl's patches fail on other models
+        patch_one_model(model, use_remove_padding=engine.use_remove_padding)
+    return model
+
+
+def _auto_class(config: HFModelConfig) -> Any:
+    """verl knows causal models by their usual suffix, which GPT-2 predates."""
+    is_old_name = config.architectures[0].endswith("LMHeadModel")
+    return AutoModelForCausalLM if is_old_name else get_hf_auto_model_class(config.hf_config)
