@@ -51,7 +51,7 @@ class Runner:
             config.fit_to_data(loaders[0].dataset)
             return loaders
 
-        with patches.RUNNER.during(stock, create_dataloader=create_dataloader, **classes):
+        with patches.MAIN.during(stock, create_dataloader=create_dataloader, **classes):
             stock.Runner.__ray_actor_class__().run(config)
 
 

@@ -8,15 +8,10 @@ _WORKER = "verl.workers.fsdp_workers:FSDPWorker"
 
 MAIN = Patch(
     target="verl.trainer.main",
-    members=("PPOConfig", "Runner"),
-    reason="`main` names these classes, and refuses keys that its config lacks.",
-    remove_when="`main` takes them as arguments.",
-)
-RUNNER = Patch(
-    target="verl.trainer.main",
-    members=("RayPPOTrainer", "FSDPWorker", "create_dataloader"),
-    reason="`Runner.run` names these, and has no hook between reading the data and starting the workers.",
-    remove_when="`Runner.run` takes them as arguments.",
+    members=("PPOConfig", "Runner", "RayPPOTrainer", "FSDPWorker", "create_dataloader"),
+    reason="`main` and `Runner.run` name these. `main` refuses keys that its config lacks, and `Runner.run` has no "
+    "hook between reading the data and starting the workers.",
+    remove_when="Those two functions take them as arguments.",
 )
 DATASET = Patch(
     target="verl.trainer.data_loader",

@@ -1,10 +1,10 @@
 """The index of the patches that the CPU back end makes to verl and its libraries, in its own runs and in no other."""
 
-import dataclasses
 import functools
 import os
 import pkgutil
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -55,10 +55,8 @@ WEIGHTS_STAY = Patch(
     remove_when="verl offloads only from an accelerator.",
 )
 # The engine imports FSDP 1's offload policy while it shards a model, so that policy is replaced only during the call.
-SHARD_IN_PLACE = dataclasses.replace(
-    WEIGHTS_STAY, target=f"{_ENGINE_MODULE}:FSDPEngine", members=("_build_fsdp_module",)
-)
-FSDP1_WEIGHTS_STAY = dataclasses.replace(WEIGHTS_STAY, target="torch.distributed.fsdp", members=("CPUOffload",))
+SHARD_IN_PLACE = replace(WEIGHTS_STAY, target=f"{_ENGINE_MODULE}:FSDPEngine", members=("_build_fsdp_module",))
+FSDP1_WEIGHTS_STAY = replace(WEIGHTS_STAY, target="torch.distributed.fsdp", members=("CPUOffload",))
 EXPERTS_STAY_FUSED = Patch(
     target=_ENGINE_MODULE,
     members=("unfuse_moe_params",),
@@ -83,7 +81,7 @@ ACCEPT_FLASH_ATTENTION = Patch(
     reason="flash-attn needs CUDA, but it is verl's default and the only attention for its sequence parallelism.",
     remove_when="flash-attn runs on a CPU.",
 )
-IMPORT_FLASH_ATTENTION = dataclasses.replace(
+IMPORT_FLASH_ATTENTION = replace(
     ACCEPT_FLASH_ATTENTION, target="transformers.modeling_flash_attention_utils", members=("_lazy_imports",)
 )
 _FLASH_ATTENTION_NAMES = {
@@ -99,7 +97,7 @@ QWEN2_VL_ATTENTION = Patch(
     reason="verl's own attention defines these names only beside flash-attn, and rounds float32 to bfloat16 for it.",
     remove_when=ACCEPT_FLASH_ATTENTION.remove_when,
 )
-GLM4V_ATTENTION = dataclasses.replace(QWEN2_VL_ATTENTION, target="verl.models.transformers.glm4v")
+GLM4V_ATTENTION = replace(QWEN2_VL_ATTENTION, target="verl.models.transformers.glm4v")
 NUMBER_ROLLOUTS = Patch(
     target="verl.experimental.agent_loop.agent_loop:AgentLoopWorker",
     members=("_run_agent_loop",),

@@ -1,9 +1,9 @@
 """The index of the patches to verl's trainers. Every `import verl` loads this file, so it imports no trainer."""
 
 import contextlib
-import dataclasses
 import pkgutil
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from orarl.integrations.patching import Patch
@@ -16,7 +16,7 @@ CHOOSE_V1_TRAINER = Patch(
     "asynchronous. Changing only `__new__` leaves the class in place for every other run.",
     remove_when="An estimator can choose its trainer.",
 )
-CHOOSE_LEGACY_TRAINER = dataclasses.replace(CHOOSE_V1_TRAINER, target="verl.trainer.ppo.ray_trainer:RayPPOTrainer")
+CHOOSE_LEGACY_TRAINER = replace(CHOOSE_V1_TRAINER, target="verl.trainer.ppo.ray_trainer:RayPPOTrainer")
 LEGACY_ADVANTAGES = Patch(
     target="verl.trainer.ppo.ray_trainer",
     members=("compute_advantage",),

@@ -26,7 +26,8 @@ class FsdpPasses:
 
     def __init__(self, engine: Any, speed: SpeedSettings, trains_entropy: bool) -> None:
         self._engine = engine
-        patches.BUILD_AND_SHARD.wrap(engine, _build_module=self._build, _build_fsdp_module=self._shard)
+        patches.WHILE_BUILDING.wrap(engine, _build_module=self._build)
+        patches.WHILE_SHARDING.wrap(engine, _build_fsdp_module=self._shard)
         patches.ADAPTER_STAYS_TRAINABLE.wrap(engine, disable_adapter=self._disable_adapter)
         if engine.model_config.enable_activation_offload:
             reset_offload_between_passes(engine)

@@ -1,6 +1,6 @@
 """The index of the patches that our worker makes, to its own engines and models or while one of them runs."""
 
-import dataclasses
+from dataclasses import replace
 
 from orarl.integrations.patching import Patch
 
@@ -40,18 +40,10 @@ TEACHER_ENGINE = Patch(
     "returns log-probs over the teacher's own vocabulary.",
     remove_when="The engine takes a loader and an offload setting, and can return hidden states.",
 )
-TEACHER_OFFLOAD = Patch(
-    target="verl.workers.config:FSDPEngineConfig",
-    members=("forward_only",),
-    reason="While the engine shards its model, this setting alone decides whether the shards stay on the CPU.",
-    remove_when="The engine takes an offload setting for a model that does not train.",
-)
-TEACHER_HIDDEN_STATES = Patch(
-    target=_TORCH_MODULE,
-    members=("forward",),
-    reason="The terms read the input of the teacher's last layer, because all of its logits would not fit in memory.",
-    remove_when="The engine can return hidden states in place of logits.",
-)
+# While the engine shards its model, this setting alone decides whether the shards stay on the CPU.
+TEACHER_OFFLOAD = replace(TEACHER_ENGINE, target="verl.workers.config:FSDPEngineConfig", members=("forward_only",))
+# The terms read the input of the teacher's last layer, because all of its logits would not fit in memory.
+TEACHER_HIDDEN_STATES = replace(TEACHER_ENGINE, target=_TORCH_MODULE, members=("forward",))
 
 # The fast paths
 
@@ -74,21 +66,11 @@ RESPONSE_OUTPUTS = Patch(
     reason="verl computes logits at every position. We make the last layer read only those that predict a response.",
     remove_when="The engine computes logits for the responses alone.",
 )
-RESPONSE_STATES = Patch(
-    target=_TORCH_MODULE,
-    members=("forward",),
-    reason="verl's fused kernels never call the last layer, so the responses' positions are picked at the last norm.",
-    remove_when=RESPONSE_OUTPUTS.remove_when,
-)
+# verl's fused kernels never call the last layer, so the responses' positions are picked at the last norm.
+RESPONSE_STATES = replace(RESPONSE_OUTPUTS, target=_TORCH_MODULE, members=("forward",))
 
 # Repairs
 
-BUILD_AND_SHARD = Patch(
-    target=_ENGINE,
-    members=("_build_module", "_build_fsdp_module"),
-    reason="ONE_MODEL_AT_A_TIME and HEAD_WITH_THE_ROOT must hold while the engine builds and shards its model.",
-    remove_when="Both of those patches are gone.",
-)
 ONE_MODEL_AT_A_TIME = Patch(
     target=_ENGINE_MODULE,
     members=("apply_monkey_patch",),
@@ -102,6 +84,9 @@ HEAD_WITH_THE_ROOT = Patch(
     "or, for Qwen3-VL, give it one rank's gradient. With an adapter, the layer cannot be wrapped at all.",
     remove_when="verl leaves the layer out in those cases.",
 )
+# The last two patches hold only while the engine builds and shards its model, so these wrap those methods.
+WHILE_BUILDING = replace(ONE_MODEL_AT_A_TIME, target=_ENGINE, members=("_build_module",))
+WHILE_SHARDING = replace(HEAD_WITH_THE_ROOT, target=_ENGINE, members=("_build_fsdp_module",))
 ADAPTER_STAYS_TRAINABLE = Patch(
     target=_ENGINE,
     members=("disable_adapter",),
@@ -129,8 +114,8 @@ FRESH_OFFLOAD = Patch(
     remove_when="Each forward pass resets the handler.",
 )
 # verl keeps the handler in a closure, and the handler's own `groupid_reset` leaves some of its state.
-FIND_OFFLOAD_HANDLER = dataclasses.replace(FRESH_OFFLOAD, target=_OFFLOAD, members=("get_activation_offload_context",))
-RESET_HANDLER = dataclasses.replace(
+FIND_OFFLOAD_HANDLER = replace(FRESH_OFFLOAD, target=_OFFLOAD, members=("get_activation_offload_context",))
+RESET_HANDLER = replace(
     FRESH_OFFLOAD,
     target=f"{_OFFLOAD}:AsyncDoubleBufferGroupOffloadHandler",
     members=("offloaded_group_count", "tensor_tag_to_buf", "group_offload_mapping"),
