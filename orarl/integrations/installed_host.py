@@ -31,11 +31,6 @@ def require_easyr1() -> None:
         )
 
 
-def has_easyr1() -> bool:
-    folder = _find_package()
-    return folder is not None and _is_easyr1(folder)
-
-
 @functools.cache
 def load_verl_reward_function() -> Callable[..., Any]:
     """Return the reward function that verl uses when a run names none."""

@@ -10,8 +10,9 @@ Messages = Sequence[Mapping[str, Any]]
 
 
 def has_media(messages: Messages) -> bool:
-    parts = (part for message in messages if isinstance(message["content"], list) for part in message["content"])
-    return any(part.get("type") != "text" for part in parts)
+    contents = (message["content"] or "" for message in messages)
+    parts = (part for content in contents if not isinstance(content, str) for part in content)
+    return any(part.get("type", "text") != "text" for part in parts)
 
 
 def decode_media(messages: Messages, patch_size: int, where: str) -> tuple[list[Any], list[Any]]:

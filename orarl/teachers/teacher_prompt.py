@@ -10,6 +10,7 @@ from orarl.config import PREFIX
 from orarl.config.objective import ANNOTATION_SLOT, PROMPT_SLOT
 from orarl.data.samples import Sample, describe, message_text
 from orarl.errors import OraRLError
+from orarl.models.chat_media import has_media
 from orarl.models.turns import encode_prompt
 from orarl.oracles.finding import OracleText
 
@@ -32,7 +33,7 @@ class TeacherPrompts:
         """
         name = describe(sample)
         messages = list(sample["raw_prompt"])
-        if any(map(_has_media, messages)):
+        if has_media(messages):
             if not self.reads_media:
                 raise OraRLError(
                     f"[{name}] has an image, video or audio, but the teacher reads only text, or its processor "
@@ -60,8 +61,3 @@ class TeacherPrompts:
                 f"{self.max_tokens} beside data.max_response_length. Shorten either."
             )
         return token_ids
-
-
-def _has_media(message: Mapping[str, Any]) -> bool:
-    content = message["content"] or ""
-    return not isinstance(content, str) and any(part.get("type", "text") != "text" for part in content)

@@ -19,9 +19,9 @@ TEACHER = "++algorithm.orarl={opd:{weight:1},teacher:{path:any}}"
 
 def choose(*overrides, kind="llama", teacher=None, **changes):
     config = verl_config(*BASE, *overrides)
-    paths = choose_fast_paths(config, check_config(config), make_architecture(kind, **changes).config, teacher)
-    assert dict(config.actor_rollout_ref.orarl_speed) == vars(paths.active)
-    return {name for name, is_on in vars(paths.active).items() if not is_on}, paths.line
+    active, line = choose_fast_paths(config, check_config(config), make_architecture(kind, **changes).config, teacher)
+    assert dict(config.actor_rollout_ref.orarl_speed) == vars(active)
+    return {name for name, is_on in vars(active).items() if not is_on}, line
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,15 @@ from pathlib import Path
 
 import pytest
 
-from orarl.integrations.installed_host import has_easyr1
+from orarl.errors import OraRLError
+from orarl.integrations.installed_host import require_easyr1
 
 
 @pytest.fixture(scope="session", autouse=True)
 def needs_easyr1():
-    if not has_easyr1():
+    try:
+        require_easyr1()
+    except OraRLError:
         pytest.skip("EasyR1 is not installed. It needs an environment of its own: see docs/status.md#testing-easyr1")
 
 

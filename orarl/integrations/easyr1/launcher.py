@@ -73,5 +73,4 @@ def _show_our_log() -> None:
     """Send our log to standard output, because EasyR1 only prints and sets up no logging."""
     logger = logging.getLogger("orarl")
     logger.addHandler(logging.StreamHandler(sys.stdout))
-    logger.setLevel(logging.INFO)
     logger.propagate = False

@@ -76,10 +76,9 @@ class Setup:
         _, groups = describe_kept_rows(settings.method, data.rollout_batch_size, rollouts, config.uses_oracles)
         logger.info("orarl: %s. skip_old_pass is %s.", groups, "on" if reason is None else f"off, because {reason}")
 
-    def read_prompts(self, numbers: Iterable[int]) -> tuple[list[Prompt], list[float | None]]:
-        """Return the prompts at these positions of the data set, and their oracles' scores."""
-        prompts = self._builder.build_scored([self._read_sample(int(number)) for number in numbers], self._call)
-        return prompts, [prompt.oracle.score for prompt in prompts]
+    def read_prompts(self, numbers: Iterable[int]) -> list[Prompt]:
+        """Return the prompts at these positions of the data set, with their oracles scored."""
+        return self._builder.build_scored([self._read_sample(int(number)) for number in numbers], self._call)
 
     def _check_data(self, config: Config, dataset: Dataset) -> None:
         numbers = range(0, len(dataset), math.ceil(len(dataset) / SAMPLES_CHECKED))

@@ -35,7 +35,6 @@ from orarl.training.run import TrainingRun
 from orarl.training.step import Step
 
 _TOKEN_COLUMNS = ["input_ids", "attention_mask", "position_ids", "responses", "response_mask"]
-_Pass = Callable[[DataProto], DataProto]
 
 
 class Trainer(ray_trainer.RayPPOTrainer):
@@ -81,21 +80,22 @@ class Trainer(ray_trainer.RayPPOTrainer):
         """Score, add the oracles and drop rows. This is the first call after vLLM has left the GPUs."""
         started, n = time.perf_counter(), self.config.worker.rollout.n
         scoring = self.reward_fn.compute_reward.remote(batch)
-        prompts, oracle_scores = self._setup.read_prompts(batch.non_tensor_batch[NUMBER][::n])
+        prompts = self._setup.read_prompts(batch.non_tensor_batch[NUMBER][::n])
         batch.batch["token_level_scores"], parts = ray.get(scoring)
         metrics |= {f"reward/{name}": value for name, value in reduce_metrics(parts).items()}
         metrics["timing_s/reward"] = time.perf_counter() - started
 
         self._rows = rollouts = batch.select(_TOKEN_COLUMNS, ["uid", "multi_modal_data"])
-        scored = np.array([number for number, score in enumerate(oracle_scores) if score is not None], np.intp)
-        if len(scored):
-            oracles = as_rows(rollouts[scored * n], [prompts[i].oracle for i in scored], self.tokenizer.pad_token_id)
-            self._rows = DataProto.concat([rollouts, oracles])
+        scored = np.array([number for number, prompt in enumerate(prompts) if prompt.oracle.score is not None], np.intp)
+        oracles = [prompts[number].oracle for number in scored]
+        if oracles:
+            oracle_rows = as_rows(rollouts[scored * n], oracles, self.tokenizer.pad_token_id)
+            self._rows = DataProto.concat([rollouts, oracle_rows])
         rows = ScoredRows(
             prompts,
             np.concatenate([np.arange(len(batch)) // n, scored]),
             [RowKind.SAMPLED] * len(batch) + [RowKind.ORACLE] * len(scored),
-            np.array([*batch.batch["token_level_scores"].sum(-1).tolist(), *(oracle_scores[i] for i in scored)]),
+            np.array([*batch.batch["token_level_scores"].sum(-1).tolist(), *(oracle.score for oracle in oracles)]),
             self._rows.batch["attention_mask"].sum(-1).numpy(),
         )
         self._step = Step(self._run, self.global_step, rows, metrics)
@@ -131,7 +131,7 @@ class Trainer(ray_trainer.RayPPOTrainer):
         rows.meta_info[INSTRUCTIONS] = step.instruct(placement)
         return self._update_actor(rows)
 
-    def _pass(self, name: str, compute: _Pass) -> DataProto:
+    def _pass(self, name: str, compute: Callable[[DataProto], DataProto]) -> DataProto:
         """Compute a column, in the update's own order where that is known, so that the workers decode media once."""
         values: Tensor = torch.zeros(self._rows.batch["responses"].shape)
         updates = [self._step.passed] if self._step.awaits_kl else self._step.updates()

@@ -12,6 +12,8 @@ OPD_LOSS = "opd"
 ORACLE_LOOP = "orarl_oracle"
 SINGLE_TURN_LOOP = "single_turn_agent"
 SUPPORTED_VERSION = "0.9.1"
+LOWEST_TEMPERATURE = 1e-8  # verl divides the student's logits by no less
+
 # Workers get only `actor_rollout_ref` of the config, so the trainer puts there the teacher and the fast paths.
 TEACHER_KEY, SPEED_KEY = "orarl_teacher", "orarl_speed"
 FSDP_ENGINES = ("fsdp", "fsdp2")

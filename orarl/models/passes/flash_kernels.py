@@ -1,11 +1,12 @@
 """The FlashAttention kernels that come with torch, for a GPU and for a CPU, behind one interface.
 
 They are called directly because torch's public functions do not return the log of the softmax's denominator, or
-give it no gradient. States are (tokens, heads, size), and keys may have fewer heads than queries.
+give it no gradient. States are (tokens, heads, size), and keys may have fewer heads than queries. `forward` takes the
+queries, keys and values, and returns the output and the log of each denominator as (heads, tokens). `backward` returns
+the gradients of those states.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -13,16 +14,6 @@ from torch import Tensor
 from orarl.models.passes.branches import Spans
 
 _aten = torch.ops.aten
-
-
-class Kernel(Protocol):
-    def forward(self, states: Sequence[Tensor], spans: Spans, scale: float) -> tuple[Tensor, Tensor]:
-        """Take queries, keys and values. Return the output, and the log of each denominator as (heads, tokens)."""
-
-    def backward(
-        self, upstream: Tensor, states: Sequence[Tensor], output: Tensor, log_total: Tensor, spans: Spans, scale: float
-    ) -> Sequence[Tensor]:
-        """Return the gradients of `states`."""
 
 
 class GpuKernel:
@@ -70,6 +61,9 @@ class CpuKernel:
             for gradient, places, part in zip(gradients, (queries, keys, keys), parts, strict=True):
                 gradient[places] = part[0].transpose(0, 1)
         return gradients
+
+
+Kernel = type[GpuKernel] | type[CpuKernel]
 
 
 def _describe(spans: Spans) -> tuple[Tensor, Tensor, int, int, float, bool]:

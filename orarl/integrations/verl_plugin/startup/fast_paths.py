@@ -1,7 +1,7 @@
 """Chooses the fast paths that a run takes, and gives the reason for each one that it does not take."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -15,14 +15,8 @@ from orarl.models.passes.architectures import has_plain_head, why_not_shared, wh
 Reasons = Iterator[str | None]  # the reasons against a fast path; None stands for a check that found none
 
 
-@dataclass(frozen=True)
-class FastPaths:
-    active: SpeedSettings
-    line: str  # for the log
-
-
-def choose_fast_paths(config: DictConfig, settings: Settings, model: Any, teacher: Any) -> FastPaths:
-    """Return the choice, and write it into the workers' config. `model` and `teacher` are transformers' configs."""
+def choose_fast_paths(config: DictConfig, settings: Settings, model: Any, teacher: Any) -> tuple[SpeedSettings, str]:
+    """Tell the workers the choice; return it and its log line. `model` and `teacher` are transformers' configs."""
     candidates = {
         "skip_old_pass": _against_skipping(config, settings, model),
         "response_logits": _against_response_logits(config, model),
@@ -38,7 +32,7 @@ def choose_fast_paths(config: DictConfig, settings: Settings, model: Any, teache
     if active.shared_prompt and teacher is not None and why_not_shared(teacher):
         states["shared_prompt"] += f", but not for the teacher, because {why_not_shared(teacher)}"
     OmegaConf.update(config.actor_rollout_ref, switch.SPEED_KEY, asdict(active), force_add=True)
-    return FastPaths(active, f"Fast paths: {'; '.join(f'{name} is {state}' for name, state in states.items())}.")
+    return active, f"Fast paths: {'; '.join(f'{name} is {state}' for name, state in states.items())}."
 
 
 def _against_skipping(config: DictConfig, settings: Settings, model: Any) -> Reasons:

@@ -40,7 +40,7 @@ def adjust_for_objective(config: DictConfig, objective: Objective) -> list[str]:
     """Tell the workers of the teacher, and make rewards optional if they train nothing. Describe each change."""
     roles, teacher = config.actor_rollout_ref, objective.teacher
     if objective.teacher_weights:
-        temperature = teacher.temperature or max(roles.rollout.temperature, 1e-8)  # verl's floor for the student
+        temperature = teacher.temperature or max(roles.rollout.temperature, switch.LOWEST_TEMPERATURE)
         values = {"path": teacher.path, "temperature": temperature, "offload": teacher.offload}
         OmegaConf.update(roles, switch.TEACHER_KEY, values, force_add=True)
 

@@ -33,10 +33,11 @@ def install() -> None:
 def _validate_with_plugin(validate_config: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
     from orarl.integrations.verl_plugin.startup import preflight
 
-    if not preflight.prepare_launch(config):
+    if preflight.prepare_launch(config):
+        _check_nodes_on_connecting()
+    if not switch.is_selected(config):
         return validate_config(config, *args, **kwargs)
-    _check_nodes_on_connecting()
-    if switch.is_selected(config) and "use_critic" in kwargs:  # verl decided this before `gae` was replaced.
+    if "use_critic" in kwargs:  # verl decided this before `gae` was replaced.
         kwargs["use_critic"] = False
     with preflight.any_batch_size(config):
         return validate_config(config, *args, **kwargs)

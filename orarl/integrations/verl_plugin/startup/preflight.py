@@ -40,8 +40,6 @@ def prepare_launch(config: DictConfig) -> bool:
 
 def any_batch_size(config: DictConfig) -> contextlib.AbstractContextManager[None]:
     """Satisfy verl's check that the ranks divide a step's rollouts, which is needless because our trainers pad."""
-    if not switch.is_selected(config):
-        return contextlib.nullcontext()
     roles, trainer = config.actor_rollout_ref, config.trainer
     factors = roles.rollout.n, trainer.nnodes, trainer.n_gpus_per_node, roles.actor.ppo_micro_batch_size_per_gpu or 1
     return overridden(roles, {"rollout.n": math.prod(factors)})

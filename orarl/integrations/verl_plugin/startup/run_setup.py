@@ -26,9 +26,9 @@ class Setup:
             prompts_per_step=data.train_batch_size,
             seed=(data.seed or 0) if data.shuffle else None,
         )
-        self.changes = adjust_for_model(config, self.model.hf_config)
-        paths = choose_fast_paths(config, settings, self.model.hf_config, teacher.config if teacher else None)
-        self.speed = paths.active
+        architecture = self.model.hf_config
+        self.changes = adjust_for_model(config, architecture)
+        self.speed, paths = choose_fast_paths(config, settings, architecture, teacher.config if teacher else None)
         batches = describe_step(config, settings.method, self.speed.shared_prompt)
-        self.findings = [("ok", f"Batches: {batches}"), ("ok", paths.line), *objective_findings]
+        self.findings = [("ok", f"Batches: {batches}"), ("ok", paths), *objective_findings]
         self.builder = VerlPrompts(config, settings, self.model, teacher.prompts if teacher else None)

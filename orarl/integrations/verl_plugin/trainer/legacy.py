@@ -14,7 +14,7 @@ import torch
 from omegaconf import DictConfig
 from torch import Tensor
 from verl import DataProto
-from verl.trainer.ppo.ray_trainer import RayPPOTrainer
+from verl.trainer.ppo import ray_trainer
 from verl.trainer.ppo.reward import extract_reward
 from verl.utils.checkpoint.checkpoint_manager import find_latest_ckpt_path
 
@@ -33,7 +33,7 @@ from orarl.training.rows import RowKind, ScoredRows, unpad_row
 logger = logging.getLogger(__name__)
 
 
-class LegacyTrainer(OraRLStages, RayPPOTrainer):
+class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
     _rollouts: DataProto  # all rollouts of the step, as verl made them
     _rows: DataProto  # the rollouts and then the oracles, as `_step` numbers them, with the columns that workers need
 
@@ -45,13 +45,12 @@ class LegacyTrainer(OraRLStages, RayPPOTrainer):
         self._is_validating = False
 
     def fit(self) -> None:
-        with patches.legacy_advantages_from(self._compute_advantage):
+        with patches.LEGACY_ADVANTAGES.during(ray_trainer, compute_advantage=self._compute_advantage):
             super().fit()
 
     def _load_checkpoint(self) -> None:
         """Also restore the data's order at the end of an epoch, where verl would repeat the first epoch's order."""
         super()._load_checkpoint()
-        self._warm_up()
         trainer = self.config.trainer
         if self.global_steps and self.global_steps % len(self.train_dataloader) == 0:
             is_given = trainer.resume_mode == "resume_path"
@@ -133,7 +132,7 @@ class LegacyTrainer(OraRLStages, RayPPOTrainer):
             self._plan_with_kl(self._read(self._step.passed, *KL_FIELDS).batch)
         return self._read(self._step.passed_rollouts, "ref_log_prob")
 
-    def _compute_advantage(self, batch: DataProto) -> DataProto:
+    def _compute_advantage(self, batch: DataProto, **_: Any) -> DataProto:
         """Take over verl's rollout correction. Return every rollout, so that its metrics and dumps are GRPO's."""
         step, columns = self._step, self._rows.batch
         columns[COUNTED_TOKENS] = columns["response_mask"].clone()

@@ -1,8 +1,6 @@
 """The index of the patches to verl's trainers. Every `import verl` loads this file, so it imports no trainer."""
 
-import contextlib
 import pkgutil
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -46,9 +44,3 @@ def _choose_trainer(patch: Patch, ours: str) -> None:
         return object.__new__(cls)
 
     patch.set_on_import(__new__=staticmethod(new))
-
-
-def legacy_advantages_from(compute: Callable[[Any], Any]) -> contextlib.AbstractContextManager[None]:
-    from verl.trainer.ppo import ray_trainer
-
-    return LEGACY_ADVANTAGES.during(ray_trainer, compute_advantage=lambda batch, **_: compute(batch))

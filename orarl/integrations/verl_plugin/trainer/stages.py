@@ -88,8 +88,9 @@ class OraRLStages:
             if "actor" in str(role):
                 self.role_worker_mapping[role] = ray.remote(OraRLWorker)
 
-    def _warm_up(self) -> None:
-        """Train a new run on the demonstrations alone. Call this while the sampler sleeps, before it gets weights."""
+    def _load_checkpoint(self) -> None:
+        """Also train a new run on the demonstrations alone. The sampler is asleep, and has no weights yet."""
+        super()._load_checkpoint()  # type: ignore[misc]  # verl's trainer is the subclass's next base
 
         def update(instructions: Instructions, number: int) -> dict[str, float]:
             if number == 0:  # the first step checks again, on rows that may have media

@@ -50,10 +50,6 @@ class V1Trainer(OraRLStages, PPOTrainerSync):
         super()._init_resource_pool_mgr()
         self._use_our_worker()
 
-    def _load_checkpoint(self) -> None:
-        super()._load_checkpoint()
-        self._warm_up()
-
     def fit(self, agent_loop_manager: Any) -> None:
         helpers = {
             "agent loop worker": agent_loop_manager.agent_loop_workers,

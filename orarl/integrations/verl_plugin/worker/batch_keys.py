@@ -18,7 +18,3 @@ class SkippedPass:
     """Tells the worker that there was no old pass, so the update must do what verl would have done with one."""
 
     rollout_correction: dict[str, Any] | None  # verl's settings
-
-    @property
-    def bypasses(self) -> bool:
-        return bool((self.rollout_correction or {}).get("bypass_mode"))

@@ -26,7 +26,8 @@ _SAMPLER = "rollout_log_probs"
 class OwnLogProbs:
     def __init__(self, skipped: SkippedPass, data: TensorDict) -> None:
         """`data` is the update's batch. It is made to ask for the entropy, which the old pass would have logged."""
-        self._correction, self._bypasses = skipped.rollout_correction, skipped.bypasses
+        self._correction = skipped.rollout_correction
+        self._bypasses = bool((self._correction or {}).get("bypass_mode"))
         self._loss_has_entropy = bool(tensordict_utils.get(data, "calculate_entropy"))
         self._rollouts: dict[Row, dict[str, Tensor]] = {}
         if not self._bypasses:

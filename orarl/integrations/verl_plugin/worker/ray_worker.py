@@ -115,11 +115,6 @@ class Actor(Model):
         self.loss_fn = LogitsLoss(terms, data, rows, self._policy)
         return super().train_batch(data)
 
-    def warm_up(self, instructions: Instructions, number: int) -> dict[str, float]:
-        step = WorkerStep(instructions, [], self.runner, self.teacher)
-        with self.engine.train_mode():
-            return step.warm_up(number)
-
     def _count_without_padding(self, data: TensorDict) -> None:
         """verl would count the padding among the rows that its `seq-mean` modes divide by."""
         rows = zip(data["input_ids"].unbind(), data["loss_mask"].unbind(), strict=True)
@@ -178,4 +173,6 @@ class OraRLWorker(ActorRolloutRefWorker):
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def warm_up(self, instructions: Instructions, number: int) -> dict[str, float]:
-        return self.actor.warm_up(instructions, number)
+        step = WorkerStep(instructions, [], self.actor.runner, self.actor.teacher)
+        with self.actor.engine.train_mode():
+            return step.warm_up(number)

@@ -9,11 +9,11 @@ from torch import Tensor
 from verl.utils import tensordict_utils
 from verl.utils.device import get_device_id
 
+from orarl.integrations.verl_plugin.switch import LOWEST_TEMPERATURE
 from orarl.models.passes.packing import TokenRow
 from orarl.training.runner import even_out, position_ids
 
 ROW = "orarl_row"  # a column that numbers a batch's rows, so that they can be recognised in its micro-batches
-LOWEST_TEMPERATURE = 1e-8  # verl divides by no less
 
 
 def find_device() -> torch.device:
