@@ -89,7 +89,7 @@ class Teacher(abc.ABC):
         return hidden
 
     def _head_gives(self, logits: Tensor, hidden: Tensor) -> bool:
-        """Some architectures change their logits after the last layer, in a way that `Head` may not know."""
+        """Return whether `Head` gives these logits. Some architectures change them in a way that it does not know."""
         ours = replace(self._head, temperature=1).logits(hidden)
         theirs = logits[:, self._tokens.columns()].to(ours)
         tolerance = (4 * torch.finfo(ours.dtype).eps + 1e-4) * theirs.nan_to_num(0, 0, 0).abs().max().item()

@@ -77,7 +77,7 @@ class OraRLWorker(_Colocated, FSDPWorker):
             return FsdpTeacher(self.config, self.ref_fsdp_module, spec, self._data_parallel_group)
 
     def _process_multi_modal_inputs(self, data: DataProto) -> None:
-        """EasyR1 compares a batch's ids with those of its cache, and would raise if their numbers differed."""
+        """Clear a cache of another size, because EasyR1 would raise on comparing its ids with the batch's."""
         if len(self._cache.get("uid", ())) != len(data):
             self._cache.clear()
         super()._process_multi_modal_inputs(data)

@@ -1,1 +1,1 @@
-"""Composing verl's command, and running it on a local Ray or as a job on a cluster."""
+"""Composes verl's command, and runs it on a local Ray or as a job on a cluster."""

@@ -119,7 +119,7 @@ PYAV_READER = Patch(
 )
 
 
-@functools.cache  # once in a process
+@functools.cache  # This runs once in a process.
 def install() -> None:
     """Register the back end with verl and make the patches, each when the host imports its module."""
     when_imported("verl.plugin.platform", _register_platform)

@@ -49,7 +49,7 @@ class Contexts:
 
     @property
     def joinable(self) -> bool:
-        """Whether the cache can be padded, which a sliding window or a recurrent state cannot."""
+        """Return whether the cache can be padded, which a sliding window or a recurrent state cannot."""
         return all(type(layer) is DynamicLayer for layer in self.cache.layers)
 
     def take(self, rows: list[int]) -> "Contexts":

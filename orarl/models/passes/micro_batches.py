@@ -51,7 +51,8 @@ class MicroBatcher:
 
     def tokens(self, rows: Rows) -> int:
         """Return the number of tokens that are computed for these rows."""
-        prompts, responses = ({self._firsts[row][part] for row in rows} for part in (0, 1))
+        prompts = {self._firsts[row].prompt for row in rows}
+        responses = {self._firsts[row].response for row in rows}
         return sum(len(self._rows[n].prompt) for n in prompts) + sum(len(self._rows[n].response) for n in responses)
 
     def _memory(self, rows: Rows) -> float:

@@ -43,7 +43,7 @@ def _validate_with_plugin(validate_config: Callable[..., Any], config: Any, *arg
         return validate_config(config, *args, **kwargs)
 
 
-@functools.cache  # once in a process
+@functools.cache  # This runs once in a process.
 def _check_nodes_on_connecting() -> None:
     import ray
 

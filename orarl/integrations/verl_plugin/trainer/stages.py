@@ -165,7 +165,7 @@ class OraRLStages:
             metrics[name.removeprefix("actor/").removeprefix(WHOLE_NAME)] = metrics.pop(name)
 
     def _updates_of(self, placement: Placement) -> contextlib.AbstractContextManager[None]:
-        """verl takes the product of these two settings as the rows in one update."""
+        """Set the rows in one update, which verl takes to be the product of these two settings."""
         sizes = {"actor.ppo_mini_batch_size": placement.update_size, "rollout.n": 1}
         return overridden(self.config.actor_rollout_ref, sizes)
 
@@ -181,7 +181,7 @@ class OraRLStages:
             self._announce(f"actor_rollout_ref.{size_key}={limit} does not divide the kept rows; using {size}.")
         return placement, {"micro_batch_size_per_gpu": size}
 
-    @cached_property  # cached, because asking for the ranks is a call to every worker
+    @cached_property  # Asking for the ranks is a call to every worker.
     def _actor(self) -> Split:
         ranks = max(self.actor_rollout_wg._query_dispatch_info("actor")) + 1
         return split_of_role(self.config.actor_rollout_ref.actor, ranks)

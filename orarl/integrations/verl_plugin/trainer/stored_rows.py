@@ -1,4 +1,4 @@
-"""Reading and writing the V1 trainer's rows, which live in TransferQueue under keys `{uid}_{session}_{output}`."""
+"""Reads and writes the V1 trainer's rows, which live in TransferQueue under keys `{uid}_{session}_{output}`."""
 
 import uuid
 from collections.abc import Iterable, Sequence

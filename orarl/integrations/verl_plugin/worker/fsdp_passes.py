@@ -40,7 +40,7 @@ class FsdpPasses:
 
     @property
     def computed_tokens(self) -> int | None:
-        """The number of tokens that this rank computed in the latest batch, or None if it shared no prompts."""
+        """Return how many tokens this rank computed in the latest batch, or None if it shared no prompts."""
         return self._shared.computed_tokens if self._shared is not None and self._shared.is_on else None
 
     def switch(self, speed: SpeedSettings) -> None:

@@ -116,7 +116,7 @@ class Actor(Model):
         return super().train_batch(data)
 
     def _count_without_padding(self, data: TensorDict) -> None:
-        """verl would count the padding among the rows that its `seq-mean` modes divide by."""
+        """Count the real rows, because verl would add the padding to those that its `seq-mean` modes divide by."""
         rows = zip(data["input_ids"].unbind(), data["loss_mask"].unbind(), strict=True)
         shares = gather_objects([len(tokens) for tokens, mask in rows if mask.any()], self.runner.group)
         lengths = [length for share in shares for length in share]

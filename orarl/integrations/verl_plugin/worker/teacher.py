@@ -152,6 +152,6 @@ def _load_frozen(engine: Any) -> Any:
 
 
 def _auto_class(config: HFModelConfig) -> Any:
-    """verl knows causal models by their usual suffix, which GPT-2 predates."""
+    """Return the class that loads the model. verl knows causal models by their usual suffix, which GPT-2 predates."""
     is_old_name = config.architectures[0].endswith("LMHeadModel")
     return AutoModelForCausalLM if is_old_name else get_hf_auto_model_class(config.hf_config)
