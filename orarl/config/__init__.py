@@ -7,12 +7,10 @@ from typing import Annotated, Any
 from pydantic import ValidationError
 
 from orarl.config.method import ANSWER_SLOT as ANSWER_SLOT
-from orarl.config.method import DEFAULT_ORACLE_KEY as DEFAULT_ORACLE_KEY
 from orarl.config.method import EPS as EPS
 from orarl.config.method import CorrectionConfig as CorrectionConfig
 from orarl.config.method import OracleSettings as OracleSettings
 from orarl.config.method import OraRLConfig as OraRLConfig
-from orarl.config.method import find_too_few_rollouts as find_too_few_rollouts
 from orarl.config.method import kept_per_group as kept_per_group
 from orarl.config.method import min_policy_rows as min_policy_rows
 from orarl.config.method import trains_rollouts as trains_rollouts

@@ -1,7 +1,6 @@
 """Settings of the OraRL method and of its oracles."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -13,7 +12,6 @@ from orarl.errors import OraRLError
 
 EPS = 1e-6
 ANSWER_SLOT = "{answer}"
-DEFAULT_ORACLE_KEY = "extra_info.oracle"
 
 
 def _require_ascending(bounds: tuple[float, float]) -> tuple[float, float]:
@@ -82,16 +80,6 @@ def trains_rollouts(config: OraRLConfig) -> bool:
 def min_policy_rows(config: OraRLConfig) -> int:
     """Return how many rollouts a group needs."""
     return config.keep_positive + config.keep_negative if config.prune and trains_rollouts(config) else 1
-
-
-def find_too_few_rollouts(config: OraRLConfig, rollouts: int, key: str) -> Iterator[str]:
-    """Yield a sentence for the user if the host's setting `key` samples too few rollouts."""
-    needed = min_policy_rows(config)
-    if rollouts < needed:
-        yield (
-            f"{key}={rollouts} is too few to keep keep_positive + keep_negative = {needed} rows. Raise it to at least "
-            f"{needed} (the paper uses 8), lower those two, or keep all rows with ++{PREFIX}.prune=false."
-        )
 
 
 def kept_per_group(config: OraRLConfig, rollouts: int) -> int:

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from orarl.config import ANSWER_SLOT, DEFAULT_ORACLE_KEY, PREFIX, OracleSettings
+from orarl.config import ANSWER_SLOT, PREFIX, OracleSettings
 from orarl.data.samples import Sample, as_text, ground_truth, lookup
 from orarl.errors import OraRLError, suggest
+
+_DEFAULT_KEY = "extra_info.oracle"
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,7 @@ class OracleText:
 
 def find_oracle_text(sample: Sample, settings: OracleSettings, write: Callable[[Sample], OracleText]) -> OracleText:
     """Return the first that exists of the oracle's column, the filled template and what `write` makes of the sample."""
-    for key in filter(None, (settings.key, DEFAULT_ORACLE_KEY)):
+    for key in filter(None, (settings.key, _DEFAULT_KEY)):
         if text := as_text(lookup(sample, key)):
             return OracleText(text, f"the column {key}")
     answer = as_text(ground_truth(sample))

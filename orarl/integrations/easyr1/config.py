@@ -10,8 +10,8 @@ from typing import Any
 from verl.trainer.config import AlgorithmConfig, PPOConfig
 
 import orarl
-from orarl.config import PREFIX, TRAINER_SECTIONS, Settings, find_too_few_rollouts, kept_per_group, read_settings
-from orarl.config.run_checks import ESTIMATOR, check_estimator, refuse_problems
+from orarl.config import PREFIX, TRAINER_SECTIONS, Settings, kept_per_group, read_settings
+from orarl.config.run_checks import ESTIMATOR, check_estimator, find_too_few_rollouts, refuse_problems
 from orarl.errors import OraRLError
 from orarl.integrations.easyr1.task_data import use_prepared_data
 

@@ -6,8 +6,8 @@ import math
 
 from omegaconf import DictConfig, OmegaConf
 
-from orarl.config import Settings, find_too_few_rollouts, read_settings
-from orarl.config.run_checks import check_estimator, refuse_problems
+from orarl.config import Settings, read_settings
+from orarl.config.run_checks import check_estimator, find_too_few_rollouts, refuse_problems
 from orarl.integrations.verl_cpu import preset
 from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.startup.batch_sizes import find_size_problems

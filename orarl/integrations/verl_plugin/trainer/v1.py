@@ -65,10 +65,8 @@ class V1Trainer(OraRLStages, PPOTrainerSync):
         for sample in stored_rows.unbind(batch):
             uid, rollouts = sample["uid"], int(sample.get("__rollout_n__", self.config.actor_rollout_ref.rollout.n))
             self._prompts[uid], self._oracle_sessions[uid] = self._builder.build(sample), rollouts
-            oracle = self._prompts[uid].oracle
-            groups.append(
-                Group(sessions=rollouts + bool(oracle.token_ids), oracle_ids=oracle.token_ids, stores_pixels=True)
-            )
+            ids = self._prompts[uid].oracle.token_ids
+            groups.append(Group(sessions=rollouts + bool(ids), oracle_ids=ids, stores_pixels=True))
         tensordict_utils.assign_non_tensor_stack(batch, "__rollout_n__", [group["sessions"] for group in groups])
         tensordict_utils.assign_non_tensor_stack(batch, GROUP_COLUMN, groups)
         tensordict_utils.assign_non_tensor_stack(batch, "agent_name", [switch.ORACLE_LOOP] * len(batch))
@@ -165,10 +163,8 @@ class V1Trainer(OraRLStages, PPOTrainerSync):
         stored_rows.clear(padding)
 
     def _read_responses(self, numbers: Ints) -> list[list[int]]:
-        return [
-            tokens.tolist()
-            for tokens in stored_rows.read(stored_rows.take(self._rows, numbers), "responses")["responses"]
-        ]
+        responses = stored_rows.read(stored_rows.take(self._rows, numbers), "responses")["responses"]
+        return [tokens.tolist() for tokens in responses]
 
     def _read_token_row(self, number: int) -> TokenRow:
         row = stored_rows.read_whole(self._rows, number)
