@@ -2,7 +2,7 @@
 
 import torch
 from einops import rearrange
-from torch.distributed.nn.functional import all_gather
+from torch.distributed.nn.functional import all_reduce
 from transformers import AttentionInterface
 from verl.utils.ulysses import get_ulysses_sequence_parallel_group
 
@@ -14,12 +14,17 @@ def attend(module, query, key, value, attention_mask, scaling, position_ids, **_
     own = slice(None)
     if (group := get_ulysses_sequence_parallel_group()) is not None:
         own = slice(group.rank() * query.shape[2], (group.rank() + 1) * query.shape[2])
-        key, value = (torch.cat(all_gather(part.contiguous(), group), 2) for part in (key, value))
-        position_ids = torch.cat(all_gather(position_ids.contiguous(), group), 1)
+        key, value, position_ids = gather(key, 2, group), gather(value, 2, group), gather(position_ids, 1, group)
     row = (position_ids[0] == 0).cumsum(0)
     mask = (row[:, None] == row).tril()[own]
     output = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=scaling, enable_gqa=True)
     return output.transpose(1, 2), None
+
+
+def gather(part, axis, group):
+    """Sum the ranks' padded slices, because the backward pass of torch's `all_gather` scrambles strides on gloo."""
+    slices = [part if rank == group.rank() else torch.zeros_like(part) for rank in range(group.size())]
+    return all_reduce(torch.cat(slices, axis), group=group)
 
 
 def unpad_input(values, mask):
