@@ -104,7 +104,7 @@ def test_the_loss_is_the_token_mean_of_the_planned_advantages_with_oracles_uncli
 
 def test_the_metrics_of_the_release_are_logged_without_an_old_pass_too(run):
     expected = released_names(OF_THE_METHOD + OF_THE_ROLLOUTS) - {"actor/entropy_loss"}
-    expected.add("val-core/mine/reward/mean@1")
+    expected.add("val-core/mine/acc/mean@1")
     assert expected - run.metrics(1).keys() == set()
 
 
