@@ -4,7 +4,6 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from orarl.models.passes.packing import TokenRow
 from tests.tiny_model import END, IMAGE, make_tokenizer
 
 VIDEO = 2
@@ -115,11 +114,3 @@ def policy_gradient(model, rows, temperature=1.0):
     terms = [plain_log_probs(model, row, temperature) * torch.tensor(row["advantages"]) for row in rows]
     (-torch.cat(terms).mean()).backward()
     return flat_gradient(model)
-
-
-def token_row(row, device="cpu"):
-    prompt, response = (torch.tensor(row[name], device=device) for name in ("prompts", "responses"))
-    positions = row.get("positions")
-    if positions is not None:
-        positions = torch.cat([torch.arange(positions.shape[1])[None], positions]).to(device)
-    return TokenRow(prompt, response, positions, row.get("media"))

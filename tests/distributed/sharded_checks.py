@@ -10,9 +10,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
-from tests.architectures import make_architecture, make_groups, plain_log_probs, token_row
+from tests.architectures import make_architecture, make_groups, plain_log_probs
 from tests.distributed.cell_reference import relative_error, widened
 from tests.e2e.probes.gathering import gather_gradients
+from tests.token_rows import token_row
 
 PRECISION = {"param_dtype": torch.bfloat16, "reduce_dtype": torch.float32}
 

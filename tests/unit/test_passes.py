@@ -8,8 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from orarl.models.passes import architectures, response_head
 from orarl.models.passes.packing import pack
 from orarl.models.passes.response_head import ResponseHead
-from tests.architectures import flat_gradient, make_architecture, make_groups, plain_logits, policy_gradient, token_row
+from tests.architectures import flat_gradient, make_architecture, make_groups, plain_logits, policy_gradient
 from tests.conftest import DEVICES
+from tests.token_rows import token_row
 
 
 def shared_log_probs(model, rows):
