@@ -83,6 +83,7 @@ def test_a_long_prompt_is_computed_once_and_no_tensor_is_square_in_it():
     rows = [{"prompts": [5] * 2000, "responses": [token] * 9} for token in (6, 7, 8, 9)]
     assert pack([token_row(row) for row in rows]).input_ids.shape == (1, 2000 + 4 * 8)
     model = make_architecture("llama")
+    shared_log_probs(make_architecture("llama"), rows)  # so that the one-time check of the kernel is not counted
     with Largest() as largest:
         shared_log_probs(model, rows).sum().backward()
     assert 2000 < largest.elements < 2000 * 100
