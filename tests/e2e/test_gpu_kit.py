@@ -17,7 +17,7 @@ def run_kit(*arguments, **variables):
 
 def test_every_part_runs_without_verl_or_an_installed_orarl(tmp_path):
     python = make_bare_environment(tmp_path, "torch", "transformers", "triton", "pytest")
-    for module in ("verl", "ray", "orarl", "hypothesis", "wrapt", "pyarrow", "pydantic"):
+    for module in ("verl", "ray", "orarl", "hypothesis", "wrapt", "pyarrow"):
         assert subprocess.run([python, "-c", f"import {module}"], cwd=tmp_path, capture_output=True).returncode
     kit = run_kit("--cpu", PYTHON=str(python))
     assert kit.returncode == 0, kit.stdout[-6000:] + kit.stderr[-3000:]

@@ -78,3 +78,9 @@ def test_public_names_load_on_first_use():
     assert all(callable(getattr(orarl, name)) for name in orarl.__all__)
     code = "import orarl, sys; print({'numpy', 'torch', 'verl'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_the_public_losses_load_without_pydantic():
+    names = "response_token_logps, sampled_token_opd_loss, distributed_masked_mean"
+    code = f"import sys; sys.modules['pydantic'] = None; from orarl import {names}"
+    subprocess.run([sys.executable, "-c", code], check=True)
