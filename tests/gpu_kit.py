@@ -17,6 +17,7 @@ from xml.etree import ElementTree
 ROOT = Path(__file__).resolve().parents[1]
 NEEDED = ("torch", "transformers", "pytest")
 SECONDS, SECONDS_FOR_A_PART = 465, 200
+CPU_PATIENCE = 5  # Without a GPU the limits only have to end a hang, and a busy machine must not reach them.
 TESTS = {
     "Triton kernels": "tests/unit/test_softmax.py",
     "Fused attention": "tests/unit/test_attention.py",
@@ -39,7 +40,8 @@ class Line(NamedTuple):
 
 class Kit:
     def __init__(self, folder, on_cpu):
-        self._folder, self._on_cpu, self._end = folder, on_cpu, time.monotonic() + SECONDS
+        self._folder, self._on_cpu, self._patience = folder, on_cpu, CPU_PATIENCE if on_cpu else 1
+        self._end = time.monotonic() + SECONDS * self._patience
         self.skipped = []
 
     def test(self, part, *arguments):
@@ -68,7 +70,7 @@ class Kit:
     def _run(self, *arguments):
         """Returns what went wrong, or None."""
         print(f"\n$ python {' '.join(map(str, arguments))}", flush=True)
-        limit = max(min(SECONDS_FOR_A_PART, self._end - time.monotonic()), 0)
+        limit = max(min(SECONDS_FOR_A_PART * self._patience, self._end - time.monotonic()), 0)
         paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         variables = {"PYTHONPATH": paths, "HF_HUB_OFFLINE": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
         variables |= {"CUDA_VISIBLE_DEVICES": ""} if self._on_cpu else {}

@@ -51,7 +51,7 @@ def test_a_failure_a_skip_a_hang_and_a_missed_target_are_each_reported(tmp_path,
     kit = gpu_kit.Kit(tmp_path, on_cpu=True)
     assert kit.test("Some", tmp_path / "test_some.py") == ("Some", "1 FAILED, 1 skipped", False)
     assert kit.skipped == ["test_b: no room"]
-    monkeypatch.setattr(gpu_kit, "SECONDS_FOR_A_PART", 1)
+    monkeypatch.setattr(gpu_kit, "SECONDS_FOR_A_PART", 1 / gpu_kit.CPU_PATIENCE)
     [line] = kit.measure(str(tmp_path / "hang.py"), {"Slow": 2})
     assert line == ("Slow", "FAILED: it did not end in the 1 s that it had", False)
     line = gpu_kit.judge("Passes", {"speed_up": 7.9, "size": "4 rows"}, 8)
