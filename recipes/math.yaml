@@ -1,7 +1,7 @@
 # Runs gsm8k.yaml on MATH, on one node of 8 GPUs. Prepare the data with verl's examples/data_preprocess/math_dataset.py.
-# That script drops each problem's `solution`, so change it to keep the solution in extra_info.solution. An oracle that
-# is a bare answer teaches the model to skip its reasoning. To train on bare answers all the same, add
-# algorithm.orarl.oracle.key=null.
+# That script drops each problem's `solution`, so change it to keep the solution in extra_info.solution. Without the
+# solutions there is no oracle to train on. To use the model's own successes instead, add
+# +orarl=auto algorithm.orarl.oracle.key=null.
 #
 #   python -m verl.trainer.main_ppo --config-dir recipes --config-name math [KEY=VALUE ...]
 defaults:

@@ -30,6 +30,7 @@ class Method:
     prune: bool = True
     correct: bool = True
     oracle_boost: float = 0
+    boost_weight: str = "gap"
 
 
 def plain_plan(scores, group_ids, is_oracle, penalties=None, **settings):
@@ -75,7 +76,10 @@ def plan_group(rollouts, oracle, scores, penalised, method):
     if method.correct:
         kept = correct(kept, oracle, rms(advantages.values()), sd(sampled_scores), method)
     if oracle is not None:
-        kept[oracle] += method.oracle_boost * gap_weight
+        shortfall = clip(scores[oracle] - max(sampled_scores), 0, 1)
+        is_stuck = shortfall > EPSILON and max(sampled_scores) - min(sampled_scores) <= 0.1 + EPSILON
+        weights = {"gap": gap_weight, "stuck": gap_weight if is_stuck else 0, "shortfall": shortfall}
+        kept[oracle] += method.oracle_boost * weights[method.boost_weight]
     return kept
 
 

@@ -3,19 +3,40 @@
 from types import SimpleNamespace
 
 import numpy as np
+import torch
 
 from orarl.config import read_settings
 from orarl.oracles.finding import OracleText
 from orarl.oracles.oracle import Oracle
+from orarl.rewards.reward_function import RewardFunction
 from orarl.training.demonstration_stream import DemonstrationStream, Encoder
+from orarl.training.oracle_memory import OracleMemory
+from orarl.training.prompt_builder import PromptBuilder
 from orarl.training.rows import Prompt, RowKind, ScoredRows
 from orarl.training.run import TrainingRun
 from orarl.training.step import Step
-from tests.tiny_model import make_tokenizer
+from tests.tiny_model import END, make_tokenizer
 
 
 def make_encoder(max_tokens=10):
     return Encoder(SimpleNamespace(tokenizer=make_tokenizer(), generation_config=None), {}, max_tokens)
+
+
+def standardise(scores, mask, groups):
+    """GRPO's estimator, with the signature that both hosts give it."""
+    advantages = torch.zeros_like(scores)
+    for group in set(groups):
+        members = scores[groups == group]
+        advantages[groups == group] = (members - members.mean()) / (members.std() + 1e-6)
+    return advantages, advantages
+
+
+def make_run(section=None, **options):
+    settings = read_settings(section)
+    stream = DemonstrationStream(settings.objective.offline, make_encoder(), 1, None)
+    memory = OracleMemory(settings.oracle, frozenset({END}), 99, str)
+    options = {"prompts_per_update": 99, "grpo": standardise, "memory": memory} | options
+    return TrainingRun(settings=settings, demonstrations=stream, nonfinite_folder="", **options)
 
 
 def make_step(*groups, ranges=None, number=1, section=None, **run):
@@ -25,8 +46,43 @@ def make_step(*groups, ranges=None, number=1, section=None, **run):
     rows = [(group, RowKind.SAMPLED, score) for group, (scores, _) in enumerate(groups) for score in scores]
     rows += [(group, RowKind.ORACLE, score) for group, (_, score) in enumerate(groups) if score is not None]
     prompt_of_row, kinds, scores = zip(*rows, strict=True)
-    settings = read_settings(section)
-    stream = DemonstrationStream(settings.objective.offline, make_encoder(), len(groups), None)
-    run = TrainingRun(settings=settings, demonstrations=stream, nonfinite_folder="", **{"prompts_per_update": 99} | run)
     scored = ScoredRows(prompts, np.array(prompt_of_row), kinds, np.array(scores, float), np.ones(len(rows), int))
-    return Step(run, number, scored, {})
+    return Step(make_run(section, **run), number, scored, {})
+
+
+def ends_in_the_answer(solution_str, ground_truth, **_):
+    return float(solution_str.endswith(ground_truth))
+
+
+class Driver:
+    """Takes samples and written-down rollouts through a run's steps, as a host's adapter does."""
+
+    def __init__(self, section=None, after_prompt="", reward=ends_in_the_answer):
+        self._tokenizer, self._reward, self._steps = make_tokenizer(), RewardFunction(reward), 0
+        self._tokenizer.chat_template += after_prompt + "{{ '' }}"
+        model = SimpleNamespace(tokenizer=self._tokenizer, generation_config=None)
+        options = {"max_tokens": 99, "template_options": {}, "uses_oracles": True, "teacher": None}
+        self._builder = PromptBuilder(read_settings(section), model, self._reward, **options)
+        self.memory = self._builder.memory
+        self._run = make_run(section, memory=self.memory)
+
+    def build(self, sample):
+        return self._builder.build(sample | {"raw_prompt": sample["prompt"]})
+
+    def step(self, *groups, ends=True):
+        """Each group is a sample and its rollouts' texts. Its rows are those, followed by its oracle."""
+        prompts, rows = [self.build(sample) for sample, _ in groups], []
+        for number, (_, texts) in enumerate(groups):
+            end = [END] if ends else []
+            rows += [(number, RowKind.SAMPLED, self._tokenizer.encode(text) + end) for text in texts]
+            if oracle := prompts[number].oracle.token_ids:
+                rows.append((number, RowKind.ORACLE, oracle))
+        numbers, kinds, responses = zip(*rows, strict=True)
+        texts = self._tokenizer.batch_decode(list(responses), skip_special_tokens=True)
+        scores = [self._reward.score(groups[number][0], text) for number, text in zip(numbers, texts, strict=True)]
+        lengths = [50 + len(response) for response in responses]
+        self._steps += 1
+        scored = ScoredRows(prompts, np.array(numbers), kinds, np.array(scores), np.array(lengths))
+        step = Step(self._run, self._steps, scored, {})
+        step.remember_successes(lambda chosen: [responses[row] for row in chosen])
+        return step

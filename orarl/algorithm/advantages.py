@@ -8,6 +8,7 @@ from orarl.algorithm.groups import Floats, Groups
 from orarl.config import EPS, OraRLConfig
 
 MAX_GAIN = 4.0
+ALIKE_WITHIN = 0.1  # Rewards this close count as alike, since the format alone often earns as much.
 
 
 @dataclass(frozen=True)
@@ -64,3 +65,22 @@ def compute_advantages(groups: Groups, rewards: Floats, scores: Floats, config: 
         **groups.oracle_means(oracle_stats),
     }
     return Advantages(values, gap_weight, metrics)
+
+
+def weigh_boost(groups: Groups, scores: Floats, gap_weight: Floats, name: str) -> Floats:
+    """Return the share of `oracle_boost` that each group's oracle gets. With an oracle of 1:
+
+    rollouts        gap    stuck   shortfall
+    0    0    0     1      1       1
+    0    0    1     0.44   0       0
+    0.5  0.5  0.5   0.25   0.25    0.5
+    0.1  0.4  0.7   0.36   0       0.3
+    """
+    if name == "gap":
+        return gap_weight
+    rollouts, sampled = groups.policy, scores[~groups.is_oracle]
+    best, worst = rollouts.max(sampled), -rollouts.max(-sampled)
+    shortfall = np.clip(groups.oracle_value(scores) - best, 0.0, 1.0)
+    if name == "shortfall":
+        return shortfall
+    return np.where((best - worst <= ALIKE_WITHIN + EPS) & (shortfall > EPS), gap_weight, 0.0)

@@ -2,12 +2,14 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from orarl.algorithm.advantages import compute_advantages
+import numpy as np
+
+from orarl.algorithm.advantages import compute_advantages, weigh_boost
 from orarl.algorithm.baselines import baseline_advantages
 from orarl.algorithm.correction import capture_references, correct_advantages
-from orarl.algorithm.groups import Floats, Groups, Ints
+from orarl.algorithm.groups import Flags, Floats, Groups, Ints
 from orarl.algorithm.selection import select_rows
 from orarl.config import EPS, CorrectionConfig, OraRLConfig, min_policy_rows, trains_rollouts
 
@@ -18,6 +20,13 @@ class StepPlan:
     advantages: Floats  # one for each kept row
     advantages_before_selection: Floats  # one for each row of the input
     metrics: dict[str, float]
+
+
+class PlainGroups(NamedTuple):
+    """The groups that train as in GRPO: on all their rollouts, with advantages that the caller gives."""
+
+    is_plain: Flags  # (groups,)
+    advantages: Floats  # (rows,); only those of the plain groups are read
 
 
 def plan_step(rewards: Any, group_ids: Any, is_oracle: Any, config: OraRLConfig, *, scores: Any = None) -> StepPlan:
@@ -42,7 +51,9 @@ def plan_step(rewards: Any, group_ids: Any, is_oracle: Any, config: OraRLConfig,
     return plan_groups(groups, to_unit_range(rewards, lowest, highest), to_unit_range(scores, lowest, highest), config)
 
 
-def plan_groups(groups: Groups, rewards: Floats, unpenalised: Floats, config: OraRLConfig) -> StepPlan:
+def plan_groups(
+    groups: Groups, rewards: Floats, unpenalised: Floats, config: OraRLConfig, plain: PlainGroups | None = None
+) -> StepPlan:
     """Plan rows whose `rewards` are already normalised. `unpenalised` holds the rewards before any KL penalty."""
     outside = (unpenalised < -EPS) | (unpenalised > 1 + EPS)
     if outside.any():
@@ -56,20 +67,25 @@ def plan_groups(groups: Groups, rewards: Floats, unpenalised: Floats, config: Or
         advantages = compute_advantages(groups, rewards, unpenalised, config)
     else:
         advantages = baseline_advantages(groups, rewards, config.advantages)
-    selection = select_rows(groups, advantages.values, config)
-    kept, values = groups.take(selection.keep), advantages.values[selection.keep]
+    plain = plain or PlainGroups(np.zeros(len(groups.ids), bool), advantages.values)
+    is_plain_row = plain.is_plain[groups.of_row]
+    before = np.where(is_plain_row, plain.advantages, advantages.values)
+    selection = select_rows(groups, before, config, plain.is_plain)
+    kept, values = groups.take(selection.keep), before[selection.keep]
     metrics = {f"orarl/{name}": value for name, value in (advantages.metrics | selection.metrics).items()}
     metrics["orarl/reward_out_of_range_fraction"] = float(outside.mean())
 
     if config.correct and trains_rollouts(config):
-        references = capture_references(groups, advantages.values, unpenalised)
+        references = capture_references(groups, before, unpenalised)
         options = CorrectionConfig(config.rms_match, config.rms_min_scale, config.sigma_floor)
         correction = correct_advantages(kept, values, references, options)
-        values = correction.advantages
+        values = np.where(is_plain_row[selection.keep], values, correction.advantages)
         metrics |= correction.metrics
 
-    boost = config.oracle_boost * advantages.gap_weight[kept.of_row] * kept.is_oracle
-    return StepPlan(selection.keep, values + boost, advantages.values, metrics)
+    boost = config.oracle_boost * weigh_boost(groups, unpenalised, advantages.gap_weight, config.boost_weight)
+    if config.oracle_boost:
+        metrics |= groups.oracle_means({"orarl/oracle_boost_mean": boost})
+    return StepPlan(selection.keep, values + np.where(kept.is_oracle, boost[kept.of_row], 0.0), before, metrics)
 
 
 def to_unit_range(scores: Floats, lowest: float | Floats, highest: float | Floats) -> Floats:

@@ -17,13 +17,15 @@ class Selection:
     metrics: dict[str, float]
 
 
-def select_rows(groups: Groups, advantages: Floats, config: OraRLConfig) -> Selection:
+def select_rows(groups: Groups, advantages: Floats, config: OraRLConfig, kept_whole: Flags) -> Selection:
     """Keep each oracle and its group's strongest positive and negative rollouts. The next strongest fill any gap.
 
     With the default quota of one positive and two negatives:
 
         advantage   0.5  -0.1   0.2  -0.4  -0.2  oracle
         kept        yes    no    no   yes   yes     yes
+
+    The groups that `kept_whole` marks lose no row.
     """
     steps = np.rint(advantages / RESOLUTION)
     sampled = np.flatnonzero(~groups.is_oracle)
@@ -35,6 +37,7 @@ def select_rows(groups: Groups, advantages: Floats, config: OraRLConfig) -> Sele
 
     if config.prune and trains_rollouts(config):
         chosen = _first(by_rank, sign > 0, config.keep_positive) | _first(by_rank, sign < 0, config.keep_negative)
+        chosen |= kept_whole[by_rank.of_row]
         fills = _first(by_rank, ~chosen, min_policy_rows(config) - by_rank.sum(chosen))
         chosen |= fills
         chosen |= _first(by_rank, ~chosen, np.where(groups.has_oracle, 0, 1))  # One replaces a missing oracle.

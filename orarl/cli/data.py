@@ -74,7 +74,7 @@ def run_check(options: argparse.Namespace) -> int:
         if options.tokenizer:
             limit = options.max_response_length or _VERL_RESPONSE_LENGTH
             length = ResponseLimit(options.tokenizer, limit, options.chat_template_kwargs, options.trust_remote_code)
-        settings = OracleSettings(key=options.oracle_key, template=options.oracle_template)
+        settings = OracleSettings(key=options.oracle_key, template=options.oracle_template, bare=options.oracle_bare)
         judge = OracleJudge(reward, options.full_score, settings, length)
         audit = Audit(judge, Keys() if open_file else keys, not options.skip_media, options.examples, open_file)
         report = audit.run(options.files, options.val)
@@ -82,6 +82,7 @@ def run_check(options: argparse.Namespace) -> int:
     functions = [f"{options.reward}:{options.reward_name}"] if options.reward else judge.reward_functions
     report["reward_functions"] = sorted(functions)
     report["oracle_writers"] = judge.describe_writers()
+    report["bare_oracles"] = judge.describe_bare_answers()
     if length is None:
         report["unchecked"].append("the oracles' lengths (give --tokenizer)")
     show([json.dumps(report, indent=2)] if options.json else _describe_report(report))
@@ -117,6 +118,7 @@ def _describe_report(report: Mapping[str, Any]) -> Iterator[str]:
     if report["reward_functions"]:
         yield f"Scored with {' and '.join(report['reward_functions'])}."
     yield from report["oracle_writers"]
+    yield from report["bare_oracles"]["notes"]
     if report["unchecked"]:
         yield f"Not checked: {'; '.join(report['unchecked'])}."
     yield "No fault was found." if report["ok"] else f"{sum(f['rows'] for f in report['faults'].values())} fault(s)."

@@ -107,6 +107,7 @@ def _add_check(commands: Any) -> None:
     _add_tokenizer_flags(add)
     add("--oracle-key", metavar="COLUMN", help="algorithm.orarl.oracle.key")
     add("--oracle-template", metavar="TEXT", help="algorithm.orarl.oracle.template")
+    add("--oracle-bare", choices=("auto", "always", "never"), default="auto", help="algorithm.orarl.oracle.bare")
     _add_column_flags(add)
 
     add = parser.add_argument_group("EasyR1").add_argument

@@ -1,7 +1,7 @@
 """The settings under `algorithm.orarl`, as frozen dataclasses that pydantic validates."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Annotated, Any
 
 from pydantic import ValidationError
@@ -11,6 +11,7 @@ from orarl.config.method import EPS as EPS
 from orarl.config.method import CorrectionConfig as CorrectionConfig
 from orarl.config.method import OracleSettings as OracleSettings
 from orarl.config.method import OraRLConfig as OraRLConfig
+from orarl.config.method import SamplingSettings as SamplingSettings
 from orarl.config.method import kept_per_group as kept_per_group
 from orarl.config.method import min_policy_rows as min_policy_rows
 from orarl.config.method import trains_rollouts as trains_rollouts
@@ -23,7 +24,7 @@ from orarl.errors import OraRLError, suggest
 
 # A run that sets any of these sections gets our trainer, even under GRPO.
 TRAINER_SECTIONS: dict[str, Any] = {**SECTIONS, "speed": SpeedSettings}
-_SECTIONS: dict[str, Any] = {"oracle": OracleSettings, **TRAINER_SECTIONS}
+_SECTIONS: dict[str, Any] = {"oracle": OracleSettings, "sampling": SamplingSettings, **TRAINER_SECTIONS}
 KEYS = (
     *(key.name for key in fields(OraRLConfig)),
     *(f"{name}.{key.name}" for name, section in _SECTIONS.items() for key in fields(section)),
@@ -40,6 +41,7 @@ class Settings:
     has_reward_range: bool = False  # A range that the user set overrides those of the host's reward functions.
     objective: Objective = field(default_factory=Objective)
     speed: SpeedSettings = field(default_factory=SpeedSettings)
+    sampling: SamplingSettings = field(default_factory=SamplingSettings)
 
 
 def read_settings(section: Any, opd_defaults: Mapping[str, float] | None = None) -> Settings:
@@ -52,7 +54,10 @@ def read_settings(section: Any, opd_defaults: Mapping[str, float] | None = None)
     config = _read_record(PREFIX, method, OraRLConfig)
     records = {name: _read_record(f"{PREFIX}.{name}", sections[name], kind) for name, kind in _SECTIONS.items()}
     objective = Objective(**{name: records[name] for name in SECTIONS})
-    return Settings(config, records["oracle"], "reward_range" in method, objective, records["speed"])
+    oracle = records["oracle"]
+    if oracle.bare == "auto" and not trains_rollouts(config):  # SFT has nothing else to train on.
+        oracle = replace(oracle, bare="always")
+    return Settings(config, oracle, "reward_range" in method, objective, records["speed"], records["sampling"])
 
 
 def _read_record(name: str, values: dict[Any, Any], kind: type) -> Any:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from orarl.config.field_types import Count, Finite, NonNegative, Positive, Share, Switch, Text
+from orarl.config.field_types import Count, Finite, NonNegative, Positive, PositiveCount, Share, Switch, Text
 from orarl.config.validation import PREFIX, Validated, must, suggest_among
 from orarl.errors import OraRLError
 
@@ -21,6 +21,8 @@ def _require_ascending(bounds: tuple[float, float]) -> tuple[float, float]:
 
 
 _Advantages = Literal["orarl", "grpo", "sft"]
+_BoostWeight = Literal["gap", "stuck", "shortfall"]
+_Bare = Literal["auto", "always", "never"]
 _Range = Annotated[
     tuple[Finite, Finite], AfterValidator(_require_ascending), must("be [lowest, highest], two finite numbers")
 ]
@@ -60,6 +62,7 @@ class OraRLConfig(Validated):
     prune: Switch = True
     correct: Switch = True
     advantages: Annotated[_Advantages, suggest_among(_Advantages)] = "orarl"
+    boost_weight: Annotated[_BoostWeight, suggest_among(_BoostWeight)] = "gap"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -95,3 +98,18 @@ class OracleSettings(Validated):
 
     key: Annotated[Text, must("name a column, such as extra_info.solution")] | None = None
     template: _Template | None = None
+    bare: Annotated[_Bare, suggest_among(_Bare)] = "auto"  # when a bare answer may be an oracle
+    own_successes: Switch = False
+    own_successes_max_tokens: PositiveCount = 50_000_000
+
+
+@dataclass(frozen=True)
+class SamplingSettings(Validated):
+    """Settings that say how many rollouts each prompt gets."""
+
+    adaptive: Switch = False
+    round_size: PositiveCount = 4
+
+    def first_round(self, rollouts: int) -> int:
+        """Return how many rollouts every prompt gets, where the host's `rollout.n` is `rollouts`."""
+        return min(self.round_size, rollouts) if self.adaptive else rollouts

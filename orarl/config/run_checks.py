@@ -32,6 +32,9 @@ def refuse_problems(settings: Settings, host_problems: Iterable[str]) -> None:
     problems = list(host_problems)
     if settings.objective.scaling.per_task and settings.method.advantages == "sft":
         problems.append(f"Set {PREFIX}.scaling.per_task=false: its centring would erase the advantages of `sft`.")
+    needed, sampling = min_policy_rows(settings.method), settings.sampling
+    if sampling.adaptive and sampling.round_size < needed:
+        problems.append(f"Raise {PREFIX}.sampling.round_size to keep_positive + keep_negative = {needed}.")
     if problems:
         raise OraRLError("\n- ".join(["this run cannot start:", *problems]))
 

@@ -1,11 +1,12 @@
 """Finds the text that stands for a sample's annotation: in a column, by a template, or from a writer."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from orarl.config import ANSWER_SLOT, PREFIX, OracleSettings
 from orarl.data.samples import Sample, as_text, ground_truth, lookup
 from orarl.errors import OraRLError, suggest
+from orarl.oracles.bare import is_bare
 
 _DEFAULT_KEY = "extra_info.oracle"
 
@@ -14,19 +15,44 @@ _DEFAULT_KEY = "extra_info.oracle"
 class OracleText:
     text: str  # empty when there is none
     origin: str  # where it came from, or why there is none
+    is_bare: bool = False  # It holds the final answer and no working.
 
 
-def find_oracle_text(sample: Sample, settings: OracleSettings, write: Callable[[Sample], OracleText]) -> OracleText:
-    """Return the first that exists of the oracle's column, the filled template and what `write` makes of the sample."""
+Write = Callable[[Sample], OracleText]
+Complete = Callable[[Sample, OracleText, OracleText], OracleText]  # It takes a solution and the sample's bare answer.
+
+
+def find_oracle_text(
+    sample: Sample, settings: OracleSettings, write: Write, complete: Complete | None = None
+) -> OracleText:
+    """Return the first that exists of the oracle's column, the filled template and what `write` makes of the sample.
+
+    `extra_info.oracle` holds whole responses. A worked solution from any other column goes through `complete`.
+    """
+    answer = as_text(ground_truth(sample))
     for key in filter(None, (settings.key, _DEFAULT_KEY)):
         if text := as_text(lookup(sample, key)):
-            return OracleText(text, f"the column {key}")
+            found = OracleText(text, f"the column {key}", is_bare(text, answer))
+            if complete is None or key == _DEFAULT_KEY or found.is_bare:
+                return found
+            bare_answer = _write_annotation(sample, settings, write)
+            return complete(sample, found, bare_answer) if bare_answer.text else found
+    written = _write_annotation(sample, settings, write)
+    return replace(written, is_bare=written.is_bare or (bool(written.text) and is_bare(written.text, answer)))
+
+
+def lacks_key(sample: Sample, settings: OracleSettings) -> bool:
+    """Return whether the sample's cell in the column `oracle.key` is empty."""
+    return settings.key is not None and not as_text(lookup(sample, settings.key))
+
+
+def _write_annotation(sample: Sample, settings: OracleSettings, write: Write) -> OracleText:
     answer = as_text(ground_truth(sample))
     if not answer:
         return OracleText("", "reward_model.ground_truth is empty")
     if settings.template is not None:
         # Not str.format: LaTeX and JSON templates are full of braces.
-        return OracleText(settings.template.replace(ANSWER_SLOT, answer), "oracle.template")
+        return OracleText(settings.template.replace(ANSWER_SLOT, answer), "oracle.template", is_bare(answer, answer))
     return write(sample)
 
 

@@ -1,6 +1,7 @@
 """Writes, measures and scores each sample's oracle for `orarl data check`."""
 
 import sys
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,8 +9,10 @@ from orarl.config import OracleSettings
 from orarl.data.samples import Sample
 from orarl.errors import OraRLError
 from orarl.models.turns import find_turn_end, read_generation_config, starts_in_think_block
+from orarl.oracles.bare import WATCH_NOTE, describe_withheld, why_withheld
 from orarl.oracles.finding import check_oracle_key, find_oracle_text
 from orarl.oracles.oracle import SCORE_TOLERANCE, Fault, Oracle, build_oracle, call_in_this_process, score_oracles
+from orarl.oracles.solutions import Solutions
 from orarl.oracles.writers import Writers
 from orarl.rewards.reward_function import RewardFunction
 
@@ -38,10 +41,14 @@ class OracleJudge:
         self._lowest_score = min(0, full_score - 1)  # the command is told only the top of the range
         self._settings = settings
         self._limit = limit
-        in_think_block = limit is not None and limit.in_think_block
+        self._in_think_block = in_think_block = limit is not None and limit.in_think_block
         # Only training samples choose the training data's writers, as in a run.
         self._training_writers = Writers(reward, self._lowest_score, in_think_block)
         self._validation_writers = Writers(reward, self._lowest_score, in_think_block)
+        self._training_solutions = Solutions(reward, self._lowest_score, in_think_block)
+        self._validation_solutions = Solutions(reward, self._lowest_score, in_think_block)
+        self._samples = Counter[str]()  # the training samples of each task
+        self._bare = Counter[tuple[str, str]]()  # their bare answers, by task and by any reason to withhold them
         self._layouts: dict[tuple[str, ...], Sample] = {}  # one sample for each set of columns
         self.reward_functions: set[str] = set()  # the names of those that have scored
 
@@ -54,7 +61,14 @@ class OracleJudge:
         self.reward_functions.add(f"{function.__module__}.{getattr(function, '__name__', 'compute_score')}")
         self._layouts.setdefault((*sample, *(sample.get("extra_info") or ())), sample)
         writers = self._training_writers if is_trained else self._validation_writers
-        text = find_oracle_text(sample, self._settings, writers.write)
+        solutions = self._training_solutions if is_trained else self._validation_solutions
+        text = find_oracle_text(sample, self._settings, writers.write, solutions.complete)
+        if is_trained:
+            task = str(sample.get("data_source"))
+            self._samples[task] += 1
+            if text.is_bare:
+                is_maths = writers.is_maths(sample)
+                self._bare[task, why_withheld(self._settings, self._in_think_block, is_maths)] += 1
         if self._limit is None:
             oracle = Oracle.without_tokens(text)
             call = call_in_this_process(self._reward)
@@ -77,6 +91,15 @@ class OracleJudge:
 
     def describe_writers(self) -> list[str]:
         return self._training_writers.describe()
+
+    def describe_bare_answers(self) -> dict[str, Any]:
+        """Count the training samples whose oracle is a bare answer. These are no fault of the data."""
+        withheld = {(task, reason): count for (task, reason), count in self._bare.items() if reason}
+        notes = [describe_withheld(withheld, self._samples)] if withheld else []
+        kept = self._bare.total() - sum(withheld.values())
+        if kept and self._settings.bare == "auto":
+            notes.append(f"{kept} training oracles are bare answers that will train. {WATCH_NOTE}")
+        return {"withheld": sum(withheld.values()), "kept": kept, "notes": notes}
 
     def finish(self) -> None:
         """Raise if the oracle's key was a column of none of the samples."""

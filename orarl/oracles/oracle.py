@@ -2,6 +2,7 @@
 
 import enum
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from orarl.config import PREFIX
 from orarl.data.samples import Sample
 from orarl.errors import MissingExtra, OraRLError, excerpt
 from orarl.models.turns import TurnEnd
+from orarl.oracles.bare import describe_withheld
 from orarl.oracles.finding import OracleText
 from orarl.rewards.reward_function import RewardFunction
 
@@ -25,6 +27,7 @@ class Fault(enum.Enum):
     MISSING = "missing"
     TOO_LONG = "too_long"
     REJECTED = "rejected"
+    BARE = "bare"  # It is withheld, because it is a bare answer and the model reasons.
 
 
 _SET_TEXT = f"put the response in extra_info.oracle, or set {PREFIX}.oracle.key or {PREFIX}.oracle.template"
@@ -32,7 +35,8 @@ _FIXES = {
     Fault.MISSING: f"Repair the annotations, or {_SET_TEXT}.",
     Fault.TOO_LONG: "Raise data.max_response_length, or shorten the oracles: they are never cut.",
     Fault.REJECTED: f"Write the oracles as the reward function expects: {_SET_TEXT}. "
-    f"If that score is a good one, set {PREFIX}.reward_range.",
+    f"If that score is a good one, set {PREFIX}.reward_range. If the function asks for reasoning that the data lacks, "
+    f"set {PREFIX}.oracle.bare=never.",
 }
 
 
@@ -67,6 +71,14 @@ class Oracle:
             return replace(self, score=score)
         reason = f"scored {score:g}, and the reward range starts at {lowest:g}"
         return replace(self, score=score, fault=Fault.REJECTED, reason=reason)
+
+    def withheld(self, reason: str) -> "Oracle":
+        return Oracle(self.sample, self.source, [], fault=Fault.BARE, reason=reason)
+
+    @property
+    def rank(self) -> float:
+        """The score, for comparing two texts. One without a score ranks lowest."""
+        return -math.inf if self.score is None or math.isnan(self.score) else self.score
 
     @property
     def verdict(self) -> str:
@@ -128,8 +140,11 @@ def call_in_this_process(reward_function: RewardFunction, tokenizer: Any = None)
 
 
 def refuse_mostly_bad(oracles: Sequence[Oracle], which: str = "the first step's") -> None:
-    """Raise if more than half of the oracles are unusable, which shows a wrong setup and not a few bad samples."""
-    counts = Counter(oracle.fault for oracle in oracles if oracle.fault is not None)
+    """Raise if more than half of the oracles are unusable, which shows a wrong setup and not a few bad samples.
+
+    A withheld bare answer is no fault of the setup, and does not count against it.
+    """
+    counts = Counter(oracle.fault for oracle in oracles if oracle.fault not in (None, Fault.BARE))
     if 2 * counts.total() > len(oracles):
         commonest = counts.most_common(1)[0][0]
         example = next(oracle for oracle in oracles if oracle.fault is commonest)
@@ -139,14 +154,21 @@ def refuse_mostly_bad(oracles: Sequence[Oracle], which: str = "the first step's"
         ) from example.error
 
 
+def count_withheld(oracles: Sequence[Oracle], tasks: Sequence[str]) -> Counter[tuple[str, str]]:
+    """Count the withheld bare answers by their task and the reason."""
+    pairs = zip(oracles, tasks, strict=True)
+    return Counter((task, oracle.reason) for oracle, task in pairs if oracle.fault is Fault.BARE)
+
+
 class OracleLedger:
     """Reports on each step's oracles, and remembers across steps which samples it has named."""
 
     def __init__(self) -> None:
         self._named: set[tuple[str, OracleText]] = set()
         self._has_shown_one = False
+        self._explained: set[tuple[str, str]] = set()  # the tasks whose oracles are withheld, each with the reason
 
-    def record(self, oracles: Sequence[Oracle]) -> dict[str, float]:
+    def record(self, oracles: Sequence[Oracle], tasks: Sequence[str]) -> dict[str, float]:
         """Log each unusable oracle the first time that it occurs, and return the step's metrics."""
         bad = [oracle for oracle in oracles if oracle.fault is not None]
         counts = Counter(oracle.fault for oracle in bad)
@@ -154,8 +176,12 @@ class OracleLedger:
             logger.info("orarl: for example, %s.", next(oracle for oracle in oracles if oracle.fault is None))
             self._has_shown_one = True
 
+        withheld = count_withheld(oracles, tasks)
+        if new := {key: count for key, count in withheld.items() if key not in self._explained}:
+            self._explained.update(new)
+            logger.warning("orarl: in this step, %s", describe_withheld(new, Counter(tasks)))
         for oracle in bad:
-            if (oracle.sample, oracle.source) not in self._named:
+            if oracle.fault is not Fault.BARE and (oracle.sample, oracle.source) not in self._named:
                 self._named.add((oracle.sample, oracle.source))
                 logger.warning("orarl: %s. Its group trains without an oracle.", oracle)
 

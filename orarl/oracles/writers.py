@@ -12,7 +12,6 @@ on our task's text and on the text that the sample would get otherwise. For the 
 """
 
 import logging
-import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,10 +24,11 @@ from orarl.oracles.oracle import Oracle, call_in_this_process, score_oracles
 from orarl.rewards.easyr1_reward import EasyR1RewardFunction
 from orarl.rewards.reward_function import RewardFunction
 from orarl.tasks import registry
+from orarl.tasks.formats import OPEN
 
 logger = logging.getLogger(__name__)
 
-_MOST_TRIALS = 8  # after this many samples that do not tell the two texts apart, a data source's choice stands
+MOST_TRIALS = 8  # after this many samples that do not tell the two texts apart, a data source's choice stands
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,15 @@ class Writers:
         """Return the name of the built-in or registered task with which the reward function scores this sample."""
         return self._choose(sample).scoring_task
 
+    def is_maths(self, sample: Sample) -> bool:
+        """Return whether the sample belongs to our maths task or to one of a host's maths data sets.
+
+        The column `ability` is no evidence, because scripts that were copied from verl's keep its value `math`.
+        """
+        source = str(sample.get("data_source"))
+        task = registry.find_family(source, sample.get("extra_info") or {})
+        return task == "math" or source.startswith("numina_") or self._reward_function.stock_format(sample) is not None
+
     def _choose(self, sample: Sample) -> _Choice:
         source = str(sample.get("data_source"))
         task = registry.find_family(source, sample.get("extra_info") or {})
@@ -96,8 +105,8 @@ class Writers:
         ours_by_default = calls_ours or (self._is_under_verl and source == "temporal_grounding")
         # A host's format is written from the sample's solution, so its low score may only show a wrong solution.
         can_compare = bool(ours.source.text) and self._reward_function.stock_format(sample) is None
-        scores_differ = can_compare and _rank(ours) != _rank(other)
-        ours_wins = _rank(ours) > _rank(other) if scores_differ else ours_by_default
+        scores_differ = can_compare and ours.rank != other.rank
+        ours_wins = ours.rank > other.rank if scores_differ else ours_by_default
 
         writing_task = task if ours_wins else None
         scoring_task = task if calls_ours or (ours_wins and ours_by_default) else None
@@ -108,7 +117,7 @@ class Writers:
         evidence += ", and it calls orarl.compute_score" if calls_ours else ", and it does not call orarl.compute_score"
         choice = _Choice(writing_task, scoring_task, evidence)
         self._trials[source, task] += 1
-        if scores_differ or calls_ours or self._trials[source, task] == _MOST_TRIALS:
+        if scores_differ or calls_ours or self._trials[source, task] == MOST_TRIALS:
             self._settled[source, task] = choice
         return choice
 
@@ -130,7 +139,7 @@ def first_of_each_source(table: Any, size: int) -> Iterator[int]:
     seen = Counter[str]()
     for position, source in enumerate(map(str, sources)):
         seen[source] += 1
-        if seen[source] <= _MOST_TRIALS:
+        if seen[source] <= MOST_TRIALS:
             yield position
 
 
@@ -139,13 +148,11 @@ def _write_with_task(sample: Sample, name: str) -> OracleText:
     source = sample.get("data_source")
     try:
         annotation = registry.read_truth(task, ground_truth(sample), sample.get("extra_info") or {}, source)
-        return OracleText(task.oracle(annotation), f"the writer for {source}")
+        text = task.oracle(annotation)
+        # A task may respell its annotation, so only the tags show that its oracle is nothing but the answer.
+        return OracleText(text, f"the writer for {source}", is_bare=text.startswith(OPEN))
     except ValueError as error:
         return OracleText("", f"the annotation is unusable: {error}")
-
-
-def _rank(oracle: Oracle) -> float:
-    return -math.inf if oracle.score is None or math.isnan(oracle.score) else oracle.score
 
 
 def _describe_score(oracle: Oracle) -> str:

@@ -25,9 +25,13 @@ class StockFormat:
         `in_think_block` says that the prompt ends with <think>, which the response must then close.
         """
         answer = as_text(ground_truth(sample))
-        final = self.template.replace(ANSWER_SLOT, answer)
         candidates = (as_text(lookup(sample, column)) for column in _SOLUTION_COLUMNS)
         solution = next((text for text in candidates if text.strip() not in ("", answer.strip())), "")
+        return self.finish(sample, solution, in_think_block)
+
+    def finish(self, sample: Sample, solution: str, in_think_block: bool) -> str:
+        """Return the solution, which may be empty, as a response in this format."""
+        final = self.template.replace(ANSWER_SLOT, as_text(ground_truth(sample)))
         if in_think_block:
             solution = solution.lstrip().removeprefix(THINK).lstrip()
             if END_THINK not in solution:

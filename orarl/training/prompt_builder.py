@@ -1,5 +1,6 @@
 """Gives each training sample its oracle, written for the reward function of this run, and its teacher's prompt."""
 
+import functools
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -10,12 +11,16 @@ from orarl.config import PREFIX, Settings
 from orarl.data.samples import Sample, describe, message_text
 from orarl.errors import OraRLError
 from orarl.models.turns import find_turn_end, starts_in_think_block
-from orarl.oracles.finding import OracleText, find_oracle_text
+from orarl.oracles.bare import why_withheld
+from orarl.oracles.finding import OracleText, find_oracle_text, lacks_key
 from orarl.oracles.oracle import Fault, Oracle, RewardCall, build_oracle, score_oracles
+from orarl.oracles.solutions import Solutions
+from orarl.oracles.successes import identify_prompt
 from orarl.oracles.writers import Writers, first_of_each_source
 from orarl.rewards.reward_function import RewardFunction
 from orarl.tasks.formats import END_THINK, THINK
 from orarl.teachers.teacher_prompt import TeacherPrompts
+from orarl.training.oracle_memory import OracleMemory
 from orarl.training.rows import Prompt
 
 logger = logging.getLogger(__name__)
@@ -43,12 +48,16 @@ class PromptBuilder:
         self._turn_end = find_turn_end(model.tokenizer, model.generation_config)
         self._in_think_block = starts_in_think_block(model.tokenizer, template_options)
         self._warned_of_open_block = False
+        self._tasks_lacking_key: set[str] = set()
         self.writers = Writers(reward_function, settings.method.reward_range[0], self._in_think_block)
+        self._solutions = Solutions(reward_function, settings.method.reward_range[0], self._in_think_block)
+        decode = functools.partial(model.tokenizer.decode, skip_special_tokens=True)
+        self.memory = OracleMemory(settings.oracle, self._turn_end.stop_ids, max_tokens, decode)
 
     def build(self, sample: Sample) -> Prompt:
         text = OracleText("", "none is needed")
         if self._needs_text:
-            text = find_oracle_text(sample, self._settings.oracle, self.writers.write)
+            text = self._find_text(sample)
         if self._uses_oracles:
             oracle = self._build_oracle(sample, text)
         else:
@@ -56,7 +65,12 @@ class PromptBuilder:
         known = None if self._settings.has_reward_range else self._reward_function.known_range(sample)
         teacher_prompt = None if self._teacher is None else self._teacher.build(sample, text)
         task, question = str(sample.get("data_source")), "\n".join(map(message_text, sample["raw_prompt"]))
-        return Prompt(oracle, known or self._settings.method.reward_range, task, teacher_prompt, question)
+        prompt = Prompt(oracle, known or self._settings.method.reward_range, task, teacher_prompt, question)
+        if not self._uses_oracles:
+            return prompt
+        if self._settings.oracle.own_successes:
+            prompt = replace(prompt, key=identify_prompt(sample, text.text))
+        return self.memory.choose_oracle(prompt)
 
     def build_scored(self, samples: Sequence[Sample], call: RewardCall) -> list[Prompt]:
         """Return the samples' prompts, each with the verdict on its oracle."""
@@ -72,7 +86,7 @@ class PromptBuilder:
         """Choose each data source's writer on its first samples in the files, so that no shuffle can change it."""
         if self._needs_text:
             for number in first_of_each_source(table, size):
-                find_oracle_text(read_sample(number), self._settings.oracle, self.writers.write)
+                self._find_text(read_sample(number))
 
     def check_for_teacher(self, samples: Sequence[Sample]) -> None:
         """Raise if the teacher cannot read a sample, or if most samples lack the annotation for its template."""
@@ -85,7 +99,24 @@ class PromptBuilder:
                 f"For example, {lacking[0]}. Put it in extra_info.oracle, or set {PREFIX}.oracle.key."
             )
 
+    def _find_text(self, sample: Sample) -> OracleText:
+        return find_oracle_text(sample, self._settings.oracle, self.writers.write, self._solutions.complete)
+
     def _build_oracle(self, sample: Sample, text: OracleText) -> Oracle:
+        settings, task = self._settings.oracle, str(sample.get("data_source"))
+        if text.is_bare:
+            reason = why_withheld(settings, self._in_think_block, self.writers.is_maths(sample))
+            if reason:
+                return Oracle(describe(sample), text, []).withheld(reason)
+            if lacks_key(sample, settings) and task not in self._tasks_lacking_key:
+                self._tasks_lacking_key.add(task)
+                logger.warning(
+                    f"orarl: [%s] has nothing in the column %s, so its oracle is the bare answer. So is that of any "
+                    f"other such sample of %s. To train those without an oracle, set ++{PREFIX}.oracle.bare=never.",
+                    describe(sample),
+                    settings.key,
+                    task,
+                )
         if self._in_think_block and text.text and END_THINK not in text.text and not self._warned_of_open_block:
             self._warned_of_open_block = True
             logger.warning(

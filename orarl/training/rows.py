@@ -13,7 +13,7 @@ from torch import Tensor
 
 from orarl.algorithm.groups import Floats, Ints
 from orarl.models.passes.packing import TokenRow
-from orarl.oracles.oracle import Oracle
+from orarl.oracles.oracle import Fault, Oracle
 from orarl.teachers.scoring import TeacherOutput
 
 
@@ -33,6 +33,13 @@ class Prompt:
     task: str = ""  # the sample's `data_source`
     teacher_prompt: list[int] | None = None  # None if the teacher reads the student's prompt
     text: str = ""  # the text of the prompt's messages, for the group log
+    key: bytes = b""  # identifies the sample in a run that keeps the model's own successes
+    replaced_oracle: Oracle | None = None  # the data's oracle, where `oracle` is an earlier success of the model
+
+    @property
+    def is_withheld(self) -> bool:
+        """Whether the data's oracle is a bare answer that the run withholds."""
+        return (self.replaced_oracle or self.oracle).fault is Fault.BARE
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,6 +11,7 @@ from orarl.config import Settings
 from orarl.training.demonstration_stream import DemonstrationStream
 from orarl.training.group_log import GroupLog
 from orarl.training.instructions import Instructions
+from orarl.training.oracle_memory import OracleMemory
 from orarl.training.screening import Screen
 
 logger = logging.getLogger(__name__)
@@ -24,7 +25,9 @@ class TrainingRun:
     demonstrations: DemonstrationStream
     prompts_per_update: int
     nonfinite_folder: str  # where the guard saves a batch whose loss or gradient is not finite
-    grpo: Estimator | None = None  # the host's own estimator, in a run without oracles
+    memory: OracleMemory
+    grpo: Estimator  # the host's own estimator
+    uses_oracles: bool = True
     has_kl_in_reward: bool = False
     max_penalty: float = 0.0  # the most that the host takes off a score for the response's length
     group_log: GroupLog | None = None
@@ -32,10 +35,6 @@ class TrainingRun:
     def __post_init__(self) -> None:
         self.screen = Screen(self.settings.method)
         self._warm_up_metrics: dict[str, float] = {}
-
-    @property
-    def uses_oracles(self) -> bool:
-        return self.grpo is None
 
     def warm_up(self, update: Callable[[Instructions, int], dict[str, float]]) -> None:
         """Train a new run on demonstrations alone. `update` has the workers make one update, and returns metrics."""

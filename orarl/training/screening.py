@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,24 +16,38 @@ from orarl.training.rows import Prompt
 logger = logging.getLogger(__name__)
 
 
+class Screened(NamedTuple):
+    prompts: list[Prompt]  # each with the verdict on its oracle
+    is_usable: Flags  # (rows,)
+    metrics: dict[str, float]
+
+
 class Screen:
     def __init__(self, method: OraRLConfig) -> None:
         self._fewest_rollouts = min_policy_rows(method)
         self._ledger = OracleLedger()
 
     def find_usable_rows(
-        self, prompts: Sequence[Prompt], groups: Groups, scores: Floats, is_first_step: bool
-    ) -> tuple[Flags, dict[str, float]]:
-        """Return a flag for each row, and metrics that count what is left out. The log names each case."""
+        self, prompts: Sequence[Prompt], groups: Groups, scores: Floats, is_success: Flags, is_first_step: bool
+    ) -> Screened:
+        """Judge the oracles, and count what is left out. The log names each case.
+
+        An earlier success of the model is its group's oracle only if no rollout is a success this time.
+        """
         oracle_scores = groups.oracle_value(scores)
         oracles = [
             prompt.oracle.scored(float(score) if is_present else None, prompt.reward_range[0])
             for prompt, score, is_present in zip(prompts, oracle_scores, groups.has_oracle, strict=True)
         ]
+        judged = [replace(prompt, oracle=oracle) for prompt, oracle in zip(prompts, oracles, strict=True)]
+        from_the_data = [prompt.replaced_oracle or prompt.oracle for prompt in judged]
         if is_first_step:
-            refuse_mostly_bad(oracles)
-        metrics = self._ledger.record(oracles)
-        has_good_oracle = np.array([oracle.fault is None for oracle in oracles])
+            refuse_mostly_bad(from_the_data)
+        metrics = self._ledger.record(from_the_data, [prompt.task for prompt in prompts])
+        is_own = np.array([prompt.replaced_oracle is not None for prompt in prompts])
+        is_needless = is_own & (groups.sum(is_success) > 0)
+        has_good_oracle = np.array([oracle.fault is None for oracle in oracles]) & ~is_needless
+        metrics["orarl/oracles_own"] = float((is_own & has_good_oracle).sum())
         is_beaten = has_good_oracle & (groups.policy.max(scores[~groups.is_oracle]) > oracle_scores)
         metrics["orarl/oracles_beaten"] = float(is_beaten.sum())
 
@@ -45,4 +61,4 @@ class Screen:
         metrics["orarl/groups_left_out"] = float(is_short.sum())
 
         is_bad_oracle = groups.is_oracle & ~has_good_oracle[groups.of_row]
-        return ~is_short[groups.of_row] & ~is_bad_oracle, metrics
+        return Screened(judged, ~is_short[groups.of_row] & ~is_bad_oracle, metrics)

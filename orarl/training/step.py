@@ -7,7 +7,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,9 +15,10 @@ from torch import Tensor
 
 from orarl.algorithm.diagnostics import describe_groups
 from orarl.algorithm.groups import Floats, Groups, Ints
-from orarl.algorithm.plan import StepPlan, plan_groups, to_unit_range
+from orarl.algorithm.plan import PlainGroups, StepPlan, plan_groups, to_unit_range
 from orarl.algorithm.scaling import scale_per_task
 from orarl.config import trains_rollouts
+from orarl.oracles.oracle import SCORE_TOLERANCE
 from orarl.training.instructions import Instructions
 from orarl.training.placement import Placement
 from orarl.training.post_selection import token_sum
@@ -42,11 +43,12 @@ class Step:
         self._scores = self._groups.finite_column("rewards", rows.scores)
         lowest, highest = np.array([prompt.reward_range for prompt in rows.prompts], float)[rows.prompt_of_row].T
         self._is_usable = np.ones(len(is_oracle), bool)
+        self._is_success = ~is_oracle & (self._scores >= highest - SCORE_TOLERANCE)
+        metrics["orarl/rollouts_per_prompt"] = len(self.rollouts) / len(rows.prompts)
         if run.uses_oracles:
-            self._is_usable, counts = run.screen.find_usable_rows(rows.prompts, self._groups, self._scores, number == 1)
-            metrics.update(counts)
+            self._screen(to_unit_range(self._scores, lowest, highest))
             lowest -= run.max_penalty
-        # This is the only place where a step's scores are normalised. Each group may have its own range.
+        # The plan's rewards are normalised here, once. Each group may have its own range.
         self._rewards = to_unit_range(self._scores, lowest, highest)
         self._range_widths = highest - lowest
 
@@ -98,6 +100,13 @@ class Step:
         if not len(self.plan.keep):
             logger.warning("orarl: step %d has no usable oracle, so it makes no update.", self._number)
 
+    def remember_successes(self, read_responses: Callable[[Ints], list[list[int]]]) -> None:
+        """Keep the tokens of the rollouts with the full score, in a run that uses them as oracles."""
+        if self._run.uses_oracles:
+            self.metrics.update(
+                self._run.memory.remember(self._prompts, self._groups, self._is_success, read_responses)
+            )
+
     def instruct(self, placement: Placement) -> Instructions:
         """Return what the workers need to know to train on the rows of `updates`, placed on the ranks in this way."""
         note_of_row = self._write_notes()
@@ -121,16 +130,28 @@ class Step:
                 notes.append(RowNote(f"{name}, rollout {rollouts_seen[group]}", RowKind.SAMPLED, teacher_prompt))
         return notes
 
+    def _screen(self, rewards: Floats) -> None:
+        run, groups = self._run, self._groups
+        prompts = run.memory.watch(self._prompts, groups, rewards, self.lengths)
+        screened = run.screen.find_usable_rows(prompts, groups, self._scores, self._is_success, self._number == 1)
+        self._prompts, self._is_usable = screened.prompts, screened.is_usable
+        self.metrics.update(screened.metrics)
+
     def _make_plan(self, penalties: Floats) -> None:
         """Plan the usable rows. The others are dropped, and have an advantage of 0 before the selection."""
         usable, method = np.flatnonzero(self._is_usable), self._run.settings.method
         groups = Groups.from_rows(self._groups.of_row[usable], self._groups.is_oracle[usable])
         if self._run.uses_oracles:
             penalised = self._rewards - penalties / self._range_widths
-            plan = plan_groups(groups, penalised[usable], self._rewards[usable], method)
+            is_withheld = np.array([self._prompts[cast(int, number)].is_withheld for number in groups.ids])
+            is_plain, plain = is_withheld & ~groups.has_oracle, None
+            if is_plain.any() and trains_rollouts(method):
+                plain = PlainGroups(is_plain, self._grpo_advantages(penalties)[usable])
+            plan = plan_groups(groups, penalised[usable], self._rewards[usable], method, plain)
             self.metrics["groups/oracle_boost"] = float(method.oracle_boost)
         else:
-            plan = self._plan_as_grpo(self._scores - penalties)
+            advantages = self._grpo_advantages(penalties)
+            plan = StepPlan(np.arange(len(advantages)), advantages, advantages, {})
         self.metrics.update(plan.metrics | describe_groups(groups, self._rewards[usable], plan))
 
         before_selection = np.zeros(len(penalties))
@@ -143,10 +164,10 @@ class Step:
             self.plan = replace(self.plan, advantages=advantages)
             self.metrics.update(metrics)
 
-    def _plan_as_grpo(self, scores: Floats) -> StepPlan:
-        """Keep every row, with the advantage that the host's own estimator gives its raw score."""
-        assert self._run.grpo is not None
-        column = torch.tensor(scores).float()[:, None]
-        advantages, _ = self._run.grpo(column, torch.ones_like(column), self._groups.of_row)
-        values = advantages[:, 0].double().numpy()
-        return StepPlan(np.arange(len(values)), values, values, {})
+    def _grpo_advantages(self, penalties: Floats) -> Floats:
+        """Return the advantage that the host's own estimator gives each usable rollout, and 0 for other rows."""
+        rows = self.rollouts[self._is_usable[self.rollouts]]
+        column = torch.tensor((self._scores - penalties)[rows]).float()[:, None]
+        advantages = np.zeros(len(penalties))
+        advantages[rows] = self._run.grpo(column, torch.ones_like(column), self._groups.of_row[rows])[0][:, 0].numpy()
+        return advantages

@@ -2,8 +2,8 @@
 #
 #   python -m orarl.easyr1 config=ORARL/recipes/easyr1/geometry3k.yaml [KEY=VALUE ...]
 #
-# These samples hold only final answers, so each oracle has an empty <think> block. The model may learn to skip its
-# reasoning, so watch response_length/mean.
+# These samples hold only final answers, which are withheld as oracles, so their groups train as in GRPO. Add worked
+# solutions in a column `solution`, or use the model's own with algorithm.orarl.oracle.own_successes=true.
 data:
   train_files: hiyouga/geometry3k@train
   val_files: hiyouga/geometry3k@test

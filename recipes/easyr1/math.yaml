@@ -2,8 +2,8 @@
 #
 #   python -m orarl.easyr1 config=ORARL/recipes/easyr1/math.yaml [KEY=VALUE ...]
 #
-# These samples hold only final answers, and an oracle that is a bare answer teaches the model to skip its reasoning.
-# If you add worked solutions in a column `solution`, the oracles include them.
+# These samples hold only final answers, which are withheld as oracles, so their groups train as in GRPO. Add worked
+# solutions in a column `solution`, or use the model's own with algorithm.orarl.oracle.own_successes=true.
 data:
   train_files: hiyouga/math12k@train
   val_files: hiyouga/math12k@test

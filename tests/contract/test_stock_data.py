@@ -36,10 +36,10 @@ def student(tokenizer):
     return SimpleNamespace(tokenizer=tokenizer, generation_config=None)
 
 
-def builder(*overrides, after_prompt=""):
+def builder(*overrides, after_prompt="", section=None):
     tokenizer = make_tokenizer()
     tokenizer.chat_template += after_prompt
-    prompts = VerlPrompts(verl_config(SELECTED, *overrides), read_settings(None), student(tokenizer))
+    prompts = VerlPrompts(verl_config(SELECTED, *overrides), read_settings(section), student(tokenizer))
     return lambda sample: prompts.build(sample | {"raw_prompt": sample["prompt"]})
 
 

@@ -43,9 +43,9 @@ def test_mostly_bad_oracles_stop_the_first_step_with_an_example_and_the_fix():
 
 def test_bad_oracles_are_counted_each_time_and_named_once(caplog):
     ledger, long = OracleLedger(), oracle("abcd", "long one")
-    first = ledger.record([oracle("a").scored(0.5, 0), long])
+    first = ledger.record([oracle("a").scored(0.5, 0), long], ["task"] * 2)
     assert (first["orarl/oracles_too_long"], first["orarl/oracle_score_mean"]) == (1, 0.5)
-    assert ledger.record([long, long])["orarl/oracles_too_long"] == 2
+    assert ledger.record([long, long], ["task"] * 2)["orarl/oracles_too_long"] == 2
     assert caplog.text.count("[long one]") == 1
 
 

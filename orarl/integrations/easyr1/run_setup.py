@@ -68,6 +68,7 @@ class Setup:
             uses_oracles=config.uses_oracles,
             teacher=teacher.prompts if teacher else None,
         )
+        self.memory = self._builder.memory
         self._check_data(config, dataset)
 
         reason = next(filter(None, _against_skipping(config, student.hf_config)), None)
@@ -75,6 +76,12 @@ class Setup:
         rollouts = config.worker.rollout.n
         _, groups = describe_kept_rows(settings.method, data.rollout_batch_size, rollouts, config.uses_oracles)
         logger.info("orarl: %s. skip_old_pass is %s.", groups, "on" if reason is None else f"off, because {reason}")
+        if config.uses_oracles and settings.sampling.adaptive:
+            logger.warning(
+                f"orarl: {PREFIX}.sampling.adaptive has no effect, because EasyR1 samples a step in one call. Every "
+                "prompt gets worker.rollout.n=%d rollouts. If all prompts have oracles, 4 do about as well as 8.",
+                rollouts,
+            )
 
     def read_prompts(self, numbers: Iterable[int]) -> list[Prompt]:
         """Return the prompts at these positions of the data set, with their oracles scored."""

@@ -54,7 +54,9 @@ class Trainer(ray_trainer.RayPPOTrainer):
             demonstrations=self._setup.demonstrations,
             prompts_per_update=config.worker.actor.global_batch_size,
             nonfinite_folder=os.path.abspath(os.path.join(folder, "nonfinite")),
-            grpo=None if config.uses_oracles else compute_grpo_outcome_advantage,
+            memory=self._setup.memory,
+            grpo=compute_grpo_outcome_advantage,
+            uses_oracles=config.uses_oracles,
             has_kl_in_reward=config.has_kl_in_reward,
             max_penalty=self._setup.max_penalty,
             group_log=GroupLog(Path(folder, EASYR1_LOG)) if "file" in config.trainer.logger else None,
@@ -73,8 +75,19 @@ class Trainer(ray_trainer.RayPPOTrainer):
 
     def _load_checkpoint(self) -> None:
         super()._load_checkpoint()
-        if not (self.global_step or self.config.trainer.val_only):
+        trainer = self.config.trainer
+        if self.global_step:
+            self._run.memory.load(Path(trainer.load_checkpoint_path or self._checkpoint_folder, "actor"))
+        elif not trainer.val_only:
             self._run.warm_up(lambda instructions, number: self.actor_rollout_ref_wg.warm_up(instructions, number)[0])
+
+    def _save_checkpoint(self) -> None:
+        self._run.memory.save(self._checkpoint_folder / "actor")
+        super()._save_checkpoint()
+
+    @property
+    def _checkpoint_folder(self) -> Path:
+        return Path(self.config.trainer.save_checkpoint_path, f"global_step_{self.global_step}")
 
     def _balance_batch(self, batch: DataProto, metrics: dict[str, Any], **_: Any) -> None:
         """Score, add the oracles and drop rows. This is the first call after vLLM has left the GPUs."""
@@ -99,6 +112,7 @@ class Trainer(ray_trainer.RayPPOTrainer):
             self._rows.batch["attention_mask"].sum(-1).numpy(),
         )
         self._step = Step(self._run, self.global_step, rows, metrics)
+        self._step.remember_successes(self._read_responses)
 
     def _old_pass(self, batch: DataProto) -> DataProto:
         if self._setup.skips_old_pass:  # the workers then get no such column, and use the update's own log-probs
@@ -163,6 +177,8 @@ class Trainer(ray_trainer.RayPPOTrainer):
         return placement, rows
 
     def _decode_responses(self, numbers: Ints) -> list[str]:
+        return list(self.tokenizer.batch_decode(self._read_responses(numbers), skip_special_tokens=True))
+
+    def _read_responses(self, numbers: Ints) -> list[list[int]]:
         rows = self._rows.batch[torch.as_tensor(numbers)]
-        responses = [row[mask.bool()] for row, mask in zip(rows["responses"], rows["response_mask"], strict=True)]
-        return list(self.tokenizer.batch_decode(responses, skip_special_tokens=True))
+        return [row[mask.bool()].tolist() for row, mask in zip(rows["responses"], rows["response_mask"], strict=True)]

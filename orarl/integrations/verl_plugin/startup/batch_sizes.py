@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from omegaconf import DictConfig
 
-from orarl.config import OraRLConfig
+from orarl.config import Settings
 from orarl.config.run_checks import describe_kept_rows
 from orarl.integrations.verl_plugin import switch
 from orarl.training.placement import Split
@@ -23,10 +23,16 @@ def find_size_problems(config: DictConfig) -> Iterator[str]:
         yield f"One copy of the actor spans {actor} {misfit}. Lower the parallel sizes under actor_rollout_ref.actor."
 
 
-def describe_step(config: DictConfig, method: OraRLConfig, shares_prompts: bool) -> str:
+def describe_step(config: DictConfig, settings: Settings, shares_prompts: bool) -> str:
     actor = config.actor_rollout_ref.actor
     prompts = config.data.train_batch_size
-    kept, text = describe_kept_rows(method, prompts, config.actor_rollout_ref.rollout.n, switch.uses_oracles(config))
+    budget, uses_oracles = config.actor_rollout_ref.rollout.n, switch.uses_oracles(config)
+    rollouts = settings.sampling.first_round(budget) if uses_oracles else budget
+    kept, text = describe_kept_rows(settings.method, prompts, rollouts, uses_oracles)
+    if rollouts < budget:
+        text = (
+            f"a prompt without an oracle may get further rounds, within a mean of {budget} rollouts; otherwise {text}"
+        )
     split = split_of_role(actor, max(_gpus(config) // _gpus_per_rank(actor), 1))
     rows = min(actor.ppo_mini_batch_size, prompts) * kept
     text += f": {math.ceil(prompts / actor.ppo_mini_batch_size)} update(s) of {rows} rows on {split.ranks} rank(s)"

@@ -17,7 +17,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from orarl.errors import OraRLError
 from orarl.integrations.verl_plugin import switch
-from orarl.oracles.oracle import SCORE_TOLERANCE, refuse_mostly_bad
+from orarl.oracles.bare import WATCH_NOTE, describe_withheld
+from orarl.oracles.oracle import SCORE_TOLERANCE, Fault, count_withheld, refuse_mostly_bad
 from orarl.teachers.compatibility import Finding
 from orarl.training.rows import Prompt
 
@@ -108,15 +109,24 @@ def check_run(config: DictConfig, samples: int | None) -> Iterator[Finding]:
     refuse_mostly_bad([prompt.oracle for prompt in prompts[: config.data.train_batch_size]])
     refuse_mostly_bad([prompt.oracle for prompt in prompts], "the first")
     yield from _describe_oracles(prompts, len(dataset))
+    bare = sum(prompt.oracle.fault is None and prompt.oracle.source.is_bare for prompt in prompts)
+    if bare and settings.oracle.bare == "auto":
+        yield "ok", f"{bare} of the usable oracles are bare answers. {WATCH_NOTE}"
 
 
 def _describe_oracles(prompts: Sequence[Prompt], total: int) -> Iterator[Finding]:
     good = [prompt for prompt in prompts if prompt.oracle.fault is None]
-    bad = [prompt.oracle for prompt in prompts if prompt.oracle.fault is not None]
+    bad = [prompt.oracle for prompt in prompts if prompt.oracle.fault not in (None, Fault.BARE)]
     scores = [prompt.oracle.score or 0.0 for prompt in good]
     checked = f"all {total}" if len(prompts) == total else f"the first {len(prompts)} (--samples all checks {total})"
-    yield "ok", f"Oracles: {len(good)} of {checked} are usable, with a mean score of {fmean(scores):.3g}."
-    yield "ok", f"For example, {good[0].oracle}."
+    if good:
+        yield "ok", f"Oracles: {len(good)} of {checked} are usable, with a mean score of {fmean(scores):.3g}."
+        yield "ok", f"For example, {good[0].oracle}."
+    else:
+        yield "warn", f"Oracles: none of {checked} will train."
+    tasks = [prompt.task for prompt in prompts]
+    if withheld := count_withheld([prompt.oracle for prompt in prompts], tasks):
+        yield "warn", describe_withheld(withheld, Counter(tasks))
 
     if bad:
         counts = Counter(oracle.fault.value.replace("_", " ") for oracle in bad if oracle.fault)

@@ -29,6 +29,6 @@ class Setup:
         architecture = self.model.hf_config
         self.changes = adjust_for_model(config, architecture)
         self.speed, paths = choose_fast_paths(config, settings, architecture, teacher.config if teacher else None)
-        batches = describe_step(config, settings.method, self.speed.shared_prompt)
+        batches = describe_step(config, settings, self.speed.shared_prompt)
         self.findings = [("ok", f"Batches: {batches}"), ("ok", paths), *objective_findings]
         self.builder = VerlPrompts(config, settings, self.model, teacher.prompts if teacher else None)

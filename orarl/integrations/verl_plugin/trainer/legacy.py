@@ -3,8 +3,8 @@
 As in V1, the `batch` that verl hands from stage to stage holds the rollouts that get log-prob passes, and no oracle.
 """
 
+import contextlib
 import logging
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,13 +16,14 @@ from torch import Tensor
 from verl import DataProto
 from verl.trainer.ppo import ray_trainer
 from verl.trainer.ppo.reward import extract_reward
-from verl.utils.checkpoint.checkpoint_manager import find_latest_ckpt_path
 
 from orarl.algorithm.groups import Ints
 from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.rollout import pixels
 from orarl.integrations.verl_plugin.rollout.oracle_loop import GROUP_COLUMN, Group
+from orarl.integrations.verl_plugin.startup.overrides import overridden
 from orarl.integrations.verl_plugin.trainer import patches
+from orarl.integrations.verl_plugin.trainer.legacy_sampling import Round, add_rounds, choose_worker, sample_in_rounds
 from orarl.integrations.verl_plugin.trainer.stages import KL_FIELDS, Metrics, OraRLStages, WorkerOptions
 from orarl.integrations.verl_plugin.worker.batch_keys import COUNTED_TOKENS, SAMPLER_METRICS
 from orarl.models.passes.packing import TokenRow
@@ -45,19 +46,20 @@ class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
         self._is_validating = False
 
     def fit(self) -> None:
-        with patches.LEGACY_ADVANTAGES.during(ray_trainer, compute_advantage=self._compute_advantage):
+        self._sample_whole_batch = self.async_rollout_manager.generate_sequences
+        with (
+            patches.LEGACY_ROUNDS.during(self.async_rollout_manager, generate_sequences=self._sample),
+            patches.LEGACY_ADVANTAGES.during(ray_trainer, compute_advantage=self._compute_advantage),
+        ):
             super().fit()
 
     def _load_checkpoint(self) -> None:
         """Also restore the data's order at the end of an epoch, where verl would repeat the first epoch's order."""
         super()._load_checkpoint()
-        trainer = self.config.trainer
-        if self.global_steps and self.global_steps % len(self.train_dataloader) == 0:
-            is_given = trainer.resume_mode == "resume_path"
-            folder = trainer.resume_from_path if is_given else find_latest_ckpt_path(trainer.default_local_dir)
-            if os.path.exists(path := os.path.join(folder, "data.pt")):
-                self.train_dataloader.load_state_dict(torch.load(path, weights_only=False))
-                next(iter(self.train_dataloader), None)  # ends the restored epoch
+        ends_an_epoch = self.global_steps and self.global_steps % len(self.train_dataloader) == 0
+        if ends_an_epoch and (path := self._resumed_folder() / "data.pt").exists():
+            self.train_dataloader.load_state_dict(torch.load(path, weights_only=False))
+            next(iter(self.train_dataloader), None)  # ends the restored epoch
 
     def _validate(self, *args: Any, **kwargs: Any) -> Any:
         self._is_validating = True
@@ -71,8 +73,8 @@ class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
         samples = super()._get_gen_batch(batch)
         if self._is_validating:
             return samples
-        self._prompts = [self._builder.build(samples[number].non_tensor_batch) for number in range(len(samples))]
-        workers, n = self.async_rollout_manager.agent_loop_workers, self.config.actor_rollout_ref.rollout.n
+        self._build_prompts(samples[number].non_tensor_batch for number in range(len(samples)))
+        workers, n = self.async_rollout_manager.agent_loop_workers, self._rounds.size
         oracles = [prompt.oracle.token_ids for prompt in self._prompts]
         groups = [Group(sessions=n + bool(ids), oracle_ids=ids, stores_pixels=False) for ids in oracles]
         samples.non_tensor_batch[GROUP_COLUMN] = np.array(groups, dtype=object)
@@ -83,18 +85,31 @@ class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
             values = {"session_id": n, "global_steps": self.global_steps}
             row.non_tensor_batch |= {name: np.array([value], dtype=object) for name, value in values.items()}
             row.meta_info = {"global_steps": self.global_steps}
-            worker = workers[number * len(workers) // len(samples)]  # the worker that gets this prompt's rollouts
-            self._replays[number] = worker.generate_sequences.remote(row)
-        # verl calls `_balance_batch` only if this setting is on. That method then restores the user's value.
-        self._balances, self.config.trainer.balance_batch = self.config.trainer.balance_batch, True
+            self._replays[number] = choose_worker(workers, number, len(samples)).generate_sequences.remote(row)
+        # verl samples `rollout.n` rows for each prompt, and then calls `_balance_batch` only if that setting is on.
+        self._while_sampling = contextlib.ExitStack()
+        settings = {"actor_rollout_ref.rollout.n": n, "trainer.balance_batch": True}
+        self._while_sampling.enter_context(overridden(self.config, settings))
         return samples
+
+    def _sample(self, rows: DataProto) -> DataProto:
+        """Return the first rounds, which are all that verl expects. `_balance_batch` adds any further ones."""
+        self._further_rounds: list[Round] = []
+        if self._is_validating or not self._rounds.has_further_rounds:
+            return self._sample_whole_batch(rows)
+        first, self._further_rounds = sample_in_rounds(self.async_rollout_manager, rows, self._rounds)
+        return first
 
     def _balance_batch(self, batch: DataProto, metrics: Metrics, **kwargs: Any) -> None:
         """Begin the step and drop rows, in place. This is verl's first call after the rewards."""
-        self.config.trainer.balance_batch = self._balances
+        self._while_sampling.close()
+        n = self._rounds.size
+        groups = [*range(len(self._prompts)), *(further.group for further in self._further_rounds)]
+        if self._further_rounds:
+            add_rounds(batch, self._further_rounds, n)
         self._rollouts = DataProto(batch.batch, batch.non_tensor_batch, dict(batch.meta_info))
-        oracles, n = self._collect_oracles(), self.config.actor_rollout_ref.rollout.n
-        prompt_of_row = np.array([*np.arange(len(batch)) // n, *oracles])
+        oracles = self._collect_oracles()
+        prompt_of_row = np.array([*np.repeat(groups, n), *oracles])
         for number, oracle in oracles.items():
             shared, _ = pixels.split(batch.non_tensor_batch["multi_modal_inputs"][number * n])
             oracle.non_tensor_batch["multi_modal_inputs"][0].update(shared)

@@ -21,6 +21,13 @@ LEGACY_ADVANTAGES = Patch(
     reason="`RayPPOTrainer.fit` calls this function, whereas its other stages are methods that a subclass overrides.",
     remove_when="This stage is a method too.",
 )
+LEGACY_ROUNDS = Patch(
+    target="verl.experimental.agent_loop.agent_loop:AgentLoopManager",
+    members=("generate_sequences",),
+    reason="It returns only when the whole batch has ended, and `RayPPOTrainer.fit` then puts the sampler to sleep. "
+    "A group's further rounds must begin before either.",
+    remove_when="Sampling a step is a method of the trainer.",
+)
 POLL_OFTEN = Patch(
     target="verl.trainer.ppo.v1.replay_buffer:ReplayBuffer",
     members=("poll_interval",),

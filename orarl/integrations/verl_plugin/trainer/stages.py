@@ -15,9 +15,11 @@ from omegaconf import DictConfig, OmegaConf
 from torch import Tensor
 from verl.trainer.ppo.core_algos import compute_grpo_outcome_advantage, kl_penalty
 from verl.utils import seqlen_balancing
+from verl.utils.checkpoint.checkpoint_manager import find_latest_ckpt_path
 
 from orarl.algorithm.groups import Ints
-from orarl.config import Settings
+from orarl.config import SamplingSettings, Settings
+from orarl.data.samples import Sample
 from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.startup.batch_sizes import split_of_role
 from orarl.integrations.verl_plugin.startup.overrides import adjust_config, adjust_for_objective, overridden
@@ -29,11 +31,11 @@ from orarl.integrations.verl_plugin.worker.ray_worker import OraRLWorker
 from orarl.models.passes.packing import TokenRow
 from orarl.oracles.oracle import refuse_mostly_bad
 from orarl.teachers.compatibility import log_findings
-from orarl.training.demonstration_stream import DemonstrationStream
 from orarl.training.group_log import GroupLog
 from orarl.training.instructions import INSTRUCTIONS, Instructions
 from orarl.training.placement import Placement, SharedRows, Split, place_rows
 from orarl.training.prompt_builder import SAMPLES_CHECKED
+from orarl.training.rounds import Rounds
 from orarl.training.rows import ScoredRows
 from orarl.training.run import TrainingRun
 from orarl.training.self_check import choose_rows
@@ -73,7 +75,8 @@ class OraRLStages:
         for change in setup.changes:
             self._announce(f"using {change}")
         log_findings(setup.findings)
-        self._run = _describe_run(self.config, self._settings, setup.demonstrations)
+        self._run = _describe_run(self.config, self._settings, setup)
+        self._sampling_settings = self._settings.sampling if self._run.uses_oracles else SamplingSettings()
         self._speed, self._has_checked_a_group = setup.speed, False
         self._self_check_metrics: Metrics = {}
         self._builder = setup.builder
@@ -97,8 +100,24 @@ class OraRLStages:
                 self._check_fast_paths([instructions.demonstrations[0].as_row().tokens])
             return self.actor_rollout_wg.warm_up(instructions, number)[0]
 
-        if not (self.global_steps or self.config.trainer.val_only):
+        if self.global_steps:
+            self._run.memory.load(self._resumed_folder() / "actor")
+        elif not self.config.trainer.val_only:
             self._run.warm_up(update)
+
+    def _resumed_folder(self) -> Path:
+        trainer = self.config.trainer
+        is_given = trainer.resume_mode == "resume_path"
+        return Path(trainer.resume_from_path if is_given else find_latest_ckpt_path(trainer.default_local_dir))
+
+    def _save_checkpoint(self) -> None:
+        """Save our files first, because verl ends by marking the checkpoint as the latest."""
+        self._run.memory.save(Path(self.config.trainer.default_local_dir, f"global_step_{self.global_steps}", "actor"))
+        super()._save_checkpoint()  # type: ignore[misc]  # verl's trainer is the subclass's next base
+
+    def _build_prompts(self, samples: Iterable[Sample]) -> None:
+        self._prompts = [self._builder.build(sample) for sample in samples]
+        self._rounds = Rounds(self._sampling_settings, self.config.actor_rollout_ref.rollout.n, self._prompts)
 
     def _begin_step(self, rows: ScoredRows, prompt_lengths: Ints, metrics: Metrics) -> None:
         if not self._has_checked_a_group:
@@ -108,6 +127,7 @@ class OraRLStages:
             self._has_checked_a_group = True
         self._shared_rows = SharedRows(rows.prompt_of_row, prompt_lengths) if self._speed.shared_prompt else None
         self._step = Step(self._run, self.global_steps, rows, metrics)
+        self._step.remember_successes(self._read_responses)
 
     def _check_fast_paths(self, group: Iterable[TokenRow]) -> None:
         """Call this before any other pass, so that a faulty path has given no result."""
@@ -198,14 +218,16 @@ class OraRLStages:
             logger.info("orarl: %s", message)
 
 
-def _describe_run(config: DictConfig, settings: Settings, demonstrations: DemonstrationStream) -> TrainingRun:
+def _describe_run(config: DictConfig, settings: Settings, setup: Setup) -> TrainingRun:
     grpo = partial(compute_grpo_outcome_advantage, norm_adv_by_std_in_grpo=config.algorithm.norm_adv_by_std_in_grpo)
     return TrainingRun(
         settings=settings,
-        demonstrations=demonstrations,
+        demonstrations=setup.demonstrations,
         prompts_per_update=config.actor_rollout_ref.actor.ppo_mini_batch_size,
         nonfinite_folder=os.path.abspath(os.path.join(config.trainer.default_local_dir, "nonfinite")),
-        grpo=None if switch.uses_oracles(config) else grpo,
+        memory=setup.builder.memory,
+        grpo=grpo,
+        uses_oracles=switch.uses_oracles(config),
         has_kl_in_reward=bool(config.algorithm.use_kl_in_reward),
         max_penalty=max_length_penalty(config),
         group_log=_open_group_log(config.trainer),

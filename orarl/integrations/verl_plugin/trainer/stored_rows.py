@@ -37,6 +37,10 @@ def read(batch: KVBatchMeta, *fields: str) -> TensorDict:
     return tq.kv_batch_get(keys=batch.keys, partition_id=batch.partition_id, select_fields=list(fields))
 
 
+def read_scores(batch: KVBatchMeta) -> list[float]:
+    return [row.sum().item() for row in read(batch, "rm_scores")["rm_scores"]]
+
+
 def read_whole(batch: KVBatchMeta, number: int) -> dict[str, Any]:
     """Return every field of one row."""
     stored = tq.kv_batch_get(keys=[batch.keys[number]], partition_id=batch.partition_id)[0]

@@ -13,20 +13,19 @@ from omegaconf import DictConfig
 from tensordict import TensorDict
 from transfer_queue import KVBatchMeta
 from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
-from verl.utils import tensordict_utils
+from verl.utils.debug import marked_timer
 
 from orarl.algorithm.groups import Ints
-from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.rollout import pixels
-from orarl.integrations.verl_plugin.rollout.oracle_loop import GROUP_COLUMN, Group
 from orarl.integrations.verl_plugin.startup.overrides import overridden
 from orarl.integrations.verl_plugin.trainer import patches, stored_rows
 from orarl.integrations.verl_plugin.trainer.stages import KL_FIELDS, Metrics, OraRLStages, WorkerOptions
+from orarl.integrations.verl_plugin.trainer.v1_sampling import V1Sampling
 from orarl.integrations.verl_plugin.trainer.watchdog import watching
 from orarl.integrations.verl_plugin.worker.own_log_probs import describe_sampler
 from orarl.models.passes.packing import TokenRow
 from orarl.training.placement import Placement
-from orarl.training.rows import Prompt, RowKind, ScoredRows
+from orarl.training.rows import ScoredRows
 
 _POLL_SECONDS = 0.1  # how often the trainer looks for finished rollouts
 
@@ -39,8 +38,6 @@ class V1Trainer(OraRLStages, PPOTrainerSync):
         super().__init__(config)
         interval = min(self.replay_buffer.poll_interval, _POLL_SECONDS)
         patches.POLL_OFTEN.set(self.replay_buffer, poll_interval=interval)
-        self._prompts: dict[str, Prompt] = {}  # by uid, in the order of the data
-        self._oracle_sessions: dict[str, int] = {}
 
     def _init_dataloader(self) -> None:
         super()._init_dataloader()
@@ -61,20 +58,22 @@ class V1Trainer(OraRLStages, PPOTrainerSync):
 
     def _submit_batch_to_rollout(self, batch: TensorDict) -> int:
         """Add one session to each prompt that has an oracle. Validation does not come through here."""
-        groups = []
-        for sample in stored_rows.unbind(batch):
-            uid, rollouts = sample["uid"], int(sample.get("__rollout_n__", self.config.actor_rollout_ref.rollout.n))
-            self._prompts[uid], self._oracle_sessions[uid] = self._builder.build(sample), rollouts
-            ids = self._prompts[uid].oracle.token_ids
-            groups.append(Group(sessions=rollouts + bool(ids), oracle_ids=ids, stores_pixels=True))
-        tensordict_utils.assign_non_tensor_stack(batch, "__rollout_n__", [group["sessions"] for group in groups])
-        tensordict_utils.assign_non_tensor_stack(batch, GROUP_COLUMN, groups)
-        tensordict_utils.assign_non_tensor_stack(batch, "agent_name", [switch.ORACLE_LOOP] * len(batch))
-        return int(super()._submit_batch_to_rollout(batch))
+        samples, n = stored_rows.unbind(batch), self.config.actor_rollout_ref.rollout.n
+        self._build_prompts(samples)
+        rollouts = [int(sample.get("__rollout_n__", n)) for sample in samples]
+        if self._sampling_settings.adaptive:
+            rollouts = [min(count, self._rounds.size) for count in rollouts]
+        self._sampling = V1Sampling(batch, super()._submit_batch_to_rollout)
+        self._sampling.begin(rollouts, [prompt.oracle.token_ids for prompt in self._prompts])
+        return len(batch)
 
-    def _step_once(self, metrics: Metrics, *args: Any, **kwargs: Any) -> KVBatchMeta:
+    def _step_once(self, metrics: Metrics, timing_raw: dict[str, float], sample_batch_size: int) -> KVBatchMeta:
         """Return every rollout, not the trained rows: verl's metrics, dumps and clean-up then see what GRPO's do."""
-        super()._step_once(metrics, *args, **kwargs)
+        if self._rounds.has_further_rounds:
+            with marked_timer("gen", timing_raw):
+                self._sampling.add_rounds(self._rounds, self.replay_buffer.poll_interval)
+        further_rounds = len(self._sampling.requests) - len(self._prompts)  # verl takes each for a group
+        super()._step_once(metrics, timing_raw, sample_batch_size + further_rounds)
         step, rollouts = self._step, stored_rows.take(self._rows, self._step.rollouts)
         stored_rows.clear(stored_rows.take(self._rows, step.oracles))
         pixels.clear()
@@ -83,25 +82,16 @@ class V1Trainer(OraRLStages, PPOTrainerSync):
 
     def _balance_batch(self, batch: KVBatchMeta, metrics: Metrics, **kwargs: Any) -> KVBatchMeta:
         """Begin the step and drop rows. This is verl's first call after the rewards, before any log-prob pass."""
-        number_of = {uid: number for number, uid in enumerate(self._prompts)}
-
-        def place_in_the_data(key: str) -> tuple[int, int]:
-            uid, session = stored_rows.split_key(key)
-            return number_of[uid], session
-
         # Rows arrive as they finish. Ties in the selection go to the earlier row, and must not favour quick ones.
-        self._rows = batch.select_keys(sorted(batch.keys, key=place_in_the_data))
-        sessions = [stored_rows.split_key(key) for key in self._rows.keys]
+        self._rows = batch.select_keys(sorted(batch.keys, key=self._sampling.place))
         scored = ScoredRows(
-            list(self._prompts.values()),
-            np.array([number_of[uid] for uid, _ in sessions]),
-            [RowKind.ORACLE if session == self._oracle_sessions[uid] else RowKind.SAMPLED for uid, session in sessions],
-            np.array([row.sum().item() for row in stored_rows.read(self._rows, "rm_scores")["rm_scores"]]),
+            self._prompts,
+            np.array([self._sampling.place(key)[0] for key in self._rows.keys]),
+            [self._sampling.kind(key) for key in self._rows.keys],
+            np.array(stored_rows.read_scores(self._rows)),
             np.array([tag["seq_len"] for tag in self._rows.tags]),
         )
         self._begin_step(scored, np.array([tag["prompt_len"] for tag in self._rows.tags]), metrics)
-        self._prompts.clear()
-        self._oracle_sessions.clear()
         return stored_rows.take(self._rows, self._step.passed_rollouts)
 
     def _compute_old_log_prob(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:

@@ -1,0 +1,11 @@
+# @package _global_
+# One setting for any data. See docs/method.md#the-preset-auto.
+algorithm:
+  adv_estimator: orarl
+  orarl:
+    oracle_boost: 2.0
+    boost_weight: shortfall  # an oracle is boosted as far as its group's best rollout falls short of it
+    oracle:
+      own_successes: true
+    sampling:
+      adaptive: true  # rollout.n becomes a budget

@@ -1,0 +1,118 @@
+"""Which oracles are bare answers, when they are withheld, and how their groups then train."""
+
+from statistics import mean, stdev
+
+import pytest
+
+from orarl import OraRLError
+from orarl.oracles.bare import is_bare
+from orarl.oracles.oracle import Fault
+from tests.plain_plan import plain_plan
+from tests.stepping import Driver
+from tests.verl_data import row
+
+REASONED, WRONG = "let me think it over: 4", "let me think it over: 5"
+
+
+def sample(source="mine", question="?", **extra_info):
+    return row(source, question, "4", **extra_info)
+
+
+@pytest.mark.parametrize(
+    ("text", "annotation", "expected"),
+    [
+        ("</think>\n\nAnswer: 34", "34", True),
+        (r"<think></think>\boxed{2 \sqrt { 5 }}", r"2 \sqrt { 5 }", True),
+        (r"Therefore, the final answer is $\boxed{\frac{1}{2}}$.", r"\frac{1}{2}", True),
+        ("<answer>3 to 7.5</answer>", "[3, 7.5]", True),
+        ("#### 1,200", "1,200", True),
+        ("2 + 2 = 4", "4", False),
+        ("2 * 2 / 2 = 2", "2", False),
+        ("<think>It has four legs.</think><answer>B</answer>", "B", False),
+        ("2 + 2\n#### 4", "2 + 2\n#### 4", False),  # The annotation is a worked solution itself.
+    ],
+)
+def test_an_oracle_is_bare_if_it_has_no_word_beyond_the_answer(text, annotation, expected):
+    assert is_bare(text, annotation) is expected
+
+
+@pytest.mark.parametrize(
+    ("source", "after_prompt", "bare", "reason"),
+    [
+        ("math_dapo", "", "auto", "maths data"),
+        ("numina_olympiads", "", "auto", "maths data"),
+        ("mine", "<think>\n", "auto", "opens a <think> block"),
+        ("mine", "", "auto", None),
+        ("mine", "", "never", "oracle.bare=never"),
+        ("math_dapo", "<think>\n", "always", None),
+    ],
+)
+def test_a_bare_answer_is_withheld_where_reasoning_is_expected(source, after_prompt, bare, reason):
+    driver = Driver({"oracle": {"bare": bare}}, after_prompt)
+    oracle = driver.build(sample(source)).oracle
+    assert (oracle.fault, bool(oracle.token_ids)) == ((Fault.BARE, False) if reason else (None, True))
+    assert (reason or "") in oracle.reason
+    assert driver.build(sample(source, oracle="2 + 2</think>4")).oracle.fault is None
+
+
+def test_sft_keeps_bare_answers_because_it_has_nothing_else_to_train_on():
+    assert Driver({"advantages": "sft"}).build(sample("math_dapo")).oracle.fault is None
+
+
+def test_a_wrong_value_is_refused_with_the_choices():
+    with pytest.raises(OraRLError, match=r"oracle.bare cannot be False. Choose from: always, auto, never"):
+        Driver({"oracle": {"bare": False}})
+
+
+def test_the_step_that_shows_the_reasoning_already_trains_without_the_bare_answer_and_as_grpo():
+    driver, responses = Driver(), [REASONED, WRONG, REASONED, WRONG, WRONG, REASONED]
+    step = driver.step((sample(), responses), (sample("other"), ["4", "5", "5", "4"]))
+    scores = [float(text == REASONED) for text in responses]
+    as_grpo = [(score - mean(scores)) / (stdev(scores) + 1e-6) for score in scores]
+    direct = plain_plan([1, 0, 0, 1, 1], [0] * 5, [False] * 4 + [True])
+    assert step.plan.keep.tolist() == [*range(6), *(7 + number for number in direct)]  # Row 6 is the bare oracle.
+    assert step.plan.advantages == pytest.approx([*as_grpo, *direct.values()], abs=1e-6)
+    assert step.metrics["orarl/oracles_bare"] == 1
+    assert [driver.build(sample(source)).oracle.fault for source in ("mine", "other")] == [Fault.BARE, None]
+
+
+def test_a_run_whose_oracles_are_all_withheld_starts_and_says_so_once(caplog):
+    driver = Driver()
+    for _ in range(2):
+        step = driver.step(*[(sample("math_dapo", question), ["4", "5", "5"]) for question in "ab"])
+    assert (step.metrics["orarl/oracles_bare"], len(step.plan.keep)) == (2, 6)
+    assert caplog.text.count("2 of 2 oracles of math_dapo are bare answers, and are withheld because") == 1
+    assert "extra_info.solution" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "responses",
+    [
+        [WRONG] * 8,  # It rambles and earns nothing.
+        ["4", "4", "so 4", "5", "4", "4", WRONG, WRONG],  # It answers directly.
+        ["4", "4", "4", "4", "4", REASONED, REASONED, "5"],  # It seldom reasons.
+    ],
+)
+def test_other_models_keep_their_oracles(responses):
+    driver = Driver()
+    assert [driver.step((sample(), responses)).metrics["orarl/oracles_bare"] for _ in range(30)] == [0] * 30
+
+
+def test_rare_successes_add_up_over_steps_and_the_verdict_stands():
+    driver = Driver()
+    steps = [[REASONED, WRONG, WRONG]] * 3 + [["4", "4", "4"]] * 5
+    assert [driver.step((sample(), step)).metrics["orarl/oracles_bare"] for step in steps] == [0, 0, 1, 1, 1, 1, 1, 1]
+
+
+def test_a_long_direct_past_does_not_hide_that_the_model_has_begun_to_reason():
+    driver = Driver()
+    for _ in range(50):
+        driver.step((sample(), ["4"] * 16))
+    assert [driver.step((sample(), [REASONED] * 16)).metrics["orarl/oracles_bare"] for _ in range(5)][-1] == 1
+
+
+@pytest.mark.parametrize(("section", "extra_info"), [({"oracle": {"bare": "always"}}, {}), (None, {"oracle": "2+2=4"})])
+def test_the_watch_leaves_worked_solutions_and_the_setting_always_alone(section, extra_info):
+    step = Driver(section).step((sample(**extra_info), [REASONED] * 8))
+    assert step.metrics["orarl/oracles_bare"] == 0
+    assert 8 in step.plan.keep
