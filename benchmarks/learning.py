@@ -25,8 +25,9 @@ from orarl.cli.demo_data import write_demo_data
 from orarl.cli.terminal import show, table
 from orarl.evaluation.report.logs import find_runs
 from orarl.evaluation.report.page import write_report
-from orarl.evaluation.report.plots import add_legend, as_svg, canvas, draw_curves
-from orarl.evaluation.report.series import RESULT_COLUMNS, describe_results, group_runs
+from orarl.evaluation.report.plots import STEPS, add_legend, as_svg, canvas, draw_curves
+from orarl.evaluation.report.series import group_runs
+from orarl.evaluation.report.tables import tabulate_results
 from orarl.integrations.launch.local_ray import local_ray_environment
 from orarl.integrations.launch.local_run import parse_overrides, quote
 
@@ -113,7 +114,7 @@ def compare(task: str, arguments: list[str]) -> None:
         for options in COMPARISONS[task]:
             subprocess.run([*command, *options, *arguments], env=environment, check=True)
     write_report(runs := find_runs([OUT / task]), OUT / task / "report.html")
-    show([describe_cpu(), *table(RESULT_COLUMNS, describe_results(group_runs(runs)))])
+    show([describe_cpu(), *table(*tabulate_results(group_runs(runs)))])
 
 
 def plot() -> None:
@@ -122,7 +123,7 @@ def plot() -> None:
         figure.set_facecolor("white")
         for axes, (task, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
             lines = draw_curves(
-                axes, group_runs(find_runs([OUT / task])), lambda run: run.validation, "Held-out reward", False
+                axes, group_runs(find_runs([OUT / task])), lambda run: run.validation, "Held-out reward", STEPS
             )
             axes.set_title(title)
         add_legend(figure, {name.partition(",")[0]: line for name, line in lines.items()}, columns=len(lines))

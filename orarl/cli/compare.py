@@ -3,7 +3,7 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from orarl.cli.terminal import show, table
@@ -13,7 +13,8 @@ from orarl.evaluation.comparison.schedule import Schedule
 from orarl.evaluation.comparison.trials import FAILED, FINISHED, LOG, METRICS, Trial
 from orarl.evaluation.report.logs import find_runs, read_run
 from orarl.evaluation.report.page import write_report
-from orarl.evaluation.report.series import RESULT_COLUMNS, describe_results, group_runs
+from orarl.evaluation.report.series import Series, group_runs
+from orarl.evaluation.report.tables import tabulate_leads, tabulate_results, tabulate_tokens
 from orarl.integrations.installed_host import require_verl
 from orarl.integrations.launch.local_run import Launch, interruptible, quiet_verl
 
@@ -43,8 +44,18 @@ def run_compare(options: argparse.Namespace) -> int:
 
     failed = [trial for trial in (*sweep, *trials) if trial.status == FAILED]
     lines = [f"{trial.name} failed. {trial.error}\n  Its log is {out / trial.name / LOG}." for trial in failed]
-    show([*table(RESULT_COLUMNS, describe_results(group_runs(runs))), "", *lines, f"Wrote {out / 'report.html'}."])
+    show([*_describe_results(group_runs(runs)), *lines, f"Wrote {out / 'report.html'}."])
     return 1 if failed else 0
+
+
+def _describe_results(all_series: Sequence[Series]) -> Iterator[str]:
+    tables = [tabulate_results(all_series), tabulate_tokens(all_series)]
+    if len(all_series) > 2:  # With two, the first table already has the lead.
+        tables.insert(1, tabulate_leads(all_series))
+    for header, rows in tables:
+        if rows:
+            yield from table(header, rows)
+            yield ""
 
 
 def _choose_start(options: argparse.Namespace) -> Start:

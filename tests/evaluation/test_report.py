@@ -11,11 +11,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from scipy import stats
 
 from orarl import OraRLConfig, plan_step
 from orarl.algorithm.diagnostics import describe_groups
 from orarl.algorithm.groups import Groups
 from orarl.cli.main import main
+from orarl.evaluation.comparison.trials import FINISHED, Trial
+from orarl.evaluation.report.intervals import estimate_lead, estimate_mean
+from orarl.evaluation.report.logs import find_runs
 from orarl.integrations.launch.local_run import read_json_lines
 from orarl.training.group_log import GroupLog
 from orarl.training.rows import Prompt
@@ -89,8 +93,8 @@ def test_groups_are_logged_ever_more_seldom():
 
 def test_seeds_are_pooled_and_what_is_seen_becomes_advice(runs):
     text = report(runs)
-    assert "grpo|3|0.100|0.210|0.200 to 0.220|\u2013|2.00|" in text
-    assert "<b>$ours^$|3|0.100|0.600|0.500 to 0.700|+0.390|2.00|" in text
+    assert "grpo|3|0.100|0.210 \u00b1 0.025|0.200 to 0.220|\u2013|2.00|" in text
+    assert "<b>$ours^$|3|0.100|0.600 \u00b1 0.248|0.500 to 0.700|+0.390 \u00b1 0.245|2.00|" in text
     assert "<b>$ours^$|50.0%|66.7%|0.0%|" in text
     assert "<b>$ours^$|18|0|9|0|0|" in text
     assert "Ahead of GRPO in every seed: <b>$ours^$." in text
@@ -102,6 +106,48 @@ def test_seeds_are_pooled_and_what_is_seen_becomes_advice(runs):
     assert "Try +orarl=sparse" in report(write_log("a.jsonl", 0.1, **failing))
     assert "sparse" not in report(write_log("a.jsonl", 0.1, **failing, **{"groups/oracle_boost": 1}))
     assert "fewer than three seeds" in report("a.jsonl", "runs/grpo_seed0.jsonl")
+
+
+def test_the_intervals_are_student_s_and_welch_s():
+    scores, others = [0.5, 0.62, 0.7], [0.2, 0.25, 0.21, 0.4]
+    for estimate, expected in (
+        (estimate_mean(scores), stats.ttest_1samp(scores, 0)),
+        (estimate_lead(scores, others), stats.ttest_ind(scores, others, equal_var=False)),
+    ):
+        ends = (estimate.value - estimate.margin, estimate.value + estimate.margin)
+        assert ends == pytest.approx(tuple(expected.confidence_interval(0.95)))
+    assert estimate_lead([1, 1], [0, 0]) == (1, 0)
+    assert estimate_lead([1], [0, 0.5]).describe("+.2f") == "+0.75"
+
+
+def write_trial(method, seed, scores, metrics):
+    """Write a comparison's run that validates at every step, with prompts of 5 tokens and responses of 10."""
+    trial = Trial(method, seed, None, False, [], FINISHED)
+    trial.save(Path("out", trial.name))
+    lines = [{"step": step, "data": {"val-core/a/reward/mean@1": score}} for step, score in enumerate(scores)]
+    for line in lines[1:]:
+        line["data"] |= {"prompt_length/mean": 5, "response_length/mean": 10, **metrics}
+    Path("out", trial.name, "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)))
+
+
+def test_methods_are_compared_with_each_other_and_by_their_sampled_tokens():
+    varying = {"orarl/rollouts_per_prompt": 4.5, "orarl/groups": 3, "orarl/groups_left_out": 1}
+    for seed, noise in enumerate((-0.01, 0.01)):
+        write_trial("grpo", seed, [0.1, 0.2, 0.3, 0.5 + noise, 0.5 + noise], {"perf/total_num_tokens": 32 * 15})
+        write_trial("sft", seed, [0.1, 0.2, 0.3, 0.4, 0.4 + noise], {"perf/total_num_tokens": 4 * 15})
+        write_trial("orarl", seed, [0.1, 0.495 + noise, 0.6, 0.7, 0.8 + noise], varying)
+    text = report("out")
+    assert "OraRL|+0.300 \u00b1 0.061|+0.400 \u00b1 0.061|\u2013|" in text
+    assert "GRPO|1,280|3|960|100%|" in text
+    assert "SFT|0|not reached|" in text
+    assert "OraRL|720|2|360|38%|" in text
+    assert 'alt="Validation score against sampled tokens"' in Path("report.html").read_text()
+
+
+def test_the_tokens_of_a_real_log_are_those_of_its_rollouts():
+    """Its steps had oracles and padding rows beside their 12 rollouts, whose mean lengths were 34.67 and 40."""
+    [run] = find_runs([Path(__file__).parents[1] / "release/stored/comparison"])
+    assert run.sampled_tokens == pytest.approx({1: 416, 2: 416 + 480})
 
 
 def test_logs_that_are_cut_off_or_saved_otherwise_open(refused):

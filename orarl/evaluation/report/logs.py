@@ -52,6 +52,38 @@ class Run:
         spent = {step: metrics.get("timing_s/step", 0.0) for step, metrics in sorted(self.steps.items())}
         return dict(zip(spent, itertools.accumulate(spent.values()), strict=True))
 
+    @property
+    def sampled_tokens(self) -> dict[int, float]:
+        """Return the tokens sampled for training up to the end of each step. It is empty if the log does not say."""
+        spent = {}
+        total = 0.0
+        for step, metrics in sorted(self.steps.items()):
+            if "response_length/mean" in metrics and not self._is_supervised(step):
+                rollouts = _count_rollouts(metrics)
+                if rollouts is None:
+                    return {}
+                total += rollouts * metrics["response_length/mean"]
+            spent[step] = total
+        return spent if self.curve("response_length/mean") else {}
+
+    def _is_supervised(self, step: int) -> bool:
+        """Return whether the step is SFT's, whose one rollout for each prompt serves only the metrics."""
+        return self.trial is not None and self.trial.method == "sft"
+
+
+def _count_rollouts(metrics: dict[str, float]) -> float | None:
+    """Return the number of a step's rollouts, which no host logs itself.
+
+    For example, 600 tokens in all, with prompts of 10 tokens and responses of 40, make 12 rollouts.
+    """
+    if "orarl/rollouts_per_prompt" in metrics and "orarl/groups" in metrics:
+        prompts = metrics["orarl/groups"] + metrics.get("orarl/groups_left_out", 0)
+        return prompts * metrics["orarl/rollouts_per_prompt"]
+    if "perf/total_num_tokens" in metrics and metrics.get("prompt_length/mean"):
+        row_length = metrics["prompt_length/mean"] + metrics["response_length/mean"]
+        return round(metrics["perf/total_num_tokens"] / row_length)
+    return None
+
 
 def find_runs(paths: Sequence[Path]) -> list[Run]:
     logs = []

@@ -14,7 +14,8 @@ from orarl.errors import OraRLError, import_extra
 from orarl.evaluation.comparison.trials import FINISHED
 from orarl.evaluation.report.advice import FAULTS, advise
 from orarl.evaluation.report.logs import Run
-from orarl.evaluation.report.series import NOTHING, RESULT_COLUMNS, Series, describe_results, format_number, group_runs
+from orarl.evaluation.report.series import Series, group_runs
+from orarl.evaluation.report.tables import NOTHING, format_number, tabulate_leads, tabulate_results, tabulate_tokens
 from orarl.training.group_log import LoggedGroup
 
 _MARK = b'<meta name="generator" content="orarl'
@@ -42,8 +43,9 @@ def _describe(runs: Sequence[Run]) -> dict[str, Any]:
     trials = [(run, run.trial) for run in runs if run.trial is not None]
     return {
         "version": version("orarl"),
-        "result_columns": RESULT_COLUMNS,
-        "results": describe_results(all_series),
+        "results": tabulate_results(all_series),
+        "leads": tabulate_leads(all_series),
+        "tokens": tabulate_tokens(all_series),
         "advice": [sentence.split("`") for sentence in advise(all_series)],
         "failures": [[t.name, t.status, t.error or NOTHING] for _, t in trials if t.status != FINISHED],
         "sweep": [
@@ -63,7 +65,8 @@ def _describe(runs: Sequence[Run]) -> dict[str, Any]:
 
 
 def _draw(all_series: Sequence[Series]) -> dict[str, str]:
-    from orarl.evaluation.report.plots import plot_curves, plot_stages  # It needs matplotlib, which is an extra.
+    # This module needs matplotlib, which is an extra.
+    from orarl.evaluation.report.plots import SECONDS, TOKENS, plot_curves, plot_stages
 
     validation = operator.attrgetter("validation")
     reward = operator.methodcaller("curve", "critic/score/mean")
@@ -72,9 +75,11 @@ def _draw(all_series: Sequence[Series]) -> dict[str, str]:
         warnings.filterwarnings("ignore", "Glyph")  # A name that the charts' font cannot draw is in the tables too.
         charts = {
             "validation": plot_curves(all_series, validation, "Validation score"),
-            "validation_by_time": plot_curves(all_series, validation, "Validation score", by_time=True),
+            "validation_by_time": plot_curves(all_series, validation, "Validation score", SECONDS),
+            "validation_by_tokens": plot_curves(all_series, validation, "Validation score", TOKENS),
             "reward": plot_curves(all_series, reward, "Sampled reward"),
-            "reward_by_time": plot_curves(all_series, reward, "Sampled reward", by_time=True),
+            "reward_by_time": plot_curves(all_series, reward, "Sampled reward", SECONDS),
+            "reward_by_tokens": plot_curves(all_series, reward, "Sampled reward", TOKENS),
             "failed": plot_curves(all_series, failed, "Groups that all failed"),
             "stages": plot_stages(all_series),
         }

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -15,6 +15,16 @@ from orarl.evaluation.report.logs import Run
 from orarl.evaluation.report.series import Series
 
 Curve = Callable[[Run], Mapping[int, float]]
+
+
+class Axis(NamedTuple):
+    label: str
+    spent: Curve  # what a run has spent by the end of each step
+
+
+STEPS = Axis("Step", lambda run: {step: step for step in sorted(run.steps)})
+SECONDS = Axis("Seconds of training", lambda run: run.seconds)
+TOKENS = Axis("Sampled tokens", lambda run: run.sampled_tokens)
 
 _STAGES = {
     "gen": "Sampling",
@@ -43,35 +53,38 @@ def as_svg(figure: Figure) -> bytes:
     return file.getvalue()
 
 
-def plot_curves(all_series: Sequence[Series], curve: Curve, label: str, by_time: bool = False) -> bytes | None:
-    if not any(series.curves(curve) for series in all_series):
-        return None
+def plot_curves(all_series: Sequence[Series], curve: Curve, label: str, axis: Axis = STEPS) -> bytes | None:
     with canvas(5.4, 3.6) as figure:
-        add_legend(figure, draw_curves(figure.subplots(), all_series, curve, label, by_time), columns=2)
+        lines = draw_curves(figure.subplots(), all_series, curve, label, axis)
+        if not lines:
+            return None
+        add_legend(figure, lines, columns=2)
         return as_svg(figure)
 
 
-def draw_curves(axes: Any, all_series: Sequence[Series], curve: Curve, label: str, by_time: bool) -> dict[str, Any]:
-    """Draw the mean over the seeds, in a band from the lowest to the highest, as far as every seed reaches."""
+def draw_curves(axes: Any, all_series: Sequence[Series], curve: Curve, label: str, axis: Axis) -> dict[str, Any]:
+    """Draw each step's mean over the seeds, in a band from the lowest to the highest, as far as every seed reaches."""
     lines = {}
     # If each series is a different known method, a method has the same colour on every page.
     has_method_colours = len({series.method for series in all_series} & set(METHODS)) == len(all_series)
     for place, series in enumerate(all_series):
-        points = [_thin(run, values, by_time) for run, values in series.curves(curve)]
-        if not points:
+        runs = [run for run, _ in series.curves(curve) if axis.spent(run)]
+        if not runs:
             continue
-        grid = np.unique(np.concatenate([x for x, _ in points]))
-        shared = grid[(grid >= max(x[0] for x, _ in points)) & (grid <= min(x[-1] for x, _ in points))]
+        points = [_thin(curve(run)) for run in runs]
+        grid = np.unique(np.concatenate([steps for steps, _ in points]))
+        shared = grid[(grid >= max(steps[0] for steps, _ in points)) & (grid <= min(steps[-1] for steps, _ in points))]
         grid = shared if len(shared) else grid
-        values = np.array([np.interp(grid, x, y) for x, y in points])
+        values = np.array([np.interp(grid, steps, heights) for steps, heights in points])
+        x = np.mean([np.interp(grid, list(spent), list(spent.values())) for spent in map(axis.spent, runs)], axis=0)
         number = list(METHODS).index(series.method or "") if has_method_colours else place
         colour = _COLOURS[number % len(_COLOURS)]
         dashes = _DASHES[number // len(_COLOURS) % len(_DASHES)]
-        axes.fill_between(grid, values.min(0), values.max(0), color=colour, alpha=0.15, linewidth=0)
+        axes.fill_between(x, values.min(0), values.max(0), color=colour, alpha=0.15, linewidth=0)
         marker = "." if len(grid) < 10 else ""
-        lines[series.name] = axes.plot(grid, values.mean(0), dashes, color=colour, marker=marker)[0]
-    axes.set(xlabel="Seconds of training" if by_time else "Step", ylabel=label)
-    axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=not by_time))
+        lines[series.name] = axes.plot(x, values.mean(0), dashes, color=colour, marker=marker)[0]
+    axes.set(xlabel=axis.label, ylabel=label)
+    axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=axis is not SECONDS))
     axes.grid(axis="y")
     return lines
 
@@ -103,12 +116,11 @@ def plot_stages(all_series: Sequence[Series]) -> bytes | None:
         return as_svg(figure)
 
 
-def _thin(run: Run, curve: Mapping[int, float], by_time: bool) -> tuple[Any, Any]:
-    """Return a curve's x and y values. A long curve is averaged over windows."""
-    seconds = run.seconds
-    points = np.array([(seconds[step] if by_time else step, value) for step, value in curve.items()])
-    x, y = np.array([window.mean(0) for window in np.array_split(points, min(len(points), _POINTS))]).T
-    return x, y
+def _thin(curve: Mapping[int, float]) -> tuple[Any, Any]:
+    """Return a curve's steps and values. A long curve is averaged over windows."""
+    points = np.array(list(curve.items()))
+    steps, values = np.array([window.mean(0) for window in np.array_split(points, min(len(points), _POINTS))]).T
+    return steps, values
 
 
 def _shorten(name: str) -> str:

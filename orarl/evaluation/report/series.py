@@ -1,20 +1,17 @@
-"""Gathers runs that differ only in their seed into series, and computes their results."""
+"""Gathers runs that differ only in their seed into series, and averages over them."""
 
 import os
 import re
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
 from orarl.evaluation.comparison.compared_methods import METHODS
-from orarl.evaluation.comparison.trials import FAILED, FINISHED, METRICS, Trial
+from orarl.evaluation.comparison.trials import FINISHED, METRICS, Trial
 from orarl.evaluation.report.logs import Run
 from orarl.training.group_log import EASYR1_LOG
 
-RESULT_COLUMNS = ("Method", "Runs", "Before", "After", "Over the seeds", "Against GRPO", "Seconds a step")
-NOTHING = "\u2013"
 _SEED = re.compile(r"(?:^|[-_./ ])(?:seed[-_= ]?|s)[0-9]+(?=$|[-_./ ])", re.IGNORECASE)
 
 
@@ -42,6 +39,21 @@ class Series:
     def finals(self) -> list[float]:
         """Return each seed's last validation score."""
         return [run.after for run in self.runs if run.after is not None]
+
+    @property
+    def sampled_tokens(self) -> dict[int, float]:
+        """Return the seeds' mean number of tokens sampled up to the end of each step."""
+        return _mean_curve([run.sampled_tokens for run in self.runs])
+
+    def first_step_at(self, score: float) -> int | None:
+        """Return the first step at which the seeds' mean validation score is at least `score`."""
+        curve = _mean_curve([run.validation for run in self.runs])
+        return next((step for step, mean in curve.items() if mean >= score), None)
+
+    def tokens_to_reach(self, score: float) -> float | None:
+        """Return the tokens sampled until that step, or None if there is no such step or the logs do not say."""
+        step = self.first_step_at(score)
+        return None if step is None else self.sampled_tokens.get(step)
 
 
 def group_runs(runs: Sequence[Run]) -> list[Series]:
@@ -71,32 +83,22 @@ def group_runs(runs: Sequence[Run]) -> list[Series]:
     return sorted(by_name.values(), key=lambda series: order.get(series.method or "", len(order)))
 
 
-def describe_results(all_series: Sequence[Series]) -> list[list[str]]:
-    """Return the table of validation scores, whose columns are `RESULT_COLUMNS`."""
-    baseline = find_baseline(all_series)
-    return [_describe_result(series, baseline) for series in all_series]
-
-
-def _describe_result(series: Series, baseline: Series | None) -> list[str]:
-    states = ["failed" if run.trial and run.trial.status == FAILED else "unfinished" for run in series.left_out]
-    count = ", ".join([str(len(series.runs)), *(f"{n} {state}" for state, n in sorted(Counter(states).items()))])
-    before = format_number(_mean([run.validation[0] for run in series.runs if 0 in run.validation]))
-    after = format_number(_mean(series.finals))
-    spread = f"{min(series.finals):.3f} to {max(series.finals):.3f}" if len(series.finals) > 1 else NOTHING
-    lead = NOTHING
-    if series.finals and baseline is not None and baseline is not series:
-        lead = f"{fmean(series.finals) - fmean(baseline.finals):+.3f}"
-    return [series.name, count, before, after, spread, lead, format_number(series.mean("timing_s/step"), ".2f")]
-
-
 def find_baseline(all_series: Sequence[Series]) -> Series | None:
     """Return GRPO's series, if there is exactly one."""
-    found = [series for series in all_series if series.finals and "grpo" in (series.method or series.name.lower())]
+    found = [series for series in all_series if series.finals and _is_grpo(series)]
     return found[0] if len(found) == 1 else None
 
 
-def format_number(value: float | None, form: str = ".3f") -> str:
-    return NOTHING if value is None else format(value, form)
+def _is_grpo(series: Series) -> bool:
+    if series.method is None:
+        return "grpo" in series.name.lower()
+    return series.method == "grpo"
+
+
+def _mean_curve(curves: Sequence[Mapping[int, float]]) -> dict[int, float]:
+    """Return the mean of the seeds' curves, at the steps that all of them have."""
+    shared = [step for step in curves[0] if all(step in curve for curve in curves)] if curves else []
+    return {step: fmean(curve[step] for curve in curves) for step in shared}
 
 
 def _mean(values: Sequence[float]) -> float | None:

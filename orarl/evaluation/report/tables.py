@@ -1,0 +1,79 @@
+"""Makes the tables of results, which both the terminal and the page show."""
+
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from orarl.evaluation.comparison.trials import FAILED
+from orarl.evaluation.report.intervals import estimate_lead, estimate_mean
+from orarl.evaluation.report.series import Series, find_baseline
+
+NOTHING = "\u2013"
+
+
+class Table(NamedTuple):
+    header: Sequence[str]
+    rows: list[list[str]]
+
+
+def tabulate_results(all_series: Sequence[Series]) -> Table:
+    """Return each series' validation scores before and after training."""
+    header = ("Method", "Runs", "Before", "After", "Over the seeds", "Against GRPO", "Seconds a step")
+    baseline = find_baseline(all_series)
+    return Table(header, [_describe_result(series, baseline) for series in all_series])
+
+
+def tabulate_leads(all_series: Sequence[Series]) -> Table:
+    """Return the lead of each row's series over each column's. It has no rows unless two series have scores."""
+    scored = [series for series in all_series if series.finals]
+    header = ["Lead over", *(series.name for series in scored)]
+    if len(scored) < 2:
+        return Table(header, [])
+    return Table(header, [[series.name, *(_describe_lead(series, other) for other in scored)] for series in scored])
+
+
+def tabulate_tokens(all_series: Sequence[Series]) -> Table:
+    """Return the tokens that each series sampled in a whole run, and until it first had GRPO's last score."""
+    header = ("Method", "Sampled tokens", "Steps to GRPO's last score", "Tokens to it", "Share of GRPO's")
+    baseline = find_baseline(all_series)
+    counted = [series for series in all_series if series.sampled_tokens]
+    rows = [
+        [series.name, f"{max(series.sampled_tokens.values()):,.0f}", *_describe_reaching(series, baseline)]
+        for series in counted
+    ]
+    return Table(header, rows)
+
+
+def format_number(value: float | None, form: str = ".3f") -> str:
+    return NOTHING if value is None else format(value, form)
+
+
+def _describe_result(series: Series, baseline: Series | None) -> list[str]:
+    states = ["failed" if run.trial and run.trial.status == FAILED else "unfinished" for run in series.left_out]
+    count = ", ".join([str(len(series.runs)), *(f"{n} {state}" for state, n in sorted(Counter(states).items()))])
+    starts = [run.validation[0] for run in series.runs if 0 in run.validation]
+    before = f"{fmean(starts):.3f}" if starts else NOTHING
+    after = estimate_mean(series.finals).describe() if series.finals else NOTHING
+    spread = f"{min(series.finals):.3f} to {max(series.finals):.3f}" if len(series.finals) > 1 else NOTHING
+    seconds = format_number(series.mean("timing_s/step"), ".2f")
+    return [series.name, count, before, after, spread, _describe_lead(series, baseline), seconds]
+
+
+def _describe_lead(series: Series, other: Series | None) -> str:
+    if other is None or other is series or not series.finals:
+        return NOTHING
+    return estimate_lead(series.finals, other.finals).describe("+.3f")
+
+
+def _describe_reaching(series: Series, baseline: Series | None) -> list[str]:
+    if baseline is None or not series.finals:
+        return [NOTHING, NOTHING, NOTHING]
+    goal = fmean(baseline.finals)
+    step = series.first_step_at(goal)
+    if step is None:
+        return ["not reached", NOTHING, NOTHING]
+    tokens = series.tokens_to_reach(goal)
+    grpo_tokens = baseline.tokens_to_reach(goal)
+    share = tokens / grpo_tokens if tokens is not None and grpo_tokens else None
+    return [str(step), format_number(tokens, ",.0f"), format_number(share, ".0%")]
