@@ -99,12 +99,13 @@ def test_seeds_are_pooled_and_what_is_seen_becomes_advice(runs):
     assert "<b>$ours^$|18|0|9|0|0|" in text
     assert "Ahead of GRPO in every seed: <b>$ours^$." in text
     assert "Raise data.max_response_length" in text
-    assert "sparse" not in text
+    assert "+orarl=auto" not in text
     assert re.search(r"rollout\|\s0.000\|\s-0.0\d\d\|\sdropped\|", text)
 
     failing = {"groups/all_failed_fraction": 0.8}
-    assert "Try +orarl=sparse" in report(write_log("a.jsonl", 0.1, **failing))
-    assert "sparse" not in report(write_log("a.jsonl", 0.1, **failing, **{"groups/oracle_boost": 1}))
+    assert "Try +orarl=auto" in report(write_log("a.jsonl", 0.1, **failing))
+    assert "+orarl=auto" not in report(write_log("a.jsonl", 0.1, **failing, **{"groups/oracle_boost": 1}))
+    assert "withheld (orarl/oracles_bare)" in report(write_log("a.jsonl", 0.1, **{"orarl/oracles_bare": 1}))
     assert "fewer than three seeds" in report("a.jsonl", "runs/grpo_seed0.jsonl")
 
 

@@ -50,12 +50,17 @@ def _about(series: Series) -> Iterator[str]:
     has_oracles = series.mean("orarl/groups") is not None
     is_orarl = series.mean("orarl/oracle_gap_weight_mean") is not None
     if failed > 0.5 and is_orarl and not series.mean("groups/oracle_boost"):
-        yield "every rollout fails in most groups, and there the oracle's advantage is small. Try `+orarl=sparse`."
+        yield "every rollout fails in most groups, and there the oracle's advantage is small. Try `+orarl=auto`."
     elif failed > 0.5 and not has_oracles:
-        yield "every rollout fails in most groups, which then teach GRPO nothing. Try `+orarl=sparse`."
+        yield "every rollout fails in most groups, which then teach GRPO nothing. Try `+orarl=auto`."
     for fault, fix in FAULTS.items():
         if (series.share(f"orarl/oracles_{fault}", "orarl/groups") or 0) > 0.05:
             yield f"over 5% of the groups {fix}"
+    if series.total("orarl/oracles_bare"):
+        yield (
+            "some oracles were withheld (`orarl/oracles_bare`), because they are bare answers and the model reasons. "
+            "Worked solutions can come from `orarl teacher generate`, or from the model itself under `+orarl=auto`."
+        )
     if series.total("orarl/reward_out_of_range_fraction"):
         yield "some scores lie outside `algorithm.orarl.reward_range`. Set it to the reward function's own."
     if (series.mean("response_length/clip_ratio") or 0) > 0.5:

@@ -96,7 +96,8 @@ def _describe_groups(series: Series) -> list[str]:
 
 
 def _describe_oracles(series: Series) -> list[str]:
-    counts = (series.total("orarl/groups"), *(series.total(f"orarl/oracles_{fault}") for fault in FAULTS))
+    faults = [series.total(f"orarl/oracles_{fault}") for fault in FAULTS]
+    counts = (series.total("orarl/groups"), *faults, series.total("orarl/oracles_bare"))
     return [series.name, *(f"{count:,.0f}" for count in counts), format_number(series.mean("orarl/oracle_score_mean"))]
 
 
