@@ -2,21 +2,24 @@
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from orarl.cli.terminal import show, table
-from orarl.errors import import_extra
+from orarl.errors import OraRLError, import_extra
 from orarl.evaluation.comparison.running import Start, locked, run_trials
-from orarl.evaluation.comparison.schedule import Schedule
-from orarl.evaluation.comparison.trials import FAILED, FINISHED, LOG, METRICS, Trial
+from orarl.evaluation.comparison.schedule import Rates, Schedule
+from orarl.evaluation.comparison.trials import FAILED, FINISHED, FIRST_STAGE, LOG, METRICS, Trial
 from orarl.evaluation.report.logs import find_runs, read_run
 from orarl.evaluation.report.page import write_report
 from orarl.evaluation.report.series import Series, group_runs
 from orarl.evaluation.report.tables import tabulate_leads, tabulate_results, tabulate_tokens
 from orarl.integrations.installed_host import require_verl
 from orarl.integrations.launch.local_run import Launch, interruptible, quiet_verl
+
+_OVERRIDE = re.compile(r"[+~]*[\w.]+=")
 
 
 def run_report(options: argparse.Namespace) -> int:
@@ -28,24 +31,59 @@ def run_report(options: argparse.Namespace) -> int:
 def run_compare(options: argparse.Namespace) -> int:
     require_verl("Comparing methods")
     import_extra("matplotlib", "report", "The comparison's report")
-    folder = os.path.abspath(options.config_dir) if options.config_dir else None
     with quiet_verl():
-        schedule = Schedule(folder, options.config_name, options.arguments, options.methods, options.seeds, options.lrs)
+        schedule = _make_schedule(options)
     out = options.out.resolve()
     start = _choose_start(options)
 
     with locked(out), interruptible():
-        sweep = schedule.sweep()
-        run_trials(sweep, out, start, options.jobs)
-        trials = schedule.results(_choose_rates(schedule, sweep, out))
+        sweep: list[Trial] = []
+        rates: dict[str, float | None] = {}
+        for methods in schedule.rounds():
+            tried = [trial for method in methods for trial in schedule.sweep(method, rates)]
+            run_trials(tried, out, start, options.jobs)
+            rates |= _choose_rates(schedule, methods, tried, out)
+            sweep += tried
+        trials = schedule.results(rates)
         run_trials(trials, out, start, options.jobs)
         runs = find_runs([out / trial.name for trial in (*sweep, *trials)])
         write_report(runs, out / "report.html")
 
     failed = [trial for trial in (*sweep, *trials) if trial.status == FAILED]
-    lines = [f"{trial.name} failed. {trial.error}\n  Its log is {out / trial.name / LOG}." for trial in failed]
+    lines = [_describe_failure(trial, out) for trial in failed]
     show([*_describe_results(group_runs(runs)), *lines, f"Wrote {out / 'report.html'}."])
     return 1 if failed else 0
+
+
+def _make_schedule(options: argparse.Namespace) -> Schedule:
+    shared_rates = [rate for method, rate in options.lrs if method is None]
+    own_rates: dict[str, list[float]] = {}
+    for method, rate in options.lrs:
+        if method is not None:
+            own_rates.setdefault(method, []).append(rate)
+    return Schedule(
+        config_dir=os.path.abspath(options.config_dir) if options.config_dir else None,
+        config_name=options.config_name,
+        overrides=options.arguments,
+        methods=options.methods,
+        seeds=options.seeds,
+        rates=shared_rates,
+        own_rates=own_rates,
+        test_files=_check_test_files(options.test, is_local=options.address is None),
+        sft_share=options.sft_share,
+    )
+
+
+def _check_test_files(names: Sequence[str], is_local: bool) -> Sequence[str]:
+    """Raise now for a name that verl would only try to read after the sweep. A cluster has its own files."""
+    for name in names:
+        if os.path.isfile(os.path.expanduser(name)):
+            continue
+        if _OVERRIDE.match(name):
+            raise OraRLError(f"--test takes files, but {name} is an override. Put it before --test.")
+        if is_local:
+            raise OraRLError(f"--test names {name}, which is not a file.")
+    return names
 
 
 def _describe_results(all_series: Sequence[Series]) -> Iterator[str]:
@@ -66,18 +104,29 @@ def _choose_start(options: argparse.Namespace) -> Start:
     return Cluster(options.address, options.runtime_env_json).start
 
 
-def _choose_rates(schedule: Schedule, sweep: Sequence[Trial], out: Path) -> dict[str, float | None]:
+def _choose_rates(schedule: Schedule, methods: Sequence[str], sweep: Sequence[Trial], out: Path) -> Rates:
     """Return each method's rate with the best last validation. A method whose whole sweep failed is left out."""
-    if not sweep:
-        return dict.fromkeys(schedule.methods, schedule.rates[0] if schedule.rates else None)
     rates: dict[str, float | None] = {}
-    for method in schedule.methods:
+    for method in methods:
+        candidates = schedule.rates_of(method)
+        if len(candidates) < 2:
+            rates[method] = candidates[0] if candidates else None
+            continue
         finished = [trial for trial in sweep if trial.method == method and trial.status == FINISHED]
         scores = {trial.rate: read_run(out / trial.name / METRICS).after or 0 for trial in finished}
         if scores:
             rates[method] = best = max(scores, key=scores.__getitem__)
             message = f"{method} does best at the learning rate {best:g}."
-            if best in (min(schedule.rates), max(schedule.rates)):
+            if best in (min(candidates), max(candidates)):
                 message += " That is at an end of --lrs, so a better one may lie beyond."
-            show([message], sys.stderr)
+        else:
+            message = f"{method} is left out, because no run of its sweep finished."
+        show([message], sys.stderr)
     return rates
+
+
+def _describe_failure(trial: Trial, out: Path) -> str:
+    folder = out / trial.name
+    if trial.first_stage is not None and trial.first_stage.status == FAILED:
+        folder /= FIRST_STAGE
+    return f"{trial.name} failed. {trial.error}\n  Its log is {folder / LOG}."

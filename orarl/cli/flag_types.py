@@ -32,6 +32,12 @@ def pair(text: str) -> tuple[str, str]:
     return name, value
 
 
+def learning_rate(text: str) -> tuple[str | None, float]:
+    """Read `1e-4` as a rate for any method, and `sft=1e-4` as one for that method."""
+    method, has_method, number = text.rpartition("=")
+    return (method if has_method else None), float(number)
+
+
 def listed(kind: Callable[[str], Any]) -> Callable[[str], list[Any]]:
     """Return the type that reads `0,1`, `[0, 1]` or `0 1` as a list of distinct values of `kind`."""
 

@@ -6,7 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from orarl.cli.flag_types import count, count_or_all, json_object, listed, pair
+from orarl.cli.flag_types import count, count_or_all, json_object, learning_rate, listed, pair
 from orarl.evaluation.comparison.compared_methods import METHODS
 
 
@@ -148,7 +148,11 @@ def _add_compare(commands: Any) -> None:
     add("--out", type=Path, default=Path("outputs/compare"), metavar="DIR", help="(default: %(default)s)")
     add("--methods", type=listed(str), default=["grpo", "orarl"], metavar="A,B", help="(default: grpo,orarl)")
     add("--seeds", type=listed(int), default=[0, 1, 2], metavar="A,B", help="(default: 0,1,2)")
-    add("--lrs", type=listed(float), default=[], metavar="A,B", help="learning rates to choose from, for each method")
+    rates = "learning rates to choose from; a method that has any of the form METHOD=RATE gets only those"
+    add("--lrs", type=listed(learning_rate), default=[], metavar="A,METHOD=B", help=rates)
+    add("--test", nargs="+", default=[], metavar="FILE", help="measure the results on this data, not on data.val_files")
+    share = "the share of the steps that sft_grpo gives to SFT (default: %(default)s)"
+    add("--sft-share", type=float, default=0.5, metavar="SHARE", help=share)
     add("--jobs", type=count, default=1, metavar="N", help="runs at a time (default: %(default)s)")
     add("--address", metavar="URL", help="submit the runs as jobs to this Ray cluster, whose nodes must see --out")
     add("--runtime-env-json", type=json_object, default={}, metavar="JSON", help="the jobs' runtime environment")

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas
 import pytest
 import torch
 
@@ -82,6 +83,29 @@ def test_the_merged_weights_are_the_trained_ones(folder, tmp_path):
     trained = {name: weight.to_local().bfloat16().float() for name, weight in shard.items()}
     torch.testing.assert_close(merged.state_dict(), trained, rtol=0, atol=0)
     assert not torch.equal(merged.lm_head.weight, make_model().lm_head.weight.bfloat16().float())
+
+
+def test_grpo_takes_over_the_model_and_the_place_in_the_data_from_sft(tmp_path):
+    write_inputs(tmp_path, ROWS, validation_rows=ROWS[:2])
+    pandas.DataFrame(ROWS[2:]).to_parquet(tmp_path / "test.parquet")
+    options = ["--methods", "sft_grpo", "--lrs", "sft=0.05,sft_grpo=0.01", "--test", tmp_path / "test.parquet"]
+    overrides = ["trainer.total_training_steps=4", "actor_rollout_ref.actor.use_kl_loss=true"]
+    with local_ray_environment() as environment:
+        arguments = command(tmp_path, *overrides, "trainer.validation_data_dir=validation", *options)
+        environment |= probe_variables(tmp_path)
+        result = subprocess.run(arguments, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:] + result.stdout
+
+    [run] = find_runs([tmp_path / "out"])
+    [first] = find_runs([run.path.with_name("first-stage")])
+    assert run.curve("actor/lr") == {1: 0.05, 2: 0.05, 3: 0.01, 4: 0.01}
+    assert run.validation[2] == first.validation[2] != first.validation[0]
+    assert run.steps[3]["actor/kl_loss"] < 1e-6 < first.steps[2]["actor/kl_loss"]  # The reference is SFT's model.
+    prompts = {line["input"] for step in range(1, 5) for line in read_json_lines(tmp_path / f"rollouts/{step}.jsonl")}
+    assert len(prompts) == len(ROWS)  # Four steps of two prompts are one epoch.
+    assert len(read_json_lines(tmp_path / "validation/4.jsonl")) == len(ROWS[2:])
+    sampled = sum(2 * 4 * run.steps[step]["response_length/mean"] for step in (3, 4))
+    assert (run.sampled_tokens[2], run.sampled_tokens[4]) == (0, pytest.approx(sampled))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs another loopback address")

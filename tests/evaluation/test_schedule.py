@@ -9,7 +9,9 @@ from omegaconf import OmegaConf
 from orarl.cli.main import main
 from orarl.evaluation.comparison.compared_methods import METHODS
 from orarl.evaluation.comparison.trials import Trial
+from orarl.evaluation.report.logs import find_runs
 from orarl.integrations.launch.local_run import parse_overrides
+from orarl.integrations.launch.presets import read_preset
 from tests.verl_config import verl_config
 
 COMMAND = [
@@ -22,6 +24,9 @@ COMMAND = [
     "--seeds",
     "0,1",
 ]
+
+STAGED = ["--methods", "sft_grpo", "trainer.total_training_steps=4"]
+RATE = "actor_rollout_ref.actor.optim.lr"
 
 
 @pytest.fixture
@@ -40,8 +45,17 @@ def launches(monkeypatch):
                 raise outcome
             rate = self.values.get("actor_rollout_ref.actor.optim.lr", 0.5)
             score = 0.3 - abs(rate - 0.1) if self.values["algorithm.adv_estimator"] == "grpo" else rate
-            lines = [{"step": step, "data": {"val-core/a/reward/mean@1": score * step}} for step in (0, 1)]
+            checkpoint = self.values.get("trainer.resume_from_path", "_0")
+            first, last = int(checkpoint.rpartition("_")[2]), self.values.get("trainer.total_training_steps", 1)
+            lines = [{"step": step, "data": {"val-core/a/reward/mean@1": score * step}} for step in (first, last)]
+            tokens = {"perf/total_num_tokens": 30, "prompt_length/mean": 5, "response_length/mean": 10}
+            lines += [{"step": step + 1, "data": tokens} for step in range(first, last)]
             self.log.with_name("metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+            if "hf_model" in self.values.get("actor_rollout_ref.actor.checkpoint.save_contents", ()):
+                saved = Path(self.values["trainer.default_local_dir"], f"global_step_{last}")
+                (saved / "actor/huggingface").mkdir(parents=True)
+                (saved / "actor/huggingface/model.safetensors").touch()
+                (saved / "data.pt").touch()
             return outcome
 
         def stop(self):
@@ -57,10 +71,12 @@ def names(launches):
     return [values["trainer.experiment_name"] for values in launches.seen]
 
 
-@pytest.mark.parametrize("name", sorted(METHODS.keys() - {"grpo", "orarl"}))
+@pytest.mark.parametrize("name", sorted(METHODS.keys() - {"grpo", "orarl", "sft_grpo"}))
 def test_a_method_is_its_preset(name):
     preset = {"unpruned": "no_pruning", "boosted": "sparse"}.get(name, name)
-    configs = verl_config(*METHODS[name].overrides), verl_config(f"+orarl={preset}")
+    method = METHODS[name]
+    overrides = read_preset(method.preset) if method.preset else method.overrides
+    configs = verl_config("algorithm.adv_estimator=rloo", *overrides), verl_config(f"+orarl={preset}")
     assert OmegaConf.to_container(configs[0]) == OmegaConf.to_container(configs[1])
 
 
@@ -96,12 +112,77 @@ def test_each_method_gets_its_best_rate_from_a_seed_of_its_own(launches, capsys)
     assert rows == [["GRPO,", "rate", "0.1", "2", "0.000", "0.300"], ["OraRL,", "rate", "0.2", "2", "0.000", "0.200"]]
 
 
+def test_a_method_s_own_rates_replace_the_shared_ones_and_only_results_see_the_test_data(launches):
+    Path("my test.parquet").touch()
+    rates = ["--lrs", "0.3,grpo=0.1,grpo=0.2,sft=0.4", "--test", "my test.parquet"]
+    assert main([*COMMAND, "--seeds", "0", "--methods", "grpo,sft,orarl", *rates]) == 0
+    sweep = ["grpo_lr-0.1_sweep-seed-1", "grpo_lr-0.2_sweep-seed-1"]
+    assert names(launches) == [*sweep, "grpo_lr-0.1_seed-0", "sft_lr-0.4_seed-0", "orarl_lr-0.3_seed-0"]
+    assert [values.get("data.val_files") for values in launches.seen] == [None] * 2 + [["my test.parquet"]] * 3
+
+
+def test_grpo_goes_on_from_the_model_of_sft_at_its_best_rate(launches, capsys):
+    assert main([*COMMAND, *STAGED, "--seeds", "0", "--lrs", "0.1,0.2", "--sft-share", "0.75"]) == 0
+    assert names(launches)[:2] == ["sft_lr-0.1_sweep-seed-1", "sft_lr-0.2_sweep-seed-1"]
+    assert [values[RATE] for values in launches.seen[2:]] == [0.2, 0.1, 0.2, 0.2, 0.2, 0.1]
+    first, second = launches.seen[-2:]
+    assert (first["algorithm.orarl.advantages"], first["trainer.total_training_steps"]) == ("sft", 3)
+    assert (second["algorithm.adv_estimator"], second["trainer.total_training_steps"]) == ("grpo", 4)
+    folder = Path("out/sft_grpo/sft-lr-0.2/lr-0.1/seed-0").resolve()
+    model = folder / "first-stage/checkpoints/global_step_3/actor/huggingface"
+    assert second["actor_rollout_ref.model.path"] == str(model)
+    [run] = find_runs([folder])
+    assert (list(run.validation), run.notes) == ([0, 3, 4], [])
+    assert run.sampled_tokens == {0: 0, 1: 0, 2: 0, 3: 0, 4: 20}
+    assert not list(folder.rglob("previous-*"))
+    assert "SFT then GRPO, rate 0.2 then 0.1" in capsys.readouterr().out
+
+
+def test_a_finished_first_stage_runs_again_only_if_its_model_is_needed_and_gone(launches, capsys, refused):
+    command = [*COMMAND, *STAGED, "--seeds", "0"]
+    first, second = "sft_grpo_seed-0_first-stage", "sft_grpo_seed-0"
+    folder = Path("out/sft_grpo/seed-0")
+    model = folder / "first-stage/checkpoints/global_step_2/actor/huggingface/model.safetensors"
+
+    launches.outcomes[first] = "It diverged."
+    assert main(command) == 1
+    assert f"It diverged.\n  Its log is {folder.resolve()}/first-stage/verl.log." in capsys.readouterr().out
+    launches.outcomes[second] = KeyboardInterrupt()
+    assert main(command) == 130
+    launches.outcomes[second] = "It ran out of memory."
+    assert main(command) == 1
+    assert names(launches) == [first, first, second, second]
+
+    launches.seen.clear()
+    model.unlink()
+    assert main(command) == 0
+    model.unlink()
+    assert main(command) == 0
+    assert names(launches) == [first, second]
+    assert "total_training_steps=2 where this has" in refused(*command, "--sft-share", "0.25")
+
+
+def test_without_a_rate_for_sft_the_second_stage_is_left_out(launches, capsys):
+    launches.outcomes.update({f"sft_lr-{rate}_sweep-seed-2": "It diverged." for rate in (0.1, 0.2)})
+    assert main([*COMMAND, *STAGED, "--lrs", "sft=0.1,sft=0.2,sft_grpo=0.1"]) == 1
+    assert len(launches.seen) == 2
+    assert "sft is left out" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["--methods", "grpo,boost"], "Did you mean boosted?"),
         (["actor_rollout_ref.rollout.n=2"], "With the method orarl, this run cannot start"),
         (["trainer.steps=2"], "verl cannot read the overrides"),
+        (["--lrs", "gpro=1e-4"], "Did you mean grpo?"),
+        (["--lrs", "grpo=0"], "must be numbers above 0"),
+        (["--test", "absent.parquet"], "absent.parquet, which is not a file"),
+        (["--test", "data.seed=1"], "Put it before --test"),
+        (["--methods", "sft_grpo"], "Set trainer.total_training_steps"),
+        ([*STAGED, "--sft-share", "0.1"], "gives SFT 0 of 4"),
+        ([*STAGED, "actor_rollout_ref.model.lora_rank=8"], "With the method sft_grpo, LoRA cannot be used"),
+        ([*STAGED, "actor_rollout_ref.actor.optim.lr_scheduler_type=cosine"], "only part of a cosine schedule"),
         (["steps"], "not an override"),
         (["--address", "ray://head:10001"], "must be the dashboard's"),
     ],

@@ -1,13 +1,21 @@
 """Lists a comparison's runs: first any sweep of the learning rate, then each method's seeds at its best rate."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from orarl.errors import OraRLError, suggest
 from orarl.evaluation.comparison.compared_methods import METHODS
+from orarl.evaluation.comparison.stages import (
+    ONLY_AT_THE_END,
+    SECOND_STAGE_OVERRIDES,
+    check_stages,
+    first_stage_overrides,
+)
 from orarl.evaluation.comparison.trials import Trial
-from orarl.integrations.launch.local_run import parse_overrides
+from orarl.integrations.launch.local_run import parse_overrides, quote
+
+Rates = Mapping[str, float | None]  # These are the rates chosen for methods. None keeps that of the user's command.
 
 
 @dataclass
@@ -17,49 +25,97 @@ class Schedule:
     overrides: Sequence[str]
     methods: Sequence[str]
     seeds: Sequence[int]
-    rates: Sequence[float]
+    rates: Sequence[float]  # for the methods that have none of their own
+    own_rates: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    test_files: Sequence[str] = ()  # If there are any, the trials that count are measured on them.
+    sft_share: float = 0.5
 
     def __post_init__(self) -> None:
         """Raise for a setting that any of the methods would refuse."""
-        from orarl.integrations.verl_plugin.startup.doctor import check_settings
-
-        for method in self.methods:
-            if method not in METHODS:
-                raise OraRLError(f"No method is named {method!r}. {suggest(method, METHODS)}")
-        if not all(0 <= seed < 2**31 - 1 for seed in self.seeds):
-            raise OraRLError("--seeds must be whole numbers from 0 up, below 2^31 - 1.")
-        if not all(0 < rate < float("inf") for rate in self.rates):
-            raise OraRLError("--lrs must be numbers above 0.")
-        parse_overrides(self.overrides)
+        self._check_flags()
+        self._method_overrides: dict[str, list[str]] = {}
+        self._first_stage_overrides: list[str] = []
         configs = []
         for method in self.methods:
             try:
-                overrides = [*self.overrides, *METHODS[method].overrides]
-                configs.append(check_settings(self.config_dir, self.config_name, overrides))
+                configs.append(self._check_method(method))
             except OraRLError as error:
                 raise OraRLError(f"With the method {method}, {error}") from None
         self._common = _common_overrides(configs[0])
 
-    def sweep(self) -> list[Trial]:
-        """List the sweep's trials. They have their own seed, so that no result comes from a run picked as the best."""
-        if len(self.rates) < 2:
+    def rounds(self) -> list[list[str]]:
+        """Return the methods that need a rate, in two rounds. A method in the second needs its first stage's rate."""
+        first_round = [METHODS[method].first_stage or method for method in self.methods]
+        second_round = [method for method in self.methods if METHODS[method].first_stage]
+        return [list(dict.fromkeys(first_round)), second_round]
+
+    def rates_of(self, method: str) -> Sequence[float]:
+        return self.own_rates.get(method, self.rates)
+
+    def sweep(self, method: str, chosen: Rates) -> list[Trial]:
+        """List a sweep's trials. They have their own seed, so that no result comes from a run picked as the best."""
+        if len(self.rates_of(method)) < 2 or not _can_start(method, chosen):
             return []
         seed = max(self.seeds) + 1
-        return [self._trial(method, seed, rate, is_sweep=True) for method in self.methods for rate in self.rates]
+        return [self._trial(method, seed, {**chosen, method: rate}, is_sweep=True) for rate in self.rates_of(method)]
 
-    def results(self, rates: dict[str, float | None]) -> list[Trial]:
+    def results(self, chosen: Rates) -> list[Trial]:
         """List the trials that count, seed by seed, so that an interrupted comparison has some of each method."""
-        return [self._trial(method, seed, rate) for seed in self.seeds for method, rate in rates.items()]
+        methods = [method for method in self.methods if method in chosen and _can_start(method, chosen)]
+        return [self._trial(method, seed, chosen, is_sweep=False) for seed in self.seeds for method in methods]
 
-    def _trial(self, method: str, seed: int, rate: float | None, is_sweep: bool = False) -> Trial:
+    def _check_flags(self) -> None:
+        for method in (*self.methods, *self.own_rates):
+            if method not in METHODS:
+                raise OraRLError(f"No method is named {method!r}. {suggest(method, METHODS)}")
+        if not all(0 <= seed < 2**31 - 1 for seed in self.seeds):
+            raise OraRLError("--seeds must be whole numbers from 0 up, below 2^31 - 1.")
+        if not all(0 < rate < float("inf") for rates in (self.rates, *self.own_rates.values()) for rate in rates):
+            raise OraRLError("--lrs must be numbers above 0.")
+        if not 0 < self.sft_share < 1:
+            raise OraRLError(f"--sft-share must lie between 0 and 1, not {self.sft_share:g}.")
+        parse_overrides(self.overrides)
+
+    def _check_method(self, name: str) -> Any:
+        """Note the overrides of the method and of any first stage, and return the method's config."""
+        # These need Hydra and verl, which `orarl report` does without.
+        from orarl.integrations.launch.presets import read_preset
+        from orarl.integrations.verl_plugin.startup.doctor import check_settings
+
+        method = METHODS[name]
+        overrides = list(method.overrides)
+        if method.preset:
+            overrides += read_preset(method.preset)
+        self._method_overrides[name] = overrides
+        config = check_settings(self.config_dir, self.config_name, [*self.overrides, *overrides])
+        if method.first_stage:
+            check_stages(config)
+            self._check_method(method.first_stage)
+            self._first_stage_overrides = first_stage_overrides(config.trainer.total_training_steps, self.sft_share)
+        return config
+
+    def _trial(self, method: str, seed: int, rates: Rates, is_sweep: bool) -> Trial:
         arguments = ["--config-dir", self.config_dir] if self.config_dir else []
         if self.config_name:
             arguments += ["--config-name", self.config_name]
-        arguments += [*self.overrides, *METHODS[method].overrides, *self._common]
+        arguments += [*self.overrides, *self._method_overrides[method], *self._common]
         arguments += [f"data.seed={seed}", f"actor_rollout_ref.rollout.seed={seed}"]
-        if rate is not None:
-            arguments.append(f"actor_rollout_ref.actor.optim.lr={rate!r}")
-        return Trial(method, seed, rate, is_sweep, arguments)
+        if rates[method] is not None:
+            arguments.append(f"actor_rollout_ref.actor.optim.lr={rates[method]!r}")
+        if self.test_files and not is_sweep:
+            arguments.append(f"data.val_files=[{','.join(map(quote, self.test_files))}]")
+        trial = Trial(method, seed, rates[method], is_sweep, arguments)
+        if first_method := METHODS[method].first_stage:
+            trial.first_stage = self._trial(first_method, seed, rates, is_sweep)
+            trial.first_stage.arguments += self._first_stage_overrides
+            trial.arguments += SECOND_STAGE_OVERRIDES
+        return trial
+
+
+def _can_start(method: str, chosen: Rates) -> bool:
+    """Return False if the method's first stage has no rate, because its whole sweep failed."""
+    first_method = METHODS[method].first_stage
+    return first_method is None or first_method in chosen
 
 
 def _common_overrides(config: Any) -> list[str]:
@@ -70,5 +126,5 @@ def _common_overrides(config: Any) -> list[str]:
     overrides = [f"trainer.logger=[{','.join(dict.fromkeys([*loggers, 'file']))}]", "trainer.val_before_train=true"]
     overrides.append("trainer.resume_mode=disable")  # On resuming, verl would empty the log of the earlier steps.
     if trainer.test_freq <= 0:
-        overrides.append("trainer.test_freq=1000000000")  # With any frequency, verl validates after the last step.
+        overrides.append(f"trainer.test_freq={ONLY_AT_THE_END}")
     return overrides

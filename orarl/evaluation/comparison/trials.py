@@ -9,6 +9,7 @@ from orarl.errors import OraRLError
 
 FORMAT = 1
 RECORD, LOG, METRICS = "run.json", "verl.log", "metrics.jsonl"
+FIRST_STAGE = "first-stage"  # In this subfolder, a first stage has its own record, logs and checkpoint.
 WAITING, RUNNING, FINISHED, FAILED = "waiting", "running", "finished", "failed"
 
 
@@ -22,17 +23,22 @@ class Trial:
     status: str = WAITING
     error: str = ""
     job: str = ""  # its id on a Ray cluster
+    first_stage: "Trial | None" = None  # the launch whose model this one goes on to train
 
     @property
     def name(self) -> str:
         rate = "" if self.rate is None else f"lr-{self.rate!r}/"
+        if self.first_stage is not None and self.first_stage.rate is not None:
+            rate = f"{self.first_stage.method}-lr-{self.first_stage.rate!r}/{rate}"
         seed = f"sweep-seed-{self.seed}" if self.is_sweep else f"seed-{self.seed}"
         return f"{self.method}/{rate}{seed}"
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
+        fields = asdict(self)
+        del fields["first_stage"]
         draft = folder / f".{RECORD}"
-        draft.write_text(json.dumps({FORMAT_KEY: FORMAT, **asdict(self)}, indent=2) + "\n")
+        draft.write_text(json.dumps({FORMAT_KEY: FORMAT, **fields}, indent=2) + "\n")
         draft.replace(folder / RECORD)
 
     @classmethod
@@ -43,7 +49,7 @@ class Trial:
         try:
             fields = json.loads(path.read_bytes())
             check_format(path, fields.pop(FORMAT_KEY), FORMAT)
-            return cls(**fields)
+            return cls(**fields, first_stage=cls.load(folder / FIRST_STAGE))
         except OraRLError:
             raise
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:

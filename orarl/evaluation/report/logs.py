@@ -13,7 +13,7 @@ from typing import Any
 from orarl.data.readers.text_files import unreadable
 from orarl.data.schema import FORMAT_KEY, check_format
 from orarl.errors import OraRLError, excerpt
-from orarl.evaluation.comparison.trials import METRICS, RECORD, Trial
+from orarl.evaluation.comparison.trials import FIRST_STAGE, METRICS, RECORD, Trial
 from orarl.training.group_log import EASYR1_LOG, FORMAT, SUFFIX, GroupRow, LoggedGroup, beside
 
 _CORE_SCORE = re.compile(r"val-core/(.*/)?mean@[^/]*")
@@ -28,6 +28,7 @@ class Run:
     groups: list[LoggedGroup] = field(default_factory=list)
     trial: Trial | None = None
     notes: list[str] = field(default_factory=list)
+    first_stage_steps: int = 0  # Up to this step, the metrics are those of the trial's first stage.
 
     def curve(self, name: str) -> dict[int, float]:
         return {step: metrics[name] for step, metrics in sorted(self.steps.items()) if name in metrics}
@@ -68,7 +69,11 @@ class Run:
 
     def _is_supervised(self, step: int) -> bool:
         """Return whether the step is SFT's, whose one rollout for each prompt serves only the metrics."""
-        return self.trial is not None and self.trial.method == "sft"
+        if self.trial is None:
+            return False
+        if self.trial.first_stage is not None and step <= self.first_stage_steps:
+            return self.trial.first_stage.method == "sft"
+        return self.trial.method == "sft"
 
 
 def _count_rollouts(metrics: dict[str, float]) -> float | None:
@@ -99,6 +104,11 @@ def read_run(path: Path) -> Run:
     run = Run(path, trial=Trial.load(path.parent) if path.name == METRICS else None)
     if run.trial is not None and not path.exists():  # The run failed before its first line.
         return run
+    if run.trial is not None and run.trial.first_stage is not None:
+        first = read_run(path.parent / FIRST_STAGE / METRICS)
+        run.steps.update(first.steps)
+        run.notes += first.notes
+        run.first_stage_steps = max(first.steps, default=0)
     for where, line in _read_lines(path, run.notes):
         line = _from_easyr1(line) if path.name == EASYR1_LOG else line
         if not (isinstance(line, dict) and type(line.get("step")) is int and isinstance(line.get("data"), dict)):

@@ -33,8 +33,8 @@ _STAGES = {
     "update_actor": "Update",
     "update_weights": "Sending weights",
 }
-# Colour-blind readers can tell these apart. They are Okabe and Ito's.
-_COLOURS = ("#555555", "#009e73", "#cc79a7", "#0072b2", "#56b4e9", "#d55e00", "#e69f00")
+# Colour-blind readers can tell these apart. The first seven are Okabe and Ito's, and the last is Tol's.
+_COLOURS = ("#555555", "#009e73", "#cc79a7", "#0072b2", "#56b4e9", "#d55e00", "#e69f00", "#332288")
 _DASHES = ("-", "--", ":")
 _POINTS = 60  # A longer curve is averaged over this many windows.
 _STYLE: Any = {"text.parse_math": False, "svg.hashsalt": "orarl", "font.size": 10, "legend.frameon": False}
@@ -106,7 +106,7 @@ def plot_stages(all_series: Sequence[Series]) -> bytes | None:
         axes = figure.subplots()
         left = np.zeros(len(timed))
         bars = {}
-        for (title, seconds), colour in zip(parts.items(), reversed(_COLOURS[1:]), strict=True):
+        for (title, seconds), colour in zip(parts.items(), reversed(_COLOURS[1:7]), strict=True):
             if seconds.any():
                 bars[title] = axes.barh(range(len(timed)), seconds, 0.6, left, color=colour)
                 left = left + seconds
@@ -125,4 +125,6 @@ def _thin(curve: Mapping[int, float]) -> tuple[Any, Any]:
 
 def _shorten(name: str) -> str:
     name = "".join(character if character.isprintable() else " " for character in name)
+    if len(name) > 34:
+        name = name.replace(", rate ", ", ")
     return name if len(name) <= 34 else f"{name[:12]}\u2026{name[-21:]}"

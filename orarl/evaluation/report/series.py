@@ -72,8 +72,7 @@ def group_runs(runs: Sequence[Run]) -> list[Series]:
             by_name.setdefault(name, Series(name, None, [], [])).runs.append(run)
         elif not trial.is_sweep:
             name = METHODS[trial.method].title if trial.method in METHODS else trial.method
-            if trial.rate is not None:
-                name += f", rate {trial.rate:g}"
+            name += _describe_rates(trial)
             if len(comparisons) > 1:
                 name += f" ({_comparison_of(run, trial).name})"
             series = by_name.setdefault(name, Series(name, trial.method, [], []))
@@ -81,6 +80,13 @@ def group_runs(runs: Sequence[Run]) -> list[Series]:
             members.append(run)
     order = {method: place for place, method in enumerate(METHODS)}
     return sorted(by_name.values(), key=lambda series: order.get(series.method or "", len(order)))
+
+
+def _describe_rates(trial: Trial) -> str:
+    stages = [trial] if trial.first_stage is None else [trial.first_stage, trial]
+    if all(stage.rate is None for stage in stages):
+        return ""
+    return ", rate " + " then ".join("as given" if stage.rate is None else f"{stage.rate:g}" for stage in stages)
 
 
 def find_baseline(all_series: Sequence[Series]) -> Series | None:
