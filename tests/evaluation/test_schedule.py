@@ -1,6 +1,7 @@
 """What `orarl compare` runs and keeps. A stand-in takes the place of each process; tests/e2e has the real ones."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,8 @@ from omegaconf import OmegaConf
 
 from orarl.cli.main import main
 from orarl.evaluation.comparison.compared_methods import METHODS
+from orarl.evaluation.comparison.running import run_trials
+from orarl.evaluation.comparison.schedule import Schedule
 from orarl.evaluation.comparison.trials import Trial
 from orarl.evaluation.report.logs import find_runs
 from orarl.integrations.launch.local_run import parse_overrides
@@ -53,7 +56,7 @@ def launches(monkeypatch):
             self.log.with_name("metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
             if "hf_model" in self.values.get("actor_rollout_ref.actor.checkpoint.save_contents", ()):
                 saved = Path(self.values["trainer.default_local_dir"], f"global_step_{last}")
-                (saved / "actor/huggingface").mkdir(parents=True)
+                (saved / "actor/huggingface").mkdir(parents=True, exist_ok=True)
                 (saved / "actor/huggingface/model.safetensors").touch()
                 (saved / "data.pt").touch()
             return outcome
@@ -115,9 +118,9 @@ def test_each_method_gets_its_best_rate_from_a_seed_of_its_own(launches, capsys)
 def test_a_method_s_own_rates_replace_the_shared_ones_and_only_results_see_the_test_data(launches):
     Path("my test.parquet").touch()
     rates = ["--lrs", "0.3,grpo=0.1,grpo=0.2,sft=0.4", "--test", "my test.parquet"]
-    assert main([*COMMAND, "--seeds", "0", "--methods", "grpo,sft,orarl", *rates]) == 0
+    assert main([*COMMAND, "--seeds", "0", "--methods", "grpo,sft,auto", *rates]) == 0
     sweep = ["grpo_lr-0.1_sweep-seed-1", "grpo_lr-0.2_sweep-seed-1"]
-    assert names(launches) == [*sweep, "grpo_lr-0.1_seed-0", "sft_lr-0.4_seed-0", "orarl_lr-0.3_seed-0"]
+    assert names(launches) == [*sweep, "grpo_lr-0.1_seed-0", "sft_lr-0.4_seed-0", "auto_lr-0.3_seed-0"]
     assert [values.get("data.val_files") for values in launches.seen] == [None] * 2 + [["my test.parquet"]] * 3
 
 
@@ -160,6 +163,27 @@ def test_a_finished_first_stage_runs_again_only_if_its_model_is_needed_and_gone(
     assert main(command) == 0
     assert names(launches) == [first, second]
     assert "total_training_steps=2 where this has" in refused(*command, "--sft-share", "0.25")
+
+
+@pytest.mark.parametrize(("stage", "expected"), [("first-stage", ["earlier", ""]), (".", ["earlier"])])
+def test_a_stage_that_is_still_running_on_a_cluster_is_followed(launches, stage, expected):
+    def make_trials():
+        return Schedule(None, None, ["+orarl=cpu", STAGED[-1]], ["sft_grpo"], [0], []).results(
+            {"sft": None, "sft_grpo": None}
+        )
+
+    def start(arguments, log, job):
+        jobs.append(job)
+        return launches(arguments, log, {})
+
+    jobs = []
+    run_trials(make_trials(), Path("out"), start, 1)
+    folder = Path("out/sft_grpo/seed-0")
+    replace(Trial.load(folder), status="waiting").save(folder)
+    replace(Trial.load(folder / stage), status="running", job="earlier").save(folder / stage)
+    jobs.clear()
+    run_trials(make_trials(), Path("out"), start, 1)
+    assert (jobs, Trial.load(folder).status) == (expected, "finished")
 
 
 def test_without_a_rate_for_sft_the_second_stage_is_left_out(launches, capsys):
