@@ -11,19 +11,24 @@ from pathlib import Path
 from typing import Any
 
 from orarl.cli.rewards import load_reward
+from orarl.cli.servers import connect
 from orarl.cli.terminal import show, table
 from orarl.data.schema import FORMAT_KEY
 from orarl.data.verl_layout import Keys
 from orarl.errors import OraRLError
 from orarl.evaluation.scoring.measures import CONFIDENCE, Estimate, Measures
 from orarl.evaluation.scoring.predictions import FORMAT, read_predictions
-from orarl.evaluation.scoring.questions import digest, read_questions
+from orarl.evaluation.scoring.questions import read_questions
 from orarl.inference.answers import Answerer, write_answers
+from orarl.inference.chats import digest
+from orarl.inference.reasoning import ThinkBlock
+from orarl.oracles.judge import ResponseLimit
 from orarl.rewards.reward_function import RewardFunction
 from orarl.tasks.registry import TASKS
 
 Results = Mapping[str, Mapping[str, Estimate]]
 _WEIGHTS = (".safetensors", ".bin", ".pt")
+_WITH_REASONING = "with_reasoning"  # marks a server's answer; earlier versions stored only its content
 
 
 def run_eval(options: argparse.Namespace) -> int:
@@ -50,10 +55,11 @@ def run_eval(options: argparse.Namespace) -> int:
 
 def _predict(options: argparse.Namespace, reward: RewardFunction) -> Path:
     """Write the model's answers to a file of predictions, and return its path."""
-    from orarl.inference.chat_server import ChatServer
-    from orarl.inference.greedy import GreedyModel
+    from orarl.inference.local_model import LocalModel
     from orarl.integrations.verl_plugin.checkpoints import find_actor, merge
 
+    if options.tokenizer and not options.server:
+        raise OraRLError("--tokenizer describes the model behind --server. A local model has its own.")
     questions = read_questions(options.data, Keys(options.prompt_key, options.image_key, options.video_key))
     # A task that nothing can score must show before any answer is paid for.
     Measures(reward).add({q.fields["data_source"]: q.with_empty_answer() for q in questions}.values())
@@ -64,6 +70,11 @@ def _predict(options: argparse.Namespace, reward: RewardFunction) -> Path:
     stamp = {"model": str(actor or options.model), "max_tokens": options.max_tokens}
     stamp |= {"chat_template_kwargs": json.dumps(options.chat_template_kwargs, sort_keys=True)}
     stamp["weights"] = digest(options.server or _describe_files(actor or Path(options.model).expanduser()))
+    block = None
+    if options.tokenizer:
+        limit = ResponseLimit(options.tokenizer, sys.maxsize, options.chat_template_kwargs, options.trust_remote_code)
+        block = ThinkBlock.of_template(limit.tokenizer, options.chat_template_kwargs)
+        stamp["think_block"] = block.value
     fingerprint = digest([stamp, [question.fields for question in questions]])
     out = options.out or Path("outputs/eval", f"{options.data[0].stem}-{fingerprint}.jsonl")
     with contextlib.ExitStack() as stack:
@@ -76,17 +87,21 @@ def _predict(options: argparse.Namespace, reward: RewardFunction) -> Path:
 
         model: Answerer
         if options.server:
-            if options.api_key_env is not None and not os.environ.get(options.api_key_env):
-                raise OraRLError("--api-key-env takes the name of an environment variable, and that one is not set.")
-            key = os.environ[options.api_key_env].strip() if options.api_key_env else None
-            model = ChatServer(options.server, options.model, key, *settings)
+            model = connect(options, options.model, temperature=0, block=block)
         else:
-            model = GreedyModel(locate, "model", *settings, options.trust_remote_code, skips_special_tokens=True)
-        known = [{FORMAT_KEY: FORMAT, **stamp, **question.fields} for question in questions]
-        rows = write_answers(out, [question.chat for question in questions], known, model, options.batch_size)
+            model = LocalModel(locate, "model", *settings, options.trust_remote_code, skips_special_tokens=True)
+        known = [{FORMAT_KEY: FORMAT, "think_block": None, **stamp, **question.fields} for question in questions]
+        chats = [question.chat for question in questions]
+        remarks = {_WITH_REASONING: True} if options.server else {}
+        rows = write_answers(out, chats, known, model, options.batch_size, remarks)
     message = f"{out} holds the {len(rows)} answers."
     if cut := sum(not row["finished"] for row in rows):
         message += f" --max-tokens {options.max_tokens} cut off {cut}."
+    if options.server and (earlier := sum(_WITH_REASONING not in row for row in rows)):
+        message += (
+            f" An earlier version of orarl stored {earlier} of them, without any reasoning that the server returned "
+            "apart. If the server has a reasoning parser, remove the file and run this again."
+        )
     show([message])
     return out
 

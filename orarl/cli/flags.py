@@ -133,6 +133,7 @@ def _add_eval(commands: Any) -> None:
     add("--out", type=Path, metavar="FILE.jsonl", help="the file for the predictions (default: under outputs/eval)")
     add("--server", metavar="URL", help="ask this OpenAI-compatible server, and load no model")
     add("--api-key-env", metavar="NAME", help="the environment variable that holds its key")
+    add("--tokenizer", metavar="MODEL", help="the server's model, to see whether its chat template opens <think>")
     _add_model_flags(add, max_tokens=1024)
     _add_column_flags(add)
 

@@ -7,7 +7,7 @@ from orarl.data.demonstrations import FORMAT, read_prompts
 from orarl.data.schema import FORMAT_KEY
 from orarl.errors import OraRLError
 from orarl.inference.answers import Chat, write_answers
-from orarl.inference.greedy import GreedyModel
+from orarl.inference.local_model import LocalModel
 
 
 def run_generate(options: argparse.Namespace) -> int:
@@ -17,7 +17,7 @@ def run_generate(options: argparse.Namespace) -> int:
     stamp = {FORMAT_KEY: FORMAT, "origin": options.origin, "teacher": options.teacher, "max_tokens": options.max_tokens}
     stamp["chat_template_kwargs"] = json.dumps(options.chat_template_kwargs, sort_keys=True)
     settings = options.chat_template_kwargs, options.max_tokens, options.trust_remote_code
-    teacher = GreedyModel(lambda: options.teacher, "teacher", *settings, skips_special_tokens=False)
+    teacher = LocalModel(lambda: options.teacher, "teacher", *settings, skips_special_tokens=False)
     known = [{**stamp, "prompt": chat.messages} for chat in chats]
     rows = write_answers(options.out, chats, known, teacher, options.batch_size)
 

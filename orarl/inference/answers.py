@@ -3,11 +3,13 @@
 Answers go to OUT.partial as they come, and that becomes OUT at the end. So a file under its own name is whole.
 """
 
+import contextlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from filelock import FileLock, Timeout
 from tqdm import tqdm
@@ -15,16 +17,22 @@ from tqdm import tqdm
 from orarl.errors import OraRLError
 
 Fields = Mapping[str, Any]
+Key = TypeVar("Key")
 
 
 class Chat(NamedTuple):
     where: str  # its file and line, for errors
     messages: Sequence[Mapping[str, Any]]
+    seed: int = 0  # of its response, at a temperature above 0
 
 
 class Answer(NamedTuple):
     response: str
     finished: bool  # false if the token limit cut it off
+
+
+class PromptRefused(OraRLError):
+    """The model cannot answer this prompt, such as one that exceeds its context, though it may answer others."""
 
 
 class Answerer(Protocol):
@@ -33,36 +41,62 @@ class Answerer(Protocol):
     def answer(self, chats: Sequence[Chat]) -> list[Answer]: ...
 
 
-def write_answers(
-    out: Path, chats: Sequence[Chat], known: Sequence[Fields], model: Answerer, batch_size: int
-) -> list[Fields]:
-    """Write a record for each chat that `out` still lacks, and return all of its records.
+class StreamingAnswerer(Answerer, Protocol):
+    def stream(self, waiting: deque[tuple[Key, Chat]], size: int) -> Iterator[tuple[Key, Answer | PromptRefused]]:
+        """Take `size` chats at a time from the left of `waiting`, and yield each key and outcome as it comes.
 
-    `known` holds each record's fields that are known before its answer. The first field marks a record as ours.
-    """
-    if out.suffix.lower() != ".jsonl":
-        raise OraRLError(f"--out must end in .jsonl, not {out.name}.")
-    partial, lock = out.with_name(f"{out.name}.partial"), out.with_name(f"{out.name}.lock")
+        The caller may add chats after any outcome. The stream ends when none is waiting or under way.
+        """
+
+
+@contextlib.contextmanager
+def sole_writer(out: Path) -> Iterator[None]:
+    """Make the folder of `out`, and keep other commands from writing `out` during the block."""
+    lock = out.with_name(f"{out.name}.lock")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(lock, timeout=0):
             try:
-                if not out.exists():
-                    _append_the_rest(partial, chats, known, model, batch_size)
-                    partial.rename(out)
-                records = _own_records(out, out.read_bytes(), known)
+                yield
             finally:
                 lock.unlink(missing_ok=True)
     except Timeout:
         raise OraRLError(f"Another command is writing {out}.") from None
     except OSError as error:
         raise OraRLError(f"Cannot write {out}: {error}") from None
+
+
+def write_answers(
+    out: Path,
+    chats: Sequence[Chat],
+    known: Sequence[Fields],
+    model: Answerer,
+    batch_size: int,
+    remarks: Fields | None = None,
+) -> list[Fields]:
+    """Write a record for each chat that `out` still lacks, and return all of its records.
+
+    Args:
+        known: each record's fields that are known before its answer, which an earlier record must match. The first
+            field marks a record as ours. A record lacks the fields whose value is None.
+        remarks: further fields of each new record, which an earlier record need not have.
+    """
+    if out.suffix.lower() != ".jsonl":
+        raise OraRLError(f"--out must end in .jsonl, not {out.name}.")
+    partial = out.with_name(f"{out.name}.partial")
+    with sole_writer(out):
+        if not out.exists():
+            _append_the_rest(partial, chats, known, model, batch_size, remarks or {})
+            partial.rename(out)
+        records = _own_records(out, out.read_bytes(), known)
     if len(records) < len(known):
         raise OraRLError(f"{out} answers only some of these prompts. To add the rest, rename it to {partial}.")
     return records
 
 
-def _append_the_rest(partial: Path, chats: Sequence[Chat], known: Sequence[Fields], model: Answerer, size: int) -> None:
+def _append_the_rest(
+    partial: Path, chats: Sequence[Chat], known: Sequence[Fields], model: Answerer, size: int, remarks: Fields
+) -> None:
     content = partial.read_bytes() if partial.exists() else b""
     whole_lines = content[: content.rfind(b"\n") + 1]  # A kill may have torn the last line.
     done = len(_own_records(partial, whole_lines, known))
@@ -73,7 +107,8 @@ def _append_the_rest(partial: Path, chats: Sequence[Chat], known: Sequence[Field
         for start in range(done, len(chats), size):
             batch = model.answer(chats[start : start + size])
             for answer, fields in zip(batch, known[start : start + size], strict=True):
-                line = json.dumps({**answer._asdict(), **fields}, ensure_ascii=False)
+                present = {key: value for key, value in fields.items() if value is not None}
+                line = json.dumps({**answer._asdict(), **present, **remarks}, ensure_ascii=False)
                 file.write(line.encode(errors="backslashreplace") + b"\n")
             file.flush()
             os.fsync(file.fileno())

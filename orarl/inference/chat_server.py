@@ -1,9 +1,13 @@
-"""Gets greedy answers from an OpenAI-compatible server that the user names."""
+"""Gets answers from an OpenAI-compatible server that the user names."""
 
 import contextlib
 import io
+import logging
 import mimetypes
-from collections.abc import Mapping, Sequence
+import queue
+import threading
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,20 +17,35 @@ from pydantic import AnyHttpUrl
 from orarl.config.validation import must, validate
 from orarl.data.media import REMOTE, embed
 from orarl.errors import OraRLError, excerpt, import_extra
-from orarl.inference.answers import Answer, Chat
+from orarl.inference.answers import Answer, Chat, Key, PromptRefused
+from orarl.inference.reasoning import ANY_CHAT, ThinkBlock, join_reasoning
 from orarl.models.chat_media import decode_media
+from orarl.tasks.formats import THINK
+
+logger = logging.getLogger(__name__)
 
 _PATCH_SIZE = 16  # This is Qwen3-VL's. A server scales an image again if its model needs another size.
 _CONNECT_SECONDS = 30
 _ANSWER_SECONDS = 1800
 _RETRIES = 4
+_REFUSALS = (400, 413, 422)  # These statuses are about one request, and not about the server.
+_UNFINISHED = ("length", "content_filter", "abort", "error", "repetition")  # values of `finish_reason`
+_REASONING_FIELDS = ("reasoning", "reasoning_content")  # The second is vLLM's former name, which others still use.
 _ServerUrl = Annotated[AnyHttpUrl, must("be a URL such as http://localhost:8000/v1")]
 
 
 class ChatServer:
     def __init__(
-        self, url: str, model: str, key: str | None, template_options: Mapping[str, Any], max_tokens: int
+        self,
+        url: str,
+        model: str,
+        key: str | None,
+        template_options: Mapping[str, Any],
+        max_tokens: int,
+        temperature: float = 0,
+        block: ThinkBlock | None = None,
     ) -> None:
+        """`block` is the think block that the responses follow. If it is None, the server is asked about its own."""
         parsed = validate("--server", url.rstrip("/").removesuffix("/chat/completions"), _ServerUrl)
         self._url = f"{parsed}v1" if parsed.path == "/" else str(parsed)
         self._openai = openai = import_extra("openai", "report", "Asking a server")
@@ -40,34 +59,108 @@ class ChatServer:
         # The account that the environment names is meant for OpenAI, so this server gets only the key given for it.
         headers = {"OpenAI-Organization": openai.Omit(), "OpenAI-Project": openai.Omit()}
         headers["Authorization"] = f"Bearer {key}" if key else openai.Omit()
-        self._options = {"model": model, "max_tokens": max_tokens, "temperature": 0, "extra_headers": headers}
-        if template_options:
-            self._options["extra_body"] = {"chat_template_kwargs": dict(template_options)}
+        self._options = {"model": model, "max_tokens": max_tokens, "temperature": temperature, "extra_headers": headers}
+        self._extra_body = {"chat_template_kwargs": dict(template_options)} if template_options else {}
+        self._block = block
+        self._block_lock = threading.Lock()
 
     def check(self, chat: Chat) -> None:
-        """Accept every chat, because only the server knows what it can read."""
+        """Raise if the chat cannot be sent. Only the server knows what it can read."""
+        for message in chat.messages:
+            parts = () if isinstance(message["content"], str) else message["content"]
+            if any(part["type"] == "video" and not isinstance(part["video"], str) for part in parts):
+                raise OraRLError(f"{chat.where}: a server takes a video as one file, and not as a list of frames.")
 
     def answer(self, chats: Sequence[Chat]) -> list[Answer]:
         with ThreadPoolExecutor(len(chats)) as threads:
             return list(threads.map(self._ask, chats))
 
+    def stream(self, waiting: deque[tuple[Key, Chat]], size: int) -> Iterator[tuple[Key, Answer | PromptRefused]]:
+        """Keep `size` requests under way. After a failure, yield the answers to the others before raising it."""
+        outcomes: queue.SimpleQueue[tuple[Key, Answer | Exception]] = queue.SimpleQueue()
+
+        def ask(key: Key, chat: Chat) -> None:
+            try:
+                outcomes.put((key, self._ask(chat)))
+            except Exception as error:  # The caller's thread raises it.
+                outcomes.put((key, error))
+
+        under_way = 0
+        failure = None
+        while True:
+            while waiting and under_way < size and failure is None:
+                # An executor's threads would make Ctrl-C wait for the longest answer.
+                threading.Thread(target=ask, args=waiting.popleft(), daemon=True).start()
+                under_way += 1
+            if not under_way:
+                break
+            key, outcome = outcomes.get()
+            under_way -= 1
+            if isinstance(outcome, Answer | PromptRefused):
+                yield key, outcome
+            elif failure is None:
+                failure = outcome
+        if failure is not None:
+            raise failure
+
     def _ask(self, chat: Chat) -> Answer:
         messages = [_encode(message, chat.where) for message in chat.messages]
+        sampling = {"seed": chat.seed} if self._options["temperature"] else {}
+        reply = self._post(chat.where, messages=messages, extra_body=self._extra_body, **sampling)
         try:
-            reply = self._client.chat.completions.with_raw_response.create(messages=messages, **self._options)
+            choice = reply.json()["choices"][0]
+            content = choice["message"].get("content")
+            reasoning = next(filter(None, map(choice["message"].get, _REASONING_FIELDS)), "")
+        except (ValueError, LookupError, TypeError, AttributeError):  # It may be any text.
+            raise OraRLError(self._describe(reply, chat.where)) from None
+        if not (isinstance(content, str | None) and isinstance(reasoning, str)):
+            raise OraRLError(self._describe(reply, chat.where))
+        text = content or ""
+        if reasoning and not text.lstrip().startswith(THINK):  # Some servers leave the reasoning in the content too.
+            text = join_reasoning(reasoning, content, self._find_block())
+        text = text.encode(errors="replace").decode()  # JSON can spell half of a character, which no tokenizer reads.
+        return Answer(text, finished=choice.get("finish_reason") not in _UNFINISHED)
+
+    def _find_block(self) -> ThinkBlock:
+        """Return whether the server's chat template opens the think block, which its parser's output does not show.
+
+        Other servers may refuse vLLM's `return_prompt_text`, so it goes into one request of its own.
+        """
+        with self._block_lock:
+            if self._block is not None:
+                return self._block
+            prompt = None
+            extra_body = self._extra_body | {"return_prompt_text": True}
+            with contextlib.suppress(PromptRefused):
+                reply = self._post("A prompt of one question", messages=ANY_CHAT, max_tokens=1, extra_body=extra_body)
+                with contextlib.suppress(ValueError, AttributeError):
+                    prompt = reply.json().get("prompt_text")
+            if not isinstance(prompt, str):
+                logger.warning(
+                    "orarl: %s returns the reasoning apart, and does not show whether its chat template opens the "
+                    "think block. Each response therefore starts with <think>. If the template writes that tag, name "
+                    "the model with --tokenizer (orarl eval) or --student (orarl teacher generate).",
+                    self._url,
+                )
+                prompt = ""
+            self._block = ThinkBlock.after(prompt)
+            return self._block
+
+    def _post(self, where: str, **request: Any) -> Any:
+        """Return the server's HTTP response, or raise unless its status is a success."""
+        try:
+            return self._client.chat.completions.with_raw_response.create(**self._options | request).http_response
         except self._openai.APIConnectionError as error:
             raise OraRLError(
                 f"Cannot reach {self._url} ({type(error.__cause__).__name__}). "
                 "The same command goes on where it stopped."
             ) from None
         except self._openai.APIStatusError as error:
-            reply = error.response
-        else:
-            with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):  # It may be any text.
-                choice = reply.parse().choices[0]
-                if isinstance(choice.message.content, str | None):
-                    return Answer(choice.message.content or "", choice.finish_reason != "length")
-        raise OraRLError(f"{chat.where}: {self._url} answered {reply.status_code}, {excerpt(reply.text, 400)}.")
+            kind = PromptRefused if error.status_code in _REFUSALS else OraRLError
+            raise kind(self._describe(error.response, where)) from None
+
+    def _describe(self, reply: Any, where: str) -> str:
+        return f"{where}: {self._url} answered {reply.status_code}, {excerpt(reply.text, 400)}."
 
 
 def _encode(message: Mapping[str, Any], where: str) -> dict[str, Any]:
@@ -86,8 +179,6 @@ def _encode_part(part: Mapping[str, Any], where: str) -> dict[str, Any]:
         image.save(file, "PNG")
         return {"type": "image_url", "image_url": {"url": embed(file.getvalue(), "image/png")}}
     url = part["video"]
-    if not isinstance(url, str):
-        raise OraRLError(f"{where}: a server takes a video as one file, and not as a list of frames.")
     if not url.startswith(REMOTE):
         url = embed(Path(url.removeprefix("file://")).read_bytes(), mimetypes.guess_type(url)[0] or "video/mp4")
     return {"type": "video_url", "video_url": {"url": url}}

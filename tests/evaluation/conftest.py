@@ -1,8 +1,12 @@
 import json
+import threading
+from pathlib import Path
 
 import pytest
 
 from orarl.cli.main import main
+from tests.annotated import RECORDS, write_media, write_records
+from tests.evaluation.serving import Server
 
 
 @pytest.fixture(autouse=True)
@@ -30,3 +34,22 @@ def refused(capsys):
         return capsys.readouterr().err
 
     return run
+
+
+@pytest.fixture
+def media(capsys):
+    write_media(Path())
+    assert main(["data", "prepare", str(write_records(Path("all.jsonl"), RECORDS)), "--out", "all.parquet"]) == 0
+    capsys.readouterr()
+    return "all.parquet"
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("OPENAI_API_KEY", "for another server")
+    monkeypatch.setenv("OPENAI_ORG_ID", "for another server")
+    with Server() as listener:
+        threading.Thread(target=listener.serve_forever, args=(0.01,)).start()
+        yield listener
+        listener.shutdown()

@@ -2,9 +2,6 @@
 
 import base64
 import io
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pandas
@@ -12,9 +9,10 @@ import pytest
 from PIL import Image
 
 from orarl.cli.main import main
-from orarl.inference.greedy import GreedyModel
+from orarl.inference.local_model import LocalModel
 from orarl.integrations.launch.local_run import read_json_lines
-from tests.annotated import RECORDS, write_media, write_records
+from tests.annotated import RECORDS, write_records
+from tests.evaluation.serving import parsed, save_student
 from tests.tiny_model import make_model, make_teacher, save_tiny_model
 from tests.tiny_vision import save_model
 from tests.verl_data import row
@@ -27,50 +25,13 @@ def sums():
     pandas.DataFrame([row("math", f"{n} + 1?", str(n + 1), index=n) for n in range(5)]).to_parquet("sums.parquet")
 
 
-@pytest.fixture
-def media(capsys):
-    write_media(Path())
-    assert main(["data", "prepare", str(write_records(Path("all.jsonl"), RECORDS)), "--out", "all.parquet"]) == 0
-    capsys.readouterr()
-    return "all.parquet"
-
-
-@pytest.fixture
-def server(monkeypatch):
-    """It boxes a 3, after the replies in `.first`."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            listener.requests.append((self.path, self.headers["Authorization"], body))
-            assert self.headers["OpenAI-Organization"] is None
-            status = listener.first.pop(0) if listener.first else 200
-            choice = {"message": {"content": r"\boxed{3}"}, "finish_reason": "stop"}
-            self.send_response(status)
-            self.send_header("Location", f"{listener.url}/elsewhere")
-            self.end_headers()
-            self.wfile.write(json.dumps({"choices": [choice]} if status == 200 else {"error": "no way"}).encode())
-
-        def log_message(self, *_):
-            pass
-
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setenv("OPENAI_API_KEY", "for another server")
-    monkeypatch.setenv("OPENAI_ORG_ID", "for another server")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as listener:
-        listener.requests, listener.first, listener.url = [], [], f"http://127.0.0.1:{listener.server_port}"
-        threading.Thread(target=listener.serve_forever, args=(0.01,)).start()
-        yield listener
-        listener.shutdown()
-
-
 def responses(path):
     return [line["response"] for line in read_json_lines(Path(path))]
 
 
 def test_it_goes_on_after_an_interruption_and_new_weights_get_new_answers(evaluate, refused, monkeypatch):
     save_tiny_model(Path("model"), make_teacher())
-    answer, asked = GreedyModel.answer, []
+    answer, asked = LocalModel.answer, []
 
     def interrupted_once(self, chats):
         asked.append(len(chats))
@@ -78,7 +39,7 @@ def test_it_goes_on_after_an_interruption_and_new_weights_get_new_answers(evalua
             raise KeyboardInterrupt
         return answer(self, chats)
 
-    monkeypatch.setattr(GreedyModel, "answer", interrupted_once)
+    monkeypatch.setattr(LocalModel, "answer", interrupted_once)
     assert main(["eval", *map(str, MODEL)]) == 130
     assert evaluate(*MODEL) == evaluate(*MODEL)
     assert asked == [2, 2, 2, 1]
@@ -157,6 +118,7 @@ def test_a_server_gets_the_media_in_their_places(evaluate, server, media):
     [
         (["--model", "model"], "Give either --predictions FILE, or --model MODEL and --data FILE"),
         ([*MODEL, "--server", "localhost:8000"], "must be a URL"),
+        ([*MODEL, "--tokenizer", "model"], "--tokenizer describes the model behind --server"),
         ([*MODEL, "--prompt-key", "question"], "row 1: its `question` does not list messages"),
         ([*MODEL, "--data", "mine.jsonl"], "no task is named 'mine'"),
         (["--model", "./absent", "--data", "sums.parquet"], "Cannot load the model ./absent"),
@@ -166,3 +128,59 @@ def test_a_wrong_command_says_why_before_any_answer(refused, arguments, message)
     write_records(Path("mine.jsonl"), [row("mine", "?", "a", index=0)])
     assert message in refused("eval", *arguments)
     assert not list(Path().rglob("*.partial"))
+
+
+@pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
+@pytest.mark.parametrize(("prompt_end", "opening"), [("", "<think>"), ("<think>\n", "")], ids=["model", "template"])
+def test_the_reasoning_that_a_server_returns_apart_is_put_back(evaluate, server, field, prompt_end, opening):
+    written = [f"{opening}\n0 + 1\n</think>\n\n\\boxed{{1}}", f"{opening}It is \\boxed{{2}}, but wait"]
+    server.prompt_text = f"<turn>?<end><turn>{prompt_end}"
+    first, others = parsed(written[0], field=field), parsed(written[1], "length", field)
+    server.reply = lambda body: first if body["messages"][0]["content"] == "0 + 1?" else others
+    assert evaluate(*MODEL, "--server", server.url, "--out", "out.jsonl")["math"]["accuracy"] == 0.4
+    assert responses("out.jsonl") == [written[0], *[written[1]] * 4]
+    assert [line["finished"] for line in read_json_lines(Path("out.jsonl"))] == [True, False, False, False, False]
+    assert [body["max_tokens"] for *_, body in server.requests if "return_prompt_text" in body] == [1]
+
+
+@pytest.mark.parametrize("statuses", [[], [200, 400]], ids=["ignores the question", "refuses it"])
+def test_a_server_that_hides_its_template_gets_a_warning_or_a_tokenizer(evaluate, refused, server, caplog, statuses):
+    server.reply = lambda body: parsed("1 + 2</think>3")
+    server.first = statuses
+    command = *MODEL, "--server", server.url, "--batch-size", 1
+    evaluate(*command, "--out", "guessed.jsonl")
+    assert set(responses("guessed.jsonl")) == {"<think>1 + 2</think>3"}
+    assert caplog.text.count("name the model with --tokenizer") == 1
+
+    command = *command, "--tokenizer", save_student("<think>\n")
+    evaluate(*command, "--out", "told.jsonl")
+    assert set(responses("told.jsonl")) == {"1 + 2</think>3"}
+    assert len(server.requests) == 5 + 1 + 5
+    assert "has another think_block" in refused("eval", *command, "--out", "guessed.jsonl")
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        {"content": "<think>a</think>3", "reasoning": "a"},
+        {"content": "<think>a</think>3", "reasoning": None, "reasoning_content": ""},
+        {"content": "3", "reasoning": "a", "reasoning_content": "a"},
+    ],
+)
+def test_no_reasoning_is_put_back_twice(evaluate, server, message):
+    server.reply = lambda body: {"message": message, "finish_reason": "stop"}
+    evaluate(*MODEL, "--server", server.url, "--out", "out.jsonl")
+    assert set(responses("out.jsonl")) == {"<think>a</think>3"}
+
+
+def test_a_server_s_answers_from_before_the_reasoning_was_kept_are_used_and_named(evaluate, server):
+    command = *MODEL, "--server", server.url, "--out", "out.jsonl"
+    evaluate(*command)
+    assert "earlier version" not in evaluate.notes
+    lines = read_json_lines(Path("out.jsonl"))[:2]
+    Path("out.jsonl").unlink()
+    earlier = [{name: value for name, value in line.items() if name != "with_reasoning"} for line in lines]
+    write_records(Path("out.jsonl.partial"), earlier)
+    evaluate(*command)
+    assert len(server.requests) == 5 + 3
+    assert "An earlier version of orarl stored 2 of them" in evaluate.notes

@@ -9,7 +9,7 @@ from filelock import FileLock
 
 from orarl.cli.main import main
 from orarl.data.demonstrations import read_demonstrations
-from orarl.inference.greedy import GreedyModel
+from orarl.inference.local_model import LocalModel
 from tests.tiny_model import make_teacher, make_tokenizer, save_tiny_model
 from tests.verl_data import row
 
@@ -52,7 +52,7 @@ def test_it_writes_each_prompt_s_greedy_answer_whatever_the_model_s_own_settings
 
 
 def test_it_goes_on_after_an_interruption_that_tore_a_line(out, monkeypatch):
-    answer, asked = GreedyModel.answer, []
+    answer, asked = LocalModel.answer, []
 
     def interrupted_once(self, prompts):
         asked.append(len(prompts))
@@ -60,7 +60,7 @@ def test_it_goes_on_after_an_interruption_that_tore_a_line(out, monkeypatch):
             raise KeyboardInterrupt
         return answer(self, prompts)
 
-    monkeypatch.setattr(GreedyModel, "answer", interrupted_once)
+    monkeypatch.setattr(LocalModel, "answer", interrupted_once)
     assert (main(COMMAND), out.exists()) == (130, False)
     with out.with_name("answers.jsonl.partial").open("ab") as file:
         file.write(b'{"prompt": "caf\xc3')

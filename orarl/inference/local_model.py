@@ -1,21 +1,43 @@
-"""Gets greedy answers from a Hugging Face model in this process."""
+"""Gets answers from a Hugging Face model in this process."""
 
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from orarl.errors import OraRLError, import_extra
-from orarl.inference.answers import Answer, Chat
+from orarl.inference.answers import Answer, Chat, Key, PromptRefused
 from orarl.models.chat_media import decode_media, has_media
 from orarl.models.turns import encode_prompt, find_stop_ids
 
 
+class _Sampler:
+    """Turns greedy decoding into sampling, by adding Gumbel noise to the logits.
+
+    `generate` draws from one generator for the whole batch. Here each chat has its own, so its response depends on its
+    seed alone, and not on the batch size or on where a command was interrupted.
+    """
+
+    def __init__(self, chats: Sequence[Chat], temperature: float) -> None:
+        self._seeds = [chat.seed for chat in chats]
+        self._temperature = temperature
+        self._generators: list[torch.Generator] = []
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        if not self._generators:  # Only now is the device of the logits known.
+            self._generators = [torch.Generator(scores.device).manual_seed(seed) for seed in self._seeds]
+        exponentials = torch.empty_like(scores)
+        for row, generator in zip(exponentials, self._generators, strict=True):
+            row.exponential_(generator=generator)
+        return scores / self._temperature - exponentials.log()
+
+
 @dataclass
-class GreedyModel:
+class LocalModel:
     """The weights load only for the first answer, so that all prompts can be checked before that."""
 
     locate: Callable[[], str]  # returns the model's name or folder, and may first have to merge a checkpoint
@@ -24,6 +46,7 @@ class GreedyModel:
     max_tokens: int
     trust_remote_code: bool
     skips_special_tokens: bool  # as verl does for a reward function
+    temperature: float = 0  # At 0 the answers are greedy.
 
     def check(self, chat: Chat) -> None:
         """Raise if the model cannot read the chat. A prompt with media is measured later, once they are decoded."""
@@ -38,7 +61,23 @@ class GreedyModel:
         model = self._model
         inputs = {key: x.to(model.device, model.dtype if x.is_floating_point() else None) for key, x in inputs.items()}
         width = inputs["input_ids"].shape[1]
-        return [self._decode(tokens) for tokens in model.generate(**inputs)[:, width:].tolist()]
+        processors = [_Sampler(chats, self.temperature)] if self.temperature else []
+        outputs = model.generate(**inputs, logits_processor=processors)
+        return [self._decode(tokens) for tokens in outputs[:, width:].tolist()]
+
+    def stream(self, waiting: deque[tuple[Key, Chat]], size: int) -> Iterator[tuple[Key, Answer | PromptRefused]]:
+        while waiting:
+            batch = [waiting.popleft() for _ in range(min(size, len(waiting)))]
+            outcomes = self._answer_or_refuse([chat for _, chat in batch])
+            yield from zip((key for key, _ in batch), outcomes, strict=True)
+
+    def _answer_or_refuse(self, chats: Sequence[Chat]) -> Sequence[Answer | PromptRefused]:
+        try:
+            return self.answer(chats)
+        except PromptRefused as refusal:  # A prompt is too long with its media, so each is tried alone.
+            if len(chats) == 1:
+                return [refusal]
+            return [self._answer_or_refuse([chat])[0] for chat in chats]
 
     def _decode(self, tokens: list[int]) -> Answer:
         stop_ids = self._model.generation_config.eos_token_id
@@ -81,7 +120,7 @@ class GreedyModel:
     def _check_length(self, tokens: int, where: str) -> None:
         context = getattr(self._config.get_text_config(), "max_position_embeddings", None)
         if context and tokens + self.max_tokens > context:
-            raise OraRLError(
+            raise PromptRefused(
                 f"{where}: its {tokens} tokens and --max-tokens {self.max_tokens} exceed the {context} that the "
                 f"{self.role} reads."
             )

@@ -1,0 +1,17 @@
+"""Connects to the OpenAI-compatible server that a command's flags name."""
+
+import argparse
+import os
+
+from orarl.errors import OraRLError
+from orarl.inference.answers import StreamingAnswerer
+from orarl.inference.reasoning import ThinkBlock
+
+
+def connect(options: argparse.Namespace, model: str, temperature: float, block: ThinkBlock | None) -> StreamingAnswerer:
+    from orarl.inference.chat_server import ChatServer
+
+    if options.api_key_env is not None and not os.environ.get(options.api_key_env):
+        raise OraRLError("--api-key-env takes the name of an environment variable, and that one is not set.")
+    key = os.environ[options.api_key_env].strip() if options.api_key_env else None
+    return ChatServer(options.server, model, key, options.chat_template_kwargs, options.max_tokens, temperature, block)
