@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,13 @@ def count(text: str) -> int:
 
 def count_or_all(text: str) -> int | None:
     return None if text == "all" else count(text)
+
+
+def non_negative(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a number of 0 or more, not {text!r}")
 
 
 def json_object(text: str) -> dict[str, Any]:

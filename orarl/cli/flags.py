@@ -6,7 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from orarl.cli.flag_types import count, count_or_all, json_object, learning_rate, listed, pair
+from orarl.cli.flag_types import count, count_or_all, json_object, learning_rate, listed, non_negative, pair
 from orarl.evaluation.comparison.compared_methods import METHODS
 
 
@@ -23,7 +23,7 @@ def make_parser() -> argparse.ArgumentParser:
     _add_eval(commands)
     _add_compare(commands)
     _add_report(commands)
-    teacher = commands.add_parser("teacher", help="write a teacher's answers as demonstrations")
+    teacher = commands.add_parser("teacher", help="get solutions or demonstrations from a stronger model")
     _add_generate(teacher.add_subparsers(dest="action", required=True))
     return parser
 
@@ -131,8 +131,7 @@ def _add_eval(commands: Any) -> None:
     add("--model", help="a checkpoint of verl, a Hugging Face name or folder, or the server's name for it")
     add("--data", nargs="+", type=Path, metavar="FILE", help="prepared data, or any in verl's layout")
     add("--out", type=Path, metavar="FILE.jsonl", help="the file for the predictions (default: under outputs/eval)")
-    add("--server", metavar="URL", help="ask this OpenAI-compatible server, and load no model")
-    add("--api-key-env", metavar="NAME", help="the environment variable that holds its key")
+    _add_server_flags(add)
     add("--tokenizer", metavar="MODEL", help="the server's model, to see whether its chat template opens <think>")
     _add_model_flags(add, max_tokens=1024)
     _add_column_flags(add)
@@ -168,17 +167,41 @@ def _add_report(commands: Any) -> None:
 
 def _add_generate(commands: Any) -> None:
     description = (
-        "Write a teacher's greedy answers for algorithm.orarl.offline.path. "
-        "After an interruption, the same command goes on where it stopped."
+        "With --out FILE.parquet, copy training data and add the teacher's solutions that score in full as its "
+        "oracles. With --out FILE.jsonl, write the teacher's answers as demonstrations for "
+        "algorithm.orarl.offline.path. After an interruption, the same command goes on where it stopped."
     )
-    summary = "write a teacher's greedy answers"
-    add = _add_command(commands, "generate", "teacher:run_generate", summary, description).add_argument
-    add("--teacher", required=True, metavar="MODEL", help="a Hugging Face name or folder")
-    add("--data", required=True, nargs="+", type=Path, metavar="FILE", help="prompts: Parquet, JSON Lines, JSON or CSV")
-    add("--out", required=True, type=Path, metavar="FILE.jsonl", help="the output, which is never overwritten")
-    add("--prompt-key", default="prompt", metavar="COLUMN", help="holds text or messages (default: %(default)s)")
-    add("--origin", default="teacher", metavar="NAME", help="each answer's origin (default: %(default)s)")
+    summary = "write a teacher's solutions as oracles, or its answers as demonstrations"
+    parser = _add_command(commands, "generate", "teacher:run_generate", summary, description)
+    add = parser.add_argument
+    add("--teacher", required=True, metavar="MODEL", help="a Hugging Face name or folder, or the server's name for it")
+    add("--data", required=True, nargs="+", type=Path, metavar="FILE", help="training data, or any file of prompts")
+    add("--out", required=True, type=Path, metavar="FILE", help="training data (.parquet) or demonstrations (.jsonl)")
+    _add_column_flags(add)
+
+    add = parser.add_argument_group("the teacher").add_argument
+    _add_server_flags(add)
     _add_model_flags(add, max_tokens=512)
+    add("--temperature", type=non_negative, metavar="X", help="(default: 0, or 0.7 with --samples above 1)")
+    add("--seed", type=int, default=0, help="the seed of the sampling (default: %(default)s)")
+
+    add = parser.add_argument_group("the student").add_argument
+    add("--student", metavar="MODEL", help="the model that will train, to fit the think tags to its chat template")
+    add("--student-template-kwargs", type=json_object, default={}, metavar="JSON", help="the options of that template")
+
+    add = parser.add_argument_group("solutions, for FILE.parquet").add_argument
+    add("--samples", type=count, default=1, metavar="N", help="the most responses to a prompt (default: %(default)s)")
+    _add_reward_flags(add)
+    add("--full-score", type=float, default=1.0, metavar="X", help="a right answer's score (default: %(default)s)")
+    add("--max-response-length", type=count, metavar="N", help="the student's limit in tokens (default: none)")
+    add("--replace-oracles", action="store_true", help="also solve the samples that have an oracle in the data")
+    add("--trainer", choices=("verl", "easyr1"), help="the data's host (default: the one prepared for, else verl)")
+    add("--answer-key", metavar="COLUMN", help="EasyR1's data.answer_key (default: answer)")
+    add("--image-dir", type=Path, metavar="DIR", help="EasyR1's data.image_dir")
+    add("--format-prompt", type=Path, metavar="FILE.jinja", help="EasyR1's data.format_prompt")
+
+    add = parser.add_argument_group("demonstrations, for FILE.jsonl").add_argument
+    add("--origin", default="teacher", metavar="NAME", help="each answer's origin (default: %(default)s)")
 
 
 def _add_command(commands: Any, name: str, handler: str, summary: str, description: str) -> Any:
@@ -199,6 +222,11 @@ def _add_reward_flags(add: Callable[..., Any]) -> None:
     add("--register", action="append", default=[], metavar="FILE.py", help="a file that registers your own tasks")
     add("--reward-name", default="compute_score", metavar="NAME", help="the function's name (default: %(default)s)")
     add("--reward-kwargs", type=json_object, default={}, metavar="JSON", help="further arguments of the function")
+
+
+def _add_server_flags(add: Callable[..., Any]) -> None:
+    add("--server", metavar="URL", help="ask this OpenAI-compatible server, and load no model")
+    add("--api-key-env", metavar="NAME", help="the environment variable that holds its key")
 
 
 def _add_model_flags(add: Callable[..., Any], max_tokens: int) -> None:

@@ -10,6 +10,7 @@ from filelock import FileLock
 from orarl.cli.main import main
 from orarl.data.demonstrations import read_demonstrations
 from orarl.inference.local_model import LocalModel
+from tests.conftest import ROOT
 from tests.tiny_model import make_teacher, make_tokenizer, save_tiny_model
 from tests.verl_data import row
 
@@ -70,6 +71,17 @@ def test_it_goes_on_after_an_interruption_that_tore_a_line(out, monkeypatch):
     assert out.read_bytes() == (out.parents[1] / "unbroken.jsonl").read_bytes()
 
 
+def test_it_goes_on_with_a_partial_file_that_the_release_wrote(out):
+    release = ROOT / "tests/release"
+    first, *others = (release / "stored/demonstrations.jsonl").read_bytes().splitlines(keepends=True)
+    out.parent.mkdir()
+    out.with_name("answers.jsonl.partial").write_bytes(first + others[0][:20])
+    assert main([*COMMAND, "--data", str(release / "inputs/prompts.jsonl")]) == 0
+    lines = out.read_bytes().splitlines(keepends=True)
+    assert lines[0] == first
+    assert [list(json.loads(line)) for line in lines[1:]] == [list(json.loads(line)) for line in others]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -80,7 +92,9 @@ def test_it_goes_on_after_an_interruption_that_tore_a_line(out, monkeypatch):
         (["--prompt-key", "question"], "train.parquet, row 1: it has no `question`"),
         (["--out", "new.jsonl", "--max-tokens", "9999"], "row 1: its 7 tokens and --max-tokens 9999 exceed"),
         (["--out", "new.jsonl", "--teacher", "./absent"], "Cannot load the teacher ./absent"),
-        (["--out", "train.parquet"], "must end in .jsonl"),
+        (["--out", "train.parquet"], "would replace the input"),
+        (["--out", "answers.csv"], "must end in .jsonl"),
+        (["--samples", "2"], "--samples is for solutions that become oracles"),
     ],
 )
 def test_a_wrong_command_says_why_and_changes_no_file(out, tmp_path, capsys, arguments, message):
