@@ -69,7 +69,7 @@ def run_check(options: argparse.Namespace) -> int:
         trainer = options.trainer or (EASYR1 if has_layout(options.files[0]) else "verl")
         if trainer != EASYR1 and (options.answer_key or options.image_dir):
             raise OraRLError("--answer-key and --image-dir are EasyR1's settings. Add --trainer easyr1.")
-        reward, open_file = _read_as_easyr1(options, keys) if trainer == EASYR1 else (load_reward(options), None)
+        reward, open_file = read_as_easyr1(options, keys) if trainer == EASYR1 else (load_reward(options), None)
         length = None
         if options.tokenizer:
             limit = options.max_response_length or _VERL_RESPONSE_LENGTH
@@ -89,7 +89,7 @@ def run_check(options: argparse.Namespace) -> int:
     return 0 if report["ok"] else 1
 
 
-def _read_as_easyr1(options: argparse.Namespace, keys: Keys) -> tuple[RewardFunction, FileOpener]:
+def read_as_easyr1(options: argparse.Namespace, keys: Keys) -> tuple[RewardFunction, FileOpener]:
     for path in options.register:
         load_module(path)
     if options.reward in (None, "orarl"):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from orarl.cli.data import _read_as_easyr1
+from orarl.cli.data import read_as_easyr1
 from orarl.cli.rewards import load_reward
 from orarl.cli.terminal import show
 from orarl.data.easyr1_layout import EASYR1, has_layout
@@ -128,7 +128,7 @@ def _read_for_easyr1(options: argparse.Namespace, keys: Keys) -> _Inputs:
             "`orarl data prepare --trainer easyr1`."
         )
     options.files = options.data
-    reward, open_file = _read_as_easyr1(options, keys)
+    reward, open_file = read_as_easyr1(options, keys)
     format_prompt = _load_format_prompt(options.format_prompt)
 
     def open_formatted(path: Path) -> Callable[[Record], Any]:

@@ -22,7 +22,7 @@ ADVICE = (
 WATCH_NOTE = "The run will withhold a task's bare answers if the model turns out to reason on it."
 _MARKUP = re.compile(r"</?\w+>|\\[A-Za-z]+")  # tags and LaTeX commands
 _WORD = re.compile(r"\w+")
-_FORMAT_WORDS = frozenset({"the", "final", "correct", "answer", "option", "is", "so", "therefore", "to"})
+_FORMAT_WORDS = frozenset({"the", "final", "correct", "answer", "option", "is", "so", "therefore"})
 
 _LONGER_BY_FACTOR, _LONGER_BY_TOKENS = 2, 4  # A rollout is far longer than its oracle if it exceeds both.
 _FEWEST_LONG_ROLLOUTS = 3
@@ -34,8 +34,12 @@ def is_bare(text: str, annotation: str) -> bool:
 
     For the annotation `4`, the text `The answer is \\boxed{4}.` is bare, and `2 + 2 = \\boxed{4}` is not.
     """
-    marked = find_answer(annotation)  # The annotation may itself be a worked solution.
-    surplus = _count_words(text) - _count_words(annotation if marked is None else marked.answer)
+    marked = find_answer(text)
+    # The marked answer may spell the annotation in another way. Several lines in tags, such as a program, are work.
+    if marked is not None and "\n" not in marked.answer.strip():
+        text = f"{text[: marked.start]} {text[marked.end :]}"
+    final = find_answer(annotation)  # The annotation may itself be a worked solution.
+    surplus = _count_words(text) - _count_words(annotation if final is None else final.answer)
     return surplus.keys() <= _FORMAT_WORDS
 
 

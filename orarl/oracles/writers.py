@@ -24,7 +24,7 @@ from orarl.oracles.oracle import Oracle, call_in_this_process, score_oracles
 from orarl.rewards.easyr1_reward import EasyR1RewardFunction
 from orarl.rewards.reward_function import RewardFunction
 from orarl.tasks import registry
-from orarl.tasks.formats import OPEN
+from orarl.tasks.formats import END_THINK
 
 logger = logging.getLogger(__name__)
 
@@ -149,8 +149,8 @@ def _write_with_task(sample: Sample, name: str) -> OracleText:
     try:
         annotation = registry.read_truth(task, ground_truth(sample), sample.get("extra_info") or {}, source)
         text = task.oracle(annotation)
-        # A task may respell its annotation, so only the tags show that its oracle is nothing but the answer.
-        return OracleText(text, f"the writer for {source}", is_bare=text.startswith(OPEN))
+        # A task may respell its annotation in any way. Only a maths annotation can bring working with it.
+        return OracleText(text, f"the writer for {source}", is_bare=name != "math" and END_THINK not in text)
     except ValueError as error:
         return OracleText("", f"the annotation is unusable: {error}")
 

@@ -2,22 +2,16 @@
 
 import enum
 import math
-import re
-from collections import Counter
 from typing import NamedTuple
 
 from orarl.data.samples import Sample, as_text, ground_truth
 from orarl.errors import MissingExtra, OraRLError, excerpt
 from orarl.inference.answers import Answer
 from orarl.inference.reasoning import ThinkBlock, fit_reasoning
+from orarl.oracles.bare import is_bare
 from orarl.oracles.judge import ResponseLimit
 from orarl.oracles.oracle import SCORE_TOLERANCE
 from orarl.rewards.reward_function import RewardFunction
-from orarl.tasks.math import find_answer
-
-_MARKUP = re.compile(r"</?\w+>|\\[A-Za-z]+")  # tags and LaTeX commands
-_WORD = re.compile(r"\w+")
-_FORMAT_WORDS = frozenset({"answer", "correct", "final", "is", "option", "so", "the", "therefore"})
 
 
 class Flaw(enum.Enum):
@@ -83,7 +77,7 @@ class SolutionJudge:
         self.highest_score = max(self.highest_score, score)
         if math.isnan(score) or score < self._full_score - SCORE_TOLERANCE:
             return Rejection(Flaw.BELOW_FULL_SCORE, f"{excerpt(text)} scored {score:g}")
-        if is_bare_answer(answer.response, as_text(ground_truth(sample))):
+        if is_bare(answer.response, as_text(ground_truth(sample))):
             return Rejection(Flaw.BARE, excerpt(answer.response))
         if self._limit is not None and len(token_ids) > self._limit.max_tokens:
             return Rejection(Flaw.TOO_LONG, f"it takes {len(token_ids)} tokens")
@@ -96,21 +90,3 @@ class SolutionJudge:
             raise
         except Exception as error:  # The user's function may raise anything.
             return error
-
-
-def is_bare_answer(response: str, annotation: str) -> bool:
-    """Return whether the response says nothing but its final answer.
-
-    For the annotation `42`, `<think></think>The answer is \\boxed{42}.` is bare, and `6 * 7 = 42` is not.
-    """
-    marked = find_answer(response)
-    # The marked answer may spell the annotation in another way. Several lines in tags, such as a program, are work.
-    if marked is not None and "\n" not in marked.answer.strip():
-        response = f"{response[: marked.start]} {response[marked.end :]}"
-    final = find_answer(annotation)  # The annotation may itself be a worked solution.
-    surplus = _count_words(response) - _count_words(annotation if final is None else final.answer)
-    return surplus.keys() <= _FORMAT_WORDS
-
-
-def _count_words(text: str) -> Counter[str]:
-    return Counter(_WORD.findall(_MARKUP.sub(" ", text).lower()))

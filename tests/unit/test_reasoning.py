@@ -3,7 +3,7 @@
 import pytest
 
 from orarl.inference.reasoning import ThinkBlock, fit_reasoning
-from orarl.teachers.solution_judge import is_bare_answer
+from orarl.oracles.bare import is_bare
 
 TAGGED, UNOPENED = "<think>\n2+2\n</think>\n\n4", "2+2\n</think>\n\n4"
 
@@ -41,4 +41,4 @@ def test_each_student_gets_the_tags_that_its_template_lacks(response, finished, 
     ],
 )
 def test_a_bare_answer_says_nothing_but_the_answer(response, annotation, expected):
-    assert is_bare_answer(response, annotation) == expected
+    assert is_bare(response, annotation) == expected
