@@ -34,7 +34,7 @@ def standardise(scores, mask, groups):
 def make_run(section=None, **options):
     settings = read_settings(section)
     stream = DemonstrationStream(settings.objective.offline, make_encoder(), 1, None)
-    memory = OracleMemory(settings.oracle, frozenset({END}), 99, str)
+    memory = OracleMemory(settings.oracle, make_tokenizer(), frozenset({END}), 99)
     options = {"prompts_per_update": 99, "grpo": standardise, "memory": memory} | options
     return TrainingRun(settings=settings, demonstrations=stream, nonfinite_folder="", **options)
 
@@ -46,7 +46,8 @@ def make_step(*groups, ranges=None, number=1, section=None, **run):
     rows = [(group, RowKind.SAMPLED, score) for group, (scores, _) in enumerate(groups) for score in scores]
     rows += [(group, RowKind.ORACLE, score) for group, (_, score) in enumerate(groups) if score is not None]
     prompt_of_row, kinds, scores = zip(*rows, strict=True)
-    scored = ScoredRows(prompts, np.array(prompt_of_row), kinds, np.array(scores, float), np.ones(len(rows), int))
+    columns = np.array(prompt_of_row), kinds, np.array(scores, float), np.ones(len(rows), int)
+    scored = ScoredRows(prompts, *columns, lambda chosen: [[END] for _ in chosen])
     return Step(make_run(section, **run), number, scored, {})
 
 
@@ -82,7 +83,6 @@ class Driver:
         scores = [self._reward.score(groups[number][0], text) for number, text in zip(numbers, texts, strict=True)]
         lengths = [50 + len(response) for response in responses]
         self._steps += 1
-        scored = ScoredRows(prompts, np.array(numbers), kinds, np.array(scores), np.array(lengths))
-        step = Step(self._run, self._steps, scored, {})
-        step.remember_successes(lambda chosen: [responses[row] for row in chosen])
-        return step
+        columns = np.array(numbers), kinds, np.array(scores), np.array(lengths)
+        scored = ScoredRows(prompts, *columns, lambda chosen: [responses[row] for row in chosen])
+        return Step(self._run, self._steps, scored, {})

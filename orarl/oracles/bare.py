@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from orarl.config import PREFIX, OracleSettings
-from orarl.tasks.formats import THINK
+from orarl.tasks.formats import END_THINK, THINK
 from orarl.tasks.math import find_answer
 
 ADVICE = (
@@ -20,10 +20,12 @@ ADVICE = (
     f"If the model should answer directly, set ++{PREFIX}.oracle.bare=always."
 )
 WATCH_NOTE = "The run will withhold a task's bare answers if the model turns out to reason on it."
-_MARKUP = re.compile(r"</?\w+>|\\[A-Za-z]+")  # tags and LaTeX commands
+# Tags, LaTeX commands, and the Chinese for "so", "therefore", "final", "correct", "the answer" and "is".
+_MARKUP = re.compile(r"</?\w+>|\\[A-Za-z]+|所以|因此|最终|正确|答案|[是为]")
 _WORD = re.compile(r"\w+")
 _FORMAT_WORDS = frozenset({"the", "final", "correct", "answer", "option", "is", "so", "therefore"})
 
+SHORT_ORACLE = 16  # The watch takes an oracle of at most this many tokens for a bare answer, whatever its words.
 _LONGER_BY_FACTOR, _LONGER_BY_TOKENS = 2, 4  # A rollout is far longer than its oracle if it exceeds both.
 _FEWEST_LONG_ROLLOUTS = 3
 _ROLLOUTS_REMEMBERED = 64  # A task's earlier steps together weigh at most as much as this many rollouts.
@@ -34,6 +36,8 @@ def is_bare(text: str, annotation: str) -> bool:
 
     For the annotation `4`, the text `The answer is \\boxed{4}.` is bare, and `2 + 2 = \\boxed{4}` is not.
     """
+    if _count_words(text.rpartition(END_THINK)[0]):
+        return False
     marked = find_answer(text)
     # The marked answer may spell the annotation in another way. Several lines in tags, such as a program, are work.
     if marked is not None and "\n" not in marked.answer.strip():
@@ -71,7 +75,7 @@ def describe_withheld(counts: Mapping[tuple[str, str], int], totals: Mapping[str
 
 @dataclass
 class Evidence:
-    """What the watch has seen of one task's rollouts that earned a reward in groups with a bare oracle."""
+    """What the watch has seen of one task's rollouts that count, in groups with a bare oracle."""
 
     long: float = 0.0  # how many were far longer than their oracle
     total: float = 0.0
@@ -84,16 +88,16 @@ class Evidence:
 class BareWatch:
     """Finds the tasks on which the model reasons, although the data and the template do not show it.
 
-    It looks only at rollouts that earn a reward, so a model that rambles and earns nothing keeps its oracles.
+    Only rollouts that earn a reward or open a think block count, so a model that merely rambles keeps its oracles.
     """
 
-    REASON = "most of the model's rollouts that score are far longer than their oracles"
+    REASON = "most of the model's rollouts that score or think are far longer than their oracles"
 
     def __init__(self) -> None:
         self.evidence: dict[str, Evidence] = {}  # by task
 
     def observe(self, task: str, rollout_lengths: Sequence[int], oracle_lengths: Sequence[int]) -> None:
-        """Add a step's rollouts that earned a reward, each with its oracle's length. A verdict of reasoning stands."""
+        """Add a step's rollouts that count, each with its oracle's length. A verdict of reasoning stands."""
         evidence = self.evidence.setdefault(task, Evidence())
         if evidence.shows_reasoning:
             return

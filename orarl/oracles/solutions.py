@@ -14,7 +14,7 @@ from orarl.oracles.oracle import Oracle, call_in_this_process, score_oracles
 from orarl.oracles.writers import MOST_TRIALS
 from orarl.rewards.reward_function import RewardFunction
 from orarl.rewards.stock_formats import StockFormat
-from orarl.tasks.formats import CLOSE, OPEN
+from orarl.tasks.formats import CLOSE, END_THINK, OPEN, after_reasoning
 
 
 class Solutions:
@@ -22,8 +22,9 @@ class Solutions:
         self._reward_function = reward_function
         self._lowest_score = lowest_score
         self._in_think_block = in_think_block
-        self._needs_completing: dict[str, bool] = {}  # by data source, once a trial has settled it
-        self._trials = Counter[str]()
+        # Both are kept for each data source, and apart for the solutions that leave their think block open.
+        self._needs_completing: dict[tuple[str, bool], bool] = {}
+        self._trials = Counter[tuple[str, bool]]()
 
     def complete(self, sample: Sample, solution: OracleText, bare_answer: OracleText) -> OracleText:
         """Give the solution the final answer and the end of its think block, where it lacks them."""
@@ -40,21 +41,23 @@ class Solutions:
         stock = self._reward_function.stock_format(sample)
         if stock is not None and bare_answer.text == stock.write(sample, self._in_think_block):
             return stock
-        final = bare_answer.text
-        if final.startswith(OPEN):  # Our tasks accept nothing but a think block before the answer.
+        final = after_reasoning(bare_answer.text)
+        # Our tasks accept nothing but a think block before the answer.
+        if final.startswith(OPEN):
             return StockFormat(final, rf"{CLOSE}\s*\Z", needs_think_tags=True)
-        return StockFormat(final, rf"(?<!\w){re.escape(final.strip())}\W*\Z")
+        return StockFormat(final, rf"(?<!\w){re.escape(final)}\W*\Z", needs_think_tags=END_THINK in bare_answer.text)
 
     def _wins(self, sample: Sample, completed: OracleText, solution: OracleText) -> bool:
-        source = str(sample.get("data_source"))
-        if source not in self._needs_completing:
+        is_open = self._in_think_block and END_THINK not in solution.text
+        kind = str(sample.get("data_source")), is_open
+        if kind not in self._needs_completing:
             oracles = [Oracle.without_tokens(completed), Oracle.without_tokens(solution)]
             call = call_in_this_process(self._reward_function)
             new, old = score_oracles([sample, sample], oracles, [self._lowest_score, self._lowest_score], call)
-            self._trials[source] += 1
+            self._trials[kind] += 1
             if new.rank != old.rank:
-                self._needs_completing[source] = new.rank > old.rank
-            elif self._trials[source] == MOST_TRIALS:
-                self._needs_completing[source] = self._in_think_block
+                self._needs_completing[kind] = new.rank > old.rank
+            elif self._trials[kind] == MOST_TRIALS:
+                self._needs_completing[kind] = is_open
         # Where the scores do not decide, only an open think block is a reason to change the user's text.
-        return self._needs_completing.get(source, self._in_think_block)
+        return self._needs_completing.get(kind, is_open)

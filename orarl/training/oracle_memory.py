@@ -5,10 +5,11 @@ Both are saved with each checkpoint, so that a resumed run chooses the oracles t
 
 import json
 import logging
-from collections import defaultdict
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,53 +18,57 @@ from orarl.algorithm.groups import Flags, Floats, Groups, Ints
 from orarl.config import EPS, OracleSettings
 from orarl.data.schema import FORMAT_KEY, check_format
 from orarl.errors import OraRLError
-from orarl.oracles.bare import BareWatch, Evidence
+from orarl.oracles.bare import SHORT_ORACLE, BareWatch, Evidence
 from orarl.oracles.finding import OracleText
 from orarl.oracles.oracle import Fault, Oracle
 from orarl.oracles.successes import SuccessStore
-from orarl.training.rows import Prompt
+from orarl.tasks.formats import THINK
+from orarl.training.rows import Prompt, ScoredRows
 
 logger = logging.getLogger(__name__)
 
 WATCH_FORMAT = 1
 WATCH_FILE, SUCCESSES_FILE = "orarl_bare_answers.json", "orarl_successes.parquet"
+_FAILURES_READ = 16  # In each step, the watch reads the start of this many of a task's failed rollouts.
 
 
 class OracleMemory:
-    def __init__(
-        self, settings: OracleSettings, stop_ids: frozenset[int], max_tokens: int, decode: Callable[[list[int]], str]
-    ) -> None:
+    def __init__(self, settings: OracleSettings, tokenizer: Any, stop_ids: frozenset[int], max_tokens: int) -> None:
         """A response is whole if it ends in one of the `stop_ids`, and may have up to `max_tokens`."""
-        self._stop_ids, self._max_tokens, self._decode = stop_ids, max_tokens, decode
+        self._tokenizer, self._stop_ids, self._max_tokens = tokenizer, stop_ids, max_tokens
         self._watch = BareWatch() if settings.bare == "auto" else None
         self._store = SuccessStore(settings.own_successes_max_tokens) if settings.own_successes else None
 
     def choose_oracle(self, prompt: Prompt) -> Prompt:
-        """Before sampling, withhold a bare answer or put the model's own success in the place of an unusable oracle."""
+        """Before sampling, withhold a bare answer, and put the model's own success in the place of a lacking oracle."""
         prompt = self._apply_watch(prompt)
-        tokens = None if self._store is None else self._store.get(prompt.key)
+        if self._store is None or prompt.oracle.fault is None:
+            return prompt
+        tokens = self._store.get(prompt.key)
         if tokens is None or len(tokens) > self._max_tokens:  # A resumed run may have a lower limit.
             return prompt
-        text = OracleText(self._decode(tokens), "an earlier rollout with the full score")
+        text = OracleText(self._tokenizer.decode(tokens, skip_special_tokens=True), "an earlier success")
         return replace(prompt, oracle=Oracle(prompt.oracle.sample, text, tokens), replaced_oracle=prompt.oracle)
 
-    def watch(self, prompts: Sequence[Prompt], groups: Groups, rewards: Floats, lengths: Ints) -> list[Prompt]:
+    def watch(self, rows: ScoredRows, groups: Groups, rewards: Floats) -> list[Prompt]:
         """Compare a step's rollouts with their bare oracles, and return the prompts with any of those withheld.
 
         This comes before the plan, so the step that shows the model's reasoning does not train on bare answers either.
         """
         if self._watch is None:
-            return list(prompts)
-        is_watched = groups.has_oracle & np.array([prompt.oracle.source.is_bare for prompt in prompts])
-        longer_by = lengths - groups.oracle_value(lengths.astype(float)).astype(int)[groups.of_row]
-        scoring = np.flatnonzero(is_watched[groups.of_row] & ~groups.is_oracle & (rewards > FAILS_UP_TO + EPS))
-        rows_of_task = defaultdict(list)
-        for row in scoring:
-            rows_of_task[prompts[groups.of_row[row]].task].append(row)
-        for task, rows in rows_of_task.items():
-            oracle_lengths = [len(prompts[group].oracle.token_ids) for group in groups.of_row[rows]]
-            self._watch.observe(task, (longer_by[rows] + oracle_lengths).tolist(), oracle_lengths)
-        return [self._apply_watch(prompt) for prompt in prompts]
+            return list(rows.prompts)
+        is_watched = groups.has_oracle & np.array([_may_be_bare(prompt) for prompt in rows.prompts])
+        tasks = np.array([prompt.task for prompt in rows.prompts])
+        oracle_lengths = np.array([len(prompt.oracle.token_ids) for prompt in rows.prompts])[groups.of_row]
+        prompt_lengths = groups.oracle_value(rows.lengths.astype(float))[groups.of_row] - oracle_lengths
+        for task in dict.fromkeys(tasks[is_watched].tolist()):
+            rollouts = np.flatnonzero((is_watched & (tasks == task))[groups.of_row] & ~groups.is_oracle)
+            has_scored = rewards[rollouts] > FAILS_UP_TO + EPS
+            counted = [*rollouts[has_scored], *self._find_thinking(rollouts[~has_scored], rows)]
+            self._watch.observe(
+                task, (rows.lengths - prompt_lengths)[counted].tolist(), oracle_lengths[counted].tolist()
+            )
+        return [self._apply_watch(prompt) for prompt in rows.prompts]
 
     def remember(
         self,
@@ -72,16 +77,18 @@ class OracleMemory:
         is_success: Flags,
         read_responses: Callable[[Ints], list[list[int]]],
     ) -> dict[str, float]:
-        """Store a success of each prompt whose data gives it no usable oracle, and return the store's metrics.
+        """Store a success of each prompt whose oracle is withheld, missing or too long, and return metrics.
 
-        The `prompts` hold the verdicts on their oracles.
+        The `prompts` hold the verdicts on their oracles. A rejected oracle is tried again in the next epoch, because
+        the reward function may only have timed out.
         """
         if self._store is None:
             return {}
         for prompt in prompts:
             if prompt.replaced_oracle is not None and prompt.oracle.fault is not None:
                 self._store.remove(prompt.key)  # It no longer scores.
-        needs_one = np.array([p.replaced_oracle is not None or p.oracle.fault is not None for p in prompts])
+        faults = [(prompt.replaced_oracle or prompt.oracle).fault for prompt in prompts]
+        needs_one = np.array([fault not in (None, Fault.REJECTED) for fault in faults])
         rows = np.flatnonzero(is_success & needs_one[groups.of_row])
         for row, tokens in zip(rows, read_responses(rows) if len(rows) else [], strict=True):
             if tokens[-1] in self._stop_ids:  # A response that the limit cut off would teach the model not to end.
@@ -108,13 +115,25 @@ class OracleMemory:
             self._store.load(folder / SUCCESSES_FILE)
         logger.info("orarl: resuming with the model's own successes on %d prompts, from %s.", len(self._store), folder)
 
+    def _find_thinking(self, failed: Ints, rows: ScoredRows) -> list[int]:
+        """Return some of the failed rollouts that open a think block, as a model does whose thoughts the limit cuts."""
+        if not len(failed):
+            return []
+        chosen = failed[:: math.ceil(len(failed) / _FAILURES_READ)]
+        starts = self._tokenizer.batch_decode([tokens[:SHORT_ORACLE] for tokens in rows.read_responses(chosen)])
+        return [row for row, start in zip(chosen.tolist(), starts, strict=True) if start.lstrip().startswith(THINK)]
+
     def _apply_watch(self, prompt: Prompt) -> Prompt:
-        oracle = prompt.oracle
-        if self._watch is None or not oracle.source.is_bare or oracle.fault is Fault.BARE:
-            return prompt
-        return (
-            replace(prompt, oracle=oracle.withheld(BareWatch.REASON)) if self._watch.withholds(prompt.task) else prompt
-        )
+        if self._watch is not None and self._watch.withholds(prompt.task) and _may_be_bare(prompt):
+            return replace(prompt, oracle=prompt.oracle.withheld(BareWatch.REASON))
+        return prompt
+
+
+def _may_be_bare(prompt: Prompt) -> bool:
+    oracle = prompt.oracle
+    if prompt.replaced_oracle is not None or oracle.fault is Fault.BARE:
+        return False
+    return oracle.source.is_bare or 0 < len(oracle.token_ids) <= SHORT_ORACLE
 
 
 def _read_evidence(path: Path) -> dict[str, Evidence]:

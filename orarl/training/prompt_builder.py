@@ -1,6 +1,5 @@
 """Gives each training sample its oracle, written for the reward function of this run, and its teacher's prompt."""
 
-import functools
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -51,8 +50,7 @@ class PromptBuilder:
         self._tasks_lacking_key: set[str] = set()
         self.writers = Writers(reward_function, settings.method.reward_range[0], self._in_think_block)
         self._solutions = Solutions(reward_function, settings.method.reward_range[0], self._in_think_block)
-        decode = functools.partial(model.tokenizer.decode, skip_special_tokens=True)
-        self.memory = OracleMemory(settings.oracle, self._turn_end.stop_ids, max_tokens, decode)
+        self.memory = OracleMemory(settings.oracle, model.tokenizer, self._turn_end.stop_ids, max_tokens)
 
     def build(self, sample: Sample) -> Prompt:
         text = OracleText("", "none is needed")
@@ -63,7 +61,10 @@ class PromptBuilder:
         else:
             oracle = Oracle(describe(sample), text, [], fault=Fault.MISSING)
         known = None if self._settings.has_reward_range else self._reward_function.known_range(sample)
-        teacher_prompt = None if self._teacher is None else self._teacher.build(sample, text)
+        teacher_prompt = None
+        if self._teacher is not None:  # It is shown a solution as the data has it.
+            shown = find_oracle_text(sample, self._settings.oracle, self.writers.write) if self._needs_text else text
+            teacher_prompt = self._teacher.build(sample, shown)
         task, question = str(sample.get("data_source")), "\n".join(map(message_text, sample["raw_prompt"]))
         prompt = Prompt(oracle, known or self._settings.method.reward_range, task, teacher_prompt, question)
         if not self._uses_oracles:
@@ -100,7 +101,8 @@ class PromptBuilder:
             )
 
     def _find_text(self, sample: Sample) -> OracleText:
-        return find_oracle_text(sample, self._settings.oracle, self.writers.write, self._solutions.complete)
+        complete = self._solutions.complete if self._uses_oracles else None
+        return find_oracle_text(sample, self._settings.oracle, self.writers.write, complete)
 
     def _build_oracle(self, sample: Sample, text: OracleText) -> Oracle:
         settings, task = self._settings.oracle, str(sample.get("data_source"))

@@ -4,7 +4,7 @@ A row is a prompt with one response. Each term, metric and correction picks its 
 """
 
 import enum
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,6 +58,7 @@ class ScoredRows:
     kinds: Sequence[RowKind]
     scores: Floats
     lengths: Ints  # the tokens of the prompt and the response together
+    read_responses: Callable[[Ints], list[list[int]]]  # fetches the tokens of these rows' responses from the host
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from orarl.algorithm.diagnostics import describe_groups
-from orarl.algorithm.groups import Floats, Groups, Ints
+from orarl.algorithm.groups import Flags, Floats, Groups, Ints
 from orarl.algorithm.plan import PlainGroups, StepPlan, plan_groups, to_unit_range
 from orarl.algorithm.scaling import scale_per_task
 from orarl.config import trains_rollouts
@@ -43,10 +43,10 @@ class Step:
         self._scores = self._groups.finite_column("rewards", rows.scores)
         lowest, highest = np.array([prompt.reward_range for prompt in rows.prompts], float)[rows.prompt_of_row].T
         self._is_usable = np.ones(len(is_oracle), bool)
-        self._is_success = ~is_oracle & (self._scores >= highest - SCORE_TOLERANCE)
         metrics["orarl/rollouts_per_prompt"] = len(self.rollouts) / len(rows.prompts)
         if run.uses_oracles:
-            self._screen(to_unit_range(self._scores, lowest, highest))
+            is_success = ~is_oracle & (self._scores >= highest - SCORE_TOLERANCE)
+            self._screen(rows, to_unit_range(self._scores, lowest, highest), is_success)
             lowest -= run.max_penalty
         # The plan's rewards are normalised here, once. Each group may have its own range.
         self._rewards = to_unit_range(self._scores, lowest, highest)
@@ -100,13 +100,6 @@ class Step:
         if not len(self.plan.keep):
             logger.warning("orarl: step %d has no usable oracle, so it makes no update.", self._number)
 
-    def remember_successes(self, read_responses: Callable[[Ints], list[list[int]]]) -> None:
-        """Keep the tokens of the rollouts with the full score, in a run that uses them as oracles."""
-        if self._run.uses_oracles:
-            self.metrics.update(
-                self._run.memory.remember(self._prompts, self._groups, self._is_success, read_responses)
-            )
-
     def instruct(self, placement: Placement) -> Instructions:
         """Return what the workers need to know to train on the rows of `updates`, placed on the ranks in this way."""
         note_of_row = self._write_notes()
@@ -130,23 +123,26 @@ class Step:
                 notes.append(RowNote(f"{name}, rollout {rollouts_seen[group]}", RowKind.SAMPLED, teacher_prompt))
         return notes
 
-    def _screen(self, rewards: Floats) -> None:
+    def _screen(self, rows: ScoredRows, rewards: Floats, is_success: Flags) -> None:
+        """Judge the oracles, and let the run remember what this step shows of them."""
         run, groups = self._run, self._groups
-        prompts = run.memory.watch(self._prompts, groups, rewards, self.lengths)
-        screened = run.screen.find_usable_rows(prompts, groups, self._scores, self._is_success, self._number == 1)
+        prompts = run.memory.watch(rows, groups, rewards)
+        screened = run.screen.find_usable_rows(prompts, groups, self._scores, is_success, self._number == 1)
         self._prompts, self._is_usable = screened.prompts, screened.is_usable
-        self.metrics.update(screened.metrics)
+        self.metrics.update(
+            screened.metrics | run.memory.remember(self._prompts, groups, is_success, rows.read_responses)
+        )
 
     def _make_plan(self, penalties: Floats) -> None:
         """Plan the usable rows. The others are dropped, and have an advantage of 0 before the selection."""
         usable, method = np.flatnonzero(self._is_usable), self._run.settings.method
         groups = Groups.from_rows(self._groups.of_row[usable], self._groups.is_oracle[usable])
+        is_withheld = np.array([prompt.is_withheld for prompt in self._prompts])
+        is_plain = is_withheld & ~self._groups.take(usable).has_oracle  # These groups train as in GRPO.
         if self._run.uses_oracles:
-            penalised = self._rewards - penalties / self._range_widths
-            is_withheld = np.array([self._prompts[cast(int, number)].is_withheld for number in groups.ids])
-            is_plain, plain = is_withheld & ~groups.has_oracle, None
+            penalised, plain = self._rewards - penalties / self._range_widths, None
             if is_plain.any() and trains_rollouts(method):
-                plain = PlainGroups(is_plain, self._grpo_advantages(penalties)[usable])
+                plain = PlainGroups(is_plain[np.array(groups.ids)], self._grpo_advantages(penalties)[usable])
             plan = plan_groups(groups, penalised[usable], self._rewards[usable], method, plain)
             self.metrics["groups/oracle_boost"] = float(method.oracle_boost)
         else:
@@ -157,12 +153,18 @@ class Step:
         before_selection = np.zeros(len(penalties))
         before_selection[usable] = plan.advantages_before_selection
         self.plan = replace(plan, keep=usable[plan.keep], advantages_before_selection=before_selection)
-        scaling = self._run.settings.objective.scaling
-        if scaling.per_task:
-            tasks = [self._prompts[group].task for group in self._groups.of_row[self.plan.keep]]
-            advantages, metrics = scale_per_task(self.plan.advantages, tasks, scaling.floor)
-            self.plan = replace(self.plan, advantages=advantages)
-            self.metrics.update(metrics)
+        if self._run.settings.objective.scaling.per_task:
+            self._scale_per_task(~is_plain[self._groups.of_row[self.plan.keep]])
+
+    def _scale_per_task(self, is_scaled: Flags) -> None:
+        """Standardise the advantages of these kept rows within each task."""
+        if not is_scaled.any():
+            return
+        advantages, floor = self.plan.advantages.copy(), self._run.settings.objective.scaling.floor
+        tasks = [self._prompts[group].task for group in self._groups.of_row[self.plan.keep[is_scaled]]]
+        advantages[is_scaled], metrics = scale_per_task(advantages[is_scaled], tasks, floor)
+        self.plan = replace(self.plan, advantages=advantages)
+        self.metrics.update(metrics)
 
     def _grpo_advantages(self, penalties: Floats) -> Floats:
         """Return the advantage that the host's own estimator gives each usable rollout, and 0 for other rows."""

@@ -10,7 +10,7 @@ import pytest
 import ray
 
 from orarl.cli.main import main
-from tests.e2e.launching import CUSTOM_REWARD, write_inputs
+from tests.e2e.launching import CUSTOM_REWARD, KEEP_BARE, write_inputs
 from tests.tiny_model import make_teacher, make_tokenizer, save_tiny_model
 from tests.verl_config import launch_arguments
 from tests.verl_data import STOCK_ROWS, row
@@ -61,6 +61,7 @@ def test_the_command_checks_a_cpu_run_and_leaves_nothing_behind(write, tmp_path)
         "trainer.n_gpus_per_node=2",
         "data.train_batch_size=3",
         "++algorithm.orarl.keep_negative=1",
+        KEEP_BARE,
     )
     command = [Path(sys.executable).with_name("orarl"), "doctor", "actor_rollout_ref.rollout.n=3", *RUN, *overrides]
     result = subprocess.run(command, capture_output=True, text=True)
@@ -105,8 +106,24 @@ def test_a_row_that_verl_cannot_read_is_named(doctor):
     assert (status, "cannot read row 3 of the training data" in report) == (1, True)
 
 
+def test_it_warns_of_withheld_bare_answers_with_their_number_the_reason_and_the_remedy(doctor):
+    status, report = doctor([sample for sample, _ in STOCK_ROWS], *RUN)
+    assert (status, "1 of all 4 are usable" in report) == (0, True)
+    [warning] = [line for line in report.splitlines() if line.startswith("warn")]
+    assert "1 of 1 oracles of math_dapo are bare answers, and are withheld because this is maths data" in warning
+    assert "orarl teacher generate" in warning
+    status, report = doctor([row("math_dapo", "?", "34", index=0)] * 2, *RUN)
+    assert (status, "warn  Oracles: none of all 2 will train." in report) == (0, True)
+
+
+def test_it_says_that_the_run_will_watch_other_bare_answers(doctor):
+    report = doctor(samples("=a", "=a"), *RUN, CUSTOM_REWARD, "+orarl=auto", "actor_rollout_ref.rollout.n=8")[1]
+    assert "2 of the usable oracles are bare answers. The run will withhold" in report
+    assert "may get further rounds, within a mean of 8 rollouts" in report
+
+
 def test_the_user_s_reward_range_replaces_that_of_verl_s_reward_function(doctor):
-    rows = [row("math_dapo", "?", "34", oracle=text) for text in ("Answer: 34", "Answer: 0")]
+    rows = [row("math_dapo", "?", "34", oracle=text) for text in ("2 * 17\nAnswer: 34", "0 * 17\nAnswer: 0")]
     assert "1 of all 2 are usable" in doctor(rows, *RUN)[1]
     report = doctor(rows, *RUN, "++algorithm.orarl.reward_range=[-2,0]")[1]
     assert "2 of all 2 are usable" in report

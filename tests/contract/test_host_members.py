@@ -41,6 +41,11 @@ CONTRACT = {
         "ct_build_initial_tokens": "async messages, tools=, images=, videos=, audios=, mm_inputs_out=",
         "process_multi_modal_info": "async messages",
     },
+    "verl.experimental.agent_loop.agent_loop:AgentLoopManager": {
+        "_performance_metrics": "metrics, output",
+        "agent_loop_workers": EXISTS,
+        "generate_sequences": "async prompts",
+    },
     "verl.experimental.agent_loop.agent_loop:AgentLoopWorker": {
         "_compute_multi_modal_inputs": "output, input_ids",
         "_run_agent_loop": "async sampling_params, trajectory, *, agent_name, trace=, **kwargs",
@@ -70,6 +75,7 @@ CONTRACT = {
         "_compute_ref_log_prob": "batch",
         "_get_gen_batch": "batch",
         "_load_checkpoint": "",
+        "_save_checkpoint": "",
         "_log_rollout_data": "batch, reward_extra_infos_dict, timing_raw, rollout_data_dir",
         "_update_actor": "batch",
         "_validate": "merged=",
@@ -89,6 +95,7 @@ CONTRACT = {
         "_init_dataloader": "",
         "_init_resource_pool_mgr": "",
         "_load_checkpoint": "",
+        "_save_checkpoint": "",
         "_step_once": "metrics, timing_raw, sample_batch_size",
         "_submit_batch_to_rollout": "batch",
         "_update_actor": "batch, metrics",

@@ -52,6 +52,7 @@ def test_the_list_of_presets_is_complete():
 @pytest.mark.parametrize(
     ("presets", "changes"),
     [
+        ("auto", {"oracle_boost": 4, "boost_weight": "shortfall"}),
         ("paper", {}),
         ("no_pruning", {"prune": False}),
         ("no_correction", {"correct": False}),

@@ -60,6 +60,17 @@ def test_an_oracle_gets_the_top_of_its_reward_function_s_range_and_nonsense_the_
     assert (score(sample, "no idea"), score(sample, expected)) == prompt.reward_range
 
 
+@pytest.mark.parametrize("after_prompt", ["", "<think>"])
+@pytest.mark.parametrize("source", ["openai/gsm8k", "lighteval/MATH", "math_dapo", "hiyouga/geometry3k"])
+def test_a_solution_from_the_oracle_s_key_is_finished_as_one_from_the_usual_column(source, after_prompt):
+    usual = builder(after_prompt=after_prompt)(row(source, "?", "4", solution="Add two and two."))
+    build = builder(after_prompt=after_prompt, section={"oracle": {"key": "extra_info.worked"}})
+    sample = row(source, "?", "4", worked="Add two and two.")
+    assert build(sample).oracle.token_ids == usual.oracle.token_ids != []
+    assert score(sample, after_prompt + usual.oracle.source.text) == 1
+    assert build(row(source, "?", "4", worked=None)).is_withheld
+
+
 def test_every_real_gsm8k_solution_is_an_accepted_oracle(build, shared_file):
     records = [json.loads(line) for line in shared_file("data/gsm8k-train.jsonl").read_text().splitlines()]
     assert records

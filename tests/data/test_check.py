@@ -136,3 +136,15 @@ def test_a_wrong_command_says_what_to_change(arguments, message, capsys):
     table("new.parquet", [row("mc", "?", "A", orarl_format=2)])
     assert main(["data", "check", *arguments]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_bare_answers_are_counted_and_explained_and_are_no_fault(check):
+    rows = [
+        row("math_dapo", "1 + 3?", "4"),
+        row("math_dapo", "2 + 2?", "4", solution="Add."),
+        row("video_qa", "?", "B"),
+    ]
+    report = check(table("train.parquet", rows))
+    assert (report["ok"], report["bare_oracles"]["withheld"], report["bare_oracles"]["kept"]) == (True, 1, 1)
+    assert "1 of 2 oracles of math_dapo are bare answers" in report["bare_oracles"]["notes"][0]
+    assert check("train.parquet", "--oracle-bare", "always")["bare_oracles"] == {"withheld": 0, "kept": 2, "notes": []}

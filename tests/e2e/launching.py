@@ -17,6 +17,8 @@ from tests.tiny_model import make_tokenizer, save_tiny_model
 
 PROBES = Path(__file__).parent / "probes"
 CUSTOM_REWARD = f"reward.custom_reward_function.path='{PROBES / 'reward.py'}'"
+# That reward function pays for the tiny model's rambling, which the watch would therefore take for reasoning.
+KEEP_BARE = "++algorithm.orarl.oracle.bare=always"
 V1, LEGACY = "trainer.use_v1=true", "trainer.use_v1=false"
 
 TINY_RUN = (

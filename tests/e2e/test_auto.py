@@ -87,7 +87,7 @@ def planned(step):
         if prompt in ORACLES[step]:
             texts.append(ORACLES[step][prompt])
             is_oracle = [False] * len(scores) + [True]
-            kept = plain_plan([*scores, 1], [0] * len(texts), is_oracle, oracle_boost=2, boost_weight="shortfall")
+            kept = plain_plan([*scores, 1], [0] * len(texts), is_oracle, oracle_boost=4, boost_weight="shortfall")
         else:
             kept = {number: (score - mean(scores)) / (stdev(scores) + 1e-6) for number, score in enumerate(scores)}
         advantages |= {(prompt, texts[number]): value for number, value in kept.items()}

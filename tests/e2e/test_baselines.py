@@ -5,7 +5,7 @@ from statistics import fmean, stdev
 import pytest
 import torch
 
-from tests.e2e.launching import CUSTOM_REWARD, LEGACY, V1, train_tiny_model
+from tests.e2e.launching import CUSTOM_REWARD, KEEP_BARE, LEGACY, V1, train_tiny_model
 from tests.e2e.reference import log_probs, real, trained_advantages
 from tests.tiny_model import make_model
 from tests.verl_data import row
@@ -20,7 +20,7 @@ def sample(truth, oracle):
 
 def test_naive_is_grpo_with_one_more_row(tmp_path):
     overrides = "actor_rollout_ref.rollout.n=2", "actor_rollout_ref.actor.loss_agg_mode=seq-mean-token-sum"
-    run = train_tiny_model(tmp_path, [sample("a", "=a")], CUSTOM_REWARD, *overrides, presets=["naive"])
+    run = train_tiny_model(tmp_path, [sample("a", "=a")], CUSTOM_REWARD, KEEP_BARE, *overrides, presets=["naive"])
     scores = {key: rollout["score"] for key, rollout in run.rollouts(1).items()} | {("Say a.", 2): 1}
     expected = {key: (score - fmean(scores.values())) / stdev(scores.values()) for key, score in scores.items()}
     [trained] = run.calls("train", 1)

@@ -15,7 +15,7 @@ from orarl.integrations.launch.local_ray import local_ray_environment
 from orarl.integrations.launch.local_run import read_json_lines
 from orarl.integrations.verl_plugin.checkpoints import find_actor, merge
 from tests.e2e.cluster import start_cluster
-from tests.e2e.launching import CUSTOM_REWARD, LEGACY, PROBES, TINY_RUN, probe_variables, write_inputs
+from tests.e2e.launching import CUSTOM_REWARD, KEEP_BARE, LEGACY, PROBES, TINY_RUN, probe_variables, write_inputs
 from tests.e2e.probes.reward import grade
 from tests.tiny_model import make_model
 from tests.verl_data import row
@@ -33,6 +33,7 @@ def command(folder, *more):
         "data.val_files": "val.parquet",
     }
     recipe = ["+orarl=cpu", *TINY_RUN, *(f"{key}='{folder / name}'" for key, name in paths.items()), CUSTOM_REWARD]
+    recipe.append(KEEP_BARE)
     recipe += ["data.train_batch_size=2", "data.shuffle=true", "actor_rollout_ref.rollout.n=4", LEGACY]
     return [ORARL, "compare", *recipe, "--out", folder / "out", "--seeds", "5", *more]
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.e2e.launching import CUSTOM_REWARD, LEGACY, V1, train_tiny_model
+from tests.e2e.launching import CUSTOM_REWARD, KEEP_BARE, LEGACY, V1, train_tiny_model
 from tests.e2e.reference import assert_scored_by, planned_advantages, trained_advantages
 from tests.tiny_model import make_model
 from tests.verl_data import row
@@ -22,6 +22,7 @@ def run(tmp_path_factory, request):
         "++algorithm.orarl.oracle.key=worked",
         "++algorithm.orarl.keep_negative=1",
         CUSTOM_REWARD,
+        KEEP_BARE,
         "actor_rollout_ref.rollout.n=5",
         "actor_rollout_ref.rollout.calculate_log_probs=false",
         "actor_rollout_ref.actor.ppo_mini_batch_size=2",

@@ -11,7 +11,7 @@ import torch
 from verl.utils.config import omega_conf_to_dataclass
 
 from tests.conftest import ROOT
-from tests.e2e.launching import CUSTOM_REWARD, LEGACY, TEMPERATURE, TINY_RUN, V1, train_tiny_model
+from tests.e2e.launching import CUSTOM_REWARD, KEEP_BARE, LEGACY, TEMPERATURE, TINY_RUN, V1, train_tiny_model
 from tests.e2e.reference import assert_scored_by, planned_advantages, real, trained_advantages
 from tests.plain_objective import PlainTeacher, exact_kl, gradient_of, offline_terms, rollout_terms
 from tests.release.metric_names import OF_THE_METHOD, OF_THE_OBJECTIVE, OF_THE_ROLLOUTS, released_names
@@ -37,6 +37,7 @@ RECIPE = (
     f"{OURS}.guards.kl_every=2",
     f"{OURS}.guards.kl_rows=9",
     CUSTOM_REWARD,
+    KEEP_BARE,
     f"actor_rollout_ref.rollout.n={N}",
     f"{ACTOR}.use_kl_loss=true",
     f"{ACTOR}.kl_loss_coef=0.1",

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.architectures import flat_gradient
-from tests.e2e.launching import LEGACY, V1, train_tiny_model
+from tests.e2e.launching import KEEP_BARE, LEGACY, V1, train_tiny_model
 from tests.e2e.reference import (
     assert_scored_by,
     log_probs,
@@ -29,6 +29,7 @@ def run(tmp_path_factory, request):
         tmp_path_factory.mktemp("options"),
         [sample for sample, _ in ROWS],
         request.param,
+        KEEP_BARE,
         f"actor_rollout_ref.rollout.n={N}",
         "trainer.n_gpus_per_node=2",  # 5 prompts of 3 rows need padding
         "actor_rollout_ref.actor.use_dynamic_bsz=true",

@@ -10,7 +10,7 @@ import pytest
 from tests.conftest import ROOT
 from tests.e2e.cluster import start_cluster
 from tests.e2e.installing import make_environment
-from tests.e2e.launching import CUSTOM_REWARD, LEGACY, TINY_RUN, write_inputs
+from tests.e2e.launching import CUSTOM_REWARD, KEEP_BARE, LEGACY, TINY_RUN, write_inputs
 from tests.e2e.probes.reward import grade
 from tests.e2e.reference import assert_scored_by, model_after_update, planned_advantages, real, trained_advantages
 from tests.tiny_model import make_tokenizer
@@ -40,6 +40,7 @@ def prepare(folder):
         f'++algorithm.orarl.oracle.template="{TEMPLATE}"',
         "++algorithm.orarl.speed.skip_old_pass=false",  # its log-probs show the weights of both nodes
         CUSTOM_REWARD,
+        KEEP_BARE,
         "data.train_batch_size=3",
         "actor_rollout_ref.rollout.n=4",
         "trainer.nnodes=2",

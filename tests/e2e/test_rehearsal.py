@@ -9,7 +9,7 @@ import torch
 
 from tests.architectures import flat_gradient, make_architecture
 from tests.distributed.cell_reference import widened
-from tests.e2e.launching import CUSTOM_REWARD, LEGACY, RATE, TINY_RUN, run_verl, write_inputs
+from tests.e2e.launching import CUSTOM_REWARD, KEEP_BARE, LEGACY, RATE, TINY_RUN, run_verl, write_inputs
 from tests.e2e.reference import assert_scored_by, log_probs, real
 from tests.tiny_model import make_model
 from tests.verl_data import row
@@ -21,6 +21,7 @@ SWITCHES = "algorithm.adv_estimator=orarl", "+orarl=rehearsal"
 GPU_COMMAND = (
     *TINY_RUN,
     CUSTOM_REWARD,
+    KEEP_BARE,
     "data.train_batch_size=4",
     f"actor_rollout_ref.rollout.n={N}",
     "actor_rollout_ref.rollout.name=vllm",

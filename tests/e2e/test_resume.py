@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.e2e.launching import CUSTOM_REWARD, LEGACY, TINY_RUN, V1, run_verl, write_inputs
+from tests.e2e.launching import CUSTOM_REWARD, KEEP_BARE, LEGACY, TINY_RUN, V1, run_verl, write_inputs
 from tests.e2e.reference import assert_scored_by, real
 from tests.tiny_model import make_model
 from tests.verl_data import row
@@ -19,6 +19,7 @@ RECIPE = (
     *TINY_RUN,
     "algorithm.adv_estimator=orarl",
     CUSTOM_REWARD,
+    KEEP_BARE,
     "data.train_batch_size=2",
     "data.shuffle=true",
     "data.seed=1",

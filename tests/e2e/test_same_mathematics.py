@@ -10,7 +10,7 @@ import pytest
 import torch
 from verl.utils.config import omega_conf_to_dataclass
 
-from tests.e2e.launching import CUSTOM_REWARD, LEGACY, TEMPERATURE, TINY_RUN, V1, train_tiny_model
+from tests.e2e.launching import CUSTOM_REWARD, KEEP_BARE, LEGACY, TEMPERATURE, TINY_RUN, V1, train_tiny_model
 from tests.e2e.reference import assert_scored_by, log_probs, planned_advantages, real
 from tests.tiny_model import make_model
 from tests.verl_config import verl_config
@@ -24,6 +24,7 @@ COMMON = (
     "algorithm.adv_estimator=orarl",
     "++algorithm.orarl.keep_negative=1",
     CUSTOM_REWARD,
+    KEEP_BARE,
     f"actor_rollout_ref.rollout.n={N}",
     "actor_rollout_ref.rollout.top_k=40",  # makes the sampler differ from the actor
     f"{ACTOR}.ppo_mini_batch_size=2",

@@ -10,7 +10,7 @@ from torch.distributions import Categorical
 
 from tests.architectures import flat_gradient
 from tests.e2e.installing import make_environment
-from tests.e2e.launching import CUSTOM_REWARD, LEGACY, TEMPERATURE, V1, train_tiny_model
+from tests.e2e.launching import CUSTOM_REWARD, KEEP_BARE, LEGACY, TEMPERATURE, V1, train_tiny_model
 from tests.e2e.probes.reward import grade
 from tests.e2e.reference import assert_scored_by, log_probs, model_after_update, planned_advantages, trained_advantages
 from tests.release.metric_names import OF_THE_METHOD, OF_THE_ROLLOUTS, released_names
@@ -51,6 +51,7 @@ def run(tmp_path_factory, python, request):
         request.param,
         '++algorithm.orarl.oracle.template="={answer}"',
         CUSTOM_REWARD,
+        KEEP_BARE,
         f"actor_rollout_ref.rollout.n={N}",
         "actor_rollout_ref.rollout.name=vllm",
         "actor_rollout_ref.rollout.tensor_model_parallel_size=2",

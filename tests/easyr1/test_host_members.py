@@ -28,6 +28,7 @@ CONTRACT = {
     "verl.trainer.ray_trainer:RayPPOTrainer": {
         "_balance_batch": "batch, metrics, logging_prefix=",
         "_load_checkpoint": "",
+        "_save_checkpoint": "",
         "fit": "",
     },
     "verl.utils.dataset:RLHFDataset": {"_build_messages": "example"},

@@ -26,7 +26,9 @@ def sample(source="mine", question="?", **extra_info):
         (r"Therefore, the final answer is $\boxed{\frac{1}{2}}$.", r"\frac{1}{2}", True),
         ("<answer>3 to 7.5</answer>", "[3, 7.5]", True),
         ("#### 1,200", "1,200", True),
+        ("所以答案是4", "4", True),
         ("2 + 2 = 4", "4", False),
+        ("We add 3 and 4.</think>7", "We add 3 and 4.</think>7", False),
         ("2 * 2 / 2 = 2", "2", False),
         ("<think>It has four legs.</think><answer>B</answer>", "B", False),
         ("2 + 2\n#### 4", "2 + 2\n#### 4", False),  # The annotation is a worked solution itself.
@@ -111,8 +113,25 @@ def test_a_long_direct_past_does_not_hide_that_the_model_has_begun_to_reason():
     assert [driver.step((sample(), [REASONED] * 16)).metrics["orarl/oracles_bare"] for _ in range(5)][-1] == 1
 
 
-@pytest.mark.parametrize(("section", "extra_info"), [({"oracle": {"bare": "always"}}, {}), (None, {"oracle": "2+2=4"})])
+@pytest.mark.parametrize(
+    ("section", "extra_info"), [({"oracle": {"bare": "always"}}, {}), (None, {"oracle": "two and two make 4"})]
+)
 def test_the_watch_leaves_worked_solutions_and_the_setting_always_alone(section, extra_info):
-    step = Driver(section).step((sample(**extra_info), [REASONED] * 8))
+    step = Driver(section).step((sample(**extra_info), [REASONED * 3] * 8))
     assert step.metrics["orarl/oracles_bare"] == 0
     assert 8 in step.plan.keep
+
+
+def test_a_model_that_opens_its_own_think_block_reasons_even_if_the_limit_cuts_it_off():
+    step = Driver().step((sample(), ["<think>\nOkay, the user asks"] * 40), ends=False)
+    assert step.metrics["orarl/oracles_bare"] == 1
+
+
+def test_the_watch_also_withholds_a_short_oracle_whose_words_it_does_not_know():
+    assert Driver().step((sample(oracle="c'est 4"), [REASONED] * 4)).metrics["orarl/oracles_bare"] == 1
+
+
+def test_scaling_each_task_leaves_a_withheld_group_as_in_grpo():
+    driver = Driver({"oracle_boost": 4, "scaling": {"per_task": True}})
+    step = driver.step((sample("math_dapo"), ["5"] * 4), (sample("math_dapo", oracle="2 + 2 = 4"), ["5"] * 4))
+    assert (step.advantages[:4].tolist(), step.advantages[8] > 1) == ([0, 0, 0, 0], True)

@@ -31,10 +31,18 @@ def test_the_latest_success_trains_only_when_a_later_group_fails():
     assert driver.build(row("math_dapo", "1 + 3?", "4")).oracle.fault is Fault.BARE
 
 
-def test_it_replaces_an_oracle_that_the_reward_function_rejects_but_never_a_usable_one():
-    driver, samples = Driver(OWN), [row("mine", "?", "4", oracle=text) for text in ("2 + 2 is 5", "2 + 2 is 4")]
+def test_it_replaces_an_oracle_that_is_too_long_but_none_that_the_reward_function_may_accept():
+    oracles = "1 + " * 50 + "4", "2 + 2 is 5", "2 + 2 is 4"
+    driver, samples = Driver(OWN), [row("mine", "?", "4", oracle=text) for text in (*oracles, oracles[2])]
     driver.step(*[(sample, ["my 4", "5", "6"]) for sample in samples])
-    assert [driver.build(sample).oracle.source.text for sample in samples] == ["my 4", "2 + 2 is 4"]
+    assert [driver.build(sample).oracle.source.text for sample in samples[:3]] == ["my 4", *oracles[1:]]
+
+
+def test_the_data_s_oracle_returns_when_a_resumed_run_no_longer_withholds_it(tmp_path):
+    remembering_driver().memory.save(tmp_path)
+    resumed = Driver({"oracle": {"own_successes": True, "bare": "always"}})
+    resumed.memory.load(tmp_path)
+    assert resumed.build(MATHS).oracle.source.text == "Answer: 4"
 
 
 def test_a_response_that_the_limit_cut_off_is_not_kept():

@@ -49,3 +49,15 @@ def test_a_sample_without_a_solution_is_withheld_on_maths_data_and_named_on_othe
         assert driver.build(row("mine", "?", "4", worked="", index=index)).oracle.source.text == "4"
     assert caplog.text.count("has nothing in the column extra_info.worked, so its oracle is the bare answer") == 1
     assert "index 7" in caplog.text
+
+
+def test_where_both_texts_score_only_one_that_leaves_its_think_block_open_is_completed():
+    driver = Driver({"oracle": KEY}, "<think>", lambda solution_str, **_: float("4" in solution_str))
+    solutions = "2+2 is 4, I think", "2+2</think><answer>4</answer>"
+    texts = [driver.build(row("mine", "?", "4", worked=text)).oracle.source.text for text in solutions]
+    assert texts == ["2+2 is 4, I think\n</think>\n\n4", solutions[1]]
+
+
+def test_a_template_that_closes_the_think_block_does_not_close_it_twice():
+    driver = Driver({"oracle": KEY | {"template": "</think>\n\n{answer}"}}, "<think>")
+    assert driver.build(row("mine", "?", "4", worked="2+2")).oracle.source.text == "2+2\n</think>\n\n4"

@@ -110,9 +110,9 @@ class Trainer(ray_trainer.RayPPOTrainer):
             [RowKind.SAMPLED] * len(batch) + [RowKind.ORACLE] * len(scored),
             np.array([*batch.batch["token_level_scores"].sum(-1).tolist(), *(oracle.score for oracle in oracles)]),
             self._rows.batch["attention_mask"].sum(-1).numpy(),
+            self._read_responses,
         )
         self._step = Step(self._run, self.global_step, rows, metrics)
-        self._step.remember_successes(self._read_responses)
 
     def _old_pass(self, batch: DataProto) -> DataProto:
         if self._setup.skips_old_pass:  # the workers then get no such column, and use the update's own log-probs

@@ -126,7 +126,8 @@ class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
         scores, lengths = columns["rm_scores"].sum(-1).numpy(), columns["attention_mask"].sum(-1).numpy()
         kinds = [RowKind.SAMPLED] * len(batch) + [RowKind.ORACLE] * len(oracles)
         prompt_lengths = columns["attention_mask"][:, : columns["prompts"].shape[1]].sum(-1).numpy()
-        self._begin_step(ScoredRows(self._prompts, prompt_of_row, kinds, scores, lengths), prompt_lengths, metrics)
+        scored = ScoredRows(self._prompts, prompt_of_row, kinds, scores, lengths, self._read_responses)
+        self._begin_step(scored, prompt_lengths, metrics)
         batch.reorder(torch.as_tensor(self._step.passed_rollouts))
         if self._bypasses_old_pass and not self._speed.skip_old_pass:  # verl makes no pass, but the oracles need one
             columns["old_log_probs"] = columns["rollout_log_probs"].clone()

@@ -28,6 +28,12 @@ LEGACY_ROUNDS = Patch(
     "A group's further rounds must begin before either.",
     remove_when="Sampling a step is a method of the trainer.",
 )
+TAKE_TURNS = Patch(
+    target="verl.experimental.agent_loop.agent_loop:AgentLoopManager",
+    members=("agent_loop_workers",),
+    reason="V1 deals each batch out from the first worker on, so small batches of further rounds would all go there.",
+    remove_when="The manager sends a prompt to its least busy worker.",
+)
 POLL_OFTEN = Patch(
     target="verl.trainer.ppo.v1.replay_buffer:ReplayBuffer",
     members=("poll_interval",),

@@ -127,7 +127,6 @@ class OraRLStages:
             self._has_checked_a_group = True
         self._shared_rows = SharedRows(rows.prompt_of_row, prompt_lengths) if self._speed.shared_prompt else None
         self._step = Step(self._run, self.global_steps, rows, metrics)
-        self._step.remember_successes(self._read_responses)
 
     def _check_fast_paths(self, group: Iterable[TokenRow]) -> None:
         """Call this before any other pass, so that a faulty path has given no result."""

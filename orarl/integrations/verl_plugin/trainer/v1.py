@@ -63,7 +63,7 @@ class V1Trainer(OraRLStages, PPOTrainerSync):
         rollouts = [int(sample.get("__rollout_n__", n)) for sample in samples]
         if self._sampling_settings.adaptive:
             rollouts = [min(count, self._rounds.size) for count in rollouts]
-        self._sampling = V1Sampling(batch, super()._submit_batch_to_rollout)
+        self._sampling = V1Sampling(batch, super()._submit_batch_to_rollout, self.agent_loop_manager)
         self._sampling.begin(rollouts, [prompt.oracle.token_ids for prompt in self._prompts])
         return len(batch)
 
@@ -90,6 +90,7 @@ class V1Trainer(OraRLStages, PPOTrainerSync):
             [self._sampling.kind(key) for key in self._rows.keys],
             np.array(stored_rows.read_scores(self._rows)),
             np.array([tag["seq_len"] for tag in self._rows.tags]),
+            self._read_responses,
         )
         self._begin_step(scored, np.array([tag["prompt_len"] for tag in self._rows.tags]), metrics)
         return stored_rows.take(self._rows, self._step.passed_rollouts)

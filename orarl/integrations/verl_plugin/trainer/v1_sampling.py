@@ -6,7 +6,7 @@ verl numbers the rows of one request from 0 under the request's uid. Each furthe
 import time
 import uuid
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import transfer_queue as tq
 from tensordict import TensorDict
@@ -15,7 +15,7 @@ from verl.utils import tensordict_utils
 
 from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.rollout.oracle_loop import GROUP_COLUMN, Group
-from orarl.integrations.verl_plugin.trainer import stored_rows
+from orarl.integrations.verl_plugin.trainer import patches, stored_rows
 from orarl.training.rounds import Rounds
 from orarl.training.rows import RowKind
 
@@ -29,9 +29,9 @@ class _Request(NamedTuple):
 
 
 class V1Sampling:
-    def __init__(self, prompts: TensorDict, submit: Callable[[TensorDict], object]) -> None:
-        """`prompts` is the step's batch, and `submit` is verl's method that starts a batch without waiting for it."""
-        self._prompts, self._submit = prompts, submit
+    def __init__(self, prompts: TensorDict, submit: Callable[[TensorDict], object], manager: Any) -> None:
+        """`prompts` is the step's batch. `submit` is verl's method that hands a batch to the agent loop `manager`."""
+        self._prompts, self._submit, self._manager = prompts, submit, manager
         self.requests: dict[str, _Request] = {}  # by uid
 
     def begin(self, rollouts: Sequence[int], oracles: Sequence[list[int]]) -> None:
@@ -67,14 +67,16 @@ class V1Sampling:
     def _request(
         self, batch: TensorDict, groups: Sequence[int], rollouts: Sequence[int], oracles: Sequence[list[int]]
     ) -> None:
-        column = []
+        workers, column = self._manager.agent_loop_workers, []
+        first = len(self.requests) % len(workers)
         for uid, group, count, oracle in zip(batch["uid"], groups, rollouts, oracles, strict=True):
             self.requests[uid] = _Request(group, len(self.requests), count)
             column.append(Group(sessions=count + bool(oracle), oracle_ids=oracle, stores_pixels=True))
         tensordict_utils.assign_non_tensor_stack(batch, "__rollout_n__", [group["sessions"] for group in column])
         tensordict_utils.assign_non_tensor_stack(batch, GROUP_COLUMN, column)
         tensordict_utils.assign_non_tensor_stack(batch, "agent_name", [switch.ORACLE_LOOP] * len(batch))
-        self._submit(batch)
+        with patches.TAKE_TURNS.during(self._manager, agent_loop_workers=[*workers[first:], *workers[:first]]):
+            self._submit(batch)
 
     def _read_scores(self, uids: set[str], tags: dict[str, dict[str, object]]) -> dict[str, list[float]]:
         """Return the scores of these requests' rollouts. A rollout that failed has no stored row."""
