@@ -1,140 +1,124 @@
-"""Compares the methods through `orarl compare`, on the CPU.
+"""Compares five methods on the learning tasks, on the CPU.
 
-    python benchmarks/learning.py span|sorting|demo [options of orarl compare] [KEY=VALUE ...]
-    python benchmarks/learning.py plot
+    python benchmarks/learning.py verl [TASK ...]     trains through `orarl compare` and verl's own command
+    python benchmarks/learning.py quick [TASK ...]    trains in the quick loop, which is some fifty times as fast
+    python benchmarks/learning.py report verl|quick   prints the tables, and draws the curves
 
-`span` and `sorting` train a two-layer model that supervised training has brought part of the way. `demo` is the task
-and the model of `orarl demo`. Results go to outputs/learning, and `plot` draws them as docs/learning.svg.
+The lengths and rates come from tuning.py, and the results are measured on test data. They go to outputs/learning. After
+an interruption, the same command keeps the finished runs.
 """
 
-import random
+import json
+import logging
 import subprocess
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import pandas
-import torch
 from hardware import describe_cpu
-from small_model import make_model, make_tokenizer
-from toy_tasks import TASKS, WORDS, Example, compute_score
+from learning_inputs import OUT, SETTINGS, TASKS, write_inputs
+from quick_results import run_quickly
 
-from orarl.cli.demo import RECIPE, fetch_model
-from orarl.cli.demo_data import write_demo_data
 from orarl.cli.terminal import show, table
+from orarl.evaluation.report.intervals import estimate_lead, estimate_mean
 from orarl.evaluation.report.logs import find_runs
-from orarl.evaluation.report.page import write_report
-from orarl.evaluation.report.plots import STEPS, add_legend, as_svg, canvas, draw_curves
-from orarl.evaluation.report.series import group_runs
-from orarl.evaluation.report.tables import tabulate_results
+from orarl.evaluation.report.plots import STEPS, TOKENS, add_legend, as_svg, canvas, draw_curves
+from orarl.evaluation.report.series import Series, group_runs
+from orarl.evaluation.report.tables import tabulate_results, tabulate_tokens
 from orarl.integrations.launch.local_ray import local_ray_environment
-from orarl.integrations.launch.local_run import parse_overrides, quote
+from orarl.integrations.launch.local_run import quote
 
-HERE, OUT = Path(__file__).resolve().parent, Path("outputs/learning").resolve()
-SIZES = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
-WARM_UP_TO = {"span": 0.45, "sorting": 0.4}  # the greedy reward, on training examples
-HELD_OUT, TRAIN = 256, 1024
-TOY_RECIPE = (
+HERE = Path(__file__).resolve().parent
+BASELINES = ("grpo", "sft", "sft_grpo")
+METHODS = (*BASELINES, "orarl", "auto")
+VALIDATIONS = 4  # in each run, after the one at its start
+RECIPE = (
     "+orarl=cpu",
-    f"reward.custom_reward_function.path={quote(HERE / 'toy_tasks.py')}",
-    "data.train_batch_size=8",
-    "data.max_prompt_length=16",
-    "data.max_response_length=6",
+    "data.max_prompt_length=64",
     "actor_rollout_ref.rollout.n=8",
     "actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=256",
-    "actor_rollout_ref.actor.ppo_mini_batch_size=8",
     "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=256",
+    "actor_rollout_ref.actor.ppo_mini_batch_size=${data.train_batch_size}",
+    "trainer.total_epochs=1000",
     "trainer.use_v1=false",  # fewer processes to start
     "trainer.logger=[file]",
 )
-# GRPO and OraRL get the best of several learning rates. The methods that train hard on the annotations share one.
-_SWEEP, _RATE = ("--lrs", "2e-5,1e-4,5e-4"), ("--lrs", "5e-4")
-_SHORT = ("trainer.total_training_steps=48", "trainer.test_freq=16")
-_LONG = ("trainer.total_training_steps=120", "trainer.test_freq=40")
-COMPARISONS: dict[str, list[tuple[str, ...]]] = {
-    "span": [("--methods", "boosted,sft", *_RATE, *_SHORT), ("--methods", "grpo,orarl", *_SWEEP, *_SHORT)],
-    "sorting": [
-        ("--methods", "boosted,sft", *_RATE, *_LONG),
-        ("--methods", "grpo", *_SWEEP, *_LONG),
-        ("--methods", "orarl", "--lrs", "2e-5,1e-4", *_LONG),
-    ],
-    "demo": [("--methods", "grpo,orarl")],
-}
 
 
-def write_toy(task: str, folder: Path) -> None:
-    rng, examples = random.Random(0), dict[str, str]()
-    while len(examples) < HELD_OUT + TRAIN:
-        examples.update([TASKS[task](rng)])
-    held_out, train = list(examples.items())[:HELD_OUT], list(examples.items())[HELD_OUT:]
-    tokenizer = make_tokenizer(WORDS)
-    warm_up(task, tokenizer, train).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    for name, part in (("held_out", held_out), ("train", train)):
-        rows = [
-            {
-                "data_source": task,
-                "prompt": [{"role": "user", "content": question}],
-                "reward_model": {"ground_truth": answer},
-            }
-            for question, answer in part
-        ]
-        pandas.DataFrame(rows).to_parquet(folder / f"{name}.parquet")
-
-
-def warm_up(task: str, tokenizer: Any, examples: list[Example]) -> Any:
-    model = make_model({**SIZES, "vocab_size": len(tokenizer)})
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
-    tokens = torch.tensor([tokenizer.encode(f"{question} <turn> {answer} <end>") for question, answer in examples])
-    start = tokens[0].tolist().index(tokenizer.convert_tokens_to_ids("<turn>")) + 1
-    while True:
-        batch = tokens[torch.randint(len(tokens), (64,))]
-        optimizer.zero_grad()
-        model(batch, labels=batch.masked_fill(torch.arange(tokens.shape[1]) < start, -100)).loss.backward()
-        optimizer.step()
-        answers = model.generate(tokens[:HELD_OUT, :start], max_length=tokens.shape[1], do_sample=False)[:, start:]
-        pairs = zip(tokenizer.batch_decode(answers, skip_special_tokens=True), examples, strict=False)
-        if fmean(compute_score(task, answer, truth) for answer, (_, truth) in pairs) >= WARM_UP_TO[task]:
-            return model
-
-
-def compare(task: str, arguments: list[str]) -> None:
-    folder, key = OUT / "inputs" / task, "actor_rollout_ref.model.path"
-    folder.mkdir(parents=True, exist_ok=True)
-    if task in TASKS:
-        write_toy(task, folder)
-    else:
-        write_demo_data(folder / "train.parquet", folder / "held_out.parquet")
-    model = folder if task in TASKS else fetch_model(parse_overrides(RECIPE)[key])
-    paths = {key: model, "data.train_files": folder / "train.parquet", "data.val_files": folder / "held_out.parquet"}
-    recipe = [*(TOY_RECIPE if task in TASKS else RECIPE), *(f"{name}={quote(path)}" for name, path in paths.items())]
-    command = [str(Path(sys.executable).with_name("orarl")), "compare", "--out", str(OUT / task), *recipe]
+def run_with_verl(name: str, chosen: Mapping[str, Any], out: Path) -> None:
+    task = TASKS[name]
+    folder, model = write_inputs(name)
+    settings = {
+        "actor_rollout_ref.model.path": quote(model),
+        "data.train_files": quote(folder / "train.parquet"),
+        "data.val_files": quote(folder / "validation.parquet"),
+        "data.train_batch_size": task.prompts_per_step,
+        "data.max_response_length": task.response_tokens,
+        "reward.custom_reward_function.path": quote(HERE / "toy_tasks.py"),
+        "trainer.total_training_steps": chosen["steps"],
+        "trainer.test_freq": chosen["steps"] // VALIDATIONS,
+    }
+    command = [str(Path(sys.executable).with_name("orarl")), "compare", "--out", str(out), "--jobs", "2"]
+    command += ["--methods", ",".join(METHODS), "--test", str(folder / "test.parquet")]
+    command += ["--lrs", ",".join(f"{method}={chosen['rates'][method]}" for method in METHODS)]
+    command += [*RECIPE, *(f"{key}={value}" for key, value in settings.items())]
+    if sys.platform == "linux":
+        command = [sys.executable, str(HERE / "preloading/fork_server.py"), *command]
     with local_ray_environment() as environment:
-        for options in COMPARISONS[task]:
-            subprocess.run([*command, *options, *arguments], env=environment, check=True)
-    write_report(runs := find_runs([OUT / task]), OUT / task / "report.html")
-    show([describe_cpu(), *table(*tabulate_results(group_runs(runs)))])
+        subprocess.run(command, env=environment | {"OMP_NUM_THREADS": "1"}, check=True)
 
 
-def plot() -> None:
-    titles = {"span": "Graded: find a span (IoU)", "sorting": "Sparse: sort four digits (exact)"}
-    with canvas(9, 3.4) as figure:
+def report(folder: Path) -> None:
+    results = {name: group_runs(find_runs([folder / name])) for name in TASKS if (folder / name).exists()}
+    show([describe_cpu()])
+    for name, all_series in results.items():
+        show(["", TASKS[name].title, *table(*tabulate_results(all_series)), *table(*tabulate_tokens(all_series))])
+    show(["", *compare_with_baselines({name: {s.method: s.finals for s in results[name]} for name in results})])
+    (folder / "learning.svg").write_bytes(plot(results))
+    show([f"Wrote {folder / 'learning.svg'}."])
+
+
+def compare_with_baselines(finals: Mapping[str, Mapping[str | None, list[float]]]) -> list[str]:
+    """Describe the lead of `auto` over each task's best baseline, and over each baseline in the mean over tasks."""
+    lines = []
+    for name, of_task in finals.items():
+        best = max(BASELINES, key=lambda method: fmean(of_task[method]))
+        lines.append(f"{name}, auto against {best}: {estimate_lead(of_task['auto'], of_task[best]).describe('+.3f')}")
+    means = {
+        method: [fmean(seed) for seed in zip(*(f[method] for f in finals.values()), strict=True)] for method in METHODS
+    }
+    for method, of_seeds in means.items():
+        lead = estimate_lead(means["auto"], of_seeds).describe("+.3f")
+        lines.append(f"Mean over the tasks, {method}: {estimate_mean(of_seeds).describe()}; auto leads by {lead}")
+    return lines
+
+
+def plot(results: Mapping[str, Sequence[Series]]) -> bytes:
+    with canvas(2.9 * len(results), 5.4) as figure:
         figure.set_facecolor("white")
-        for axes, (task, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
-            lines = draw_curves(
-                axes, group_runs(find_runs([OUT / task])), lambda run: run.validation, "Held-out reward", STEPS
-            )
-            axes.set_title(title)
+        grid = figure.subplots(2, len(results), sharey=True, squeeze=False)
+        for column, (name, with_variants) in zip(grid.T, results.items(), strict=True):
+            all_series = [series for series in with_variants if series.method in METHODS]
+            column[0].set_title(TASKS[name].title, fontsize=10)
+            lines = draw_curves(column[0], all_series, lambda run: run.validation, "", STEPS)
+            sampling = [series for series in all_series if series.method != "sft"]
+            draw_curves(column[1], sampling, lambda run: run.validation, "", TOKENS)
+            column[1].ticklabel_format(axis="x", scilimits=(3, 3))
+        figure.supylabel("Test reward", fontsize=10)
         add_legend(figure, {name.partition(",")[0]: line for name, line in lines.items()}, columns=len(lines))
-        (HERE.parent / "docs/learning.svg").write_bytes(as_svg(figure))
+        return as_svg(figure)
 
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["plot"]:
-            plot()
-        case [task, *rest] if task in COMPARISONS:
-            compare(task, rest)
+        case ["report", "verl" | "quick" as way]:
+            report(OUT / way)
+        case ["verl" | "quick" as way, *names] if set(names) <= set(TASKS):
+            logging.getLogger("orarl").setLevel(logging.ERROR)
+            run = run_with_verl if way == "verl" else run_quickly
+            for name in names or TASKS:
+                run(name, json.loads(SETTINGS.read_text())[name], OUT / way / name)
         case _:
-            sys.exit(__doc__)
+            sys.exit(f"{__doc__}\nThe tasks are {', '.join(TASKS)}.")

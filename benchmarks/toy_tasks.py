@@ -1,35 +1,85 @@
-"""Two generated tasks for a two-layer model, and their reward function."""
+"""The generated tasks of the learning benchmark, and their reward function."""
 
 import random
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from orarl.tasks.geometry import span_iou
 
-LENGTH, DIGITS = 10, 4
-WORDS = [*map(str, range(LENGTH + 1)), "a", "b", "x"]
+LENGTH = 10  # of a span's question
+TABLE_NAMES, LOOK_UPS = "cdefgh", 5
+WORDS = [*map(str, range(LENGTH + 1)), "a", "b", "x", "=", *TABLE_NAMES]
 
-Example = tuple[str, str]  # a question and its answer
+_rng = random.Random(0)
+TABLES = {name: _rng.sample(range(10), 10) for name in TABLE_NAMES}
+# The starting model has learnt a wrong value for four entries in ten, and gives it four times in five.
+MISTAKES = {
+    (name, digit): (TABLES[name][digit] + _rng.randrange(1, 10)) % 10
+    for name in TABLE_NAMES
+    for digit in _rng.sample(range(10), 4)
+}
+_BELIEVED = 0.8
+
+
+class Example(NamedTuple):
+    question: str
+    answer: str
+    solution: str = ""  # the working and the answer
 
 
 def find_span(rng: random.Random) -> Example:
     """`a b x x x b a a b a` is answered `2 5`."""
     start, end = sorted(rng.sample(range(LENGTH + 1), 2))
-    return " ".join("x" if start <= place < end else rng.choice("ab") for place in range(LENGTH)), f"{start} {end}"
+    question = " ".join("x" if start <= place < end else rng.choice("ab") for place in range(LENGTH))
+    return Example(question, f"{start} {end}")
+
+
+def blur_span(example: Example, rng: random.Random) -> Example:
+    """Move each end of the annotated span by up to two places, as a careless annotation would."""
+    ends = [min(max(int(end) + rng.randint(-2, 2), 0), LENGTH) for end in example.answer.split()]
+    return example._replace(answer=f"{ends[0]} {ends[1]}") if ends[0] < ends[1] else blur_span(example, rng)
 
 
 def sort_digits(rng: random.Random) -> Example:
     """`4 7 0 4` is answered `0 4 4 7`."""
-    digits = rng.choices("0123456789", k=DIGITS)
-    return " ".join(digits), " ".join(sorted(digits))
+    digits = rng.choices("0123456789", k=4)
+    return Example(" ".join(digits), " ".join(sorted(digits)))
 
 
-TASKS: dict[str, Callable[[random.Random], Example]] = {"span": find_span, "sorting": sort_digits}
+def look_up(rng: random.Random, makes_mistakes: bool = False) -> Example:
+    """`3 c f c h d` asks to look 3 up in the table c, the result in f, and so on. `7 1 4 9 2 = 2` is its solution."""
+    values, names = [rng.randrange(10)], rng.choices(TABLE_NAMES, k=LOOK_UPS)
+    for name in names:
+        errs = makes_mistakes and (name, values[-1]) in MISTAKES and rng.random() < _BELIEVED
+        values.append(MISTAKES[name, values[-1]] if errs else TABLES[name][values[-1]])
+    answer = f"= {values[-1]}"
+    return Example(" ".join([str(values[0]), *names]), answer, " ".join([*map(str, values[1:]), answer]))
+
+
+def name_action(rng: random.Random) -> Example:
+    """`walk 0-3, sit 3-7, eat 7-9. At 4?` is answered `sit`. This task is for a pretrained model."""
+    cuts = [0, *sorted(rng.sample(range(2, 9, 2), 2)), 10]
+    actions = rng.sample(["walk", "sit", "eat", "run", "jump", "read", "cook", "swim", "talk", "wave"], 3)
+    timeline = ", ".join(f"{action} {cuts[place]}-{cuts[place + 1]}" for place, action in enumerate(actions))
+    place = rng.randrange(3)
+    return Example(f"{timeline}. Which at {rng.randrange(cuts[place] + 1, cuts[place + 1], 2)}?", actions[place])
+
+
+FAMILIES: dict[str, Callable[[random.Random], Example]] = {
+    "span": find_span,
+    "sorting": sort_digits,
+    "look_ups": look_up,
+    "action": name_action,
+}
 
 
 def compute_score(data_source: str, solution_str: str, ground_truth: str, **_: Any) -> float:
-    """A span earns its IoU, and a sorting all or nothing."""
+    """A span earns its IoU, and any other answer all or nothing. Only the end of a chain of look-ups counts."""
     words = solution_str.split()
+    if data_source == "look_ups":
+        return float(words[-2:] == ground_truth.split())
+    if data_source == "action":
+        return float(bool(words) and words[0].strip(".,").lower() == ground_truth)
     if data_source == "sorting" or len(words) != 2 or not all(map(str.isdecimal, words)):
         return float(words == ground_truth.split())
     start, end, true_start, true_end = map(int, [*words, *ground_truth.split()])

@@ -32,6 +32,7 @@ METHODS = {
     ],
     "GRPO, fast paths": ["+orarl=[cpu,fast]", "algorithm.adv_estimator=grpo"],
     "OraRL": ["+orarl=cpu", "algorithm.adv_estimator=orarl"],
+    "auto": ["+orarl=[cpu,auto]"],
 }
 
 
@@ -88,15 +89,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     options = parser.parse_args()
     print(f"{describe_cpu()}; {make_model(SIZES).num_parameters():,} parameters, {PROMPTS} prompts a step")
     for prompt, response in map(SHAPES.__getitem__, options.shapes):
         with tempfile.TemporaryDirectory() as name:
             common = [*write_inputs(Path(name), prompt, response), *options.overrides]
-            results = {method: measure(Path(name), [*own, *common]) for method, own in METHODS.items()}
-        print(f"\nPrompts of {prompt} tokens, answers of {response}: seconds, and their ratio to OraRL's")
+            results = {method: measure(Path(name), [*METHODS[method], *common]) for method in options.methods}
+        print(f"\nPrompts of {prompt} tokens, answers of {response}: seconds, and times as fast as the first")
+        first = results[options.methods[0]]
         for method, stages in results.items():
-            ratios = {stage: median(values) / median(results["OraRL"][stage]) for stage, values in stages.items()}
+            ratios = {stage: median(first[stage]) / median(values) for stage, values in stages.items()}
             cells = (f"{stage} {spread(values)}, {ratios[stage]:.2f}" for stage, values in stages.items())
             print(f"{method:<18}{'; '.join(cells)}", flush=True)
 
