@@ -20,6 +20,7 @@ FSDP_ENGINES = ("fsdp", "fsdp2")
 LOSSES_BY_MICRO_BATCH = ("clip_cov", "kl_cov")
 # Under this key of its output's `multi_modal_data`, our agent loop hands on a row's finished `multi_modal_inputs`.
 ROW_INPUTS = "orarl_row_inputs"
+GROUP_COLUMN = "orarl_group"  # the column that holds each prompt's `oracle_loop.Group`
 SEQUENCE_RANKS = "ulysses_sequence_parallel_size"
 _ENTRY = "orarl.integrations.verl_plugin.entry"
 

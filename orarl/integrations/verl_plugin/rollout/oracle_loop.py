@@ -14,12 +14,11 @@ from verl.workers.rollout.replica import TokenOutput
 from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.rollout import pixels
 
-GROUP_COLUMN = "orarl_group"  # the column that holds each prompt's `Group`
-
 
 class Group(TypedDict):
     sessions: int  # how many rows the group has; all of them run on one agent worker
     oracle_ids: list[int]  # the tokens that the last session replays; if there are none, it samples like the others
+    earlier_rounds: int  # how many rounds the prompt has had in this step; the CPU sampler's seeds depend on it
     stores_pixels: bool  # whether to store the pixels once, because TransferQueue would keep a copy for each row
 
 
@@ -54,7 +53,7 @@ class OracleLoop(SingleTurnAgentLoop):
     _prompt: _Prompt
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> Any:
-        group, uid = row[GROUP_COLUMN], row["uid"]
+        group, uid = row[switch.GROUP_COLUMN], row["uid"]
         if uid not in self._begun:
             self._begun[uid] = asyncio.create_task(self._build_prompt(row)), 0
         task, sessions = self._begun.pop(uid)
@@ -90,6 +89,6 @@ class OracleLoop(SingleTurnAgentLoop):
         if not hasattr(self.processor, "get_rope_index") or "audios" in media:
             return _Prompt(media, token_ids, processed, None)
         inputs = pixels.as_row_inputs(processed)
-        if row[GROUP_COLUMN]["stores_pixels"]:
+        if row[switch.GROUP_COLUMN]["stores_pixels"]:
             inputs = await pixels.store(row["uid"], inputs)
         return _Prompt(media, token_ids, processed, inputs)

@@ -20,7 +20,7 @@ from verl.trainer.ppo.reward import extract_reward
 from orarl.algorithm.groups import Ints
 from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.rollout import pixels
-from orarl.integrations.verl_plugin.rollout.oracle_loop import GROUP_COLUMN, Group
+from orarl.integrations.verl_plugin.rollout.oracle_loop import Group
 from orarl.integrations.verl_plugin.startup.overrides import overridden
 from orarl.integrations.verl_plugin.trainer import patches
 from orarl.integrations.verl_plugin.trainer.legacy_sampling import Round, add_rounds, choose_worker, sample_in_rounds
@@ -76,8 +76,10 @@ class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
         self._build_prompts(samples[number].non_tensor_batch for number in range(len(samples)))
         workers, n = self.async_rollout_manager.agent_loop_workers, self._rounds.size
         oracles = [prompt.oracle.token_ids for prompt in self._prompts]
-        groups = [Group(sessions=n + bool(ids), oracle_ids=ids, stores_pixels=False) for ids in oracles]
-        samples.non_tensor_batch[GROUP_COLUMN] = np.array(groups, dtype=object)
+        groups = [
+            Group(sessions=n + bool(ids), oracle_ids=ids, earlier_rounds=0, stores_pixels=False) for ids in oracles
+        ]
+        samples.non_tensor_batch[switch.GROUP_COLUMN] = np.array(groups, dtype=object)
         samples.non_tensor_batch["agent_name"] = np.full(len(samples), switch.ORACLE_LOOP, dtype=object)
         self._replays = {}
         for number in (number for number, ids in enumerate(oracles) if ids):

@@ -7,7 +7,8 @@ import numpy as np
 import ray
 from verl import DataProto
 
-from orarl.integrations.verl_plugin.rollout.oracle_loop import GROUP_COLUMN, Group
+from orarl.integrations.verl_plugin.rollout.oracle_loop import Group
+from orarl.integrations.verl_plugin.switch import GROUP_COLUMN
 from orarl.training.rounds import Rounds
 
 
@@ -33,12 +34,10 @@ def sample_in_rounds(manager: Any, first_rounds: DataProto, rounds: Rounds) -> t
 
     def begin(group: int) -> None:
         rows = first_rounds.select_idxs(np.arange(rounds.size) + group * rounds.size)
-        if ended[group]:
-            without_oracle = Group(sessions=rounds.size, oracle_ids=[], stores_pixels=False)
+        if earlier := len(ended[group]):
+            without_oracle = Group(sessions=rounds.size, oracle_ids=[], earlier_rounds=earlier, stores_pixels=False)
             rows.non_tensor_batch[GROUP_COLUMN] = np.array([without_oracle] * rounds.size, dtype=object)
-            rows.non_tensor_batch["priority"] += len(ended[group]) * len(
-                first_rounds
-            )  # It may serve as a request's id.
+            rows.non_tensor_batch["priority"] += earlier * len(first_rounds)  # It may serve as a request's id.
         running[choose_worker(manager.agent_loop_workers, group, groups).generate_sequences.remote(rows)] = group
 
     for group in range(groups):

@@ -14,7 +14,7 @@ from transfer_queue import KVBatchMeta
 from verl.utils import tensordict_utils
 
 from orarl.integrations.verl_plugin import switch
-from orarl.integrations.verl_plugin.rollout.oracle_loop import GROUP_COLUMN, Group
+from orarl.integrations.verl_plugin.rollout.oracle_loop import Group
 from orarl.integrations.verl_plugin.trainer import patches, stored_rows
 from orarl.training.rounds import Rounds
 from orarl.training.rows import RowKind
@@ -33,6 +33,7 @@ class V1Sampling:
         """`prompts` is the step's batch. `submit` is verl's method that hands a batch to the agent loop `manager`."""
         self._prompts, self._submit, self._manager = prompts, submit, manager
         self.requests: dict[str, _Request] = {}  # by uid
+        self._rounds = [0] * len(prompts)  # how many each group has begun
 
     def begin(self, rollouts: Sequence[int], oracles: Sequence[list[int]]) -> None:
         """Start each prompt's first rollouts, and one more session for each oracle that has tokens."""
@@ -71,9 +72,11 @@ class V1Sampling:
         first = len(self.requests) % len(workers)
         for uid, group, count, oracle in zip(batch["uid"], groups, rollouts, oracles, strict=True):
             self.requests[uid] = _Request(group, len(self.requests), count)
-            column.append(Group(sessions=count + bool(oracle), oracle_ids=oracle, stores_pixels=True))
+            sessions, earlier = count + bool(oracle), self._rounds[group]
+            column.append(Group(sessions=sessions, oracle_ids=oracle, earlier_rounds=earlier, stores_pixels=True))
+            self._rounds[group] += 1
         tensordict_utils.assign_non_tensor_stack(batch, "__rollout_n__", [group["sessions"] for group in column])
-        tensordict_utils.assign_non_tensor_stack(batch, GROUP_COLUMN, column)
+        tensordict_utils.assign_non_tensor_stack(batch, switch.GROUP_COLUMN, column)
         tensordict_utils.assign_non_tensor_stack(batch, "agent_name", [switch.ORACLE_LOOP] * len(batch))
         with patches.TAKE_TURNS.during(self._manager, agent_loop_workers=[*workers[first:], *workers[:first]]):
             self._submit(batch)
