@@ -1,7 +1,7 @@
 """Compares five methods on the learning tasks, on the CPU.
 
     python benchmarks/learning.py verl [TASK ...]     trains through `orarl compare` and verl's own command
-    python benchmarks/learning.py quick [TASK ...]    trains in the quick loop, which is some fifty times as fast
+    python benchmarks/learning.py quick [TASK ...]    trains in the quick loop, without verl or Ray
     python benchmarks/learning.py report verl|quick   prints the tables, and draws the curves
 
 The lengths and rates come from tuning.py, and the results are measured on test data. They go to outputs/learning. After
@@ -35,7 +35,6 @@ BASELINES = ("grpo", "sft", "sft_grpo")
 METHODS = (*BASELINES, "orarl", "auto")
 VALIDATIONS = 4  # in each run, after the one at its start
 RECIPE = (
-    "+orarl=cpu",
     "data.max_prompt_length=64",
     "actor_rollout_ref.rollout.n=8",
     "actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=256",
@@ -63,6 +62,8 @@ def run_with_verl(name: str, chosen: Mapping[str, Any], out: Path) -> None:
     command = [str(Path(sys.executable).with_name("orarl")), "compare", "--out", str(out), "--jobs", "2"]
     command += ["--methods", ",".join(METHODS), "--test", str(folder / "test.parquet")]
     command += ["--lrs", ",".join(f"{method}={chosen['rates'][method]}" for method in METHODS)]
+    # The fast paths give GRPO the same gradient, and a pretrained model is too slow without them.
+    command += ["+orarl=[cpu,fast]" if task.is_pretrained else "+orarl=cpu"]
     command += [*RECIPE, *(f"{key}={value}" for key, value in settings.items())]
     if sys.platform == "linux":
         command = [sys.executable, str(HERE / "preloading/fork_server.py"), *command]

@@ -15,11 +15,12 @@ from toy_tasks import FAMILIES, WORDS, Example, blur_span, compute_score, look_u
 OUT = Path("outputs/learning").resolve()
 SETTINGS = Path(__file__).with_name("learning_settings.json")
 PARTS = {"validation": 256, "test": 256, "train": 512}
+PRETRAINED_PARTS = {"validation": 64, "test": 128, "train": 512}
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIZES = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
 _WARM_UP_TO = {"span": 0.45, "sorting": 0.1}  # the greedy reward, on the examples of the warm-up
 _LOOK_UP_STEPS = 1500
-_INSTRUCTION = {"role": "system", "content": "Reply with one word."}
+_INSTRUCTION = {"role": "system", "content": "Be brief."}
 
 
 class Task(NamedTuple):
@@ -31,6 +32,7 @@ class Task(NamedTuple):
     has_solutions: bool = False
     usual_rate: float = 3e-4  # Each sweep of the learning rate starts around this.
     shortest_sweep: int = 128  # The sweep of the length goes at least this far.
+    is_pretrained: bool = False  # Such a model is slow, so it gets fewer held-out prompts and one seed for tuning.
 
 
 TASKS = {
@@ -39,7 +41,9 @@ TASKS = {
     "sorting": Task("Sparse: sort four digits", "sorting", 6),
     "solved_look_ups": Task("Reasoning, with worked solutions", "look_ups", 10, has_solutions=True),
     "bare_look_ups": Task("Reasoning, with bare answers", "look_ups", 10),
-    "action": Task("SmolLM2-135M: name an action", "action", 3, prompts_per_step=8, usual_rate=1e-5, shortest_sweep=32),
+    "person": Task(
+        "SmolLM2-135M: name a person", "person", 3, 8, usual_rate=1e-5, shortest_sweep=16, is_pretrained=True
+    ),
 }
 
 
@@ -47,18 +51,19 @@ def write_inputs(name: str) -> tuple[Path, str]:
     """Return the folder of the task's Parquet files and the path of its model. Existing ones are used as they are."""
     task, rng = TASKS[name], random.Random(0)
     examples: dict[str, Example] = {}
-    while len(examples) < sum(PARTS.values()):
+    parts = PRETRAINED_PARTS if task.is_pretrained else PARTS
+    while len(examples) < sum(parts.values()):
         example = FAMILIES[task.family](rng)
         examples[example.question] = example
     folder, remaining = OUT / "inputs" / name, list(examples.values())
     folder.mkdir(parents=True, exist_ok=True)
-    for part, size in PARTS.items():
+    for part, size in parts.items():
         chosen, remaining = remaining[:size], remaining[size:]
         if part == "train" and task.has_noisy_labels:
             chosen = [blur_span(example, rng) for example in chosen]
         if not (folder / f"{part}.parquet").exists():
             pandas.DataFrame([_as_row(task, example) for example in chosen]).to_parquet(folder / f"{part}.parquet")
-    if task.family == "action":
+    if task.is_pretrained:
         from orarl.cli.demo import fetch_model
 
         return folder, str(fetch_model(PRETRAINED))
@@ -73,7 +78,7 @@ def write_inputs(name: str) -> tuple[Path, str]:
 
 
 def _as_row(task: Task, example: Example) -> dict[str, Any]:
-    instructions = [_INSTRUCTION] if task.family == "action" else []
+    instructions = [_INSTRUCTION] if task.is_pretrained else []
     return {
         "data_source": task.family,
         "prompt": [*instructions, {"role": "user", "content": example.question}],

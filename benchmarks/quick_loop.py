@@ -146,10 +146,12 @@ class QuickLoop:
             return
         width = max(len(response) for _, response in weights)
         responses = torch.tensor([[*response, *[-1] * (width - len(response))] for _, response in weights])
-        prompts, mask = _pad_left([samples[group]["tokens"] for group, _ in weights])
-        tokens = torch.cat([prompts, responses.clamp(min=0)[:, :-1]], 1)
-        mask = torch.cat([mask, torch.ones_like(responses[:, :-1])], 1)
-        logits = model(tokens, attention_mask=mask, logits_to_keep=width, use_cache=False).logits
+        cache, first_logits, mask = _read_prompts(model, [samples[group] for group, _ in weights])
+        logits = first_logits[:, None]
+        if width > 1:
+            mask = torch.cat([mask, torch.ones_like(responses[:, 1:])], 1)
+            later = model(responses.clamp(min=0)[:, :-1], attention_mask=mask, past_key_values=cache)
+            logits = torch.cat([logits, later.logits], 1)
         losses = torch.nn.functional.cross_entropy(logits.transpose(1, 2), responses, ignore_index=-1, reduction="none")
         count = sum(len(rows[number].response) for number in step.plan.keep)
         optimizer.zero_grad()
@@ -159,13 +161,7 @@ class QuickLoop:
 
     @torch.inference_mode()
     def _generate(self, model: Any, samples: Sequence[Sample], is_greedy: bool = False) -> list[list[int]]:
-        """Return a response to each sample. A prompt that occurs several times is read once."""
-        distinct = {prompt: n for n, prompt in enumerate(dict.fromkeys(tuple(sample["tokens"]) for sample in samples))}
-        copies = torch.tensor([distinct[tuple(sample["tokens"])] for sample in samples])
-        tokens, mask = _pad_left(list(map(list, distinct)))
-        output = model(tokens, attention_mask=mask, logits_to_keep=1)
-        cache, logits, mask = output.past_key_values, output.logits[copies, -1], mask[copies]
-        cache.batch_select_indices(copies)
+        cache, logits, mask = _read_prompts(model, samples)
         responses: list[list[int]] = [[] for _ in samples]
         running = set(range(len(samples)))
         for place in range(1, self._task.response_tokens + 1):
@@ -180,6 +176,16 @@ class QuickLoop:
             mask = torch.cat([mask, torch.ones_like(chosen)], 1)
             logits = model(chosen, attention_mask=mask, past_key_values=cache).logits[:, -1]
         return responses
+
+
+def _read_prompts(model: Any, samples: Sequence[Sample]) -> tuple[Any, Tensor, Tensor]:
+    """Return each sample's cache, last logits and attention mask. A prompt that occurs several times is read once."""
+    distinct = {prompt: n for n, prompt in enumerate(dict.fromkeys(tuple(sample["tokens"]) for sample in samples))}
+    copies = torch.tensor([distinct[tuple(sample["tokens"])] for sample in samples])
+    tokens, mask = _pad_left(list(map(list, distinct)))
+    output = model(tokens, attention_mask=mask, logits_to_keep=1, use_cache=True)
+    output.past_key_values.batch_select_indices(copies)
+    return output.past_key_values, output.logits[copies, -1], mask[copies]
 
 
 def _pad_left(prompts: Sequence[list[int]]) -> tuple[Tensor, Tensor]:

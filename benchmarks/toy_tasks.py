@@ -56,20 +56,20 @@ def look_up(rng: random.Random, makes_mistakes: bool = False) -> Example:
     return Example(" ".join([str(values[0]), *names]), answer, " ".join([*map(str, values[1:]), answer]))
 
 
-def name_action(rng: random.Random) -> Example:
-    """`walk 0-3, sit 3-7, eat 7-9. At 4?` is answered `sit`. This task is for a pretrained model."""
-    cuts = [0, *sorted(rng.sample(range(2, 9, 2), 2)), 10]
-    actions = rng.sample(["walk", "sit", "eat", "run", "jump", "read", "cook", "swim", "talk", "wave"], 3)
-    timeline = ", ".join(f"{action} {cuts[place]}-{cuts[place + 1]}" for place, action in enumerate(actions))
+def name_person(rng: random.Random) -> Example:
+    """`Tom walks. Ben sits. Anna eats. Who sits?` is answered `Ben`. This task is for a pretrained model."""
+    names = rng.sample(["Tom", "Ben", "Sam", "Anna", "Mary", "John", "Jack", "Paul"], 3)
+    actions = rng.sample(["walks", "sits", "eats", "runs", "jumps", "reads", "cooks", "swims", "talks", "sings"], 3)
+    facts = " ".join(f"{name} {action}." for name, action in zip(names, actions, strict=True))
     place = rng.randrange(3)
-    return Example(f"{timeline}. Which at {rng.randrange(cuts[place] + 1, cuts[place + 1], 2)}?", actions[place])
+    return Example(f"{facts} Who {actions[place]}?", names[place])
 
 
 FAMILIES: dict[str, Callable[[random.Random], Example]] = {
     "span": find_span,
     "sorting": sort_digits,
     "look_ups": look_up,
-    "action": name_action,
+    "person": name_person,
 }
 
 
@@ -78,8 +78,8 @@ def compute_score(data_source: str, solution_str: str, ground_truth: str, **_: A
     words = solution_str.split()
     if data_source == "look_ups":
         return float(words[-2:] == ground_truth.split())
-    if data_source == "action":
-        return float(bool(words) and words[0].strip(".,").lower() == ground_truth)
+    if data_source == "person":
+        return float(bool(words) and words[0].strip(".,") == ground_truth)
     if data_source == "sorting" or len(words) != 2 or not all(map(str.isdecimal, words)):
         return float(words == ground_truth.split())
     start, end, true_start, true_end = map(int, [*words, *ground_truth.split()])

@@ -28,6 +28,7 @@ NEAR_THE_BEST = 0.05
 class Tuner:
     def __init__(self, name: str) -> None:
         self._task, self._loop = TASKS[name], QuickLoop(name, "validation")
+        self._seeds = SEEDS[:1] if self._task.is_pretrained else SEEDS
         middle = RATES.index(self._task.usual_rate)
         self._first_rates = RATES[middle - 1 : middle + 2]
 
@@ -48,7 +49,7 @@ class Tuner:
         wanted = self._first_rates
         while wanted:
             for rate in wanted:
-                rewards[rate] = fmean(self._finish(start(rate, seed), steps) for seed in SEEDS)
+                rewards[rate] = fmean(self._finish(start(rate, seed), steps) for seed in self._seeds)
             place = RATES.index(max(rewards, key=rewards.__getitem__))
             wanted = [rate for rate in RATES[max(place - 2, 0) : place + 2] if rate not in rewards]
         return dict(sorted(rewards.items(), key=lambda item: -item[1]))
@@ -60,7 +61,7 @@ class Tuner:
             if method != "auto_stuck" or self._task.family == "span":  # It differs only where rewards are graded.
                 sweeps[method] = self.sweep(functools.partial(self._train, method), steps)
         sft_rate = next(iter(sweeps["sft"]))
-        after_sft = {seed: _advance(self._train("sft", sft_rate, seed), steps // 2) for seed in SEEDS}
+        after_sft = {seed: _advance(self._train("sft", sft_rate, seed), steps // 2) for seed in self._seeds}
         sweeps["sft_grpo"] = self.sweep(lambda rate, seed: self._train("grpo", rate, seed, after_sft[seed]), steps // 2)
         return {
             "steps": steps,
