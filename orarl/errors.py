@@ -10,6 +10,10 @@ class OraRLError(ValueError):
     """The user must fix a setting, a sample or an argument, which the message names."""
 
 
+class NeedsSetting(OraRLError):
+    """A record shows that its whole file may be misread. That stops the command, unlike a single bad record."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """Return a sentence that offers the known name nearest to `name`, or all of them if none is near."""
     names = sorted(known)
@@ -20,7 +24,10 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def excerpt(value: object, limit: int = 200) -> str:
     """Quote `value` for a one-line message, with the middle of a long one left out."""
-    text = repr(value)
+    try:
+        text = repr(value)
+    except (RecursionError, ValueError):  # Python refuses to write a very deep list or a very long integer.
+        text = f"a very large {type(value).__name__}"
     return text if len(text) <= limit else f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
 
 

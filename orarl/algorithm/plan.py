@@ -12,6 +12,9 @@ from orarl.algorithm.correction import capture_references, correct_advantages
 from orarl.algorithm.groups import Flags, Floats, Groups, Ints
 from orarl.algorithm.selection import select_rows
 from orarl.config import EPS, CorrectionConfig, OraRLConfig, min_policy_rows, trains_rollouts
+from orarl.errors import OraRLError
+
+LARGEST_REWARD = 1e30  # The hosts hold advantages in float32, and the formulas square them.
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +43,7 @@ def plan_step(rewards: Any, group_ids: Any, is_oracle: Any, config: OraRLConfig,
         scores: the rewards before a KL penalty, where there is one.
 
     Raises:
-        OraRLError: a group has a reward that is not finite, two oracles or too few sampled rows.
+        OraRLError: a group has a reward that is not finite or is huge, two oracles or too few sampled rows.
     """
     groups = Groups.from_rows(group_ids, is_oracle)
     needed = min_policy_rows(config)
@@ -55,6 +58,8 @@ def plan_groups(
     groups: Groups, rewards: Floats, unpenalised: Floats, config: OraRLConfig, plain: PlainGroups | None = None
 ) -> StepPlan:
     """Plan rows whose `rewards` are already normalised. `unpenalised` holds the rewards before any KL penalty."""
+    is_huge = np.maximum(abs(rewards), abs(unpenalised)) > LARGEST_REWARD
+    groups.refuse(groups.sum(is_huge) > 0, f"has a reward of over {LARGEST_REWARD:g} times the width of reward_range")
     outside = (unpenalised < -EPS) | (unpenalised > 1 + EPS)
     if outside.any():
         warnings.warn(  # no figures in the text, so that Python shows it once and not at every step
@@ -85,7 +90,10 @@ def plan_groups(
     boost = config.oracle_boost * weigh_boost(groups, unpenalised, advantages.gap_weight, config.boost_weight)
     if config.oracle_boost:
         metrics |= groups.oracle_means({"orarl/oracle_boost_mean": boost})
-    return StepPlan(selection.keep, values + np.where(kept.is_oracle, boost[kept.of_row], 0.0), before, metrics)
+    values = values + np.where(kept.is_oracle, boost[kept.of_row], 0.0)
+    if not (np.isfinite(values).all() and np.isfinite(before).all()):
+        raise OraRLError("The advantages overflow. Lower oracle_scale, oracle_boost or the oracle's cap.")
+    return StepPlan(selection.keep, values, before, metrics)
 
 
 def to_unit_range(scores: Floats, lowest: float | Floats, highest: float | Floats) -> Floats:

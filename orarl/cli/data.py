@@ -18,14 +18,14 @@ from orarl.data.easyr1_layout import EASYR1, has_layout
 from orarl.data.prepare.mixture_file import MIXTURE_KEYS, SOURCE_KEYS, is_mixture_file, read_mixture
 from orarl.data.prepare.outputs import Outputs, describe_manifest
 from orarl.data.prepare.run import prepare
-from orarl.data.sources import NeedsSetting
 from orarl.data.verl_layout import Keys
-from orarl.errors import OraRLError
+from orarl.errors import NeedsSetting, OraRLError, excerpt
 from orarl.integrations.installed_host import load_verl_reward_function
 from orarl.integrations.launch.local_run import interruptible
 from orarl.oracles.judge import OracleJudge, ResponseLimit
 from orarl.rewards.easyr1_reward import EasyR1RewardFunction
 from orarl.rewards.reward_function import RewardFunction, load_module
+from orarl.tasks.registry import TASKS, find_family
 
 _VERL_RESPONSE_LENGTH = 512
 
@@ -79,6 +79,7 @@ def run_check(options: argparse.Namespace) -> int:
         audit = Audit(judge, Keys() if open_file else keys, not options.skip_media, options.examples, open_file)
         report = audit.run(options.files, options.val)
         judge.finish()
+        report["constant_answers"] = judge.constant_answers.measure()
     functions = [f"{options.reward}:{options.reward_name}"] if options.reward else judge.reward_functions
     report["reward_functions"] = sorted(functions)
     report["oracle_writers"] = judge.describe_writers()
@@ -94,12 +95,24 @@ def read_as_easyr1(options: argparse.Namespace, keys: Keys) -> tuple[RewardFunct
         load_module(path)
     if options.reward in (None, "orarl"):
         rows = EasyR1Reader(keys, options.answer_key, options.image_dir, True, options.reward_kwargs.get("task"))
-        return RewardFunction(None, {}, load_verl_reward_function), rows.open
+        return RewardFunction(None, options.reward_kwargs, load_verl_reward_function), rows.open
     if ".py:" in options.reward:
         options.reward, options.reward_name = options.reward.rsplit(":", 1)
     reward = EasyR1RewardFunction(options.reward, options.reward_name, options.reward_kwargs)
     uses_tasks = has_layout(options.files[0]) and reward.reads_prepared_annotations()
     return reward, EasyR1Reader(keys, options.answer_key, options.image_dir, uses_tasks, reward.task).open
+
+
+def _describe_constant_answers(found: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
+    for task, best in found.items():
+        answer = excerpt(best["answer"], 120)
+        yield f"On {best['rows']} rows of {task}, the constant answer {answer} earns {best['score']:.2f} on average."
+    families = (find_family(task, {}) for task in found)
+    if loose := sorted({name for name in families if name and TASKS[name].score_without_loopholes}):
+        yield (
+            f"The published formula of {' and '.join(loose)} has loopholes. The reward's argument close_loopholes=true "
+            "closes them, and --reward-kwargs '{\"close_loopholes\": true}' shows its effect here."
+        )
 
 
 def _describe_report(report: Mapping[str, Any]) -> Iterator[str]:
@@ -119,6 +132,7 @@ def _describe_report(report: Mapping[str, Any]) -> Iterator[str]:
         yield f"Scored with {' and '.join(report['reward_functions'])}."
     yield from report["oracle_writers"]
     yield from report["bare_oracles"]["notes"]
+    yield from _describe_constant_answers(report["constant_answers"])
     if report["unchecked"]:
         yield f"Not checked: {'; '.join(report['unchecked'])}."
     yield "No fault was found." if report["ok"] else f"{sum(f['rows'] for f in report['faults'].values())} fault(s)."

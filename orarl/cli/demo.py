@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import time
 from pathlib import Path
@@ -78,7 +79,7 @@ def run_demo(options: argparse.Namespace) -> int:
 
 def fetch_model(name: str) -> str:
     """Return the model's folder. Downloading it here keeps Ray's workers off the network."""
-    folder = Path(name).expanduser()
+    folder = Path(os.path.expanduser(name))
     if folder.is_dir():
         return str(folder.resolve())
     from transformers import AutoModelForCausalLM, AutoTokenizer

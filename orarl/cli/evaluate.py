@@ -16,7 +16,7 @@ from orarl.cli.terminal import show, table
 from orarl.data.schema import FORMAT_KEY
 from orarl.data.verl_layout import Keys
 from orarl.errors import OraRLError
-from orarl.evaluation.scoring.measures import CONFIDENCE, Estimate, Measures
+from orarl.evaluation.scoring.measures import CONFIDENCE, LENIENT, Estimate, Measures
 from orarl.evaluation.scoring.predictions import FORMAT, read_predictions
 from orarl.evaluation.scoring.questions import read_questions
 from orarl.inference.answers import Answerer, write_answers
@@ -37,9 +37,9 @@ def run_eval(options: argparse.Namespace) -> int:
         raise OraRLError("Give either --predictions FILE, or --model MODEL and --data FILE.")
     with contextlib.redirect_stdout(sys.stderr):  # a reward function may print
         reward = load_reward(options)
-        measures = Measures(reward)
+        measures = Measures(reward, options.lenient)
         for path in options.predictions or [_predict(options, reward)]:
-            measures.add(read_predictions(path))
+            measures.add(read_predictions(path, options.decimal_mark))
     results = measures.estimate()
     if not results:
         raise OraRLError(f"There is no prediction in {', '.join(map(str, options.predictions))}.")
@@ -47,7 +47,10 @@ def run_eval(options: argparse.Namespace) -> int:
     notes = [f"{task}: {TASKS[task].unmeasured}" for task in results if task in TASKS and TASKS[task].unmeasured]
     for task, found in measures.unusable.describe().items():
         notes.append(f"{task}: {found['rows']} unusable annotation(s) score 0. For example, {found['examples'][0]}.")
-    show([json.dumps(_as_fractions(results), indent=2)] if options.json else _describe(results))
+    if options.lenient:
+        strict = [task for task, metrics in results.items() if not any(name.startswith(LENIENT) for name in metrics)]
+        notes += [f"{task}: only the built-in tasks have a lenient reading." for task in strict]
+    show([json.dumps(_as_fractions(results), indent=2)] if options.json else _describe(results, options.lenient))
     if notes:
         show(notes, sys.stderr)
     return 0
@@ -69,7 +72,7 @@ def _predict(options: argparse.Namespace, reward: RewardFunction) -> Path:
     # Every prediction records these, so that a later command never goes on with another model's answers.
     stamp = {"model": str(actor or options.model), "max_tokens": options.max_tokens}
     stamp |= {"chat_template_kwargs": json.dumps(options.chat_template_kwargs, sort_keys=True)}
-    stamp["weights"] = digest(options.server or _describe_files(actor or Path(options.model).expanduser()))
+    stamp["weights"] = digest(options.server or _describe_files(actor or Path(os.path.expanduser(options.model))))
     block = None
     if options.tokenizer:
         limit = ResponseLimit(options.tokenizer, sys.maxsize, options.chat_template_kwargs, options.trust_remote_code)
@@ -120,10 +123,16 @@ def _as_fractions(results: Results) -> dict[str, dict[str, float]]:
     return fractions
 
 
-def _describe(results: Results) -> Iterator[str]:
+def _describe(results: Results, has_lenient: bool) -> Iterator[str]:
+    def cells(estimate: Estimate | None) -> list[str]:
+        return [f"{estimate.mean:.3f}", f"{estimate.low:.3f} to {estimate.high:.3f}"] if estimate else ["", ""]
+
+    interval = f"{CONFIDENCE:.0%} interval"
+    header = ["task", "metric", "value", interval, "rows", *(["lenient", interval] if has_lenient else [])]
     rows = [
-        [task, name, f"{estimate.mean:.3f}", f"{estimate.low:.3f} to {estimate.high:.3f}", estimate.rows]
+        [task, name, *cells(estimate), estimate.rows, *(cells(metrics.get(LENIENT + name)) if has_lenient else [])]
         for task, metrics in results.items()
         for name, estimate in metrics.items()
+        if not name.startswith(LENIENT)
     ]
-    return table(["task", "metric", "value", f"{CONFIDENCE:.0%} interval", "rows"], rows)
+    return table(header, rows)

@@ -67,6 +67,9 @@ def _add_prepare(commands: Any) -> None:
     add("--name", help="each sample's extra_info.source (default: the file's name)")
     add("--boxes", metavar="UNIT", help="thousandths, fractions, pixels or pixels-xywh")
     add("--option-numbers", metavar="from-0|from-1|text", help="how a number names the right option")
+    add("--decimal-mark", metavar="point|comma", help="how to read 4,125 (default: as the rest of the table shows)")
+    add("--clip-times", metavar="clip|video", help="where times count from, if a record shows a clip of its video")
+    add("--ignore", action="append", metavar="COLUMN", help="a column that must not be read")
     add("--late-spans", metavar="keep|trim|drop", help="what to do with spans past the clip's end (default: keep)")
 
     add = parser.add_argument_group("media").add_argument
@@ -125,6 +128,8 @@ def _add_eval(commands: Any) -> None:
     add = parser.add_argument
     add("--predictions", nargs="+", type=Path, metavar="FILE", help="rows of data_source, response and ground_truth")
     add("--json", action="store_true", help="print {task: {metric: fraction}}")
+    add("--lenient", action="store_true", help="also score answers that are not in the task's format, and print both")
+    add("--decimal-mark", choices=("point", "comma"), help="how to read 4,125 in the ground truth of predictions")
     _add_reward_flags(add)
 
     add = parser.add_argument_group("answering").add_argument

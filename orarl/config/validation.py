@@ -8,19 +8,23 @@ from typing import Any, get_args
 from pydantic import TypeAdapter, ValidationError, WrapValidator
 from pydantic_core import ErrorDetails, PydanticCustomError
 
-from orarl.errors import OraRLError, suggest
+from orarl.errors import OraRLError, excerpt, suggest
 
 PREFIX = "algorithm.orarl"
 
 
 def must(requirement: str, hint: str = "") -> WrapValidator:
     """Return the annotation that words a type's errors as "KEY must `requirement`, not VALUE. `hint`"."""
-    return _worded(lambda value: f"must {requirement}, not {value!r}. {hint}".strip())
+    return _worded(lambda value: f"must {requirement}, not {excerpt(value)}. {hint}".strip())
 
 
 def suggest_among(literal: Any) -> WrapValidator:
     """Return the annotation that answers a wrong value with the nearest choice of a Literal type."""
-    return _worded(lambda value: f"cannot be {value!r}. {suggest(str(value), get_args(literal))}")
+    return _worded(lambda value: f"cannot be {excerpt(value)}. {suggest(_as_name(value), get_args(literal))}")
+
+
+def _as_name(value: Any) -> str:
+    return value if isinstance(value, str) else excerpt(value)
 
 
 def _worded(describe: Callable[[Any], str]) -> WrapValidator:

@@ -8,7 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from orarl.data.clips import Clip, read_entry
 from orarl.data.media import REMOTE, Media, Shape, measure
+from orarl.data.misreadings import find_misreading
 from orarl.data.overlap import Prompts, identify
 from orarl.data.readers import read_records
 from orarl.data.records import Record
@@ -19,7 +21,7 @@ from orarl.data.verl_layout import Keys, declares_images, read_prompt
 from orarl.errors import OraRLError
 from orarl.tasks.geometry import SCALE
 from orarl.tasks.numbers import read_optional
-from orarl.tasks.registry import TASKS, find_family, read_truth
+from orarl.tasks.registry import BUILT_IN, TASKS, find_family, read_truth
 
 REPORT_FORMAT = 1
 TRAIN, VALIDATION = "train", "val"
@@ -35,6 +37,7 @@ FIXES = {
     "media_unreadable": "Fetch or encode these files again, or remove their rows.",
     "span_beyond_clip": "Prepare the data again with --late-spans trim, or with --late-spans drop.",
     "box_outside_image": f"Coordinates run from 0 to {SCALE}. Prepare the data again with --boxes pixels.",
+    "misread": "Prepare the data again from its source. This release reads such rows whole, or leaves them out.",
     "duplicate": "Remove the repeats, as orarl data prepare does.",
     "leak": "Prepare the training data with --benchmark and the validation file, or split it with --held-out.",
 }
@@ -130,13 +133,15 @@ class Audit:
             yield fault
         if self._opens_media:
             yield from itertools.islice(self._check_media(media), 1)
-        yield from self._check_annotation(sample, media)
+        clips = _read_clips(sample.get(self._keys.video))
+        yield from self._check_annotation(sample, media, clips)
 
-        if (identity := identify(text, media, _task_of(sample))) in seen:
+        if (identity := identify(text, media, _task_of(sample), clips)) in seen:
             yield "duplicate", f"it repeats {seen[identity]}"
         seen.setdefault(identity, where)
         question = (sample.get("extra_info") or {}).get("question")  # It is the same under any instruction.
-        wordings = [text, question] if isinstance(question, str) and not media else [text]
+        is_whole = not media and all(message["role"] != "assistant" for message in sample[self._keys.prompt])
+        wordings = [text, question] if isinstance(question, str) and is_whole else [text]
         for wording in wordings:
             if part == VALIDATION:
                 self._validation.add(wording, media, where)
@@ -153,19 +158,25 @@ class Audit:
             elif isinstance(self._shapes[item.identity], OraRLError):
                 yield "media_unreadable", str(self._shapes[item.identity])
 
-    def _check_annotation(self, sample: Sample, media: Sequence[Media]) -> Iterator[Fault]:
+    def _check_annotation(self, sample: Sample, media: Sequence[Media], clips: Sequence[Clip]) -> Iterator[Fault]:
         extra = sample.get("extra_info") or {}
-        task = TASKS.get(find_family(sample.get("data_source"), extra) or "")
-        if task is None or not task.needs_media:
+        family = find_family(sample.get("data_source"), extra) or ""
+        task = TASKS.get(family)
+        is_ours = extra.get(FORMAT_KEY) is not None and task is BUILT_IN.get(family)
+        if task is None or not (task.needs_media or is_ours):
             return
         with contextlib.suppress(ValueError):  # The judge reports an annotation that the reward function cannot read.
             truth = (sample.get("reward_model") or {}).get("ground_truth")
             annotation = read_truth(task, truth, extra, sample.get("data_source"))
+            if is_ours and (misreading := find_misreading(family, annotation, extra)):
+                yield "misread", misreading
             outside = [x for x in task.coordinates(annotation) if not 0 <= x <= SCALE] if task.coordinates else []
             if outside and self._judge.scores_with_our_tasks(sample):
                 yield "box_outside_image", f"it has the coordinate {outside[0]:g}"
             shapes = [self._shapes.get(item.identity) for item in media if item.is_video]
             lengths = [shape.seconds for shape in shapes if isinstance(shape, Shape) and shape.seconds]
+            if len(lengths) == len(clips) == 1:
+                lengths = [max(min(lengths[0], clips[0].end) - clips[0].start, LATE_BY)]
             seconds = max(lengths, default=None) or read_optional(extra.get("video_second") or extra.get("duration"))
             last = task.last_second(annotation) or 0
             if seconds and last > seconds + LATE_BY:
@@ -176,6 +187,12 @@ class Audit:
         origin = f" (from {extra['origin']})" if isinstance(extra, dict) and extra.get(FORMAT_KEY) else ""
         self._tasks[_task_of(sample)][kind] += 1
         self._faults.add(kind, f"{where}{origin}: {reason}")
+
+
+def _read_clips(entries: Any) -> list[Clip]:
+    with contextlib.suppress(OraRLError):
+        return [read_entry(entry) for entry in entries or ()]
+    return []
 
 
 def _measure_or_error(media: Media) -> Shape | OraRLError:

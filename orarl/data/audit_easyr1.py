@@ -28,7 +28,7 @@ class EasyR1Reader:
         if self.uses_tasks and not has_layout(path):
             source = Source(path, task=self.task, media_root=self.image_dir, missing_media="keep")
             converter = Converter(source, EASYR1)
-            return lambda record: converter.convert(record)[0]
+            return lambda record: converter.convert(record).sample
         return self._read
 
     def _read(self, record: Record) -> dict[str, Any]:

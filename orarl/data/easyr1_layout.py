@@ -15,7 +15,7 @@ import pyarrow.parquet
 from orarl.data.media import REMOTE, Media, embedded_bytes, locate
 from orarl.data.samples import Sample
 from orarl.data.schema import FORMAT, FORMAT_KEY, is_prepared, read_metadata
-from orarl.tasks.math import find_answer
+from orarl.tasks.maths.marks import find_answer
 
 EASYR1: Final = "easyr1"
 PROBLEM, ANSWER, ANNOTATION = "problem", "answer", "annotation"
@@ -97,13 +97,20 @@ def _convert(sample: Sample, holds_bytes: bool) -> dict[str, Any]:
     images = [image["image"] for image in sample["images"]]
     return {
         "data_source": task,
-        PROBLEM: "\n\n".join(message["content"] for message in sample["prompt"]),  # EasyR1 has no system message.
+        PROBLEM: _join_messages(sample["prompt"]),
         ANSWER: answer,
         "solution": solution,
         ANNOTATION: pack(task, truth, sample["extra_info"]),
         "images": list(map(_read_image, images)) if holds_bytes else images,
         "videos": [video["video"] for video in sample["videos"]],
     }
+
+
+def _join_messages(messages: Sequence[Mapping[str, str]]) -> str:
+    """Return one text, since EasyR1 has neither a system message nor earlier turns. A dialogue names its speakers."""
+    if not any(message["role"] == "assistant" for message in messages):
+        return "\n\n".join(message["content"] for message in messages)
+    return "\n\n".join(f"{message['role'].title()}: {message['content']}" for message in messages)
 
 
 def _read_image(path: str) -> bytes:

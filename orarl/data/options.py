@@ -1,63 +1,88 @@
 """Reads the options of a multiple-choice record, and which of them its annotation names."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from orarl.data.records import Values, as_list
-from orarl.data.sources import NeedsSetting
-from orarl.errors import OraRLError, excerpt
-from orarl.tasks.formats import read_text_annotation
+from orarl.errors import NeedsSetting, OraRLError, excerpt
+from orarl.tasks.annotations import read_text_annotation
+from orarl.tasks.choices import LETTERS, find_options, names_several, simplify, split_label
 from orarl.tasks.numbers import write_number
 from orarl.tasks.registry import find_family
-from orarl.tasks.video_qa import LETTERS, find_letter
 
 CHOICE_TASKS = ("video_qa", "spatial_intelligence")
 SECOND_OPTION = re.compile(r"\b[Bb]\s?[-\u2013).:]")  # A question that lists its options has this.
 
-_NAMED_COLUMNS = [f"option_{letter}" for letter in LETTERS.lower()]
+_LETTER_COLUMNS = list("abcdefghi")  # The last shows that a record has too many.
+_NAMED_COLUMNS = [f"option_{letter}" for letter in _LETTER_COLUMNS]
 _SAY_NUMBERS = "Say what a number means: --option-numbers from-0, from-1 or text"
+_LISTS_NONE = re.compile(r"\[\s*\]|nan|none|null", re.IGNORECASE)
 
 
 def read_options(values: Values, task: str | None) -> list[str]:
     """Return the options without their letters: ["A. up", "B) down"] gives ["up", "down"]."""
     listed = values.get("options", values.get("choices"))
-    given = [] if listed is None else as_list(listed)
+    given = [] if listed is None or (isinstance(listed, str) and _LISTS_NONE.fullmatch(listed)) else as_list(listed)
     if not given and "option_a" in values:
         given = _read_columns(values, _NAMED_COLUMNS)
     if not given and "a" in values and "b" in values and find_family(task, values) in (None, *CHOICE_TASKS):
-        given = _read_columns(values, LETTERS.lower())  # In other tasks, such as a sum, `a` and `b` are no options.
+        given = _read_columns(values, _LETTER_COLUMNS)  # In other tasks, such as a sum, `a` and `b` are no options.
     if not given:
         return []
-    options = _split(given[0]) if len(given) == 1 else list(map(_as_text, given))
+    options = _split(given[0]) if len(given) == 1 else given
     if not 2 <= len(options) <= len(LETTERS):
         raise OraRLError(f"`options` must list 2 to {len(LETTERS)} options, not {excerpt(listed or given)}")
-    if all(len(option) > 1 and find_letter(option) == letter for option, letter in zip(options, LETTERS, strict=False)):
-        return [re.sub(r"^\(?.\s?[-\u2013).:]+\s*", "", option) for option in options]
-    return options
+    options = list(map(_as_text, options))
+    letters, texts = zip(*map(split_label, options), strict=True)
+    has_letters = "".join(map(str, letters)) == LETTERS[: len(options)] and min(map(len, options)) > 1
+    return list(texts) if has_letters else options
 
 
-def choose_option(annotation: Any, options: Sequence[str], numbers: str | None) -> str:
+def find_option_fields(names: Collection[str], has_options: bool) -> Sequence[str]:
+    """Return the fields from which `read_options` takes the options, given whether it found any."""
+    if has_options and "options" not in names and "choices" not in names:
+        return _NAMED_COLUMNS if "option_a" in names else _LETTER_COLUMNS
+    return ["options" if "options" in names else "choices"]
+
+
+def list_options(question: str, options: Sequence[str]) -> str:
+    """Return the question with its options below it, unless it lists them already."""
+    lines = [f"{letter}. {option}" for letter, option in zip(LETTERS, options, strict=False)]
+    return question if all(line in question for line in lines) else "\n".join([question, *lines])
+
+
+def choose_option(annotation: Any, options: Sequence[str], numbers: str | None, may_run_on: bool = False) -> str:
     """Return the letter of the option that an annotation names by its letter, its text or its place.
 
     Among the options 2, 3 and 5, the annotation 2 is A if `numbers` is "text", B if "from-1" and C if "from-0".
+    `may_run_on` says that the options come from the question's text, where the last may be followed by other words.
     """
     text, letters = read_text_annotation(annotation), LETTERS[: len(options)]
-    is_number = text.isdecimal() and len(text) < 10
+    whole = text.removesuffix(".0")  # pandas writes 2.0 in a column that has empty cells.
+    is_number = whole.isdecimal() and len(whole) < 10
     if is_number and numbers in ("from-0", "from-1"):
-        place = int(text) - 1 if numbers == "from-1" else int(text)
+        place = int(whole) - 1 if numbers == "from-1" else int(whole)
         if not 0 <= place < len(options):
             raise OraRLError(f"it has no option {text}, counting {numbers.replace('-', ' ')}")
         return letters[place]
-    texts = [option.casefold() for option in options]
-    if texts.count(text.casefold()) == 1 and not (len(text) == 1 and find_letter(text)):
-        if is_number and numbers is None and int(text) <= len(options):
+    letter, label_text = split_label(text)
+    if len(text) == 1 and letter is not None and letter in letters:
+        return letter
+    texts = list(map(simplify, options))
+    if texts.count(simplify(text)) == 1 and not (len(text) == 1 and letter):
+        if is_number and numbers is None and int(whole) <= len(options):
             raise NeedsSetting(f"its answer {text} could be an option's text or its place. {_SAY_NUMBERS}.")
-        return letters[texts.index(text.casefold())]
-    letter = find_letter(text)
+        return letters[texts.index(simplify(text))]
     if letter is None or letter not in letters:
         hint = f". {_SAY_NUMBERS}" if is_number and numbers is None else ""
         raise OraRLError(f"{excerpt(annotation)} is none of its {len(options)} options{hint}")
+    stated, listed = simplify(label_text), texts[letters.index(letter)]
+    runs_on = may_run_on and letter == letters[-1] and re.match(rf"{re.escape(stated)}\W", listed)
+    if stated and stated != listed and not runs_on:
+        if names_several(text):
+            raise OraRLError(f"{excerpt(annotation)} names several options, and the task has one right letter")
+        raise OraRLError(f"{excerpt(annotation)} differs from its option {letter}, which is {excerpt(listed)}")
     return letter
 
 
@@ -67,10 +92,14 @@ def _read_columns(values: Values, columns: Sequence[str]) -> list[Any]:
 
 
 def _split(options: Any) -> list[str]:
-    """Split options that are given as an object by letter, or as text with one on each line."""
+    """Split options that are given as an object by letter, or as text with one on each line or all on one."""
     if isinstance(options, dict):
-        return [f"{letter}. {_as_text(text)}" for letter, text in sorted(options.items())]
-    return [line.strip() for line in str(options).splitlines()]
+        if isinstance(options.get("text"), list):  # as in ARC's {"text": ["up", "down"], "label": ["A", "B"]}
+            options = dict(zip(map(str, options.get("label", LETTERS)), options["text"], strict=False))
+        return [f"{letter}. {_as_text(text)}" for letter, text in sorted(options.items()) if text is not None]
+    lines = [line.strip() for line in str(options).splitlines() if line.strip()]
+    is_one_line = len(lines) == 1 and split_label(lines[0])[0] == "A"
+    return [option.rstrip(",;") for option in find_options(lines[0])] if is_one_line else lines
 
 
 def _as_text(option: Any) -> str:

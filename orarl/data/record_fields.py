@@ -1,20 +1,27 @@
 """Reads a record's question, annotation and media, under any of the names that the manual lists for them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from orarl.data.media import Media, MediaFinder, embed, locate
-from orarl.data.options import read_options
+from orarl.data.dialogues import SYSTEM, Turn, find_questions, find_reply, read_turns
+from orarl.data.media import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Media, MediaFinder, embed, locate
+from orarl.data.options import list_options, read_options
 from orarl.data.records import Values, as_list
 from orarl.errors import OraRLError, excerpt
-from orarl.tasks.numbers import read_number, read_optional
-from orarl.tasks.video_qa import LETTERS
+from orarl.tasks.numbers import read_number
 
-QUESTION_FIELDS = ("problem", "question", "prompt", "query", "messages")
-ANSWER_FIELDS = ("answer", "ground_truth", "oracle_label", "oracle_labels", "solution")
+DIALOGUE_FIELDS = ("messages", "conversations", "conversation")
+QUESTION_FIELDS = ("problem", "question", "prompt", "query", *DIALOGUE_FIELDS)
+BODY_FIELDS = ("body", "context", "passage")  # text that comes before the question
+ANSWER_FIELDS = (
+    *("answer", "ground_truth", "oracle_label", "oracle_labels", "final_answer", "expected_answer", "answers"),
+    "solution",
+)
 IMAGE_FIELDS, VIDEO_FIELDS = ("images", "image", "image_path"), ("videos", "video", "video_path")
+ANY_MEDIA = "path"  # `data_type`, or else the suffix, says whether it is an image or a video.
+QUESTION_NUMBER = "orarl_question"  # We add this field to a dialogue's records, to say which question each asks.
 
-_ANSWER_COLUMNS = ("start", "end"), ("start_time", "end_time"), ("x1", "y1", "x2", "y2")
+_ANSWER_COLUMNS = ("start", "end"), ("start_time", "end_time"), ("x1", "y1", "x2", "y2"), ("x", "y", "w", "h")
 
 
 class Question(NamedTuple):
@@ -23,56 +30,109 @@ class Question(NamedTuple):
     options: list[str]  # without their letters
     images: list[Media]
     videos: list[Media]
-    video_fps: list[float | None]
+    video_entries: list[dict[str, Any]]  # what the record says beside each video's path
+    history: list[Turn]  # the turns between the system's and the question
+    reply: str | None  # the assistant's turn after the question
 
     @property
     def media(self) -> list[Media]:
         return self.images + self.videos
 
+    @property
+    def whole_text(self) -> str:
+        return "\n".join([*(turn.text for turn in self.history), self.text]) if self.history else self.text
+
 
 def read_question(values: Values, finder: MediaFinder, task: str | None) -> Question:
-    name = _first(values, QUESTION_FIELDS)
+    name = first_of(values, QUESTION_FIELDS)
     if name is None:
-        raise OraRLError(f"it has no question. Its fields are {', '.join(values)}; --field question=NAME names one")
-    text, system = values[name], None
-    images, videos = _entries(values, IMAGE_FIELDS), _entries(values, VIDEO_FIELDS)
-    if name == "messages" or isinstance(text, list):
-        turns, inside = _read_turns(text)
-        text, system = turns.get("user"), turns.get("system")
-        images, videos = images or inside["image"], videos or inside["video"]
+        raise OraRLError(f"it has no question. {_list_fields(values)}; --field question=NAME names one")
+    text, system, history, reply = values[name], values.get("system"), [], None
+    images, videos = _read_entries(values)
+    if name in DIALOGUE_FIELDS or isinstance(text, list):
+        turns = read_turns(text, values.get("objects"))
+        if not (questions := find_questions(turns)):
+            raise OraRLError(f"its `{name}` holds no question: {excerpt(text)}")
+        place = questions[values.get(QUESTION_NUMBER, 0) - 1]
+        text, reply = turns[place].text, find_reply(turns, place)
+        system, history = (turns[0].text, turns[1:place]) if turns[0].role == SYSTEM else (system, turns[:place])
+        images, videos = _shown_by(place, turns, "image", images), _shown_by(place, turns, "video", videos)
     text = text.strip() if isinstance(text, str) else ""
     if not text:
         raise OraRLError(f"its `{name}` holds no question: {excerpt(values[name])}")
+    if not values.keys().isdisjoint(BODY_FIELDS):
+        bodies = [_read_text(values, body) for body in BODY_FIELDS if body in values]
+        text = "\n".join([*(body for body in bodies if body not in text), text])
     if options := read_options(values, task):
-        lines = [f"{letter}. {option}" for letter, option in zip(LETTERS, options, strict=False)]
-        text = text if all(line in text for line in lines) else "\n".join([text, *lines])
+        text = list_options(text, options)
     return Question(
         text,
-        system,
+        system if system is None or isinstance(system, str) else _read_text(values, "system"),
         options,
         [_find_media(entry, False, finder) for entry in images],
         [_find_media(entry, True, finder) for entry in videos],
-        [read_optional(entry.get("fps")) if isinstance(entry, dict) else None for entry in videos],
+        [entry if isinstance(entry, dict) else {} for entry in videos],
+        history,
+        reply,
     )
 
 
-def find_annotation(values: Values, has_sizes: bool) -> Any:
+def find_annotation_fields(names: Collection[str], has_reply: bool) -> Sequence[str]:
+    """Return the fields that hold the annotation. There are none if the assistant's reply does, or if nothing does."""
+    if name := first_of(names, ANSWER_FIELDS):
+        return (name,)
+    found = (columns for columns in _ANSWER_COLUMNS if all(column in names for column in columns))
+    return () if has_reply else next(found, ())
+
+
+def read_annotation_fields(values: Values, fields: Sequence[str], question: Question, has_sizes: bool) -> Any:
     """Return the annotation as the record spells it. `has_sizes` says that the caller takes boxes as x, y, w, h."""
-    if name := _first(values, ANSWER_FIELDS):
-        return values[name]
-    if "messages" in values and (answer := _read_turns(values["messages"])[0].get("assistant")):
-        return answer
-    for columns in _ANSWER_COLUMNS:
-        if all(column in values for column in columns):
-            return [values[column] for column in columns]
-    if all(column in values for column in "xywh"):
-        x, y, width, height = (read_number(values[column]) for column in "xywh")
+    if len(fields) == 1:
+        return values[fields[0]]
+    if "w" in fields:
+        x, y, width, height = (read_number(values[column]) for column in fields)
         return [x, y, width, height] if has_sizes else [x, y, x + width, y + height]
-    raise OraRLError(f"it has no annotation. Its fields are {', '.join(values)}; --field answer=NAME names one")
+    if not fields and not question.reply:
+        raise OraRLError(f"it has no annotation. {_list_fields(values)}; --field answer=NAME names one")
+    return [values[column] for column in fields] if fields else question.reply
 
 
-def _first(values: Values, names: Sequence[str]) -> str | None:
-    return next((name for name in names if name in values), None)
+def first_of(names: Collection[str], synonyms: Sequence[str]) -> str | None:
+    for name in synonyms:
+        if name in names:
+            return name
+    return None
+
+
+def _list_fields(values: Values) -> str:
+    names = ", ".join(name for name in values if name != QUESTION_NUMBER)
+    return f"Its fields are {names if len(names) < 500 else f'{names[:500]} and more'}"
+
+
+def _read_text(values: Values, name: str) -> str:
+    """Return a field's text. A list of paragraphs gives one on each line."""
+    parts = values[name] if isinstance(values[name], list) else [values[name]]
+    if not all(isinstance(part, str) for part in parts):
+        raise OraRLError(f"its `{name}` is not text: {excerpt(values[name])}. --ignore {name} leaves that column out")
+    return "\n".join(parts).strip()
+
+
+def _read_entries(values: Values) -> tuple[list[Any], list[Any]]:
+    """Return the entries of the images and those of the videos."""
+    images, videos = _entries(values, IMAGE_FIELDS), _entries(values, VIDEO_FIELDS)
+    if images or videos or not (kind := find_kind_of_path(values)):
+        return images, videos
+    return (as_list(values[ANY_MEDIA]), []) if kind == "image" else ([], as_list(values[ANY_MEDIA]))
+
+
+def find_kind_of_path(values: Values) -> str | None:
+    """Return whether the field `path` names an `image` or a `video`, or None if it is absent or names neither."""
+    if ANY_MEDIA not in values:
+        return None
+    if (kind := str(values.get("data_type")).strip().lower()) in ("image", "video"):
+        return kind
+    path = str(values[ANY_MEDIA]).strip().lower()
+    return "image" if path.endswith(IMAGE_SUFFIXES) else "video" if path.endswith(VIDEO_SUFFIXES) else None
 
 
 def _entries(values: Values, names: Sequence[str]) -> list[Any]:
@@ -80,6 +140,13 @@ def _entries(values: Values, names: Sequence[str]) -> list[Any]:
         if name in values and (entries := as_list(values[name])):
             return entries
     return []
+
+
+def _shown_by(question: int, turns: list[Turn], kind: str, entries: list[Any]) -> list[Any]:
+    """Return the dialogue's images or videos without those whose markers come after the question."""
+    entries = entries or [part for turn in turns for part in turn.media if part["type"] == kind]
+    later = sum(turn.text.count(f"<{kind}>") for turn in turns[question + 1 :])
+    return entries[: max(len(entries) - later, 0)]
 
 
 def _find_media(entry: Any, is_video: bool, finder: MediaFinder) -> Media:
@@ -92,29 +159,3 @@ def _find_media(entry: Any, is_video: bool, finder: MediaFinder) -> Media:
     if not name:
         raise OraRLError(f"{excerpt(entry)} is not the path of {'a video' if is_video else 'an image'}")
     return locate(name, is_video) if name.startswith("data:") else finder.find(name, is_video)
-
-
-def _read_turns(messages: Any) -> tuple[dict[str, str], dict[str, list[Any]]]:
-    """Return the text of the first user and system turns and of the last assistant turn, and the user turn's media.
-
-    The user's parts [{"text": "Find "}, {"type": "video", "video": "a.mp4"}] give the text "Find <video>".
-    """
-    turns: dict[str, str] = {}
-    media: dict[str, list[Any]] = {"image": [], "video": []}
-    for message in as_list(messages):
-        if not (isinstance(message, dict) and isinstance(message.get("content"), str | list)):
-            raise OraRLError(f"{excerpt(message)} is not a message with a `role` and a `content`")
-        role, content = str(message.get("role")).lower(), message["content"]
-        if role == "assistant" or role not in turns:
-            parts = [{"text": content}] if isinstance(content, str) else content
-            turns[role] = "".join(_read_part(part, media if role == "user" else {}) for part in parts)
-    return turns, media
-
-
-def _read_part(part: Any, media: dict[str, list[Any]]) -> str:
-    if isinstance(part, dict) and isinstance(part.get("text"), str):
-        return part["text"]
-    if not (isinstance(part, dict) and str(part.get("type")) in media):
-        raise OraRLError(f"the part {excerpt(part)} of a message is neither text nor the user's image or video")
-    media[part["type"]].append(part)
-    return f"<{part['type']}>"

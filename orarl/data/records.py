@@ -5,7 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 from orarl.errors import OraRLError, excerpt
-from orarl.tasks.formats import read_annotation
+from orarl.tasks.annotations import read_annotation
 
 Values = dict[str, Any]  # a record's fields under the names that `field_name` gives, without empty cells
 
@@ -15,6 +15,14 @@ class Record(NamedTuple):
     place: str  # how a message names it within its file, such as "line 10, item 2"
     value: Any
     error: str = ""  # why this record cannot be read, where the rest of the file can
+
+
+class LeftOut(OraRLError):
+    """Leaves a record out, as `kind`. Any other ValueError leaves it out as `unreadable`."""
+
+    def __init__(self, kind: str, reason: str) -> None:
+        super().__init__(reason)
+        self.kind = kind
 
 
 @functools.lru_cache(4096)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from orarl.errors import excerpt
-from orarl.tasks.formats import plain
+from orarl.tasks.annotations import plain
 
 Sample = Mapping[str, Any]
 

@@ -7,10 +7,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet
 
+from orarl.data.clips import CLIP_MARK, END, START
 from orarl.errors import OraRLError
 from orarl.tasks.registry import RECORD
 
 FORMAT_KEY, FORMAT = "orarl_format", 1  # in each row's extra_info, the file's metadata and the manifest
+FORMAT_WITH_CLIPS = 2  # It adds a window to the entries of videos. Only data that has a clip is written in it.
 LATE_BY = 0.1  # seconds by which a span may pass its clip's end, since both are rounded
 
 # qwen-vl-utils takes a null for a value, so every field of a media entry is always set.
@@ -37,18 +39,22 @@ SCHEMA = pa.schema(
     },
     metadata={FORMAT_KEY: str(FORMAT)},
 )
+_CLIP = pa.struct([*_VIDEO, (START, pa.float64()), (END, pa.float64()), (CLIP_MARK, pa.bool_())])
+SCHEMA_WITH_CLIPS = SCHEMA.set(SCHEMA.get_field_index("videos"), pa.field("videos", pa.list_(_CLIP))).with_metadata(
+    {FORMAT_KEY: str(FORMAT_WITH_CLIPS)}
+)
 
 
 def check_format(subject: object, version: Any, known: int) -> None:
-    """Raise unless `version` is the `known` one, which a table may spell as text. `subject` starts the message."""
-    if str(version) not in (str(known), f"{known}.0"):
+    """Raise unless `version` is one up to `known`, which a table may spell as text. `subject` starts the message."""
+    if str(version).removesuffix(".0") not in map(str, range(1, known + 1)):
         raise OraRLError(f"{subject} has {FORMAT_KEY} {version}, but this orarl reads {known}. Upgrade it.")
 
 
 def is_prepared(sample: Mapping[str, Any]) -> bool:
     version = (sample.get("extra_info") or {}).get(FORMAT_KEY)
     if version is not None:
-        check_format("The data", version, FORMAT)
+        check_format("The data", version, FORMAT_WITH_CLIPS)
     return version is not None
 
 

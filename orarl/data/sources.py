@@ -1,5 +1,6 @@
 """Defines the settings of `orarl data prepare`. Each field is a flag, and a key of a mixture file."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
@@ -9,6 +10,7 @@ from pydantic import Field, StrictFloat, StrictInt
 from orarl.config.field_types import Switch
 from orarl.config.validation import Validated, must, suggest_among
 from orarl.data.boxes import Unit
+from orarl.data.decimal_marks import Mark
 from orarl.errors import OraRLError
 
 MIN_PIXELS = 4096  # qwen-vl-utils scales a tiny image up to this many.
@@ -16,6 +18,7 @@ MIN_PIXELS = 4096  # qwen-vl-utils scales a tiny image up to this many.
 MissingMedia = Literal["stop", "keep", "drop"]
 LateSpans = Literal["keep", "trim", "drop"]
 OptionNumbers = Literal["from-0", "from-1", "text"]
+ClipTimes = Literal["clip", "video"]
 Host = Literal["verl", "easyr1"]
 
 _Whole = Annotated[StrictInt, Field(lt=2**32)]
@@ -25,10 +28,6 @@ _Frames = Annotated[_Whole, Field(ge=2), must("be a whole number from 2 up, belo
 _Pixels = Annotated[_Whole, Field(ge=MIN_PIXELS), must(f"be a whole number from {MIN_PIXELS} up, below 2^32")]
 _Rate = Annotated[StrictInt | StrictFloat, Field(gt=0, lt=1e6), must("be a number above 0")]
 _Names = Annotated[dict[str, str], must("map our names to the file's, as in {question: caption}")]
-
-
-class NeedsSetting(OraRLError):
-    """A record shows that its whole source may be misread. That stops the command, unlike a single bad record."""
 
 
 @dataclass(frozen=True)
@@ -49,12 +48,15 @@ class Source(Validated):
     max_frames: _Frames = 128
     frame_pixels: _Pixels = 128 * 32 * 32
     image_pixels: _Pixels = 1024 * 32 * 32
+    decimal_mark: Annotated[Mark | None, suggest_among(Mark)] = None
+    clip_times: Annotated[ClipTimes | None, suggest_among(ClipTimes)] = None
+    ignore: Annotated[tuple[str, ...], must("list the names of columns, as in [hint]")] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not self.input.exists():
+        if not os.path.exists(self.input):  # Path.exists raises on a name that is too long.
             raise OraRLError(f"{self.input} does not exist.")
-        if self.media_root is not None and not self.media_root.is_dir() and self.missing_media == "stop":
+        if self.media_root is not None and not os.path.isdir(self.media_root) and self.missing_media == "stop":
             raise OraRLError(f"The media root {self.media_root} is not a folder.")
 
     @property

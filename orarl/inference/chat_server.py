@@ -15,6 +15,7 @@ from typing import Annotated, Any
 from pydantic import AnyHttpUrl
 
 from orarl.config.validation import must, validate
+from orarl.data.clips import WHOLE_VIDEO, read_entry
 from orarl.data.media import REMOTE, embed
 from orarl.errors import OraRLError, excerpt, import_extra
 from orarl.inference.answers import Answer, Chat, Key, PromptRefused
@@ -68,6 +69,8 @@ class ChatServer:
         """Raise if the chat cannot be sent. Only the server knows what it can read."""
         for message in chat.messages:
             parts = () if isinstance(message["content"], str) else message["content"]
+            if any(part["type"] == "video" and read_entry(part) != WHOLE_VIDEO for part in parts):
+                raise OraRLError(f"{chat.where}: a server would see the whole video, and not its clip. Load the model.")
             if any(part["type"] == "video" and not isinstance(part["video"], str) for part in parts):
                 raise OraRLError(f"{chat.where}: a server takes a video as one file, and not as a list of frames.")
 

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from orarl.data.clips import CLIP_MARK
 from orarl.errors import OraRLError, import_extra
-from orarl.models.video import prefer_pyav
+from orarl.models.video import count_from_first_frame, prefer_pyav
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -25,4 +26,8 @@ def decode_media(messages: Messages, patch_size: int, where: str) -> tuple[list[
         raise OraRLError(
             f"{where}: its media cannot be read: {error!r}. `orarl data check` lists all such rows."
         ) from error
+    entries = (part for part in vision.extract_vision_info(list(messages)) if "video" in part)
+    for entry, video in zip(entries, videos or (), strict=True):
+        if entry.get(CLIP_MARK):
+            count_from_first_frame(video)
     return images or [], videos or []

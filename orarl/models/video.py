@@ -30,6 +30,16 @@ def read_video(entry: dict[str, Any]) -> tuple[Tensor, dict[str, Any], float]:
     return video, metadata, len(numbers) / total * fps
 
 
+def count_from_first_frame(fetched: Any) -> None:
+    """Renumber the frames in a result of qwen-vl-utils' `fetch_video`, in which tuples may hold the metadata."""
+    for part in fetched if isinstance(fetched, tuple) else ():
+        if isinstance(part, dict):
+            first = int(part["frames_indices"][0])
+            part["frames_indices"] = [int(number) - first for number in part["frames_indices"]]
+        else:
+            count_from_first_frame(part)
+
+
 def prefer_pyav(vision_process: Any) -> None:
     """Put our reader in the place of the fallback reader, and select it unless the user has chosen another."""
     vision_process.VIDEO_READER_BACKENDS["torchvision"] = read_video

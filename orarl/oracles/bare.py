@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from orarl.config import PREFIX, OracleSettings
 from orarl.tasks.formats import END_THINK, THINK
-from orarl.tasks.math import find_answer
+from orarl.tasks.maths.marks import find_answer
 
 ADVICE = (
     "To give those groups an oracle, put worked solutions in extra_info.solution or name their column in "

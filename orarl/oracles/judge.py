@@ -10,6 +10,7 @@ from orarl.data.samples import Sample
 from orarl.errors import OraRLError
 from orarl.models.turns import find_turn_end, read_generation_config, starts_in_think_block
 from orarl.oracles.bare import WATCH_NOTE, describe_withheld, why_withheld
+from orarl.oracles.constant_answers import ConstantAnswers
 from orarl.oracles.finding import check_oracle_key, find_oracle_text
 from orarl.oracles.oracle import SCORE_TOLERANCE, Fault, Oracle, build_oracle, call_in_this_process, score_oracles
 from orarl.oracles.solutions import Solutions
@@ -47,6 +48,7 @@ class OracleJudge:
         self._validation_writers = Writers(reward, self._lowest_score, in_think_block)
         self._training_solutions = Solutions(reward, self._lowest_score, in_think_block)
         self._validation_solutions = Solutions(reward, self._lowest_score, in_think_block)
+        self.constant_answers = ConstantAnswers(reward, self._training_writers)
         self._samples = Counter[str]()  # the training samples of each task
         self._bare = Counter[tuple[str, str]]()  # their bare answers, by task and by any reason to withhold them
         self._layouts: dict[tuple[str, ...], Sample] = {}  # one sample for each set of columns
@@ -78,6 +80,8 @@ class OracleJudge:
             call = call_in_this_process(self._reward, self._limit.tokenizer)
         [oracle] = score_oracles([sample], [oracle], [self._lowest_score], call)
 
+        if is_trained and oracle.score is not None:
+            self.constant_answers.add(sample)
         if oracle.fault in (Fault.MISSING, Fault.TOO_LONG):
             return f"oracle_{oracle.fault.value}", oracle.verdict
         if oracle.score is None:

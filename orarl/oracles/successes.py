@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from orarl.data.samples import Sample, ground_truth, lookup
 from orarl.data.schema import FORMAT_KEY, check_format
 from orarl.errors import OraRLError
-from orarl.tasks.formats import plain
+from orarl.tasks.annotations import plain
 
 FORMAT = 1
 _SCHEMA = pa.schema({"prompt": pa.binary(), "tokens": pa.large_list(pa.int32())}, metadata={FORMAT_KEY: str(FORMAT)})

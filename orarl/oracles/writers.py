@@ -24,7 +24,8 @@ from orarl.oracles.oracle import Oracle, call_in_this_process, score_oracles
 from orarl.rewards.easyr1_reward import EasyR1RewardFunction
 from orarl.rewards.reward_function import RewardFunction
 from orarl.tasks import registry
-from orarl.tasks.formats import END_THINK
+from orarl.tasks.formats import END_THINK, THINK
+from orarl.tasks.maths.marks import find_answer
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ class Writers:
             logger.info("orarl: %s", sentence)
         if choice.writing_task is None:
             return self._write_without_task(sample)
-        return _write_with_task(sample, choice.writing_task)
+        return self._write_with_task(sample, choice.writing_task)
 
     def describe(self) -> list[str]:
         """Return the sentences that `write` has logged."""
@@ -92,7 +93,7 @@ class Writers:
 
     def _try_both_texts(self, sample: Sample, source: str, task: str) -> _Choice:
         """Choose for this sample, and for the rest of its data source if the sample is conclusive."""
-        texts = _write_with_task(sample, task), self._write_without_task(sample)
+        texts = self._write_with_task(sample, task), self._write_without_task(sample)
         calls_before = registry.score_calls
         ours, other = score_oracles(
             [sample, sample],
@@ -121,6 +122,20 @@ class Writers:
             self._settled[source, task] = choice
         return choice
 
+    def _write_with_task(self, sample: Sample, name: str) -> OracleText:
+        task = registry.TASKS[name]
+        source = sample.get("data_source")
+        try:
+            annotation = registry.read_truth(task, ground_truth(sample), sample.get("extra_info") or {}, source)
+            text = task.oracle(annotation)
+        except ValueError as error:
+            return OracleText("", f"the annotation is unusable: {error}")
+        # A task may respell its annotation in any way. Only a maths annotation can bring working with it.
+        is_bare = name != "math" and END_THINK not in text
+        if self._in_think_block and task is registry.BUILT_IN.get(name):
+            text = _close_think_block(text)
+        return OracleText(text, f"the writer for {source}", is_bare)
+
     def _write_without_task(self, sample: Sample) -> OracleText:
         stock = self._reward_function.stock_format(sample)
         if stock is None:
@@ -143,16 +158,14 @@ def first_of_each_source(table: Any, size: int) -> Iterator[int]:
             yield position
 
 
-def _write_with_task(sample: Sample, name: str) -> OracleText:
-    task = registry.TASKS[name]
-    source = sample.get("data_source")
-    try:
-        annotation = registry.read_truth(task, ground_truth(sample), sample.get("extra_info") or {}, source)
-        text = task.oracle(annotation)
-        # A task may respell its annotation in any way. Only a maths annotation can bring working with it.
-        return OracleText(text, f"the writer for {source}", is_bare=name != "math" and END_THINK not in text)
-    except ValueError as error:
-        return OracleText("", f"the annotation is unusable: {error}")
+def _close_think_block(text: str) -> str:
+    """Fit a task's oracle to a prompt that ends with <think>: `So \\boxed{4}` gets a </think>, and its box again."""
+    text = text.lstrip().removeprefix(THINK).lstrip()
+    if END_THINK in text:
+        return text
+    final = find_answer(text)
+    answer = text if final is None else text[final.start : final.end]
+    return f"{'' if answer == text else text}\n{END_THINK}\n\n{answer}".lstrip()
 
 
 def _describe_score(oracle: Oracle) -> str:

@@ -2,35 +2,51 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from orarl.data.easyr1_layout import ANNOTATION, pack, unpack
 from orarl.data.samples import Sample, ground_truth
 from orarl.data.schema import FORMAT, FORMAT_KEY
 from orarl.errors import OraRLError, excerpt
-from orarl.rewards.reward_function import RewardFunction, find_function, load_module
+from orarl.rewards.reward_function import RewardFunction, call_without_exit, find_function, load_module
 from orarl.rewards.stock_formats import EASYR1_FORMATS, StockFormat
 from orarl.tasks import registry
 
+_THREADS = 16  # for maths, so that the answers that are slow to compare are waited for together
 
-def compute_score(reward_inputs: Sequence[Mapping[str, Any]], task: str | None = None) -> list[dict[str, float]]:
+
+def compute_score(
+    reward_inputs: Sequence[Mapping[str, Any]], task: str | None = None, **options: Any
+) -> list[dict[str, float]]:
     """Score EasyR1's responses with our tasks. Each score stands under `overall` and under its task's name.
 
     Args:
         reward_inputs: each has a `response` and a `ground_truth`.
         task: the task of the ground truths that do not come from the `annotation` column of prepared data.
+        options: `close_loopholes` and `starts_in_think_block`, as for `orarl.compute_score`.
     """
-    scores = []
-    for entry in reward_inputs:
-        name, truth, extra = unpack(entry["ground_truth"]) or (task, entry["ground_truth"], {})
-        if name is None:
-            raise OraRLError(
-                f"The ground truth {excerpt(truth)} does not name its task. With prepared data, set "
-                f"data.answer_key={ANNOTATION}, and with other data, worker.reward.reward_function_kwargs.task."
-            )
-        result = registry.compute_score(name, entry["response"], truth, extra)
-        scores.append({"overall": result["score"], name: result["score"], "annotation_ok": result["annotation_ok"]})
-    return scores
+    if unknown := sorted(options.keys() - {"close_loopholes", "starts_in_think_block"}):
+        raise OraRLError(f"orarl's reward function has no argument {unknown[0]}.")
+    rows = [_read_entry(entry, task) for entry in reward_inputs]
+
+    def score(row: tuple[str, str, Any, dict[str, Any]]) -> dict[str, float]:
+        result = registry.compute_score(*row, **options)
+        return {"overall": result["score"], row[0]: result["score"], "annotation_ok": result["annotation_ok"]}
+
+    with ThreadPoolExecutor(_THREADS) as threads:
+        waiting = {number: threads.submit(score, row) for number, row in enumerate(rows) if row[0] == "math"}
+        return [waiting[number].result() if number in waiting else score(row) for number, row in enumerate(rows)]
+
+
+def _read_entry(entry: Mapping[str, Any], task: str | None) -> tuple[str, str, Any, dict[str, Any]]:
+    name, truth, extra = unpack(entry["ground_truth"]) or (task, entry["ground_truth"], {})
+    if name is None:
+        raise OraRLError(
+            f"The ground truth {excerpt(truth)} does not name its task. With prepared data, set "
+            f"data.answer_key={ANNOTATION}, and with other data, worker.reward.reward_function_kwargs.task."
+        )
+    return name, entry["response"], truth, extra
 
 
 class EasyR1RewardFunction(RewardFunction):
@@ -60,8 +76,8 @@ class EasyR1RewardFunction(RewardFunction):
             truth = pack(sample["data_source"], truth, extra_info)
         entry = {"response": response, "response_length": len(response.split()), "ground_truth": truth}
         if self._takes_batches:
-            return float(self.resolve(sample)([entry], **self.options)[0]["overall"])
-        return float(self.resolve(sample)(entry, **self.options)["overall"])
+            return float(call_without_exit(self.resolve(sample), [entry], **self.options)[0]["overall"])
+        return float(call_without_exit(self.resolve(sample), entry, **self.options)["overall"])
 
     def reads_prepared_annotations(self) -> bool:
         """Return whether the function hands a value of the column `annotation` on to our tasks."""

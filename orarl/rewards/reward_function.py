@@ -54,16 +54,24 @@ class RewardFunction:
 
     def score(self, sample: Sample, response: str) -> float:
         """Call the function as verl's `naive` reward manager does."""
-        result = self.resolve(sample)(
+        result = call_without_exit(
+            self.resolve(sample),
             data_source=sample.get("data_source"),
             solution_str=response,
             ground_truth=ground_truth(sample),
             extra_info={**(sample.get("extra_info") or {}), "num_turns": 2, "rollout_reward_scores": {}},
             **self.options,
         )
-        if inspect.isawaitable(result):
-            result = shared_event_loop().run_until_complete(result)
         return float(result["score"] if isinstance(result, dict) else result)
+
+
+def call_without_exit(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Return a reward function's result. Its `exit()` becomes an error, or else a check would end as if it passed."""
+    try:
+        result = function(*args, **kwargs)
+        return shared_event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
+    except SystemExit as error:
+        raise RuntimeError(f"it called exit({'' if error.code is None else repr(error.code)})") from None
 
 
 def load_module(path: str) -> Any:
@@ -77,7 +85,7 @@ def load_module(path: str) -> Any:
             raise ImportError("it is not a Python file")
         sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
-    except Exception as error:  # the user's file may raise anything
+    except (Exception, SystemExit) as error:  # the user's file may raise anything
         raise OraRLError(f"Cannot load {path}: {type(error).__name__}: {error}") from error
     return module
 

@@ -1,7 +1,5 @@
-"""Reads and writes the text that task families share: tagged answers, and annotations."""
+"""Reads and writes the form that the tasks' responses share: reasoning, answer tags and strict JSON."""
 
-import ast
-import contextlib
 import json
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -16,12 +14,18 @@ T = TypeVar("T")
 
 
 def after_reasoning(response: str) -> str:
-    return response.rpartition(END_THINK)[2].strip()
+    """Return what follows the last think block. A block that never closes has no text after it."""
+    return response.rpartition(END_THINK)[2].partition(THINK)[0].strip()
+
+
+def drop_open_reasoning(response: str, starts_in_think_block: bool) -> str:
+    """Return the response, or nothing if the prompt opened a think block that the response never closes."""
+    return "" if starts_in_think_block and END_THINK not in response else response
 
 
 def read_answer(response: str) -> str | None:
     """Return the text in the answer tags, or None unless the response is just one such pair after any reasoning."""
-    answer = between(after_reasoning(response), OPEN, CLOSE)
+    answer = between(response.rpartition(END_THINK)[2].strip(), OPEN, CLOSE)
     return None if answer is None or OPEN in answer or CLOSE in answer else answer
 
 
@@ -60,59 +64,6 @@ def write_json(value: Any) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join([f'"{key}": {write_json(item)}' for key, item in value.items()]) + "}"
     return f"[{', '.join([write_json(item) for item in value])}]"
-
-
-def unwrap(annotation: str) -> str:
-    """Return an annotation's text without the answer tags or the code fence around it."""
-    text = read_answer(annotation) or annotation.strip()
-    fenced = between(text, FENCE, FENCE)
-    if fenced is not None:
-        text = fenced.removeprefix("json").removeprefix("python").strip()
-        text = read_answer(text) or text
-    return text
-
-
-def read_annotation(ground_truth: Any) -> Any:
-    """Return a ground truth as dicts, lists and scalars. Text that is neither JSON nor a Python literal stays text.
-
-    For example, `"[3, 7.5]"`, `"<answer>(3, 7.5)</answer>"` and `np.array([3, 7.5])` all give `[3, 7.5]`.
-    """
-    if not isinstance(ground_truth, str):
-        return plain(ground_truth)
-    text = unwrap(ground_truth)
-    if (value := read_strict_json(text)) is not None:
-        return plain(value) if "null" in text else value
-    if text.startswith(("[", "(", "{")):
-        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return plain(ast.literal_eval(text))  # This reads literals and runs nothing.
-    return text
-
-
-def read_text_annotation(ground_truth: Any) -> str:
-    """Return a ground truth that is a word or a number as text with all its digits, and any other as empty text."""
-    value = plain(ground_truth)
-    if isinstance(value, list) and len(value) == 1:
-        value = value[0]
-    if isinstance(value, bool | list | dict) or value is None or value != value:  # Only NaN differs from itself.
-        return ""
-    if isinstance(value, str):
-        text = unwrap(value)
-        is_quoted = len(text) > 2 and text[0] == text[-1] and text[0] in "\"'"
-        return text[1:-1].strip() if is_quoted else text
-    return write_number(value) if isinstance(value, float) else str(value)
-
-
-def plain(value: Any) -> Any:
-    """Turn arrays and tuples into lists, and drop the nulls that Parquet gives to a struct's unused fields."""
-    if type(value) in (int, float, str):
-        return value
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    return value
 
 
 def between(text: str, start: str, end: str) -> str | None:

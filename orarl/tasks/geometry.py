@@ -21,7 +21,7 @@ _LARGEST = 1e12  # An annotated coordinate may be no larger, so that no area ove
 
 def annotated_span(value: Any) -> Span:
     if not (isinstance(value, list) and len(value) == 2):
-        raise OraRLError(f"{excerpt(value)} is not a span such as [3, 7.5]")
+        raise OraRLError(f"{excerpt(value)} is not a span such as [3, 7.5], '3 to 7.5' or [[0, 2], [5, 9]]")
     start, end = sorted(map(read_seconds, value))
     return start, end
 

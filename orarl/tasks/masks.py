@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orarl.errors import OraRLError, excerpt, import_extra
-from orarl.tasks.formats import read_annotation
+from orarl.tasks.annotations import read_annotation
 from orarl.tasks.geometry import SCALE, Box, Point
 from orarl.tasks.numbers import UNSIGNED, read_number, read_optional
 from orarl.tasks.task import Extra

@@ -1,41 +1,32 @@
 """Maths: the score is 1 where the response's last marked answer equals the annotation's in value."""
 
 import re
-from fractions import Fraction
+import warnings
 from typing import Any, NamedTuple
 
 from orarl.errors import OraRLError, excerpt
-from orarl.tasks import symbolic
-from orarl.tasks.formats import CLOSE, OPEN, read_text_annotation
-from orarl.tasks.numbers import GROUPED, UNSIGNED
+from orarl.tasks import choices
+from orarl.tasks.annotations import read_text_annotation, read_texts, unwrap
+from orarl.tasks.formats import CLOSE, END_THINK, OPEN, after_reasoning
+from orarl.tasks.maths import equality, symbolic
+from orarl.tasks.maths.marks import HASHES, Marked, box, find_answer, find_boxes
+from orarl.tasks.numbers import without_spaces
+from orarl.tasks.placeholders import is_placeholder
 from orarl.tasks.task import VIOLATIONS, Extra, Task
 
-_HASHES = "####"
-_BOXED = r"\boxed{"
+_LONGEST = 10_000  # characters in an annotation's final answer
 _LONGER_BY = 1000  # An answer that has this many more characters than the annotation scores 0 without being read.
-
-_BRACES = re.compile(r"\\(?:boxed|fbox)\s?\{|\\boxed [^\s${}\\]{1,99}|\\.|[{}]")
-_BOX = re.compile(r"\\boxed|\\fbox")
-_DECIMAL = rf"(?:{GROUPED}|{UNSIGNED}(?:e[-+]?[0-9]{{1,3}})?)"
-_PLAIN_VALUE = re.compile(rf"([-+]?)({_DECIMAL})(?:/({_DECIMAL}))?\.?")
-_LATEX_FRACTION = re.compile(rf"([-+]?)\\[dt]?frac\{{(-?{_DECIMAL})\}}\{{({_DECIMAL})\}}\.?")
-_DECORATION = re.compile(r"\\?[$%]|\\[!,;]|\A[ $]*\*\*|\*\*(?=[ .%$]*\Z)|[\u20ac\u00a3]")
-_NUMBER_FIRST = re.compile(r"[-+$.\\* ]{0,4}[0-9]")
-_CHANGE_A_VALUE = "hundred|thousand|[a-z]+illion|dozen|lakh|crore|squared|cubed|factorial|times|plus|minus|but|not|and"
-_UNIT_WORDS = re.compile(rf"(?<=[0-9])(?: (?!(?:{_CHANGE_A_VALUE})(?:s|ths?)?\b)[a-z]{{3,30}}){{1,3}}\.?\Z", re.I)
-_HEADING = re.compile(r"[A-Za-z]{3}[A-Za-z :!.']*")
-_SENTENCE = re.compile(r"(?<![\\\w])(?:[A-Za-z]{2,30}[,:]? ){3}[^0-9]{0,99}[0-9]")
-
-
-class Marked(NamedTuple):
-    start: int
-    end: int
-    answer: str
+_UPRIGHT = re.compile(r"\\text[a-z]{0,6} ?\{[^{}]*\}")
+_SENTENCE = re.compile(
+    r"(?<![\\\w])(?:[A-Za-z]{2,30}[,:]? ){3}[^0-9]{0,99}[0-9]|[a-z$}]\.\s+[A-Z][a-z]+,? "
+    r"|\A(?:So|Hence|Thus|Therefore|Then|Since|We|Let|(?:The|Final) answer|Answer)\b"
+)
 
 
 class Solution(NamedTuple):
     text: str  # the oracle
     answer: str
+    option: str = ""  # the right one of the question's options, as in `(C) 42`, where the answer names it
 
 
 def parse(ground_truth: Any, extra_info: Extra) -> Solution:
@@ -44,42 +35,48 @@ def parse(ground_truth: Any, extra_info: Extra) -> Solution:
     The ground truth `2 + 2\\n#### 4` is its own text. The bare `4` gives `\\boxed{4}`, or with the solution `Add them.`
     it gives `Add them.\\n\\boxed{4}`.
     """
-    text = read_text_annotation(ground_truth)
-    marked = find_answer(text)
+    text = _read_truth(ground_truth)
+    marked = _find_final(text) or find_answer(text)
     answer = text if marked is None else marked.answer
-    is_prose = marked is None and r"\text" not in text and _SENTENCE.search(text)
-    is_worked = marked is not None and bool((text[: marked.start] + text[marked.end :]).strip("$. \n"))
-    if not is_worked:
-        working = extra_info.get("solution")
-        text = working.strip() if isinstance(working, str) and working.strip() != text else ""
-        if find_answer(text) is None:
-            text = f"{text}\n{_BOXED}{answer}}}".lstrip()
-    if is_prose or not answer or answer in ("inf", "-inf") or find_answer(text) is None:
+    if is_placeholder(answer):
+        raise OraRLError(f"{excerpt(answer)} is a placeholder, or what a spreadsheet made of an answer")
+    if len(answer) > _LONGEST:
+        raise OraRLError(f"a final answer may have at most {_LONGEST:,} characters, and {excerpt(answer)} has more")
+    if not _is_worked(text, marked):
+        working = _read_working(extra_info.get("solution"))
+        text = "" if working == text else working
+    if _find_final(text) is None or _lists_every_box(text, answer):
+        text = f"{text}\n{box(answer)}".lstrip()
+    if (marked is None and is_prose(answer)) or not answer or answer in ("inf", "-inf") or _find_final(text) is None:
         raise OraRLError(
             f"{excerpt(ground_truth)} is neither a final answer nor a solution that ends in `#### N` or a box"
         )
-    if _value(answer) is None:
+    if not (equality.is_number(answer) or _is_letter(answer)):
         symbolic.require()
-    solution = Solution(text, answer)
+    solution = Solution(text, answer, _find_option(answer, extra_info.get("question")))
     if not score(text, solution):
         raise OraRLError(f"the solution {excerpt(text)} does not end in the answer {excerpt(answer)}")
     return solution
 
 
 def score(response: str, truth: Solution) -> float:
-    marked = find_answer(response)
+    marked = _find_final(response)
     if marked is None or not marked.answer or len(marked.answer) > len(truth.answer) + _LONGER_BY:
         return 0.0
-    if marked.answer == truth.answer:
-        return 1.0
-    values = _value(marked.answer), _value(truth.answer)
-    if None in values:
-        return float(symbolic.are_equal(truth.answer, marked.answer))
-    return float(values[0] == values[1])
+    return float(are_equal(truth.answer, marked.answer) or are_equal(truth.option, marked.answer))
+
+
+def are_equal(truth: str, answer: str) -> bool:
+    try:
+        return bool(truth) and equality.are_equal(truth, answer)
+    except symbolic.TooSlow:
+        limit = f"{symbolic.SECONDS:g} s"
+        warnings.warn(f"The answer {excerpt(answer)} scores 0: it was not read within {limit}.", stacklevel=1)
+        return False
 
 
 def measure(response: str, truth: Solution) -> dict[str, float]:
-    marked = find_answer(response)
+    marked = _find_final(response)
     return {"accuracy": score(response, truth), VIOLATIONS: marked is None or not marked.answer}
 
 
@@ -89,75 +86,84 @@ def oracle(truth: Solution) -> str:
 
 def instruction(truth: Solution) -> str:
     """Ask for the same mark that the oracle uses."""
-    marked = find_answer(truth.text)
-    if marked is not None and truth.text.startswith(_HASHES, marked.start):
-        return f"Work it out, and end with the answer on a line of its own, as in\n{_HASHES} 42"
-    return f"Work it out, and end with the answer in a box, as in {_BOXED}42}}"
+    final = after_reasoning(truth.text)
+    marked = find_answer(final)
+    what, example = ("right option's letter", "C") if truth.option and _is_letter(truth.answer) else ("answer", "42")
+    if marked is not None and final.startswith(HASHES, marked.start):
+        return f"Work it out, and end with the {what} on a line of its own, as in\n{HASHES} {example}"
+    if marked is not None and final.startswith(OPEN, marked.start):
+        return f"Work it out, and end with the {what} in tags, as in {OPEN}{example}{CLOSE}"
+    return f"Work it out, and end with the {what} in a box, as in {box(example)}"
 
 
-def find_answer(text: str) -> Marked | None:
-    """Return the `#### N`, `\\boxed{...}` or answer tag that begins last."""
-    hashes = _last_hashes(text)
-    others = [marked for marked in (_last_box(text), _last_tag(text)) if marked is not None]
-    if hashes is None or (others and _HEADING.fullmatch(hashes.answer)):
-        return max(others, default=None)
-    return max([hashes, *others])
+def is_prose(answer: str) -> bool:
+    """Return whether a text is made of sentences, as a solution is, and is therefore no final answer."""
+    return not answer.isdecimal() and _SENTENCE.search(_UPRIGHT.sub("", answer)) is not None
 
 
-def _last_hashes(text: str) -> Marked | None:
-    """Find the last `#### N`. Markdown's headings look the same, so words are an answer only on the last line."""
-    end = len(text)
-    last_line = text.rstrip().rfind("\n")
-    while (start := text.rfind(_HASHES, 0, end)) >= 0:
-        line = text[start + len(_HASHES) : end].partition("\n")[0]
-        answer = line.strip()
-        if _NUMBER_FIRST.match(answer) or (answer and start > last_line):
-            answer = _UNIT_WORDS.sub("", answer.partition(CLOSE)[0].rstrip())
-            return Marked(start, start + len(_HASHES) + len(line), answer)
-        end = start
-    return None
-
-
-def _last_box(text: str) -> Marked | None:
-    """Pair the braces to find the last closed box: `\\boxed{\\frac{1}{2}} \\boxed{3` gives `\\frac{1}{2}`."""
-    if not (first := _BOX.search(text)):
+def find_unused_box(solution: str) -> str | None:
+    """Return what a solution boxes beside its final answer, if it boxes anything else."""
+    final = after_reasoning(solution)
+    if len(boxes := find_boxes(final)) < 2 or (marked := find_answer(final)) is None:
         return None
-    opened: list[re.Match[str]] = []
-    last = (-1, 0, 0, 0)  # where the box starts, where its content starts and ends, and where the box ends
-    for match in _BRACES.finditer(text, first.start()):
-        if match[0] == "}" and opened:
-            opening = opened.pop()
-            if opening[0] != "{":
-                last = max(last, (opening.start(), opening.end(), match.start(), match.end()))
-        elif match[0].endswith("{") and match[0] != r"\{":
-            opened.append(match)
-        elif match[0].startswith(r"\boxed "):  # It has no braces, as in `\boxed 2`.
-            last = (match.start(), match.start() + len(_BOXED), match.end(), match.end())
-    start, inside, inside_end, end = last
-    return None if start < 0 else Marked(start, end, text[inside:inside_end].strip())
+    others = (other.answer for other in boxes if other.end <= marked.start)
+    return next((other for other in others if not are_equal(marked.answer, other)), None)
 
 
-def _last_tag(text: str) -> Marked | None:
-    start = text.rpartition(CLOSE)[0].rfind(OPEN)
-    if start < 0:
-        return None
-    end = text.index(CLOSE, start)
-    return Marked(start, end + len(CLOSE), text[start + len(OPEN) : end].strip())
+def _find_final(response: str) -> Marked | None:
+    return find_answer(after_reasoning(response))
 
 
-def _value(answer: str) -> Fraction | None:
-    """Return the exact value of a decimal or a fraction, such as `\\$1{,}000` or `-\\frac{1}{2}`, and else None."""
-    text = _DECORATION.sub("", answer.replace("{,}", ",").replace("\u2212", "-")).strip().replace(" / ", "/")
-    if len(text) > _LONGER_BY:
-        return None
-    match = _PLAIN_VALUE.fullmatch(text) or _LATEX_FRACTION.fullmatch(text)
-    if match is None:
-        return None
-    sign, *parts = match.groups(default="1")
-    numerator, denominator = (Fraction(part.replace(",", "")) for part in parts)
-    if sign == "-":
-        numerator = -numerator
-    return numerator / denominator if denominator else None
+def _read_truth(ground_truth: Any) -> str:
+    """Return the annotation as text. Several answers in a list make one answer that has them all."""
+    if isinstance(ground_truth, str) and END_THINK in ground_truth:
+        return ground_truth.strip()
+    texts = [read_text_annotation(item) for item in read_texts(ground_truth)]
+    if len(texts) == 1:
+        return without_spaces(texts[0])
+    if any(map(find_answer, texts)):
+        return _choose_solution(texts)
+    if not all(texts) or any(map(is_placeholder, texts)):
+        return ""
+    return ", ".join(texts)
+
+
+def _read_working(solution: Any) -> str:
+    """Return a worked solution's text. A cell that holds only the answer or a placeholder gives none."""
+    texts = [item.strip() for item in read_texts(solution) if isinstance(item, str)]
+    text = _choose_solution(texts)
+    is_only_tags = text.startswith(OPEN) and len(unwrap(text)) < len(text)
+    return "" if is_placeholder(text) else unwrap(text) if is_only_tags else text
+
+
+def _choose_solution(texts: list[str]) -> str:
+    """Take texts that each mark an answer for alternatives, and any others for the steps of one solution."""
+    return texts[0] if len(texts) == 1 or (texts and all(map(find_answer, texts))) else "\n\n".join(texts)
+
+
+def _is_worked(text: str, marked: Marked | None) -> bool:
+    if marked is None:
+        return False
+    return END_THINK in text or bool((text[: marked.start] + text[marked.end :]).strip("$. \n"))
+
+
+def _lists_every_box(solution: str, answer: str) -> bool:
+    """Return whether the solution boxes the answer's parts in different places, so that it needs a box with all."""
+    if "," not in answer or find_unused_box(solution) is None:
+        return False
+    return are_equal(answer, ", ".join(marked.answer for marked in find_boxes(after_reasoning(solution))))
+
+
+def _is_letter(answer: str) -> bool:
+    return len(answer) == 1 and answer in choices.LETTERS
+
+
+def _find_option(answer: str, question: Any) -> str:
+    options = choices.find_options(question) if isinstance(question, str) else []
+    for letter, option in zip(choices.LETTERS, options, strict=False):
+        if answer == letter or (answer == option.strip("$ ") and options.count(option) == 1):
+            return f"({letter}) {option}"
+    return ""
 
 
 TASK = Task(parse, score, oracle, instruction, store=oracle, measure=measure)

@@ -10,12 +10,12 @@ from typing import Any
 from orarl.errors import OraRLError, excerpt
 
 UNSIGNED = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
-GROUPED = r"[1-9][0-9]{0,2}(?:,[0-9]{3})+(?![0-9])(?:\.[0-9]*)?"  # with thousands commas
 
 _DECIMAL_COMMA = re.compile(r"-?(?:0,[0-9]+|[0-9]+,(?:[0-9]{1,2}|[0-9]{4,}))")  # 1,250 is ambiguous.
 _BOTH_MARKS = re.compile(
     r"(?P<whole>-?[0-9]{1,3}(?=(?P<mark>[,.\s']))(?:(?P=mark)[0-9]{3})+)(?!(?P=mark))[.,](?P<decimals>[0-9]+)"
 )
+_SPACED = re.compile(r"-?[1-9][0-9]{0,2}(?:[\s'][0-9]{3})+")
 _CLOCK = re.compile(r"(?:([0-9]{1,4}):(?=[0-5]?[0-9]:))?([0-9]{1,6}):([0-5]?[0-9](?:[.,][0-9]+)?)")
 _UNIT = re.compile(r"(?<=[0-9]) ?(?:s|secs?|seconds?)\Z", re.IGNORECASE)
 
@@ -25,7 +25,7 @@ def read_number(value: Any) -> float:
     if type(value) in (int, float) or (isinstance(value, Real | Decimal | str) and not isinstance(value, bool)):
         try:
             number = float(with_decimal_point(value) if isinstance(value, str) else value)
-            if math.isfinite(number):
+            if math.isfinite(number) and not (isinstance(value, str) and "_" in value):  # Python reads 1_2 as 12.
                 return number
         except (ValueError, OverflowError):
             pass
@@ -33,12 +33,17 @@ def read_number(value: Any) -> float:
 
 
 def with_decimal_point(text: str) -> str:
-    """Rewrite `2,5` as `2.5`, and `1,200.5` or `1.200,5` as `1200.5`. Return any other text as it is."""
+    """Rewrite `2,5` as `2.5`, `1,200.5` or `1.200,5` as `1200.5`, and `1 200` as `1200`. Other text stays as it is."""
     if "," in text and _DECIMAL_COMMA.fullmatch(text.strip()):
         return text.replace(",", ".")
     if match := _BOTH_MARKS.fullmatch(text.strip()):
         return f"{match['whole'].replace(match['mark'], '')}.{match['decimals']}"
-    return text
+    return without_spaces(text)
+
+
+def without_spaces(text: str) -> str:
+    """Rewrite a whole number whose thousands are set apart by spaces or apostrophes. Other text stays as it is."""
+    return re.sub(r"[\s']", "", text) if _SPACED.fullmatch(text.strip()) else text
 
 
 def read_seconds(value: Any) -> float:

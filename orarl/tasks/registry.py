@@ -17,6 +17,7 @@ from orarl.tasks import (
     tracking,
     video_qa,
 )
+from orarl.tasks.formats import drop_open_reasoning
 from orarl.tasks.spatial_intelligence import normalise_name
 from orarl.tasks.task import Extra, Task
 
@@ -71,9 +72,22 @@ def register_task(
 
 
 def compute_score(
-    data_source: str, solution_str: str, ground_truth: Any, extra_info: Mapping[str, Any] | None = None, **_: Any
+    data_source: str,
+    solution_str: str,
+    ground_truth: Any,
+    extra_info: Mapping[str, Any] | None = None,
+    *,
+    close_loopholes: bool = False,
+    starts_in_think_block: bool = False,
+    **_: Any,
 ) -> dict[str, float]:
-    """Score a response. An unusable annotation scores 0, with a warning and `annotation_ok` at 0."""
+    """Score a response. An unusable annotation scores 0, with a warning and `annotation_ok` at 0.
+
+    Args:
+        close_loopholes: replace the published formulas where an answer that ignores the media earns much from them.
+        starts_in_think_block: the chat template ends each prompt with <think>, so a response without </think> has
+            no answer.
+    """
     global score_calls
     score_calls += 1
     task = _find(data_source, extra_info or {})
@@ -82,7 +96,9 @@ def compute_score(
     except ValueError as error:
         warnings.warn(f"Every response scores 0 on an unusable {data_source} annotation: {error}", stacklevel=2)
         return {"score": 0.0, "annotation_ok": 0.0}
-    return {"score": float(task.score(solution_str, annotation)), "annotation_ok": 1.0}
+    if task.store is not None:  # A user's task decides for itself what a think block means.
+        solution_str = drop_open_reasoning(solution_str, starts_in_think_block)
+    return {"score": float(task.choose_score(close_loopholes)(solution_str, annotation)), "annotation_ok": 1.0}
 
 
 def oracle_text(data_source: str, ground_truth: Any, extra_info: Mapping[str, Any] | None = None) -> str:

@@ -8,7 +8,8 @@ from typing import Any
 
 from orarl.errors import OraRLError, excerpt
 from orarl.tasks import geometry
-from orarl.tasks.formats import read_annotation, read_json_answer, write_answer, write_json
+from orarl.tasks.annotations import read_annotation
+from orarl.tasks.formats import read_json_answer, write_answer, write_json
 from orarl.tasks.geometry import Box, Point, box_iou
 from orarl.tasks.masks import Masks, read_masks
 from orarl.tasks.numbers import read_seconds
@@ -23,6 +24,7 @@ _TIME_SPREAD = 2  # in seconds
 _CAP_WITHOUT_POSITIVES = 0.1  # the highest score if no positive point lies in the mask
 _CAP_WITH_POOR_BOX = 0.2
 _POOR_BOX_IOU = 0.1
+_APART = 10  # Without loopholes, points that are nearer to each other than this count as one.
 
 
 @dataclass(frozen=True)
@@ -53,9 +55,28 @@ def score(response: str, truth: Segment) -> float:
         return 0.0
     if truth.masks is not None:
         return _score_on_mask(answer, truth.masks)
-    time = math.exp(-abs((answer.time or 0) - (truth.time or 0)) / _TIME_SPREAD)
-    points = _nearness(answer.positives, truth.positives), _nearness(answer.negatives, truth.negatives)
-    return _weigh(answer, box_iou(answer.box, truth.box), time, *points)
+    return _weigh(answer, box_iou(answer.box, truth.box), *_nearness_of_parts(answer, truth))
+
+
+def score_without_loopholes(response: str, truth: Segment) -> float:
+    """Pay for the time and the points only as far as the box is right, and for no point that says nothing.
+
+    Under the published formula, negative points in the corners and a large box earn over half of the score anywhere.
+    """
+    answer = _read_answer(response, truth)
+    if answer is None or not _is_in_video(answer, truth):
+        return 0.0
+    if truth.masks is None:
+        iou = box_iou(answer.box, truth.box)
+        return iou * _weigh(answer, 1, *_nearness_of_parts(answer, truth))
+    mask = truth.masks.at(answer.time or 0)
+    if mask is None or (tight_box := mask.tight_box()) is None:
+        return 0.0
+    positives = _informative(answer.positives, truth.positives)
+    negatives = _informative(answer.negatives, truth.negatives)
+    inside = mask.are_inside([*positives, *negatives])
+    shares = inside[: len(positives)].count(True) / _POINTS, inside[len(positives) :].count(False) / _POINTS
+    return min(box_iou(answer.box, tight_box) * _weigh(answer, 1, 1, *shares), _score_on_mask(answer, truth.masks))
 
 
 def measure(response: str, truth: Segment) -> dict[str, float]:
@@ -128,6 +149,27 @@ def _score_on_mask(answer: Segment, masks: Masks) -> float:
     return min(total, _CAP_WITH_POOR_BOX) if iou < _POOR_BOX_IOU else total
 
 
+def _is_in_video(answer: Segment, truth: Segment) -> bool:
+    seconds = truth.masks.seconds if truth.masks else None
+    return answer.time is None or 0 <= answer.time <= max(seconds or math.inf, truth.time or 0)
+
+
+def _informative(answered: list[Point], annotated: list[Point]) -> list[Point]:
+    """Return the points that lie in the image and apart from the earlier ones. The annotation sets the standard."""
+    apart = min(_APART, *itertools.starmap(math.dist, itertools.combinations(annotated, 2)))
+    kept: list[Point] = []
+    for point in answered:
+        is_in_image = point in annotated or 0 <= min(point) <= max(point) <= geometry.SCALE
+        if is_in_image and all(math.dist(point, other) >= apart for other in kept):
+            kept.append(point)
+    return kept
+
+
+def _nearness_of_parts(answer: Segment, truth: Segment) -> tuple[float, float, float]:
+    time = math.exp(-abs((answer.time or 0) - (truth.time or 0)) / _TIME_SPREAD)
+    return time, _nearness(answer.positives, truth.positives), _nearness(answer.negatives, truth.negatives)
+
+
 def _nearness(answered: list[Point], annotated: list[Point]) -> float:
     """Return a Gaussian of the points' mean distance under their best pairing: 1 at 0, and 0.61 at 50."""
     distance = min(sum(map(math.dist, order, annotated)) for order in itertools.permutations(answered)) / _POINTS
@@ -148,6 +190,7 @@ TASK = Task(
     aliases=("image segmentation", "video segmentation", "referring segmentation", "mask segmentation"),
     needs_media=True,
     measure=measure,
+    score_without_loopholes=score_without_loopholes,
     unmeasured="cIoU and J&F need SAM2's masks of the answers. Given instead are the box's IoU and the reward.",
     last_second=lambda segment: segment.time,
     coordinates=lambda segment: [*segment.box, *itertools.chain(*segment.positives, *segment.negatives)],

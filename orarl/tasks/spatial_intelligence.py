@@ -8,8 +8,11 @@ from typing import Any
 
 from orarl.errors import OraRLError, excerpt
 from orarl.tasks import video_qa
-from orarl.tasks.formats import read_answer, read_text_annotation, write_answer
-from orarl.tasks.numbers import GROUPED, UNSIGNED, with_decimal_point
+from orarl.tasks.annotations import read_text_annotation
+from orarl.tasks.formats import read_answer, write_answer
+from orarl.tasks.maths.quantities import read_exact, split_unit
+from orarl.tasks.maths.spelling import respell
+from orarl.tasks.numbers import UNSIGNED, with_decimal_point
 from orarl.tasks.task import VIOLATIONS, Extra, Task
 
 Truth = str | Decimal  # a letter or a quantity
@@ -21,18 +24,32 @@ _TOLERANCES = [Decimal(percent) / 100 for percent in range(5, 55, 5)]
 _EXACT = decimal.Context(prec=decimal.MAX_PREC, Emax=decimal.MAX_EMAX, Emin=decimal.MIN_EMIN)
 
 _ANSWER = re.compile(rf"[-+]?{UNSIGNED}")
-_NUMBER = re.compile(rf"-?(?:{GROUPED}|{UNSIGNED}(?:[eE][-+]?[0-9]{{1,3}}(?![0-9]))?)")
+_ROUGHLY = r"(?:(?:about|around|roughly|approx(?:imately|\.)?|ca\.) |[~\u2248] ?)?"
+_NUMBER_FIRST = re.compile(rf"{_ROUGHLY}(?=[-+\u2212]?\.?[0-9]|[\u00bc-\u00be])", re.IGNORECASE)
+_LONGEST = 1000
 
 
 def parse(ground_truth: Any, extra_info: Extra) -> Truth:
-    text = with_decimal_point(read_text_annotation(ground_truth))
+    text = read_text_annotation(ground_truth)
     if not _is_quantity(text, extra_info):
         return video_qa.parse(ground_truth, extra_info)
-    if not (number := _NUMBER.search(text)):
-        raise OraRLError(f"{excerpt(ground_truth)} holds no number, which its subtype needs")
-    if re.match(r",[0-9]", text[number.end() :]):
-        raise OraRLError(f"the comma in {excerpt(ground_truth)} separates no thousands; write a decimal point")
-    return Decimal(number[0].replace(",", ""))
+    if (quantity := read_quantity(text)) is None:
+        raise OraRLError(f"{excerpt(ground_truth)} is not one decimal number with an optional unit, such as 2.5 m")
+    return quantity
+
+
+def read_quantity(text: str) -> Decimal | None:
+    """Read the whole text as one number: `about 1 200 cm` and `2 1/2` are such, and `3-4` and `5 ft 6 in` are not."""
+    if _ANSWER.fullmatch(text):
+        return Decimal(text)
+    if len(text) > _LONGEST or not (start := _NUMBER_FIRST.match(text)):
+        return None
+    amount, scale, _ = split_unit(respell(with_decimal_point(text[start.end() :])), letters_are_units=True)
+    value = read_exact(amount)
+    if value is None or 10 ** value.denominator.bit_length() % value.denominator:  # No decimal spells 1/3.
+        return None
+    with decimal.localcontext(decimal.Context(4 * _LONGEST)):
+        return Decimal(value.numerator * scale) / value.denominator
 
 
 def score(response: str, truth: Truth) -> float:
@@ -89,7 +106,7 @@ def _is_quantity(text: str, extra_info: Extra) -> bool:
         subtype = normalise_name(str(extra_info.get(field)))
         if subtype in _NUMERIC_SUBTYPES or subtype in _LETTER_SUBTYPES:
             return subtype in _NUMERIC_SUBTYPES
-    return _NUMBER.match(text) is not None
+    return _NUMBER_FIRST.match(text) is not None
 
 
 TASK = Task(

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from orarl.errors import OraRLError, excerpt
 from orarl.tasks import tracking
-from orarl.tasks.formats import read_annotation, read_json_answer, write_answer, write_json
+from orarl.tasks.annotations import read_annotation
+from orarl.tasks.formats import read_json_answer, write_answer, write_json
 from orarl.tasks.geometry import COORDINATES, Span, annotated_box, annotated_span, answered_box, answered_span, span_iou
 from orarl.tasks.task import VIOLATIONS, Extra, Task
 
@@ -29,6 +30,12 @@ def score(response: str, tube: Tube) -> float:
     """Return 0.2 times the spans' IoU plus 0.8 times the boxes' mean IoU."""
     metrics = measure(response, tube)
     return (metrics["tIoU"] + 4 * metrics["sIoU"]) / 5
+
+
+def score_without_loopholes(response: str, tube: Tube) -> float:
+    """Pay for the boxes only as far as the span is right. Otherwise a box at every second earns 0.8 with any span."""
+    metrics = measure(response, tube)
+    return metrics["tIoU"] * (1 + 4 * metrics["sIoU"]) / 5
 
 
 def measure(response: str, tube: Tube) -> dict[str, float]:
@@ -72,6 +79,7 @@ TASK = Task(
     ),
     needs_media=True,
     measure=measure,
+    score_without_loopholes=score_without_loopholes,
     last_second=lambda tube: max(tube.span[1], max(tube.track) - 1),
     coordinates=lambda tube: tracking.coordinates(tube.track),
 )

@@ -3,28 +3,42 @@
 import re
 from typing import Any
 
-from orarl.errors import OraRLError, excerpt
-from orarl.tasks.formats import read_annotation, read_answer, read_strict_json, write_answer, write_json
+from orarl.tasks.annotations import read_annotation
+from orarl.tasks.formats import read_answer, read_strict_json, write_answer, write_json
 from orarl.tasks.geometry import Span, annotated_span, answered_span, span_iou
 from orarl.tasks.numbers import UNSIGNED, write_number
-from orarl.tasks.task import VIOLATIONS, Extra, Task, reaches
+from orarl.tasks.task import VIOLATIONS, Extra, Task, add_new_targets, reaches
 
 _ANSWER = re.compile(rf"({UNSIGNED})\s+(?:to|and)\s+({UNSIGNED})")
 _TIME = r"([0-9.][0-9.:,]*(?: ?s(?:ec(?:ond)?s?)?)?)"
-_ANNOTATION = re.compile(rf"{_TIME}\s*(?:to|and|-->|[-\u2013\u2014])\s*{_TIME}", re.IGNORECASE)
+_RANGE = re.compile(rf"(?:from |between )?{_TIME}\s*(?:to|and|-+>|[-~\u2013\u2014])\s*{_TIME}", re.IGNORECASE)
+_PAIR = re.compile(r"([0-9.:]+s?)\s*[,;]\s*([0-9.:]+s?)|([0-9.:,]+s?)\s*;\s*([0-9.:,]+s?)")
+_AMBIGUOUS_PAIR = re.compile(r"[0-9]+,[0-9]{3}(?:\.[0-9]*)?|[0-9]+,0[0-9.]+")  # It may be one number.
+_BETWEEN_RANGES = re.compile(r"[;\n]|, ")
 
 
 def parse(ground_truth: Any, extra_info: Extra) -> list[Span]:
     """Return the annotated spans, each with its ends in order. A response may match any one of them."""
     value = read_annotation(ground_truth)
+    is_several = isinstance(value, list) and bool(value) and (isinstance(value[0], list | dict) or _is_range(value[0]))
+    return [annotated_span(span) for item in (value if is_several else [value]) for span in _find_spans(item)]
+
+
+def _find_spans(value: Any) -> list[Any]:
+    """Return the pairs of ends in an object, a text or a list. What is none of these is returned for its error."""
     if isinstance(value, dict):
         value = value["time"] if "time" in value else [value.get("start"), value.get("end")]
-    if isinstance(value, str) and (match := _ANNOTATION.fullmatch(value.strip())):
-        value = list(match.groups())
-    if not (isinstance(value, list) and value):
-        raise OraRLError(f"{excerpt(ground_truth)} is not a span such as [3, 7.5], '3 to 7.5' or [[0, 2], [5, 9]]")
-    spans = value if isinstance(value[0], list) else [value]
-    return [annotated_span(span) for span in spans]
+    if not isinstance(value, str):
+        return value if isinstance(value, list) and value and isinstance(value[0], list) else [value]
+    text = value.strip().removeprefix("[").removesuffix("]") if value.count("[") == value.count("]") else value
+    if (match := _PAIR.fullmatch(text)) and not _AMBIGUOUS_PAIR.fullmatch(text):
+        return [[end for end in match.groups() if end]]
+    ranges = [_RANGE.fullmatch(part.strip()) for part in _BETWEEN_RANGES.split(text)]
+    return [list(match.groups()) for match in ranges if match] if all(ranges) else [value]
+
+
+def _is_range(value: Any) -> bool:
+    return isinstance(value, str) and _RANGE.fullmatch(value.strip()) is not None
 
 
 def score(response: str, spans: list[Span]) -> float:
@@ -74,5 +88,6 @@ TASK = Task(
     ),
     needs_media=True,
     measure=measure,
+    merge=lambda known, others: add_new_targets(known, others, span_iou),
     last_second=lambda spans: max(end for _, end in spans),
 )

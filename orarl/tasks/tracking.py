@@ -6,7 +6,8 @@ from statistics import fmean
 from typing import Any
 
 from orarl.errors import OraRLError, excerpt
-from orarl.tasks.formats import read_annotation, read_json_answer, write_answer, write_json
+from orarl.tasks.annotations import read_annotation
+from orarl.tasks.formats import read_json_answer, write_answer, write_json
 from orarl.tasks.geometry import COORDINATES, Box, annotated_box, answered_box, box_iou
 from orarl.tasks.task import VIOLATIONS, Extra, Task, reaches
 

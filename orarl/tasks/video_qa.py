@@ -1,26 +1,21 @@
 """Video QA: a multiple-choice question. The score is 1 for the right letter."""
 
-import re
 from typing import Any
 
 from orarl.errors import OraRLError, excerpt
-from orarl.tasks.formats import read_answer, read_text_annotation, write_answer
+from orarl.tasks.annotations import read_text_annotation
+from orarl.tasks.choices import LETTERS, names_several, split_label
+from orarl.tasks.formats import read_answer, write_answer
 from orarl.tasks.task import VIOLATIONS, Extra, Task
-
-LETTERS = "ABCDEFGH"
-# An option is a letter alone or with a mark after it, so neither "A chair" nor "e.g." names one.
-_OPTION = re.compile(rf"\(?([{LETTERS}{LETTERS.lower()}])(?:\Z|[):]|\.(?![a-z]\.)|\s[-\u2013]\s)")
-
-
-def find_letter(text: str) -> str | None:
-    """Return the letter of an option line such as `B. a chair`."""
-    match = _OPTION.match(text)
-    return match[1].upper() if match else None
 
 
 def parse(ground_truth: Any, extra_info: Extra) -> str:
-    if (letter := find_letter(read_text_annotation(ground_truth))) is None:
+    text = read_text_annotation(ground_truth)
+    letter, rest = split_label(text)
+    if letter is None:
         raise OraRLError(f"{excerpt(ground_truth)} is neither a letter from A to H nor an option such as 'B. a chair'")
+    if rest and names_several(text):
+        raise OraRLError(f"{excerpt(ground_truth)} names several options, and the task has one right letter")
     return letter
 
 

@@ -1,6 +1,7 @@
 """Demonstrations as weighted tokens, and which of them each step takes."""
 
 import functools
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -108,7 +109,7 @@ class DemonstrationStream:
 
 def _read(settings: OfflineSettings, encoder: Encoder) -> tuple[list[EncodedDemonstration], int]:
     """Return the demonstrations that train, and the number of those that a weight of 0 silences."""
-    path = Path(str(settings.path)).expanduser()
+    path = Path(os.path.expanduser(str(settings.path)))
     encoded, origins, silenced = [], set(), 0
     for row in tqdm(read_demonstrations(path), f"Reading {path.name}", unit=" rows", delay=5):
         origins.add(row.origin)

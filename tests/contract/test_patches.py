@@ -32,11 +32,10 @@ ALLOWED = {
     # These change objects that they made themselves, and that no host sees.
     "models/cpu/contexts.py": {"copied.layers", "setattr(layer)"},
     "inference/local_model.py": {"model.generation_config"},
-    "data/prepare/mixture_file.py": {"node.is_checked"},
     # This registers the user's reward file as a module.
     "rewards/reward_function.py": {"sys.modules[]"},
     # This changes SymPy, in a process that runs no host.
-    "tasks/symbolic_server.py": {"sympy_parser.eval_expr"},
+    "tasks/maths/expressions.py": {"sympy_parser.eval_expr"},
 }
 
 

@@ -8,10 +8,11 @@ import pytest
 from verl.utils.dataset.rl_dataset import RLHFDataset
 from verl.utils.reward_score import default_compute_score
 
-from orarl import OraRLError
+from orarl import OraRLError, compute_score
 from orarl.config import read_settings
 from orarl.integrations.verl_plugin.startup.dataset_check import VerlPrompts
-from orarl.integrations.verl_plugin.startup.reward_manager import max_length_penalty
+from orarl.integrations.verl_plugin.startup.preflight import fit_reward_to_template
+from orarl.integrations.verl_plugin.startup.reward_manager import ManagedRewardFunction, max_length_penalty
 from tests.tiny_model import make_tokenizer
 from tests.verl_config import verl_config
 from tests.verl_data import STOCK_ROWS, gsm8k_row, row
@@ -139,3 +140,32 @@ def test_the_oracle_s_column_may_be_missing_from_one_of_the_files(tmp_path):
 def test_only_the_dapo_manager_s_overlong_buffer_widens_the_range(manager, enable, penalty):
     buffer = f"+reward.reward_kwargs.overlong_buffer_cfg={{enable:{enable},len:8,penalty_factor:0.5}}"
     assert max_length_penalty(verl_config(f"reward.reward_manager.name={manager}", buffer)) == penalty
+
+
+@pytest.mark.parametrize(
+    ("task", "truth", "expected"),
+    [
+        ("math", r"8 + 9 makes \boxed{17}", "8 + 9 makes \\boxed{17}\n</think>\n\n\\boxed{17}"),
+        ("math", "<think>\nThree fives.\n</think>\n\n\\boxed{15}", "Three fives.\n</think>\n\n\\boxed{15}"),
+        ("video_qa", "B", "</think>\n\n<answer>B</answer>"),
+    ],
+)
+def test_a_task_s_oracle_closes_the_template_s_think_block_once(task, truth, expected):
+    oracle = builder("+orarl=tasks", after_prompt="<think>\n")(row(task, "?", truth)).oracle
+    assert oracle.source.text == expected
+    assert compute_score(task, expected, truth, starts_in_think_block=True)["score"] == 1
+
+
+@pytest.mark.parametrize("estimator", ["grpo", "orarl"])
+@pytest.mark.parametrize(("after_prompt", "unfinished"), [("<think>\n", 0), ("", 1)])
+def test_under_a_template_that_thinks_unfinished_reasoning_earns_nothing(tmp_path, estimator, after_prompt, unfinished):
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template += after_prompt
+    tokenizer.save_pretrained(tmp_path)
+    config = verl_config(
+        f"algorithm.adv_estimator={estimator}", "+orarl=tasks", f"actor_rollout_ref.model.path={tmp_path}"
+    )
+    fit_reward_to_template(config)
+    reward, sample = ManagedRewardFunction(config, tokenizer), row("math", "?", "4")
+    responses = r"Perhaps \boxed{4}, but", r"Yes.</think>\boxed{4}"
+    assert [reward.score(sample | {"raw_prompt": sample["prompt"]}, text) for text in responses] == [unfinished, 1]

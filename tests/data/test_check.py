@@ -128,12 +128,12 @@ def test_verl_s_data_gets_verl_s_reward_function_and_leaks_under_another_instruc
         (["t.parquet", "--reward", "pkg://json"], "has no function compute_score"),
         (["t.parquet", "--max-response-length", "9"], "needs --tokenizer"),
         (["t.parquet", "--oracle-key", "solution"], "is not a column"),
-        (["new.parquet"], "has orarl_format 2, but this orarl reads 1"),
+        (["new.parquet"], "has orarl_format 3, but this orarl reads 2"),
     ],
 )
 def test_a_wrong_command_says_what_to_change(arguments, message, capsys):
     table("t.parquet", [row("mc", "?", "A")])
-    table("new.parquet", [row("mc", "?", "A", orarl_format=2)])
+    table("new.parquet", [row("mc", "?", "A", orarl_format=3)])
     assert main(["data", "check", *arguments]) == 1
     assert message in capsys.readouterr().err
 

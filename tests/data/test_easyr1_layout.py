@@ -97,8 +97,8 @@ def test_a_plain_ground_truth_needs_its_task_named_and_a_later_format_is_refused
     assert compute_score([row], task="temporal_grounding")[0]["overall"] == 0.5
     with pytest.raises(OraRLError, match=r"data\.answer_key=annotation"):
         compute_score([row])
-    with pytest.raises(OraRLError, match="has orarl_format 2"):
-        compute_score([row | {"ground_truth": '{"orarl_format": 2}'}])
+    with pytest.raises(OraRLError, match="has orarl_format 3"):
+        compute_score([row | {"ground_truth": '{"orarl_format": 3}'}])
 
 
 def test_the_launcher_says_when_the_package_verl_is_not_easyr1():

@@ -97,7 +97,7 @@ def test_every_bad_row_is_listed_with_its_line_and_the_rest_go_on(prepare):
     changes = [{}, {"answer": "soon"}, {"answer": None}, {"question": " "}, {"question": "<video><video>"}]
     changes += [
         {"question": "\ud83d"},
-        {"question": "A ", "answer": [2, 3]},
+        {"question": "A ", "answer": [1, 3]},
         {"video": ["b.mp4", None]},
         {"question": "b"},
     ]
@@ -143,7 +143,7 @@ def test_a_file_beyond_the_limits_or_without_a_usable_row_is_refused(refused, mo
 
 def test_fields_have_other_names_and_messages_bring_their_media(prepare, tmp_path):
     user = [{"type": "text", "text": "Find "}, {"type": "video", "video": "a.mp4", "fps": 1}]
-    turns = [("system", "Be brief."), ("user", user), ("assistant", "no"), ("user", "?"), ("assistant", "1 to 2")]
+    turns = [("system", "Be brief."), ("user", user), ("assistant", "1 to 2")]
     chat = {"messages": [{"role": role, "content": content} for role, content in turns]}
     others = {"prompt": "b", "oracle_labels": {"start": 1, "end": 2}, "video_path": "b.mp4", "source": "mine"}
     first, second = prepare(records(chat, others), *SPANS, "--media-root", "clips").rows

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections import Counter
 
 import pytest
@@ -15,11 +16,12 @@ from tests.annotated import RECORDS, write_media, write_records
 from tests.e2e.launching import LEGACY, PROBES, TEMPERATURE, TINY_RUN, V1, run_verl
 from tests.e2e.probes import shouting
 from tests.e2e.reference import real
-from tests.tiny_vision import IMAGE, VIDEO, make_model, make_processor, save_model
+from tests.tiny_vision import IMAGE, VIDEO, make_model, make_processor, save_model, write_video
 from tests.whole_batch import assert_same_gradient
 
 N, ACTOR = 5, "actor_rollout_ref.actor"
-ALL = [*RECORDS, {"task": "shout", "problem": "<image> hi", "answer": "hi", "image": "1.png"}]
+CLIP = {"task": "temporal", "problem": "a clip", "answer": [0, 1], "video": "8.mp4", "video_start": 6, "video_end": 8}
+ALL = [*RECORDS, CLIP, {"task": "shout", "problem": "<image> hi", "answer": "hi", "image": "1.png"}]
 CASES = {
     "v1-frozen": (V1, f"{ACTOR}.freeze_vision_tower=true", f"{ACTOR}.ppo_micro_batch_size_per_gpu=6"),
     "legacy": (LEGACY, f"{ACTOR}.ppo_micro_batch_size_per_gpu=4"),
@@ -46,6 +48,7 @@ def run(case, tmp_path_factory):
     folder = tmp_path_factory.mktemp(case)
     save_model(folder / "model")
     write_media(folder)
+    write_video(folder / "8.mp4", seconds=9, seed=8)
     shouting.register()
     try:
         assert (
@@ -115,6 +118,14 @@ def test_every_task_s_oracle_scores_one_and_trains_beside_three_rollouts(run):
         [rows] = run.calls("train", step)
         assert list(Counter(tuple(row["prompts"]) for row in real(rows)).values()) == [4] * len(ALL)
         assert sum(row["session"] == N for row in real(rows)) == len(ALL)
+
+
+def test_a_clip_s_timestamps_count_from_its_start(run):
+    [rows] = run.calls("train", 1)
+    texts = make_processor().batch_decode([row["prompts"] for row in real(rows)])
+    [text] = {text for text in texts if "a clip" in text}
+    first, second = map(float, re.findall(r"<([0-9.]+) seconds>", text))
+    assert 0 < first < 1 < second < 2
 
 
 def test_the_sampler_and_the_reference_see_each_kept_row_s_own_media_and_positions(run, prompts):

@@ -202,3 +202,29 @@ def test_in_a_browser_the_charts_are_drawn_and_a_model_s_output_stays_text(runs,
     page.write_text(re.sub("<meta http-equiv[^>]*>", "", page.read_text(encoding="utf-8")) + probe, encoding="utf-8")
     seen = json.loads(html.unescape(re.search(r'data-seen="(.*?)"', browse(page, "--dump-dom"))[1]))
     assert seen == ["Training report", 1, [True] * 6, f"0 {MARKUP[:-1]}\\ud83d"]
+
+
+@pytest.mark.parametrize(
+    ("last", "after", "advice"),
+    [
+        ({"val-core/a/reward/mean@1": float("nan")}, "not finite", "at step 2, `val-core/a/reward/mean@1` became NaN"),
+        ({"actor/grad_norm": float("inf")}, "0.900 at step 1", "training went on after the last validation"),
+    ],
+)
+def test_an_earlier_score_never_passes_for_the_last(tmp_path, last, after, advice):
+    first = {"timing_s/step": 1, "val-core/a/reward/mean@1": 0.9, "val-core/b/reward/mean@1": 0.9}
+    lines = [{"step": 1, "data": first}, {"step": 2, "data": {"timing_s/step": 1} | last}]
+    if "actor/grad_norm" not in last:
+        lines[1]["data"]["val-core/b/reward/mean@1"] = 0.9
+    (log := tmp_path / "run.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    assert main(["report", str(log), "--out", str(tmp_path / "report.html")]) == 0
+    text = html.unescape(re.sub("</?code>", "`", (tmp_path / "report.html").read_text()))
+    assert f">{after}<" in text
+    assert advice in text
+
+
+@pytest.mark.parametrize(("step", "value"), [(1, 10**400), (1, 1e308), (1, -1e308), (10**400, 1)], ids=range(4))
+def test_a_number_that_no_trainer_logs_is_refused(tmp_path, capsys, step, value):
+    (log := tmp_path / "run.jsonl").write_text(json.dumps({"step": step, "data": {"critic/score/mean": value}}))
+    assert main(["report", str(log), "--out", str(tmp_path / "report.html")]) == 1
+    assert "run.jsonl, line 1: its" in capsys.readouterr().err

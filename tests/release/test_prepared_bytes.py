@@ -65,6 +65,8 @@ def test_the_manifest_says_the_same(written):
     """Only the version, the wording of examples and the outputs' checksums, which other tests cover, may change."""
 
     def without_wording(fields):
+        for added in ("decimal_mark", "clip_times", "ignore", "unused_columns"):
+            fields.pop(added, None)
         if "examples" in fields:
             fields["examples"] = len(fields["examples"])
         return fields

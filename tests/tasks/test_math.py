@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from orarl import compute_score, oracle_text
-from orarl.tasks import symbolic
+from orarl.tasks.maths import symbolic
 
 
 def score(response, truth):
@@ -106,7 +106,7 @@ def test_without_math_verify_a_symbolic_annotation_is_an_error(monkeypatch):
     with pytest.raises(ImportError, match=r"pip install '.\[math\]'"):
         score("#### 1", r"\sqrt{2}")
     with pytest.warns(UserWarning, match="not a plain number"):
-        assert score(r"\boxed{\sqrt{4}}", "2") == 0
+        assert score(r"\boxed{\sqrt{9}}", "3") == 0
 
 
 def test_real_solutions_are_their_own_oracles(shared_file):

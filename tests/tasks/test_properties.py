@@ -71,7 +71,7 @@ HOSTILE = [
 
 @pytest.fixture
 def no_subprocess(monkeypatch):
-    monkeypatch.setattr("orarl.tasks.symbolic._CHECKER.ask", lambda truth, answer: False)
+    monkeypatch.setattr("orarl.tasks.maths.symbolic._WORKERS.ask", lambda request: False)
 
 
 def test_every_family_is_covered():

@@ -37,14 +37,14 @@ def test_an_error_of_exactly_a_tolerance_is_within_it(percent, truth):
     ("truth", "oracle"),
     [
         ("1,250", "1250"),
-        ("about 2.50 m by 3 m", "2.5"),
+        ("about 2.50 m", "2.5"),
         (10.0, "10"),
         (1234567, "1234567"),
         ("2,5", "2.5"),
         ("-0", "0"),
     ],
 )
-def test_a_quantity_is_its_first_number(truth, oracle):
+def test_a_quantity_is_written_as_a_plain_decimal(truth, oracle):
     assert oracle_text(SPATIAL, truth, {"question_type": "Room-Size Estimation"}) == f"<answer>{oracle}</answer>"
 
 

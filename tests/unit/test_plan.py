@@ -170,3 +170,9 @@ def test_sft_keeps_the_oracles_alone():
     plan = plan_step([0.9, 0.4, 0.2], list("aab"), [False, True, False], config)
     assert (plan.keep.tolist(), plan.advantages.tolist()) == ([1], [1])
     assert plan_step([0.9], ["a"], [False], config).metrics["orarl/kept_rows"] == 0
+
+
+@pytest.mark.parametrize(("reward", "options"), [(1e160, {}), (-1e308, {}), (1, {"reward_range": (0, 1e-300)})])
+def test_a_reward_that_would_overflow_is_refused(reward, options):
+    with pytest.raises(OraRLError, match="Group 0 has a reward of over 1e\\+30 times the width"):
+        plan_step([0, 0, reward, 0, 1], [0] * 5, [0, 0, 0, 0, 1], OraRLConfig(**options))

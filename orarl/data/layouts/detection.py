@@ -15,6 +15,8 @@ class Layout(NamedTuple):
     read: Callable[[Source], Iterator[Record]] = tables.read
     convert: Callable[[Values], Values] = dict  # renames a record's fields; a ValueError leaves the record out
     columns: tuple[str, ...] = ()  # by which a table is recognised
+    also_reads: tuple[str, ...] = ()  # the other columns that `convert` renames
+    has_other_tasks: bool = False  # It mixes in tasks that we lack, whose records are left out.
     media_by_id: bool = True  # A record names its media by an id, whose file may lie in any folder under the root.
     has_frames: bool = False  # Its images are the frames of a video.
 
@@ -25,12 +27,42 @@ LAYOUTS = {
     "charades": Layout("temporal_grounding", charades.read),
     "got10k": Layout("tracking", got10k.read, media_by_id=False, has_frames=True),
     "gsm8k": Layout("math", media_by_id=False),
-    "nextqa": Layout("video_qa", convert=tables.next_qa, columns=("video", "question", "a0", "a1")),
-    "qvhighlights": Layout("temporal_grounding", convert=tables.qvhighlights, columns=("qid", "query", "vid")),
-    "refcoco": Layout("spatial_grounding", refcoco.read),
-    "verl": Layout(convert=tables.verl, columns=("prompt", "reward_model"), media_by_id=False),
+    "nextqa": Layout(
+        "video_qa",
+        convert=tables.next_qa,
+        columns=("video", "question", "a0", "a1"),
+        also_reads=("a2", "a3", "a4", "qid"),
+    ),
+    "qvhighlights": Layout(
+        "temporal_grounding",
+        convert=tables.qvhighlights,
+        columns=("qid", "query", "vid"),
+        also_reads=("relevant_windows", "duration"),
+    ),
+    "refcoco": Layout("spatial_grounding", refcoco.read, also_reads=("split",)),
+    "timer1": Layout(
+        "temporal_grounding",
+        convert=tables.time_r1,
+        columns=("video", "sentence", "timestamp"),
+        also_reads=("duration", "qid"),
+    ),
+    "verl": Layout(
+        convert=tables.verl,
+        columns=("prompt", "reward_model"),
+        also_reads=("data_source", "extra_info", "question", "index", "origin"),
+        media_by_id=False,
+    ),
+    "videor1": Layout(
+        convert=tables.video_r1,
+        columns=("problem", "problem_type", "data_type", "path"),
+        has_other_tasks=True,
+        media_by_id=False,
+    ),
     "vsibench": Layout(
-        "spatial_intelligence", convert=tables.vsi_bench, columns=("dataset", "scene_name", "question_type")
+        "spatial_intelligence",
+        convert=tables.vsi_bench,
+        columns=("dataset", "scene_name", "question_type"),
+        also_reads=("id",),
     ),
 }
 _BY_SUFFIX = {".txt": "charades", ".p": "refcoco", ".pkl": "refcoco", ".pickle": "refcoco"}

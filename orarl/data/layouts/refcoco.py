@@ -9,8 +9,8 @@ from typing import Any
 from orarl.data.boxes import from_pixels
 from orarl.data.readers.text_files import open_text
 from orarl.data.records import Record
-from orarl.data.sources import NeedsSetting, Source
-from orarl.errors import OraRLError
+from orarl.data.sources import Source
+from orarl.errors import NeedsSetting, OraRLError
 
 INSTANCES = "instances.json"
 _COCO_FIELDS = ("images", "annotations", "id", "bbox", "file_name", "width", "height")

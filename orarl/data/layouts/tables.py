@@ -1,4 +1,4 @@
-"""Reads tables of records, and renames the columns of QVHighlights, NExT-QA, VSI-Bench and verl's layout."""
+"""Reads tables of records, and renames the columns of the public data sets that come as tables."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +15,7 @@ _NEXT_QA_LETTERS = "ABCDE"  # of the columns a0 to a4
 
 def read(source: Source) -> Iterator[Record]:
     """Yield the file's records, also where JSON wraps them in one object, as in {"version": 1, "data": [...]}."""
-    columns = (*QUESTION_FIELDS, *ANSWER_FIELDS, *map(field_name, source.field.values()))
+    columns = list_header(source)
     for record in read_records(source.input, columns):
         wrapped = []
         if record.line == 1 and isinstance(record.value, dict) and not set(map(field_name, record.value)) & {*columns}:
@@ -25,6 +25,22 @@ def read(source: Source) -> Iterator[Record]:
                 yield Record(1, f"item {number} of `{wrapped[0]}`", item)
         else:
             yield record
+
+
+def list_header(source: Source) -> tuple[str, ...]:
+    """Return the columns by which a table's header is known."""
+    return (*QUESTION_FIELDS, *ANSWER_FIELDS, "sentence", *map(field_name, source.field.values()))
+
+
+def time_r1(values: Values) -> Values:
+    names = {"question": "sentence", "answer": "timestamp", "video_second": "duration", "problem_id": "qid"}
+    return values | {ours: values[theirs] for ours, theirs in names.items() if theirs in values}
+
+
+def video_r1(values: Values) -> Values:
+    """Give each kind of question the task that scores as Video-R1 does: a count exactly, an estimate by its error."""
+    task = {"numerical": "math", "regression": "spatial_intelligence"}.get(str(values.get("problem_type")).lower())
+    return _present(task=task) | values
 
 
 def qvhighlights(values: Values) -> Values:
@@ -54,8 +70,7 @@ def verl(values: Values) -> Values:
         raise OraRLError("its `reward_model` or its `extra_info` is not an object")
     source, question = values.get("data_source"), extra_info.get("question")
     if question is not None:  # Unlike the prompt, it lacks the instruction of another reward function.
-        turns = (turn for turn in as_list(values.get("prompt")) if isinstance(turn, dict))
-        question = [*(turn for turn in turns if turn.get("role") == "system"), {"role": "user", "content": question}]
+        question = [*as_list(values.get("prompt", []))[:-1], {"role": "user", "content": question}]
     renamed = _present(
         problem=question,
         answer=reward_model.get("ground_truth"),

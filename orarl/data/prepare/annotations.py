@@ -1,31 +1,60 @@
 """Brings an annotation's boxes into thousandths of the image, and its times within the clip."""
 
 import functools
+import re
 from typing import Any
 
 from orarl.data.boxes import Unit, rescale
+from orarl.data.dialogues import ASSISTANT
 from orarl.data.media import Shape, measure
-from orarl.data.prepare.source_reader import LeftOut
 from orarl.data.record_fields import Question
-from orarl.data.records import Values
+from orarl.data.records import LeftOut, Values
 from orarl.data.schema import LATE_BY
-from orarl.data.sources import NeedsSetting
-from orarl.errors import OraRLError
+from orarl.errors import NeedsSetting, OraRLError, excerpt
 from orarl.tasks import spatial_grounding, temporal_grounding
-from orarl.tasks.formats import read_annotation
+from orarl.tasks.annotations import read_annotation
+from orarl.tasks.formats import write_json
 from orarl.tasks.geometry import SCALE
 from orarl.tasks.numbers import read_optional
 from orarl.tasks.task import Extra, Task
 
 _SAY_UNIT = "Say what its boxes are in: --boxes thousandths, fractions, pixels or pixels-xywh."
+_BOX = re.compile(r"\[ *-?[0-9.]+ *(?:, *-?[0-9.]+ *){3}\]")
 
-_measure = functools.lru_cache(1024)(measure)
+measure_once = functools.lru_cache(1024)(measure)
+
+
+def find_unit(values: Values, unit: Unit | None) -> Unit | None:
+    """Return the unit of a record's boxes. ms-swift's `objects` are in pixels, unless their `bbox_type` is `norm1`."""
+    objects = read_annotation(values["objects"]) if "objects" in values else None
+    if not (isinstance(objects, dict) and "bbox" in objects):
+        return unit
+    if (kind := objects.get("bbox_type")) not in (None, "real", "norm1"):
+        raise OraRLError(f"the `bbox_type` of its `objects` is neither real nor norm1, but {excerpt(kind)}")
+    return "fractions" if kind == "norm1" else unit or "pixels"
+
+
+def rescale_prompt(question: Question, values: Values, unit: Unit | None) -> Question:
+    """Bring the boxes of earlier replies, and those that `objects` put into any turn, into thousandths too."""
+    if unit in (None, "thousandths"):
+        return question
+
+    def rewrite(text: str) -> str:
+        task = spatial_grounding.TASK
+        return _BOX.sub(lambda box: write_json(in_thousandths(task, box[0], values, question, unit)[0]), text)
+
+    is_filled = "objects" in values
+    history = [
+        turn._replace(text=rewrite(turn.text)) if is_filled or turn.role == ASSISTANT else turn
+        for turn in question.history
+    ]
+    return question._replace(text=rewrite(question.text) if is_filled else question.text, history=history)
 
 
 def in_thousandths(task: Task, given: Any, values: Values, question: Question, unit: Unit | None) -> Any:
     if task.coordinates is None or unit in (None, "thousandths"):
         return given
-    value = spatial_grounding.find_box(given) if task is spatial_grounding.TASK else read_annotation(given)
+    value = spatial_grounding.find_boxes(given) if task is spatial_grounding.TASK else read_annotation(given)
     width, height = (1, 1) if unit == "fractions" else _size(values, question)
     return rescale(value, width, height, has_sizes=unit == "pixels-xywh")
 
@@ -69,4 +98,4 @@ def _size(values: Values, question: Question) -> tuple[float, float]:
 def _shape(question: Question, what: str, columns: str) -> Shape:
     if not question.media or question.media[0].is_missing:
         raise NeedsSetting(f"{what} is unknown without the media. Set --media-root, or add {columns} to each record.")
-    return _measure(question.media[0])
+    return measure_once(question.media[0])

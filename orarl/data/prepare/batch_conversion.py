@@ -12,15 +12,19 @@ from orarl.data.overlap import Prompts, identify
 from orarl.data.prepare.conversion import Converter
 from orarl.data.prepare.parallel import map_in_order
 from orarl.data.prepare.selection import Digests, digest_sample
-from orarl.data.prepare.source_reader import LeftOut
-from orarl.data.records import Record
+from orarl.data.records import LeftOut, Record
 from orarl.data.schema import SCHEMA
-from orarl.data.sources import NeedsSetting
-from orarl.errors import OraRLError
+from orarl.errors import NeedsSetting, OraRLError
 
 MOST_RECORDS, _MOST_BYTES = 4096, 8 << 20
 BATCH_SCHEMA = pa.schema(
-    [*SCHEMA, ("line", pa.int64()), ("place", pa.string()), ("notes", pa.list_(pa.list_(pa.string())))]
+    [
+        *SCHEMA,
+        ("line", pa.int64()),
+        ("place", pa.string()),
+        ("notes", pa.list_(pa.list_(pa.string()))),
+        ("clips", pa.list_(pa.list_(pa.float64()))),
+    ]
 )
 
 
@@ -28,6 +32,7 @@ class Batch(NamedTuple):
     samples: pa.RecordBatch  # from the usable records, in BATCH_SCHEMA
     digests: list[Digests]
     left_out: list[tuple[int, str, str, str]]  # the line, place, kind and reason of each other record
+    unread: set[str]  # columns of which a record made no use
 
 
 def convert_source(converter: Converter, benchmarks: Prompts, finds_copies: bool, first_index: int) -> Iterator[Batch]:
@@ -54,8 +59,8 @@ def _convert(converter: Converter, benchmarks: Prompts, finds_copies: bool, pack
     for index, *fields in map(pickle.loads, packed):
         record = Record(*fields)
         try:
-            sample, question, notes = converter.convert(record)
-            if overlap := benchmarks.find(question.text, question.media):
+            sample, question, notes, clips = converter.convert(record)
+            if overlap := benchmarks.find(question.whole_text, question.media):
                 raise LeftOut("benchmark", overlap)
             _refuse_surrogates(sample)
             files = [fingerprint(item) if finds_copies else item.identity for item in question.media]
@@ -67,10 +72,11 @@ def _convert(converter: Converter, benchmarks: Prompts, finds_copies: bool, pack
             raise OraRLError(f"{converter.source.input}, {record.place}: reading it raised {error!r}.") from error
         else:
             sample["extra_info"]["index"] = index
-            samples.append(sample | {"line": record.line, "place": record.place, "notes": notes})
-            identity = identify(question.text, question.media, sample["data_source"])
+            samples.append(sample | {"line": record.line, "place": record.place, "notes": notes, "clips": clips})
+            identity = identify(question.whole_text, question.media, sample["data_source"], clips or ())
             digests.append(digest_sample(identity, sample["reward_model"]["ground_truth"], files))
-    return Batch(pa.RecordBatch.from_struct_array(pa.array(samples, pa.struct(BATCH_SCHEMA))), digests, left_out)
+    table = pa.RecordBatch.from_struct_array(pa.array(samples, pa.struct(BATCH_SCHEMA)))
+    return Batch(table, digests, left_out, converter.unread)
 
 
 def _refuse_surrogates(sample: dict[str, Any]) -> None:

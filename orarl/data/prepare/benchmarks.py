@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from orarl.data.overlap import Prompts
-from orarl.data.prepare.source_reader import LeftOut, SourceReader
-from orarl.data.sources import NeedsSetting, Source
-from orarl.errors import OraRLError
+from orarl.data.prepare.source_reader import SourceReader
+from orarl.data.records import LeftOut
+from orarl.data.sources import Source
+from orarl.errors import NeedsSetting, OraRLError
 
 _OWN_SETTINGS = "A benchmark's own settings, such as `field` and `split`, go under `benchmarks` in a mixture file."
 
@@ -56,7 +57,7 @@ def _add_prompts(prompts: Prompts, reader: SourceReader, shares_root: bool) -> d
                 f"The benchmark {where}: there is no file {missing[0]}, so only its path can be compared, and "
                 "the training files' paths start in another folder. Give them one --media-root."
             )
-        prompts.add(question.text, question.media, where)
+        prompts.add(question.whole_text, question.media, where)
         counts["rows"] += 1
         counts["rows_with_media"] += 1 if question.media else 0
     if not counts["rows"]:

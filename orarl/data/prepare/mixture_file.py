@@ -1,14 +1,13 @@
 """Builds a mixture from flags and YAML. Flags override the file's top level, and a source's keys override both."""
 
 import contextlib
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from orarl.data.readers.text_files import open_text
+from orarl.data.readers.yaml_files import read_yaml
 from orarl.data.sources import Mixture, Source
 from orarl.errors import OraRLError, excerpt, suggest
 
@@ -32,7 +31,7 @@ def read_mixture(inputs: Sequence[Path], flags: Mapping[str, Any]) -> Mixture:
     path, *others = inputs
     if others:
         raise OraRLError("A mixture file lists all the inputs itself, so give no other.")
-    content = _load(path) or {}
+    content = read_yaml(path) or {}
     try:
         settings = _read_keys(content, [key for key in (*MIXTURE_KEYS, *SOURCE_KEYS) if key != "input"], path.parent)
         sources = _read_entries("sources", settings.pop("sources", []), path.parent)
@@ -72,38 +71,19 @@ def _read_keys(content: Any, known: Sequence[str], folder: Path) -> dict[str, An
         raise OraRLError(f"{excerpt(content)} must hold keys and their values, such as `{known[0]}: ...`.")
     settings = {}
     for name, value in content.items():
-        key = str(name).lower().replace("-", "_")
+        key = name.lower().replace("-", "_") if isinstance(name, str) else excerpt(name)
         if key not in known:
-            raise OraRLError(f"there is no key {name} here. {suggest(key, known)}")
+            raise OraRLError(f"there is no key {name if isinstance(name, str) else key} here. {suggest(key, known)}")
         if value is None:
             continue
         if key in _TEXT_KEYS:
-            if isinstance(value, bool | list | dict):
+            if isinstance(value, bool | list | dict) or (isinstance(value, int) and abs(value) > 1e100):
                 raise OraRLError(f"{key} must be text.")
-            value = folder / Path(str(value)).expanduser() if key in _PATH_KEYS else str(value)
+            value = folder / os.path.expanduser(str(value)) if key in _PATH_KEYS else str(value)
+        elif key == "ignore":
+            value = [value] if isinstance(value, str) else value
         elif isinstance(value, str):  # It may be a number in quotes.
             with contextlib.suppress(ValueError):
                 value = int(value) if value.isdecimal() else float(value)
         settings[key] = value
     return settings
-
-
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        """Refuse two equal keys, of which PyYAML would keep the last and so drop a list of sources."""
-        keys = [key for key, _ in node.value]
-        for place, key in enumerate(keys):
-            if key.value in (earlier.value for earlier in keys[:place]) and not hasattr(node, "is_checked"):
-                raise yaml.MarkedYAMLError(problem=f"the key {key.value} is there twice", problem_mark=key.start_mark)
-        node.is_checked = True  # A merge with `<<` adds the keys that the mapping overrides.
-        return super().construct_mapping(node, deep)
-
-
-def _load(path: Path) -> Any:
-    with open_text(path) as file:
-        try:
-            return yaml.load(file, _Loader)
-        except yaml.MarkedYAMLError as error:
-            raise OraRLError(f"{path}, line {error.problem_mark.line + 1}: {error.problem}.") from None
-        except (yaml.YAMLError, RecursionError) as error:
-            raise OraRLError(f"{path} is not valid YAML: {error}") from None

@@ -3,13 +3,19 @@
 import contextlib
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import filelock
+
 from orarl.data.schema import FORMAT_KEY, read_metadata
 from orarl.errors import OraRLError
+
+SPOOL = ".spool"  # the suffix of the file in which the samples wait for the selection
+_DRAFTS = ".orarl-"
 
 
 class Outputs(NamedTuple):
@@ -41,7 +47,8 @@ class Outputs(NamedTuple):
         """Yield the paths to write to. If the block succeeds, what it wrote replaces all the earlier outputs."""
         try:
             self.train.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self.train.parent, prefix=".orarl-") as folder:
+            _remove_abandoned_drafts(self.train.parent)
+            with tempfile.TemporaryDirectory(dir=self.train.parent, prefix=_DRAFTS) as folder, _lock(Path(folder)):
                 drafts = Outputs(*(Path(folder, path.name) for path in self))
                 yield drafts
                 for draft in filter(Path.exists, drafts):
@@ -66,12 +73,25 @@ def describe_manifest(manifest: Mapping[str, Any], outputs: Outputs) -> Iterator
         for part, verb in (("left_out", "left out"), ("notes", "kept")):
             for kind, found in source[part].items():
                 yield f"  {found['rows']} {verb}, {kind.replace('_', ' ')}. For example, {found['examples'][0]}."
+        if unused := source.get("unused_columns"):
+            yield f"  Columns that were not used: {', '.join(unused)}."
     yield ""
     for source in manifest["benchmarks"]:
         yield f"Compared with {source['input']}: {source['rows']} rows, {source['rows_with_media']} of them with media."
     for part, file in manifest["files"].items():
         yield f"Wrote {getattr(outputs, part)} ({file['rows']} rows)."
     yield f"Wrote {outputs.manifest}."
+
+
+def _lock(folder: Path) -> filelock.BaseFileLock:
+    """Return the lock that a run holds on its drafts. The system releases it when the run is killed."""
+    return filelock.FileLock(folder / "lock", timeout=0)
+
+
+def _remove_abandoned_drafts(parent: Path) -> None:
+    for spool in parent.glob(f"{_DRAFTS}*/*{SPOOL}"):
+        with contextlib.suppress(OSError), _lock(spool.parent):  # A running or another user's run keeps its folder.
+            shutil.rmtree(spool.parent)
 
 
 def _is_ours(path: Path) -> bool:

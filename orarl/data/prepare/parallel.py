@@ -14,7 +14,10 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from typing import Any
+
+from orarl.errors import OraRLError
 
 MOST_PROCESSES = 4  # More would wait for the one process that reads and writes.
 
@@ -37,6 +40,8 @@ def map_in_order(function: Callable[[Any], Any], items: Iterator[Any]) -> Iterat
                 yield waiting.popleft().result()
         while waiting:
             yield waiting.popleft().result()
+    except BrokenProcessPool:
+        raise OraRLError("A worker process was killed, perhaps for lack of memory. No output was changed.") from None
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -1,7 +1,7 @@
 """Runs the stages: convert every record into a spool file, select among their digests, and write the chosen ones."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,12 @@ from orarl.data.prepare.batch_conversion import BATCH_SCHEMA, convert_source
 from orarl.data.prepare.benchmarks import add_benchmark, require_media
 from orarl.data.prepare.conversion import Converter
 from orarl.data.prepare.ledger import Ledger, write_samples
-from orarl.data.prepare.outputs import Outputs
+from orarl.data.prepare.merging import Merged
+from orarl.data.prepare.outputs import SPOOL, Outputs
 from orarl.data.prepare.selection import Candidates, select
-from orarl.data.schema import FORMAT, FORMAT_KEY
-from orarl.data.sources import Mixture, NeedsSetting
-from orarl.errors import OraRLError
+from orarl.data.schema import FORMAT, FORMAT_KEY, FORMAT_WITH_CLIPS
+from orarl.data.sources import Mixture
+from orarl.errors import NeedsSetting, OraRLError
 
 
 def prepare(mixture: Mixture, outputs: Outputs) -> dict[str, Any]:
@@ -32,19 +33,19 @@ def prepare(mixture: Mixture, outputs: Outputs) -> dict[str, Any]:
     with outputs.drafts() as drafts:
         with drafts.left_out.open("w", encoding="utf-8") as listing:
             ledgers = [Ledger(converter, listing) for converter in converters]
-            spool = drafts.train.with_suffix(".spool")
+            spool = drafts.train.with_suffix(SPOOL)
             candidates = _convert(ledgers, forbidden, spool, bool(mixture.held_out or mixture.max_per_media))
             if candidates.all_have_media():
                 require_media(benchmarks)
             quotas = [source.quota for source in mixture.sources]
             selection = select(candidates, quotas, mixture.held_out, mixture.max_per_media, mixture.seed)
-            with pa.OSFile(str(spool)) as file:
-                write_samples(pa.ipc.open_stream(file), selection, [ledgers[n] for n in candidates.sources], drafts)
+            merged = Merged(_read_spool(spool), selection, candidates.sources)
+            write_samples(_read_spool(spool), selection, merged, [ledgers[n] for n in candidates.sources], drafts)
         _check_counts(mixture, ledgers)
         if mixture.trainer == EASYR1:
             rewrite([path for path in (drafts.train, drafts.held_out) if path.exists()])
         manifest = {
-            FORMAT_KEY: FORMAT,
+            FORMAT_KEY: FORMAT_WITH_CLIPS if any(ledger.has_clips for ledger in ledgers) else FORMAT,
             "orarl_version": version("orarl"),
             **{key: value for key, value in vars(mixture).items() if key not in ("sources", "benchmarks")},
             "files": _describe_files(drafts, ledgers),
@@ -65,12 +66,19 @@ def _convert(ledgers: Sequence[Ledger], forbidden: Prompts, spool: Path, finds_c
                 writer.write(batch.samples)
                 candidates.add(number, batch.digests)
                 ledger.records += len(batch.samples) + len(batch.left_out)
+                ledger.unread |= batch.unread
+                ledger.has_clips |= batch.samples["clips"].null_count < len(batch.samples)
                 for entry in batch.left_out:
                     ledger.leave_out(*entry)
             if ledger.records == ledger.left_out.counts.total():
-                examples = "".join(f"\n- {examples[0]}" for examples in ledger.left_out.examples.values())
+                examples = "".join(f" {examples[0].rstrip('.')}." for examples in ledger.left_out.examples.values())
                 raise OraRLError(f"None of the {ledger.records} rows of {ledger.file} is usable.{examples}")
     return candidates
+
+
+def _read_spool(spool: Path) -> Iterator[pa.RecordBatch]:
+    with pa.OSFile(str(spool)) as file:
+        yield from pa.ipc.open_stream(file)
 
 
 def _check_counts(mixture: Mixture, ledgers: Sequence[Ledger]) -> None:

@@ -28,6 +28,11 @@ def read_records(path: Path, columns: Collection[str]) -> Iterator[Record]:
     raise OraRLError(f"{path} must end in .jsonl, .json, .csv, .tsv or .parquet.")
 
 
+def is_table(path: Path) -> bool:
+    """Return whether the file holds its values as text, in the spelling of some locale."""
+    return path.suffix.lower() in (".csv", ".tsv")
+
+
 def read_each(path: Path, columns: Collection[str], read: Callable[[str, Record], Result]) -> Iterator[Result]:
     """Yield what `read` makes of each record's place and the record. The first error stops, and names that place."""
     for record in read_records(path, columns):

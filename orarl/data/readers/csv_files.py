@@ -6,6 +6,7 @@ not serve, because it fails on a title above the header and takes the apostrophe
 
 import csv
 import itertools
+from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from orarl.data.readers.text_files import MAX_RECORD, read_lines
 from orarl.data.records import Record, field_name
 from orarl.errors import OraRLError
 
+MAX_COLUMNS = 10_000
 _HEADER_WITHIN = 20  # lines, which leaves room for a title above it
 
 
@@ -22,7 +24,7 @@ def read_csv(path: Path, columns: Collection[str]) -> Iterator[Record]:
     first_lines = list(itertools.islice(lines, _HEADER_WITHIN))
     header_line, delimiter, header = _find_header(path, first_lines, columns)
     names = [field_name(cell) for cell in header]
-    if twice := [name for name in names if name and names.count(name) > 1]:
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
         raise OraRLError(f"{path} has two columns named {twice[0]}.")
 
     lines = itertools.chain(first_lines[header_line:], lines)
@@ -42,6 +44,10 @@ def read_csv(path: Path, columns: Collection[str]) -> Iterator[Record]:
         raise OraRLError(f"{path}, line {line} is not valid CSV: {error}.") from None
 
 
+def find_delimiter(path: Path, columns: Collection[str]) -> str:
+    return _find_header(path, list(itertools.islice(read_lines(path), _HEADER_WITHIN)), columns)[1]
+
+
 def _find_header(path: Path, lines: list[str], columns: Collection[str]) -> tuple[int, str, list[str]]:
     """Return the last line, the delimiter and the cells of the first row that names the most of `columns`.
 
@@ -51,12 +57,16 @@ def _find_header(path: Path, lines: list[str], columns: Collection[str]) -> tupl
     for delimiter in ",;\t":
         rows = csv.reader(lines, delimiter=delimiter)
         for row in rows:
-            known = {field_name(cell) for cell in row if len(cell) < 100}.intersection(columns)
+            known = {field_name(cell) for cell in row[: MAX_COLUMNS + 1] if len(cell) < 100}.intersection(columns)
             rank = len(known), len(row) - row.count("") > 1
             if known and rank > best_rank:
                 best_rank, best = rank, (rows.line_num, delimiter, row)
+    if best is None and any(sum(map(line.count, ",;\t")) >= MAX_COLUMNS for line in lines[:1]):
+        raise OraRLError(f"{path}, line 1: a table may have at most {MAX_COLUMNS:,} columns.")
     if best is None:
         raise OraRLError(f"{path} has no header with a column named {' or '.join(columns)}.")
+    if len(best[2]) > MAX_COLUMNS:
+        raise OraRLError(f"{path}, line {best[0]}: a table may have at most {MAX_COLUMNS:,} columns.")
     return best
 
 

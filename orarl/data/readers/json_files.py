@@ -13,8 +13,7 @@ from typing import Any, TextIO
 from orarl.data.readers.text_files import check_length, open_text
 from orarl.data.records import Record
 from orarl.errors import OraRLError
-
-MAX_DEPTH = 100  # of arrays and objects within one record
+from orarl.tasks.annotations import MAX_DEPTH, MAX_ITEMS, count_items, is_deeper_than
 
 _CHUNK = 1 << 16
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")  # Files joined with `cat` keep their byte order marks.
@@ -94,9 +93,9 @@ class _Scanner:
     def read_value(self) -> Any:
         try:
             value, end = self._decode()
-            check_length(self.path, self.line, end - self._position)
+            self._check_size(end)
             brackets = self._text.count("[", self._position, end) + self._text.count("{", self._position, end)
-            too_deep = brackets > MAX_DEPTH and isinstance(value, list | dict) and _is_deeper_than(MAX_DEPTH, value)
+            too_deep = brackets > MAX_DEPTH and is_deeper_than(MAX_DEPTH, value)
         except RecursionError:
             too_deep = True
         if too_deep:
@@ -116,19 +115,22 @@ class _Scanner:
             except ValueError:
                 raise _InvalidJson(self.path, self.line, self.line, "a number has too many digits") from None
 
+    def _check_size(self, end: int) -> None:
+        """Raise if the value that reaches `end` is too large. An item takes far more memory than its characters."""
+        if end - self._position > _CHUNK:
+            check_length(self.path, self.line, end - self._position)
+            if count_items(self._text, self._position, end) > MAX_ITEMS:
+                limit = f"a record may have at most {MAX_ITEMS:,} commas and brackets"
+                raise OraRLError(f"{self.path}, line {self.line}: {limit}.")
+
     def _advance(self, end: int) -> None:
         self.line += self._text.count("\n", self._position, end)
         self._position = end
 
     def _read_more(self) -> bool:
         """Double the unread text, so that a long value is parsed only a few times. Return False at the file's end."""
+        self._check_size(len(self._text))
         unread = self._text[self._position :]
-        check_length(self.path, self.line, len(unread))
         more = self._file.read(max(_CHUNK, len(unread)))
         self._text, self._position = unread + more, 0
         return bool(more)
-
-
-def _is_deeper_than(levels: int, value: list[Any] | dict[str, Any]) -> bool:
-    children = value.values() if isinstance(value, dict) else value
-    return levels == 0 or any(_is_deeper_than(levels - 1, item) for item in children if isinstance(item, list | dict))

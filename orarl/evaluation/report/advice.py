@@ -1,10 +1,13 @@
 """Turns what the logs show into advice."""
 
+import re
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
+from orarl.evaluation.report.logs import Run
 from orarl.evaluation.report.series import Series, find_baseline
 
+_VITAL = re.compile(r"\Aval-core/|grad_norm\Z|loss\Z|\Acritic/(?:score|rewards)/mean\Z")
 FAULTS = {
     "missing": "have no oracle. `orarl data check` lists them.",
     "too_long": "have an oracle over the limit. Raise `data.max_response_length`.",
@@ -45,6 +48,14 @@ def _verdict(scores: Sequence[float], grpo_scores: Sequence[float]) -> str:
     return "Within the spread of GRPO's seeds"
 
 
+def _first_not_finite(run: Run) -> str | None:
+    """Describe the first score, loss or gradient that was not finite. Other metrics may be NaN in a sound run."""
+    for step, names in sorted(run.not_finite.items()):
+        if vital := [name for name in names if _VITAL.search(name)]:
+            return f"at step {step}, {', '.join(f'`{name}`' for name in vital[:3])} became NaN or infinite."
+    return None
+
+
 def _about(series: Series) -> Iterator[str]:
     failed = series.mean("groups/all_failed_fraction") or 0
     has_oracles = series.mean("orarl/groups") is not None
@@ -67,7 +78,13 @@ def _about(series: Series) -> Iterator[str]:
         yield "most responses reach the length limit. Consider a larger `data.max_response_length`."
     if series.total("guards/skipped_updates"):
         yield "updates were skipped because they were not finite. verl's log names the samples."
-    if series.runs and not series.finals:
+    for run in series.runs:
+        if broken := _first_not_finite(run):
+            yield f"{broken} Resume from an earlier checkpoint with a lower learning rate, and check the rewards."
+            break
+    if any(run.after is not None and run.last_validation != max(run.steps) for run in series.runs):
+        yield "training went on after the last validation, so that score is not the final model's."
+    if series.runs and all(run.last_validation is None for run in series.runs):
         yield "no validation follows training. Set `trainer.test_freq`: the sampled reward is no held-out score."
     curves = [list(curve.values()) for _, curve in series.curves(lambda run: run.validation)]
     if curves and fmean(max(curve) - curve[-1] for curve in curves) > 0.1 * max(fmean(map(max, curves)), 0.5):

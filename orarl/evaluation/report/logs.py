@@ -18,6 +18,7 @@ from orarl.training.group_log import EASYR1_LOG, FORMAT, SUFFIX, GroupRow, Logge
 
 _CORE_SCORE = re.compile(r"val-core/(.*/)?mean@[^/]*")
 _FROM_EASYR1 = {"val/reward_score": "val-core/all/reward/mean@1", "timing_s/old": "timing_s/old_log_prob"}
+_LARGEST = 1e100  # Sums and squares of larger numbers could overflow.
 _OTHER_OUTPUTS = ("previous-", "checkpoints", "answers")  # Folders whose names start with these hold no log.
 
 
@@ -29,6 +30,7 @@ class Run:
     trial: Trial | None = None
     notes: list[str] = field(default_factory=list)
     first_stage_steps: int = 0  # Up to this step, the metrics are those of the trial's first stage.
+    not_finite: dict[int, list[str]] = field(default_factory=dict)  # the metrics that were NaN or infinite, by step
 
     def curve(self, name: str) -> dict[int, float]:
         return {step: metrics[name] for step, metrics in sorted(self.steps.items()) if name in metrics}
@@ -38,14 +40,24 @@ class Run:
         """Return each step's validation score, which is the mean of verl's core scores over the data sources."""
         curve = {}
         for step, metrics in sorted(self.steps.items()):
-            if scores := [value for name, value in metrics.items() if _CORE_SCORE.fullmatch(name)]:
+            scores = [value for name, value in metrics.items() if _CORE_SCORE.fullmatch(name)]
+            if scores and not self._has_broken_score(step):
                 curve[step] = fmean(scores)
         return curve
 
     @property
     def after(self) -> float | None:
-        """Return the last validation score that follows some training."""
-        return next((score for step, score in reversed(self.validation.items()) if step), None)
+        """Return the last validation score that follows some training, unless a later one was not finite."""
+        step = self.last_validation
+        return None if step is None else self.validation.get(step)
+
+    @property
+    def last_validation(self) -> int | None:
+        """Return the last step after the start at which the run validated, whatever the result."""
+        return max([*self.validation, *filter(self._has_broken_score, self.not_finite)], default=0) or None
+
+    def _has_broken_score(self, step: int) -> bool:
+        return any(map(_CORE_SCORE.fullmatch, self.not_finite.get(step, ())))
 
     @property
     def seconds(self) -> dict[int, float]:
@@ -108,13 +120,20 @@ def read_run(path: Path) -> Run:
         first = read_run(path.parent / FIRST_STAGE / METRICS)
         run.steps.update(first.steps)
         run.notes += first.notes
+        run.not_finite.update(first.not_finite)
         run.first_stage_steps = max(first.steps, default=0)
     for where, line in _read_lines(path, run.notes):
         line = _from_easyr1(line) if path.name == EASYR1_LOG else line
         if not (isinstance(line, dict) and type(line.get("step")) is int and isinstance(line.get("data"), dict)):
             raise OraRLError(f"{where} is not a line of verl's file log, with a `step` and `data`: {excerpt(line)}.")
         numbers = {name: value for name, value in line["data"].items() if type(value) in (int, float)}
+        for name, value in {"step": line["step"], **numbers}.items():
+            if _LARGEST < abs(value) < math.inf:
+                raise OraRLError(f"{where}: its {name} is beyond {_LARGEST:g}, which no trainer logs.")
         finite = {name: value for name, value in numbers.items() if math.isfinite(value)}
+        earlier = [name for name in run.not_finite.pop(line["step"], ()) if name not in finite]
+        if names := [*earlier, *(name for name in numbers if name not in finite)]:
+            run.not_finite[line["step"]] = names
         run.steps.setdefault(line["step"], {}).update(finite)
     if not run.steps and run.trial is None:
         raise OraRLError(f"{path} holds no whole step.")
@@ -183,6 +202,8 @@ def _read_lines(path: Path, notes: list[str]) -> Iterator[tuple[str, Any]]:
 def _read_group(where: str, line: Any) -> LoggedGroup:
     try:
         check_format(where, line[FORMAT_KEY], FORMAT)
+        if any(type(value) is int and abs(value) > _LARGEST for row in line["rows"] for value in row.values()):
+            raise OraRLError(f"{where} has a number beyond {_LARGEST:g}, which no trainer logs.")
         return LoggedGroup(line["step"], line["task"], line["prompt"], [GroupRow(**row) for row in line["rows"]])
-    except (LookupError, TypeError) as error:
+    except (LookupError, TypeError, AttributeError) as error:
         raise OraRLError(f"{where} is not a group that orarl logged: {error!r}.") from None

@@ -54,10 +54,22 @@ def _describe_result(series: Series, baseline: Series | None) -> list[str]:
     count = ", ".join([str(len(series.runs)), *(f"{n} {state}" for state, n in sorted(Counter(states).items()))])
     starts = [run.validation[0] for run in series.runs if 0 in run.validation]
     before = f"{fmean(starts):.3f}" if starts else NOTHING
-    after = estimate_mean(series.finals).describe() if series.finals else NOTHING
+    after = _describe_last_score(series)
     spread = f"{min(series.finals):.3f} to {max(series.finals):.3f}" if len(series.finals) > 1 else NOTHING
     seconds = format_number(series.mean("timing_s/step"), ".2f")
     return [series.name, count, before, after, spread, _describe_lead(series, baseline), seconds]
+
+
+def _describe_last_score(series: Series) -> str:
+    """Return the mean of the last scores, and say so if one is not finite or comes from before the last step."""
+    broken = sum(run.last_validation is not None and run.after is None for run in series.runs)
+    if not series.finals:
+        return "not finite" if broken else NOTHING
+    scored = [run for run in series.runs if run.after is not None]
+    earlier = sorted({run.last_validation or 0 for run in scored if run.last_validation != max(run.steps)})
+    text = estimate_mean(series.finals).describe()
+    text += f" at step {' or '.join(map(str, earlier))}" if earlier else ""
+    return f"{text}, and {broken} not finite" if broken else text
 
 
 def _describe_lead(series: Series, other: Series | None) -> str:

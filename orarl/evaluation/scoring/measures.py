@@ -4,22 +4,25 @@ import math
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.stats
 
-from orarl.data.samples import ground_truth
+from orarl.data.samples import Sample, ground_truth
 from orarl.data.tally import Tally
 from orarl.errors import MissingExtra, OraRLError, excerpt, suggest
 from orarl.evaluation.scoring.predictions import Prediction
 from orarl.oracles.writers import Writers
 from orarl.rewards.reward_function import RewardFunction
 from orarl.rewards.stock_formats import find_stock_format
-from orarl.tasks.registry import TASKS, compute_score, find_family, read_truth
-from orarl.tasks.task import VIOLATIONS
+from orarl.tasks import lenient
+from orarl.tasks.formats import drop_open_reasoning
+from orarl.tasks.registry import BUILT_IN, TASKS, compute_score, find_family, read_truth
+from orarl.tasks.task import VIOLATIONS, Task
 
 REWARD, UNUSABLE = "reward", "unusable_annotations"
+LENIENT = "lenient_"  # starts the name of each metric under the lenient reading
 RESAMPLES, CONFIDENCE = 2000, 0.95
 
 
@@ -31,8 +34,9 @@ class Estimate(NamedTuple):
 
 
 class Measures:
-    def __init__(self, reward: RewardFunction) -> None:
+    def __init__(self, reward: RewardFunction, is_lenient: bool = False) -> None:
         self._reward = reward
+        self._is_lenient = is_lenient
         self._values: dict[str, dict[str, array[float]]] = defaultdict(lambda: defaultdict(lambda: array("d")))
         self._writers = Writers(reward)
         self.unusable = Tally()  # by task
@@ -58,7 +62,7 @@ class Measures:
             zeros = [0.0] * self.unusable.counts[task]
             columns = {name: list(values) for name, values in measured.items()} or {REWARD: []}
             usable = len(columns[REWARD])
-            for name in columns.keys() - {VIOLATIONS}:
+            for name in columns.keys() - {VIOLATIONS, LENIENT + VIOLATIONS}:
                 columns[name] += zeros
             if zeros:
                 columns[UNUSABLE] = [1.0] * len(zeros) + [0.0] * usable
@@ -83,9 +87,19 @@ class Measures:
         except ValueError as error:
             self.unusable.add(family, f"{where}: {error}")
             return family, {}
-        is_ours = self._reward.function in (None, compute_score)
-        score = float(task.score(response, annotation)) if is_ours else self._reward.score(sample, response)
-        return family, task.measure(response, annotation) | {REWARD: score}
+        values = self._measure_response(task, annotation, sample, response)
+        if self._is_lenient and task is BUILT_IN.get(family):
+            respelt = lenient.respell(task, response, annotation)
+            read = values if respelt == response else self._measure_response(task, annotation, sample, respelt)
+            values = values | {LENIENT + name: value for name, value in read.items()}
+        return family, values
+
+    def _measure_response(self, task: Task, annotation: Any, sample: Sample, response: str) -> dict[str, float]:
+        if self._reward.function not in (None, compute_score):
+            return task.measure(response, annotation) | {REWARD: self._reward.score(sample, response)}
+        response = drop_open_reasoning(response, self._reward.options.get("starts_in_think_block", False))
+        score = task.choose_score(self._reward.options.get("close_loopholes", False))
+        return task.measure(response, annotation) | {REWARD: float(score(response, annotation))}
 
 
 def bootstrap(values: list[float]) -> Estimate:

@@ -1,15 +1,18 @@
 """Reads predictions, which are records of `data_source`, `response`, `ground_truth` and, optionally, `extra_info`."""
 
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from orarl.data.decimal_marks import DecimalMarks, Mark
 from orarl.data.readers import read_each
 from orarl.data.records import Record, field_name, read_values
 from orarl.data.samples import Sample
 from orarl.data.schema import FORMAT_KEY, check_format
 from orarl.errors import OraRLError, excerpt
-from orarl.tasks.formats import plain, read_annotation
+from orarl.tasks.annotations import plain, read_annotation
+from orarl.tasks.registry import find_family
 
 FORMAT = 1
 _COLUMNS = ("data_source", "response", "ground_truth")
@@ -21,12 +24,13 @@ class Prediction(NamedTuple):
     response: str
 
 
-def read_predictions(path: Path) -> Iterator[Prediction]:
+def read_predictions(path: Path, decimal_mark: Mark | None = None) -> Iterator[Prediction]:
     """Yield every prediction. One that cannot be read is an error, as the others' score would pass for the whole."""
-    return read_each(path, _COLUMNS, _read)
+    marks = DecimalMarks(path, _COLUMNS, ["ground_truth"], decimal_mark)
+    return read_each(path, _COLUMNS, functools.partial(_read, marks))
 
 
-def _read(where: str, record: Record) -> Prediction:
+def _read(marks: DecimalMarks, where: str, record: Record) -> Prediction:
     values = read_values(record)
     names = list(map(field_name, record.value))
     check_format("it", values.get(FORMAT_KEY, FORMAT), FORMAT)
@@ -40,4 +44,6 @@ def _read(where: str, record: Record) -> Prediction:
         raise OraRLError(f"its `extra_info` is not an object: {excerpt(extra_info)}")
     source = str(values.get("data_source", "")).strip()
     truth = {"ground_truth": plain(values.get("ground_truth"))}
+    if marks.can_change and (family := find_family(source, extra_info)) in ("math", "spatial_intelligence"):
+        truth["ground_truth"] = marks.respell(truth["ground_truth"], may_be_list=family == "math")
     return Prediction(where, {"data_source": source, "reward_model": truth, "extra_info": extra_info}, response)

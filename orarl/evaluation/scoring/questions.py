@@ -11,7 +11,7 @@ from orarl.errors import OraRLError
 from orarl.evaluation.scoring.predictions import Prediction
 from orarl.inference.answers import Chat
 from orarl.inference.chats import digest, read_chats
-from orarl.tasks.formats import plain
+from orarl.tasks.annotations import plain
 
 
 class Question(NamedTuple):

@@ -14,6 +14,7 @@ from orarl.config import PREFIX, TRAINER_SECTIONS, Settings, kept_per_group, rea
 from orarl.config.run_checks import ESTIMATOR, check_estimator, find_too_few_rollouts, refuse_problems
 from orarl.errors import OraRLError
 from orarl.integrations.easyr1.task_data import use_prepared_data
+from orarl.integrations.think_block import ARGUMENT, must_close_think_block
 
 logger = logging.getLogger(__name__)
 
@@ -67,6 +68,15 @@ class Config(PPOConfig):
             self.algorithm.orarl["teacher"]["path"] = os.path.abspath(teacher)  # as EasyR1 does, for Ray's workers
         if uses_tasks:
             use_prepared_data(self.data, reward.reward_function_kwargs.get("task"), self.trainer.save_checkpoint_path)
+            self._fit_reward_to_template()
+
+    def _fit_reward_to_template(self) -> None:
+        model, arguments = self.worker.actor.model, self.worker.reward.reward_function_kwargs
+        if ARGUMENT not in arguments:
+            path, key = model.tokenizer_path or model.model_path, "worker.reward.reward_function_kwargs"
+            template = self.data.override_chat_template and Path(self.data.override_chat_template).read_text()
+            if must_close_think_block(path, template, {}, model.trust_remote_code, key):
+                arguments[ARGUMENT] = True
 
     def fit_to_data(self, dataset: Any) -> None:
         """Use micro-batches of one row if the data mixes images and videos.

@@ -1,14 +1,15 @@
 """Points a run on our tasks at prepared data, and first prepares any file of raw records that the run names."""
 
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
 from orarl.data.easyr1_layout import ANNOTATION, EASYR1, PROBLEM, has_layout
 from orarl.data.prepare.outputs import Outputs, describe_manifest
 from orarl.data.prepare.run import prepare
-from orarl.data.sources import Mixture, NeedsSetting, Source
-from orarl.errors import OraRLError
+from orarl.data.sources import Mixture, Source
+from orarl.errors import NeedsSetting, OraRLError
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +19,7 @@ _PREPARE = f"`orarl data prepare --trainer {EASYR1}`"
 def use_prepared_data(data: Any, task: str | None, run_folder: str) -> None:
     """Change `data`, which is that section of EasyR1's config, so that it reads prepared files."""
     for key in ("train_files", "val_files"):
-        path = Path(getattr(data, key).removesuffix("@train")).expanduser().absolute()
+        path = Path(os.path.expanduser(getattr(data, key).removesuffix("@train"))).absolute()
         if not path.is_file():
             raise OraRLError(f"For orarl's tasks, data.{key} must be a file of records or from {_PREPARE}, not {path}.")
         if not has_layout(path):

@@ -12,7 +12,7 @@ _LATEST = "latest_checkpointed_iteration.txt"
 
 def find_actor(name: str) -> Path | None:
     """Return the actor's folder, given that folder, its step's or its run's. Return None for any other model."""
-    folder = Path(name).expanduser()
+    folder = Path(os.path.expanduser(name))
     if not os.path.isdir(folder):
         return None
     if (folder / _LATEST).is_file():

@@ -21,6 +21,7 @@ LOSSES_BY_MICRO_BATCH = ("clip_cov", "kl_cov")
 # Under this key of its output's `multi_modal_data`, our agent loop hands on a row's finished `multi_modal_inputs`.
 ROW_INPUTS = "orarl_row_inputs"
 GROUP_COLUMN = "orarl_group"  # the column that holds each prompt's `oracle_loop.Group`
+CLIP_MARK = "orarl_clip"  # This is `orarl.data.clips.CLIP_MARK`, whose module is too heavy to import here.
 SEQUENCE_RANKS = "ulysses_sequence_parallel_size"
 _ENTRY = "orarl.integrations.verl_plugin.entry"
 

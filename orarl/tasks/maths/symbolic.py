@@ -1,26 +1,30 @@
-"""Compares symbolic answers with math-verify, in a process of its own.
+"""Compares two expressions with math-verify, in other processes.
 
 SymPy can work for ever on a short answer, and math-verify's own time limits fail in threads, where verl runs rewards.
 No process pool serves: pebble's and loky's build on `multiprocessing`, which refuses to start a child from a daemonic
-process such as a worker of a DataLoader or of a `multiprocessing.Pool`.
+process such as a worker of a DataLoader or of a `multiprocessing.Pool`. So one server loads SymPy, and forks a worker
+whenever a thread finds none idle. A slow answer then holds up only its own thread.
 """
 
 import atexit
+import contextlib
 import functools
 import importlib.util
 import json
 import os
-import select
+import socket
 import subprocess
 import sys
 import threading
 import warnings
-from typing import Any
 
-from orarl.errors import MissingExtra, excerpt
+from orarl.errors import MissingExtra
 
-SECONDS = 5.0  # for one comparison
-_START_SECONDS = 300.0
+SECONDS = 5.0  # of processor time for one comparison, so that a busy machine gives the same verdicts
+
+
+class TooSlow(Exception):
+    """The comparison ran out of time or memory."""
 
 
 @functools.cache
@@ -33,64 +37,71 @@ def require() -> None:
         raise MissingExtra("math", "Scoring a symbolic annotation")
 
 
-def are_equal(truth: str, answer: str) -> bool:
+def are_equal(truth: str, answer: str, decimals: int | None = None) -> bool:
+    """Return whether the two are equal or, given `decimals`, whether they agree to so many places."""
     if not is_available():  # The truth is a number, or else `require` would have raised.
         warnings.warn(
             f"An answer that is not a plain number scores 0. {MissingExtra('math', 'Reading one')}", stacklevel=1
         )
         return False
-    verdict = _CHECKER.ask(truth, answer)
-    if verdict is None:
-        warnings.warn(f"The answer {excerpt(answer)} scores 0: it was not read within {SECONDS:g} s.", stacklevel=1)
-    return bool(verdict)
+    return _WORKERS.ask(json.dumps([truth, answer, decimals, SECONDS]).encode() + b"\n")
 
 
-class _Checker:
-    """Sends one comparison at a time to the `symbolic_server` process, which it starts when it needs one."""
+class _Workers:
+    """The connections to the workers of `symbolic_server`, which starts when it is first needed."""
 
-    _process: Any
+    _server: subprocess.Popen[bytes] | None
 
     def __init__(self) -> None:
         self._forget()
         atexit.register(self._stop)
         os.register_at_fork(after_in_child=self._forget)
 
-    def ask(self, truth: str, answer: str) -> bool | None:
-        """Return whether the two are equal, or None if the process ran out of time or died."""
+    def ask(self, request: bytes) -> bool:
         with self._lock:
-            if self._process is None or self._process.poll() is not None:
-                self._start()
-            self._process.stdin.write(json.dumps([truth, answer]).encode() + b"\n")
-            self._process.stdin.flush()
-            if reply := self._read(SECONDS):
+            worker = self._idle.pop() if self._idle else self._connect()
+        with contextlib.suppress(ConnectionError):
+            worker.sendall(request)
+            if reply := worker.recv(1):
+                self._idle.append(worker)
                 return reply == b"1"
-            self._stop()
-            return None
+        worker.close()
+        raise TooSlow
+
+    def _connect(self) -> socket.socket:
+        if self._server is None or self._server.poll() is not None:
+            self._start()
+        ours, theirs = socket.socketpair()
+        with theirs:
+            socket.send_fds(self._control, [b"."], [theirs.fileno()])
+        return ours
 
     def _start(self) -> None:
         self._stop()
         command = [sys.executable, "-m", f"{__name__}_server"]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
-        if not self._read(_START_SECONDS):
+        self._control, theirs = socket.socketpair()
+        with theirs:
+            self._server = subprocess.Popen(command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, env=environment)
+        if not self._control.recv(1):
             self._stop()
-            raise RuntimeError(f"math-verify did not start. To see why, run: {' '.join(command)}")
-
-    def _read(self, seconds: float) -> bytes:
-        poll = select.poll()  # select() fails in a process with over 1,024 open files
-        poll.register(self._process.stdout, select.POLLIN)
-        return self._process.stdout.readline().strip() if poll.poll(1000 * seconds) else b""
+            raise RuntimeError("math-verify did not start. Its error is printed above.")
 
     def _stop(self) -> None:
-        if self._process is not None:
-            self._process.kill()
-            self._process.communicate()
-            self._process = None
+        """End the server. Each worker ends when its connection closes."""
+        while self._idle:
+            self._idle.pop().close()
+        if self._server is not None:
+            self._control.close()
+            self._server.kill()
+            self._server.wait()
+            self._server = None
 
     def _forget(self) -> None:
-        """Start afresh, so that a forked child uses neither its parent's process nor its lock."""
+        """Start afresh, so that a forked child uses neither its parent's workers nor its lock."""
         self._lock = threading.Lock()
-        self._process = None
+        self._idle: list[socket.socket] = []
+        self._server = None
 
 
-_CHECKER = _Checker()
+_WORKERS = _Workers()

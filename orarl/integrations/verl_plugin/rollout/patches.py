@@ -1,4 +1,4 @@
-"""The index of the patches to verl's agent loops. Every `import verl` loads this file."""
+"""The index of the patches to verl's agent loops and their reader of videos. Every `import verl` loads this file."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,12 +18,29 @@ REUSE_ROW_INPUTS = Patch(
     reason="It runs the processor on a prompt's media twice for every row. Our loop has already done so for the group.",
     remove_when="An agent loop can return the processor's outputs.",
 )
+TIMES_OF_A_CLIP = Patch(
+    target="qwen_vl_utils.vision_process",
+    members=("fetch_video",),
+    reason="Most of its readers number a clip's frames from the start of the file, so Qwen3-VL's timestamps would "
+    "disagree with the annotation. Only the entries that `orarl data prepare` marked are changed.",
+    remove_when="It can number frames from `video_start`.",
+)
 
 
 def install() -> None:
     loop = {switch.ORACLE_LOOP: {"_target_": f"{__package__}.oracle_loop.OracleLoop"}}
     ORACLE_LOOP.on_import(lambda module: module._agent_loop_registry.update(loop))
     REUSE_ROW_INPUTS.wrap_on_import(_compute_multi_modal_inputs=_reuse_or_compute)
+    TIMES_OF_A_CLIP.wrap_on_import(fetch_video=_fetch_clip)
+
+
+def _fetch_clip(fetch: Callable[..., Any], entry: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    video = fetch(entry, *args, **kwargs)
+    if entry.get(switch.CLIP_MARK):
+        from orarl.models.video import count_from_first_frame
+
+        count_from_first_frame(video)
+    return video
 
 
 def _reuse_or_compute(compute: Callable[..., Any], worker: Any, output: Any, input_ids: Any) -> Any:

@@ -35,6 +35,7 @@ def _validate_with_plugin(validate_config: Callable[..., Any], config: Any, *arg
 
     if preflight.prepare_launch(config):
         _check_nodes_on_connecting()
+    preflight.fit_reward_to_template(config)
     if not switch.is_selected(config):
         return validate_config(config, *args, **kwargs)
     if "use_critic" in kwargs:  # verl decided this before `gae` was replaced.

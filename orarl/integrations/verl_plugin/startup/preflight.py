@@ -13,7 +13,7 @@ from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.startup.batch_sizes import find_size_problems
 from orarl.integrations.verl_plugin.startup.overrides import overridden
 from orarl.integrations.verl_plugin.startup.requirements import find_unmet
-from orarl.integrations.verl_plugin.startup.shipping import ship_tasks
+from orarl.integrations.verl_plugin.startup.shipping import OUR_REWARD_FILES, ship_tasks
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +36,21 @@ def prepare_launch(config: DictConfig) -> bool:
         if loss in switch.LOSSES_BY_MICRO_BATCH:
             logger.warning("orarl: the %s loss picks tokens within a micro-batch, so it depends on their size.", loss)
     return is_selected or preset.is_requested(config)
+
+
+def fit_reward_to_template(config: DictConfig) -> None:
+    """Set an argument of our reward function, under any estimator, if the run uses it and has not set that."""
+    reward, model = config.reward.custom_reward_function, config.actor_rollout_ref.model
+    if reward.path not in OUR_REWARD_FILES:
+        return
+    from orarl.integrations.think_block import ARGUMENT, must_close_think_block
+
+    key = "reward.custom_reward_function.reward_kwargs"
+    if OmegaConf.select(config, f"{key}.{ARGUMENT}") is not None:
+        return
+    path, options = model.tokenizer_path or model.path, config.data.apply_chat_template_kwargs
+    if must_close_think_block(path, model.custom_chat_template, options, model.trust_remote_code, key):
+        OmegaConf.update(config, f"{key}.{ARGUMENT}", True, force_add=True)
 
 
 def any_batch_size(config: DictConfig) -> contextlib.AbstractContextManager[None]:

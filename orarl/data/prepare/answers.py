@@ -1,0 +1,65 @@
+"""Reads an annotation beside its question, which a reward function does not see, and notes what is odd about it."""
+
+import re
+from typing import Any
+
+from orarl.data.options import CHOICE_TASKS, SECOND_OPTION, choose_option
+from orarl.data.record_fields import Question
+from orarl.errors import NeedsSetting, OraRLError, excerpt
+from orarl.tasks import math
+from orarl.tasks.annotations import read_text_annotation
+from orarl.tasks.choices import find_options, split_label
+from orarl.tasks.maths.marks import find_answer
+
+LIST_OR_DECIMAL = re.compile(r"-?[0-9]+,(?:[0-9]{1,2}|[0-9]{4,})|-?0,[0-9]+")
+_ROUNDED_BY_A_SPREADSHEET = re.compile(r"-?[0-9]\.[0-9]{4,5}E\+1[1-9]")
+
+
+def choose_answer(family: str, given: Any, question: Question, numbers: str | None) -> Any:
+    """Return the annotation, or the letter of the option that it names. Raise if it contradicts its question."""
+    if family == "math":
+        return _choose_in_maths(given, question, numbers)
+    if family not in CHOICE_TASKS:
+        return given
+    if question.options:
+        return choose_option(given, question.options, numbers)
+    may_be_quantity = family != "video_qa" and split_label(read_text_annotation(given))[0] is None
+    if not may_be_quantity and (options := find_options(question.text)):
+        return choose_option(given, options, numbers, may_run_on=True)
+    return given
+
+
+def remark_on(family: str, annotation: Any, question: Question) -> list[tuple[str, str]]:
+    """Return the kind and the reason of a note, for an annotation that trains but may not be meant as it was read."""
+    if family in CHOICE_TASKS and isinstance(annotation, str):
+        if not (question.options or SECOND_OPTION.search(question.whole_text)):
+            return [("no_options", "its question lists no options; --field options=NAME names their column")]
+    elif family == "temporal_grounding":
+        return [("empty_span", f"it starts and ends at {start:g} s") for start, end in annotation if start == end][:1]
+    elif family == "math" and LIST_OR_DECIMAL.fullmatch(annotation.answer):
+        reason = f"{annotation.answer} was read as a list of two numbers; --decimal-mark comma reads it as one"
+        return [("list_or_decimal", reason)]
+    elif family == "math" and _ROUNDED_BY_A_SPREADSHEET.fullmatch(annotation.answer):
+        return [("rounded", f"a spreadsheet may have dropped digits of {annotation.answer}")]
+    return []
+
+
+def _choose_in_maths(given: Any, question: Question, numbers: str | None) -> Any:
+    text = read_text_annotation(given)
+    if find_answer(text) is not None:
+        if (other := math.find_unused_box(text)) is not None:
+            raise OraRLError(f"its solution also boxes {excerpt(other)}, so the final answer needs a field of its own")
+        return given
+    counts_places = numbers in ("from-0", "from-1")
+    options = question.options or (find_options(question.text) if counts_places else [])
+    if not options:
+        return given
+    try:
+        letter = choose_option(given, options, numbers, may_run_on=not question.options)
+    except NeedsSetting:
+        raise
+    except OraRLError:
+        if counts_places or not any(math.are_equal(option, text) for option in options):
+            raise
+        return given  # It spells an option's value in another way.
+    return letter if split_label(text)[0] or (counts_places and text.removesuffix(".0").isdecimal()) else given

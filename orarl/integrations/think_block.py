@@ -1,0 +1,35 @@
+"""Tells the built-in tasks at launch whether the prompts open a think block, since a reward function sees no prompt."""
+
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from orarl.models.turns import starts_in_think_block
+from orarl.tasks.formats import END_THINK
+
+logger = logging.getLogger(__name__)
+
+ARGUMENT = "starts_in_think_block"  # of `orarl.compute_score`
+
+
+def must_close_think_block(
+    model: str, template: str | None, template_options: Mapping[str, Any], runs_code: bool, key: str
+) -> bool:
+    """Return whether a response without </think> is unfinished reasoning. `key` names the host's reward arguments."""
+    from transformers import AutoTokenizer
+
+    setting = f"{key}.{ARGUMENT}"
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(os.path.expanduser(model), trust_remote_code=runs_code)
+    except (OSError, ValueError):  # The launcher's node may lack the model. If every node does, the host says so.
+        logger.warning(
+            "orarl: cannot read the chat template of %s here. If it opens a think block, set %s=true.", model, setting
+        )
+        return False
+    tokenizer.chat_template = template or tokenizer.chat_template
+    tag = tokenizer.encode(END_THINK, add_special_tokens=False)
+    is_visible = END_THINK in tokenizer.decode(tag, skip_special_tokens=True)  # as the hosts decode a response
+    if must_close := is_visible and starts_in_think_block(tokenizer, template_options):
+        logger.info("orarl: using %s=true, so a response that never closes its think block scores 0.", setting)
+    return must_close

@@ -1,0 +1,92 @@
+"""Finds the answers that a text marks: with `#### N`, with `\\boxed{...}`, or with answer tags."""
+
+import re
+from typing import NamedTuple
+
+from orarl.tasks.formats import CLOSE, OPEN
+
+HASHES = "####"
+BOXED = r"\boxed{"
+
+_BRACES = re.compile(r"\\(?:boxed|fbox)\s?\{|\\boxed [^\s${}\\]{1,99}|\\.|[{}]")
+_BOX = re.compile(r"\\boxed|\\fbox")
+_NUMBER_FIRST = re.compile(r"[-+\u2212$.\\* ]{0,4}[0-9]")
+_NUMBERED_HEADING = re.compile(r"[* ]{0,4}[0-9]{1,2}(?:\.[0-9]{1,2})?(?:[.):]\** +\**[A-Za-z]{2}| [A-Z][a-z]{2})")
+_HEADING = re.compile(r"[* ]{0,4}[A-Za-z]{3}[A-Za-z :!.']{0,99}(?:[0-9]{1,2}[.:] .*)?\**")
+_NOT_WORDS = re.compile(r"\\(?:text|mathrm|q?quad|[][() ,;])|[\s${}]")
+_JOINT = re.compile(r"(?:[,;]|[,;]?(?:or|and|或|和))(?:\\?\w{1,9}=)?")  # as in `or x =`, without spaces and markup
+_LONGEST_JOINT = 60
+
+
+class Marked(NamedTuple):
+    start: int
+    end: int
+    answer: str
+
+
+def find_answer(text: str) -> Marked | None:
+    """Return the `#### N`, `\\boxed{...}` or answer tag that begins last."""
+    others = [marked for marked in (_join_last_boxes(text), _last_tag(text)) if marked is not None]
+    hashes = _last_hashes(text, has_other_marks=bool(others))
+    return max([*others, hashes] if hashes else others, default=None)
+
+
+def find_boxes(text: str) -> list[Marked]:
+    """Pair the braces to find the closed boxes: `\\boxed{\\frac{1}{2}} \\boxed{3` gives only `\\frac{1}{2}`."""
+    if not (first := _BOX.search(text)):
+        return []
+    opened: list[re.Match[str]] = []
+    boxes: list[Marked] = []
+    for match in _BRACES.finditer(text, first.start()):
+        if match[0] == "}" and opened:
+            opening = opened.pop()
+            holds_a_box = bool(boxes) and boxes[-1].start > opening.start()
+            if opening[0] != "{" and not holds_a_box:
+                boxes.append(Marked(opening.start(), match.end(), text[opening.end() : match.start()].strip()))
+        elif match[0].endswith("{") and match[0] != r"\{":
+            opened.append(match)
+        elif match[0].startswith(r"\boxed "):  # It has no braces, as in `\boxed 2`.
+            boxes.append(Marked(match.start(), match.end(), match[0][len(BOXED) :]))
+    return boxes
+
+
+def box(answer: str) -> str:
+    return f"{BOXED}{answer}}}"
+
+
+def _join_last_boxes(text: str) -> Marked | None:
+    """Read the boxes that end the text as one list: `x = \\boxed{3} or x = \\boxed{8}` gives `3, 8`."""
+    if not (boxes := find_boxes(text)):
+        return None
+    first = len(boxes) - 1
+    while first:
+        gap = text[boxes[first - 1].end : boxes[first].start]
+        if len(gap) > _LONGEST_JOINT or not _JOINT.fullmatch(_NOT_WORDS.sub("", gap)):
+            break
+        first -= 1
+    return Marked(boxes[first].start, boxes[-1].end, ", ".join(marked.answer for marked in boxes[first:]))
+
+
+def _last_hashes(text: str, has_other_marks: bool) -> Marked | None:
+    """Find the last `#### N`. Markdown's headings look the same, so words are an answer only on the last line."""
+    end = len(text)
+    last_line = text.rstrip().rfind("\n")
+    doubtful = None  # such as `#### 3 Apples`, which is an answer only if the text has no other
+    while (start := text.rfind(HASHES, 0, end)) >= 0:
+        line = text[start + len(HASHES) : end].partition("\n")[0]
+        answer = line.partition(CLOSE)[0].strip()
+        if _NUMBER_FIRST.match(answer) or (answer and start > last_line):
+            marked = Marked(start, start + len(HASHES) + len(line), answer)
+            if not (_NUMBERED_HEADING.match(answer) or _HEADING.fullmatch(answer)):
+                return marked
+            doubtful = doubtful or marked
+        end = start
+    return None if has_other_marks else doubtful
+
+
+def _last_tag(text: str) -> Marked | None:
+    start = text.rpartition(CLOSE)[0].rfind(OPEN)
+    if start < 0:
+        return None
+    end = text.index(CLOSE, start)
+    return Marked(start, end + len(CLOSE), text[start + len(OPEN) : end].strip())

@@ -1,0 +1,72 @@
+"""Records that show a window of their video."""
+
+from pathlib import Path
+
+import pytest
+
+from orarl.models.chat_media import decode_media
+from tests.data.test_records import SPANS, records
+from tests.tiny_vision import write_video
+
+JUMP = {"question": "a jump", "video": "a.mp4", "answer": [2, 6]}
+
+
+def windows(prepared):
+    return [(row["videos"][0].get("video_start"), row["videos"][0].get("video_end")) for row in prepared.rows]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        JUMP | {"video_start": 40, "video_end": "1:10"},
+        JUMP | {"start": 40, "end": 70},
+        JUMP | {"video": [{"video": "a.mp4", "video_start": 40, "video_end": 70}]},
+        {"path": "a.mp4", "question": "a jump", "answer": "2-6", "start": 40, "end": 70, "duration": 30},
+        {"video": "a.mp4", "sentence": "a jump", "timestamp": [2, 6], "video_start": 40, "video_end": 70},
+    ],
+)
+def test_the_window_reaches_the_entry_of_the_video(prepare, check, record):
+    prepared = prepare(records(record), *SPANS)
+    assert (windows(prepared), prepared.truths) == ([(40, 70)], ["[[2, 6]]"])
+    assert (prepared.rows[0]["extra_info"]["video_second"], prepared.manifest["orarl_format"]) == (30, 2)
+    assert check(prepared.path, "--skip-media")["ok"]
+    assert windows(prepare(prepared.path, *SPANS, out="again.parquet")) == [(40, 70)]
+
+
+def test_two_clips_of_one_video_are_two_samples_and_a_whole_video_has_no_null(prepare, check):
+    prepared = prepare(records(JUMP | {"video_end": 30}, JUMP | {"video_start": 30}, JUMP), *SPANS)
+    assert windows(prepared) == [(0, 30), (30, 1e9), (0, 1e9)]
+    assert check(prepared.path, "--skip-media")["ok"]
+
+
+def test_columns_that_repeat_the_span_are_no_window(prepare):
+    prepared = prepare(records(JUMP | {"start": 2, "end": 6}), *SPANS)
+    assert (windows(prepared), prepared.manifest["orarl_format"]) == ([(None, None)], 1)
+
+
+@pytest.mark.parametrize("window", [{"video_start": 40, "video_end": 70}, {"start": 40, "end": 100}])
+def test_times_that_may_count_from_the_video_s_start_need_the_flag(prepare, refused, window):
+    file = records(JUMP | {"answer": [42, 46]} | window)
+    assert "--clip-times clip or video" in refused(file, *SPANS)
+    assert prepare(file, *SPANS, "--clip-times", "video").truths == ["[[2, 6]]"]
+    assert prepare(file, *SPANS, "--clip-times", "clip").truths == ["[[42, 46]]"]
+
+
+def test_easyr1_cannot_take_a_clip(prepare):
+    prepared = prepare(records(JUMP | {"video_start": 40}, JUMP), *SPANS, "--trainer", "easyr1")
+    assert "EasyR1 reads only whole files" in prepared.reasons["line 1"]
+
+
+def test_the_model_sees_the_clip_s_frames_with_times_from_its_start(prepare):
+    write_video(Path("a.mp4"), seconds=8, fps=4)
+    rows = [JUMP | {"answer": [0.5, 1], "video_start": start, "video_end": end} for start, end in ((4, 6), (9, 12))]
+    prepared = prepare(records(*rows, JUMP | {"video_start": 20, "video_end": 28}), *SPANS, "--fps", "4")
+    assert "lasts 8 s" in prepared.reasons["line 2"]
+    assert windows(prepared) == [(4, 6), (0, 1e9)]  # The last file was already cut to its window.
+
+    clip, whole = ([{"content": [{"type": "video", **row["videos"][0]}]}] for row in prepared.rows)
+    [(frames, metadata)], [(all_frames, _)] = (decode_media(messages, 16, "")[1] for messages in (clip, whole))
+    numbers = metadata["frames_indices"]
+    assert (numbers[0], numbers[-1], metadata["fps"]) == (0, 8, 4)
+    assert frames.equal(all_frames[[16 + number for number in numbers]])
+    assert not frames.equal(all_frames[numbers])
