@@ -27,7 +27,7 @@ def as_column(name: str, values: Any, rows: int | None = None, dtype: type = np.
         values = (values.double() if values.is_floating_point() else values).numpy()
     try:
         column: NDArray[Any] = np.asarray(values, dtype=dtype)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise OraRLError(f"{name} must hold one number per row: {error}") from None
     if column.ndim != 1 or rows not in (None, len(column)):
         expected = "" if rows is None else f" ({rows})"

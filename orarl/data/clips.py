@@ -1,5 +1,6 @@
 """A clip is the window of a video that a sample shows. Its annotation counts time from the window's start."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ START, END = "video_start", "video_end"  # These are qwen-vl-utils' keys in a vi
 CLIP_MARK = "orarl_clip"  # With this key true, the frames' times count from the start of the window.
 NO_END = 1e9  # qwen-vl-utils takes a null for a value, and clamps a late end to the video's.
 
+_WINDOW = re.compile(r"(?:\A|_|clip|video)(?:start|end|begin|offset)(?:_|\Z|time|frame|sec)|\A(?:clip|window)\Z")
 _NAMES = (START, END), ("clip_start", "clip_end")
 _NAMES_OF_ANY_SPAN = ("start", "end"), ("start_time", "end_time")
 
@@ -21,6 +23,9 @@ class Clip(NamedTuple):
     @property
     def seconds(self) -> float | None:
         return None if self.end == NO_END else round(self.end - self.start, 6)
+
+    def __str__(self) -> str:
+        return f"from {self.start:g} s to {'its end' if self.end == NO_END else f'{self.end:g} s'}"
 
 
 WHOLE_VIDEO = Clip(0.0, NO_END)
@@ -46,7 +51,17 @@ def read_clip(values: Mapping[str, Any], fields: Sequence[str]) -> Clip:
 
 def read_entry(entry: Any) -> Clip:
     """Return the window of a video's entry."""
-    return read_clip(entry, find_clip_fields(entry)) if isinstance(entry, Mapping) and entry else WHOLE_VIDEO
+    if not (isinstance(entry, Mapping) and entry):
+        return WHOLE_VIDEO
+    given = {name: value for name, value in entry.items() if value is not None}
+    fields = find_clip_fields(given)
+    if unread := [name for name in given if name not in fields and suggests_a_window(str(name))]:
+        raise OraRLError(f"its video has `{unread[0]}`, and a window must be given as `{START}` and `{END}` in seconds")
+    return read_clip(given, fields)
+
+
+def suggests_a_window(name: str) -> bool:
+    return _WINDOW.search(name.lower()) is not None
 
 
 def may_be_any_span(fields: Sequence[str]) -> bool:

@@ -16,6 +16,7 @@ Mark = Literal["point", "comma"]
 _EITHER = re.compile(r"-?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _WITH_COMMA = re.compile(r"-?(?:[0-9]+|[1-9][0-9]{0,2}(?:[.\s'][0-9]{3})+)(?:,[0-9]+(?:[eE][-+]?[0-9]+)?)?")
 _WITH_POINT = re.compile(r"-?(?:[0-9]*|[1-9][0-9]{0,2}(?:[,\s'][0-9]{3})+)(?:\.[0-9]+(?:[eE][-+]?[0-9]+)?)?")
+_NUMBER_AND_UNIT = re.compile(r"(-?[0-9.][0-9.,\s']*(?<=[0-9])(?:[eE][-+]?[0-9]+)?)([^0-9]*)")
 _SAY_MARK = "Say which mark the decimals have: --decimal-mark comma or point."
 
 
@@ -30,16 +31,16 @@ class DecimalMarks:
         """Return a number with a decimal point, or any other value as it is. In maths, `2,5` may also be a list."""
         if not (self.can_change and isinstance(value, str) and len(value) < 40 and ("," in value or "." in value)):
             return value
-        text = value.strip()
-        if not _WITH_COMMA.fullmatch(text):
+        text, unit = _split_unit(value)
+        if not _WITH_COMMA.fullmatch(text) or text.lstrip("-").isdecimal():
             return value
         is_either = _EITHER.fullmatch(text) is not None
         may_be_list &= not is_either and re.fullmatch("-?[0-9]+,[0-9]+", text) is not None
         mark = self._given or (self._find_mark(text, may_be_list) if is_either or may_be_list else "comma")
         if mark == "comma":
-            return re.sub(r"[.\s']", "", text).replace(",", ".")
+            return re.sub(r"[.\s']", "", text).replace(",", ".") + unit
         if mark == "point" and (is_either or may_be_list):
-            return text.replace(",", ", " if may_be_list else "")
+            return text.replace(",", ", " if may_be_list else "") + unit
         return value
 
     def _find_mark(self, text: str, may_be_list: bool) -> Mark | None:
@@ -50,9 +51,9 @@ class DecimalMarks:
             raise NeedsSetting(f"{text} may be one number or a list of two. {_SAY_MARK}")
         if self._shows_points and "." in text:
             return "point"
-        if self._shows_points != self._shows_commas:
+        if self._shows_points != self._shows_commas and (self._has_semicolons or "," in text):
             return "point" if self._shows_points else "comma"
-        if self._has_semicolons:
+        if self._has_semicolons or (self._shows_commas and "." in text):
             raise NeedsSetting(f"{text} may have decimals or thousands, and the file does not show which. {_SAY_MARK}")
         return None
 
@@ -72,4 +73,11 @@ class DecimalMarks:
     def _read_cells(self) -> Iterator[str]:
         for record in read_records(self._path, self._header):
             cells = (record.value or {}).items()
-            yield from (cell.strip() for name, cell in cells if 0 < len(cell) < 40 and field_name(name) in self._fields)
+            numbers = (cell for name, cell in cells if 0 < len(cell) < 40 and field_name(name) in self._fields)
+            yield from filter(None, (_split_unit(cell)[0] for cell in numbers))
+
+
+def _split_unit(cell: str) -> tuple[str, str]:
+    """Return a cell's number and the text without digits that follows it. Any other cell gives no number."""
+    match = _NUMBER_AND_UNIT.fullmatch(cell.strip().replace("\u2212", "-"))
+    return (match[1], match[2]) if match else ("", cell)

@@ -62,11 +62,11 @@ def _read_turn(message: Any) -> Turn:
         return Turn(_ROLES[speaker], content, [])
     texts, media = [], []
     for part in content:
-        if isinstance(part, dict) and isinstance(part.get("text"), str):
-            texts.append(part["text"])
-        elif isinstance(part, dict) and part.get("type") in ("image", "video") and _ROLES[speaker] == USER:
-            texts.append(f"<{part['type']}>")
+        if isinstance(part, dict) and part.get("type") in ("image", "video") and _ROLES[speaker] == USER:
+            texts.append(f"<{part['type']}>{part.get('text') or ''}")
             media.append(part)
+        elif isinstance(part, dict) and isinstance(part.get("text"), str):
+            texts.append(part["text"])
         else:
             raise OraRLError(f"the part {excerpt(part)} of a message is neither text nor the user's image or video")
     return Turn(_ROLES[speaker], "".join(texts), media)

@@ -8,19 +8,24 @@ from typing import Any
 from orarl.data.prepare.answers import LIST_OR_DECIMAL
 from orarl.errors import excerpt
 from orarl.tasks import math
-from orarl.tasks.choices import LETTERS, find_options
+from orarl.tasks.choices import LETTERS, find_options, mentions
 from orarl.tasks.maths.marks import box
 from orarl.tasks.task import Extra
 
 
 def find_misreading(family: str, annotation: Any, extra: Extra) -> str | None:
     """Return a clause that says what is wrong with a prepared sample of a built-in task, or None."""
-    options = find_options(extra.get("question") or "")
+    question = extra.get("question") or ""
+    if "<ref-object>" in question or "<bbox>" in question:
+        return "its question has a placeholder of ms-swift that was never filled"
+    options = find_options(question)
     if family == "math":
         return _find_in_maths(annotation, options, extra)
     if not (isinstance(annotation, str) and options):
         return None
     if LETTERS.index(annotation) >= len(options):
+        if mentions(question, annotation):
+            return None
         return f"its answer is {annotation}, and its question lists {len(options)} options"
     right = options[LETTERS.index(annotation)]
     if options.count(right) > 1 and right[:1].isdigit():

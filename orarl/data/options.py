@@ -17,6 +17,7 @@ SECOND_OPTION = re.compile(r"\b[Bb]\s?[-\u2013).:]")  # A question that lists it
 _LETTER_COLUMNS = list("abcdefghi")  # The last shows that a record has too many.
 _NAMED_COLUMNS = [f"option_{letter}" for letter in _LETTER_COLUMNS]
 _SAY_NUMBERS = "Say what a number means: --option-numbers from-0, from-1 or text"
+_FURTHER_WORDS = re.compile(r"[.,;:?!]? \(?[^\W\d]")
 _LISTS_NONE = re.compile(r"\[\s*\]|nan|none|null", re.IGNORECASE)
 
 
@@ -30,7 +31,9 @@ def read_options(values: Values, task: str | None) -> list[str]:
         given = _read_columns(values, _LETTER_COLUMNS)  # In other tasks, such as a sum, `a` and `b` are no options.
     if not given:
         return []
-    options = _split(given[0]) if len(given) == 1 else given
+    options = _split(given[0]) if len(given) == 1 else list(given)
+    while options and _is_empty(options[-1]):  # Tables fill the rows that have fewer options.
+        options.pop()
     if not 2 <= len(options) <= len(LETTERS):
         raise OraRLError(f"`options` must list 2 to {len(LETTERS)} options, not {excerpt(listed or given)}")
     options = list(map(_as_text, options))
@@ -52,11 +55,11 @@ def list_options(question: str, options: Sequence[str]) -> str:
     return question if all(line in question for line in lines) else "\n".join([question, *lines])
 
 
-def choose_option(annotation: Any, options: Sequence[str], numbers: str | None, may_run_on: bool = False) -> str:
+def choose_option(annotation: Any, options: Sequence[str], numbers: str | None) -> str:
     """Return the letter of the option that an annotation names by its letter, its text or its place.
 
     Among the options 2, 3 and 5, the annotation 2 is A if `numbers` is "text", B if "from-1" and C if "from-0".
-    `may_run_on` says that the options come from the question's text, where the last may be followed by other words.
+    Words may follow a letter's text in either place, as in `B. a dog, because it barks` or `B. a dog. Pick one.`
     """
     text, letters = read_text_annotation(annotation), LETTERS[: len(options)]
     whole = text.removesuffix(".0")  # pandas writes 2.0 in a column that has empty cells.
@@ -78,8 +81,9 @@ def choose_option(annotation: Any, options: Sequence[str], numbers: str | None, 
         hint = f". {_SAY_NUMBERS}" if is_number and numbers is None else ""
         raise OraRLError(f"{excerpt(annotation)} is none of its {len(options)} options{hint}")
     stated, listed = simplify(label_text), texts[letters.index(letter)]
-    runs_on = may_run_on and letter == letters[-1] and re.match(rf"{re.escape(stated)}\W", listed)
-    if stated and stated != listed and not runs_on:
+    shorter, longer = sorted((stated, listed), key=len)
+    runs_on = longer.startswith(shorter) and _FURTHER_WORDS.match(longer, len(shorter)) and stated not in texts
+    if stated and stated != listed and (not runs_on or (stated == longer and names_several(text))):
         if names_several(text):
             raise OraRLError(f"{excerpt(annotation)} names several options, and the task has one right letter")
         raise OraRLError(f"{excerpt(annotation)} differs from its option {letter}, which is {excerpt(listed)}")
@@ -96,11 +100,24 @@ def _split(options: Any) -> list[str]:
     if isinstance(options, dict):
         if isinstance(options.get("text"), list):  # as in ARC's {"text": ["up", "down"], "label": ["A", "B"]}
             options = dict(zip(map(str, options.get("label", LETTERS)), options["text"], strict=False))
-        return [f"{letter}. {_as_text(text)}" for letter, text in sorted(options.items()) if text is not None]
+        return [f"{letter}. {_as_text(text)}" for letter, text in _without_empty_end(options)]
     lines = [line.strip() for line in str(options).splitlines() if line.strip()]
     is_one_line = len(lines) == 1 and split_label(lines[0])[0] == "A"
     return [option.rstrip(",;") for option in find_options(lines[0])] if is_one_line else lines
 
 
+def _without_empty_end(options: dict[str, Any]) -> list[tuple[str, Any]]:
+    last = max((letter for letter, text in options.items() if not _is_empty(text)), default="")
+    return [(letter, text) for letter, text in sorted(options.items()) if letter <= last]
+
+
+def _is_empty(option: Any) -> bool:
+    return option is None or option != option
+
+
 def _as_text(option: Any) -> str:
+    if isinstance(option, dict) and "text" in option:
+        option = f"{option['label']}. {option['text']}" if "label" in option else option["text"]
+    if _is_empty(option) or isinstance(option, dict):
+        raise OraRLError(f"its option {excerpt(option)} is not text")
     return write_number(option) if isinstance(option, float) else str(option).strip()

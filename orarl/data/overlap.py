@@ -15,7 +15,7 @@ _content_digest = functools.lru_cache(4096)(file_digest)
 def identify(question: str, media: Sequence[Media] = (), task: str = "", clips: Sequence[Clip] = ()) -> bytes:
     """Return a digest that prompts share if they differ only in case, spacing, markers or the names of their files."""
     words = unicodedata.normalize("NFC", MARKER.sub(" ", question)).casefold().split()
-    parts = [task, " ".join(words), *[item.identity for item in media], *map(str, clips)]
+    parts = [task, " ".join(words), *[item.identity for item in media], *map(repr, clips)]
     return hashlib.blake2b("\0".join(parts).encode(errors="surrogatepass"), digest_size=16).digest()
 
 

@@ -1,5 +1,6 @@
 """Reads a record's question, annotation and media, under any of the names that the manual lists for them."""
 
+import itertools
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -9,12 +10,13 @@ from orarl.data.options import list_options, read_options
 from orarl.data.records import Values, as_list
 from orarl.errors import OraRLError, excerpt
 from orarl.tasks.numbers import read_number
+from orarl.tasks.placeholders import is_placeholder
 
 DIALOGUE_FIELDS = ("messages", "conversations", "conversation")
 QUESTION_FIELDS = ("problem", "question", "prompt", "query", *DIALOGUE_FIELDS)
 BODY_FIELDS = ("body", "context", "passage")  # text that comes before the question
 ANSWER_FIELDS = (
-    *("answer", "ground_truth", "oracle_label", "oracle_labels", "final_answer", "expected_answer", "answers"),
+    *("answer", "ground_truth", "oracle_label", "oracle_labels", "final_answer", "expected_answer"),
     "solution",
 )
 IMAGE_FIELDS, VIDEO_FIELDS = ("images", "image", "image_path"), ("videos", "video", "video_path")
@@ -49,7 +51,7 @@ def read_question(values: Values, finder: MediaFinder, task: str | None) -> Ques
         raise OraRLError(f"it has no question. {_list_fields(values)}; --field question=NAME names one")
     text, system, history, reply = values[name], values.get("system"), [], None
     images, videos = _read_entries(values)
-    if name in DIALOGUE_FIELDS or isinstance(text, list):
+    if is_dialogue(name, text):
         turns = read_turns(text, values.get("objects"))
         if not (questions := find_questions(turns)):
             raise OraRLError(f"its `{name}` holds no question: {excerpt(text)}")
@@ -62,8 +64,13 @@ def read_question(values: Values, finder: MediaFinder, task: str | None) -> Ques
         raise OraRLError(f"its `{name}` holds no question: {excerpt(values[name])}")
     if not values.keys().isdisjoint(BODY_FIELDS):
         bodies = [_read_text(values, body) for body in BODY_FIELDS if body in values]
-        text = "\n".join([*(body for body in bodies if body not in text), text])
+        is_new = [body and not (is_placeholder(body) or (" " in body and body in text)) for body in bodies]
+        text = "\n".join([*itertools.compress(bodies, is_new), text])
+    if "objects" in values and ("<ref-object>" in text or "<bbox>" in text):
+        raise OraRLError("its `objects` fill only the placeholders of a dialogue, and its question is plain text")
     if options := read_options(values, task):
+        if QUESTION_NUMBER in values:
+            raise OraRLError("it has one list of options for several questions")
         text = list_options(text, options)
     return Question(
         text,
@@ -75,6 +82,13 @@ def read_question(values: Values, finder: MediaFinder, task: str | None) -> Ques
         history,
         reply,
     )
+
+
+def is_dialogue(name: str, value: Any) -> bool:
+    """Return whether a question's field lists turns, which a table's cell may spell as text."""
+    if isinstance(value, str) and name not in DIALOGUE_FIELDS:
+        return value.startswith(("[{'role':", '[{"role":', "[{'content':", '[{"content":'))
+    return name in DIALOGUE_FIELDS or isinstance(value, list)
 
 
 def find_annotation_fields(names: Collection[str], has_reply: bool) -> Sequence[str]:

@@ -1,7 +1,6 @@
 """Measures how much of each task's reward one constant answer earns. A model can learn that without looking."""
 
 import contextlib
-import math
 import random
 from collections import Counter, defaultdict
 from statistics import fmean
@@ -60,5 +59,5 @@ class ConstantAnswers:
         """Give 0 where the reward function fails, which it may on an answer that suits another sample."""
         with contextlib.suppress(Exception):
             score = self._reward.score(sample, response)
-            return score if math.isfinite(score) else 0.0
+            return score if abs(score) < 1e100 else 0.0
         return 0.0

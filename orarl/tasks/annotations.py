@@ -14,8 +14,10 @@ MAX_DEPTH = 100  # of lists and objects within one value
 MAX_ITEMS = 5_000_000  # commas and opening brackets in one value of JSON
 MAX_LITERAL_LENGTH = 1_000_000  # characters in any other spelling, for each of which Python's parser may take 300 bytes
 
-_ITEM = r"-?[0-9.][0-9.:]*(?:e[-+]?[0-9]+)?(?: ?s(?:ec(?:ond)?s?)?)?"
-_BARE_ITEMS = re.compile(rf"[][(),;\s]+|({_ITEM})(?=[]),;\s])", re.IGNORECASE)
+_ITEM = r"(?<![\w.:])-?[0-9.][0-9.:]*(?:e[-+]?[0-9]+)?(?: ?s(?:ec(?:ond)?s?)?)?"
+_BARE_ITEMS = re.compile(rf"[][(),\s]+|({_ITEM})(?=[]),\s])", re.IGNORECASE)
+# NumPy prints no comma between texts or objects, and Python would join the texts `'2' '5'` into one.
+_ITEM_WITHOUT_COMMA = re.compile(r"""('(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|[]}])(\s{1,99}(?=['"\[{]))?""", re.DOTALL)
 _NUMPY_WORDS = re.compile(r"(?:np\.|numpy\.)?(?:array|u?int(?:32|64)|float(?:32|64))(?=\()|,\s{0,9}dtype=\w+")
 
 
@@ -60,7 +62,7 @@ def read_text_annotation(ground_truth: Any) -> str:
         return ""
     if isinstance(value, str):
         text = unwrap(value)
-        is_quoted = len(text) > 2 and text[0] == text[-1] and text[0] in "\"'"
+        is_quoted = len(text) > 2 and text[0] == text[-1] and text[0] in "\"'" and text[0] not in text[1:-1]
         return text[1:-1].strip() if is_quoted else text
     return write_number(value) if isinstance(value, float) else str(value)
 
@@ -69,6 +71,8 @@ def read_texts(value: Any) -> list[Any]:
     """Return the items of a list, or of a cell that spells a list of texts. Any other value is the only item."""
     if isinstance(value, str):
         listed = read_annotation(value) if value.lstrip().startswith(('["', "['")) else None
+        if isinstance(listed, list) and any(re.match(r"[\a\x08\f\v]", str(item)) for item in listed):
+            raise OraRLError(f"the list {excerpt(value)} needs its backslashes doubled")
         return listed if isinstance(listed, list) else [value]
     value = plain(value)
     return value if isinstance(value, list) else [value]
@@ -119,12 +123,16 @@ def _read_value(text: str) -> Any:
     is_quoted = "'" in text or '"' in text
     if len(text) > MAX_LITERAL_LENGTH:
         raise OraRLError(f"a value that is not JSON may have at most {MAX_LITERAL_LENGTH:,} characters")
-    literal = text if is_quoted else _NUMPY_WORDS.sub("", text)
+    literal = _ITEM_WITHOUT_COMMA.sub(_add_comma, text) if is_quoted else _NUMPY_WORDS.sub("", text)
     with contextlib.suppress(ValueError, TypeError, SyntaxError, MemoryError):
         node = ast.parse(literal, mode="eval").body
         has_comment = "#" in literal and ast.get_source_segment(literal, node) != literal
         return text if has_comment else plain(ast.literal_eval(node))  # This reads literals and runs nothing.
     return _read_bare_items(literal) or text
+
+
+def _add_comma(match: re.Match[str]) -> str:
+    return f"{match[1]}," if match[2] else match[0]
 
 
 def _read_bare_items(text: str) -> list[Any] | None:

@@ -23,12 +23,18 @@ _LEAD_IN = re.compile(
     r"(?:\b(?:answer|option|choice)(?: is| would be|\**:)|答案[是为:\uff1a])[:*\s]*(?:(?:option|choice) )?",
     re.IGNORECASE,
 )
-_ANOTHER_LETTER = re.compile(r"[A-H](?:,| or | and |/) ?\(?[A-H]\b")
-_TIME = r"(?<![\w.:])[0-9]+(?::[0-9]{2}){0,2}(?:\.[0-9]+)?(?![0-9])"
+_HEDGE = re.compile(
+    r"\b(?:or|maybe|perhaps)\b(?: maybe| it is)? [($]?(?:-?[0-9]|(?-i:[A-H])\b)|(?-i:\b[A-H], [A-H]\b)", re.IGNORECASE
+)
+_DENIAL = re.compile(r"\b(?:not|wrong|incorrect)\b", re.IGNORECASE)
+_TIME = r"(?<![A-Za-z0-9.:])[0-9]+(?::[0-9]{2}){0,2}(?:\.[0-9]+)?(?![0-9])"
 _SECONDS = r"(?: ?s(?:ec(?:ond)?s?)?\b)?"
 _RANGE = re.compile(rf"({_TIME}){_SECONDS}(?: ?(?:to|and|until|-+>|[-~,\u2013\u2014]) ?)({_TIME})", re.IGNORECASE)
 _OTHER_TIME_UNIT = re.compile(r"[0-9] ?(?:min|ms\b|h\b|hour|frame)|\bframes? [0-9]", re.IGNORECASE)
-_QUANTITY = re.compile(r"(?<![\w.^])-?(?:[0-9]+(?:[.,/][0-9]+)*|\.[0-9]+)(?: (?:hundred|thousand|million|dozen))?")
+_QUANTITY = re.compile(
+    r"(?<![A-Za-z0-9.^])[-\u2212]?(?:[0-9]+(?:[.,/][0-9]+)*|\.[0-9]+)"
+    r"(?:e-?[0-9]+|[kKM]\b| (?:hundred|thousand|\w+illion))?"
+)
 _COORDINATE = r"\s*-?[0-9]+(?:\.[0-9]+)?\s*"
 _BOX = re.compile(rf"[\[(]{_COORDINATE}(?:,{_COORDINATE}){{3}}[\])]|\({_COORDINATE},{_COORDINATE}\),\s*\([^()]*\)")
 
@@ -49,22 +55,30 @@ def respell(task: Task, response: str, annotation: Any) -> str:
 
 
 def _find_conclusions(text: str) -> list[str]:
-    """Return the rest of the line after each `The answer is`, or else what a box holds, or else the whole text."""
+    """Return what a box holds, or else the line after each `The answer is`, or else the text without its headings."""
+    text = re.sub(r"(?m)^#{1,6} .*\n", "", text)
     if marked := find_answer(text):
-        return [marked.answer.removeprefix(r"\text{").strip("{} ")]
-    return [part.partition("\n")[0].strip() for part in _LEAD_IN.split(text)[1:]] or [text]
+        conclusions = [marked.answer.removeprefix(r"\text{").strip("{} ")]
+    else:
+        parts = (re.sub(r"\A(?:\\\[|\$\$)\s*", "", part) for part in _LEAD_IN.split(text)[1:])
+        conclusions = [part.partition("\n")[0].strip() for part in parts] or [text]
+    if any(map(_HEDGE.search, conclusions)):
+        raise ValueError("it offers several answers")
+    return conclusions
 
 
 def _read_letters(text: str, annotation: Any) -> Iterator[str]:
+    """Read the first line and the last. Any other line that starts with a letter shows a list of the options."""
     for conclusion in _find_conclusions(text):
-        first, *others = re.sub(r"[*`\"]|\A\[|\]\Z", "", conclusion).strip().splitlines() or [""]
-        first = re.sub(r"\A(?:[Oo]ption|[Cc]hoice) |(?<=\A[A-H]),? (?:because|since|is correct)\b.*", "", first)
-        letter, _ = split_label(first)
-        lists_the_options = bool(others) and split_label(others[0].strip())[0] not in (None, letter)
-        if names_several(first) or _ANOTHER_LETTER.match(first) or lists_the_options:
-            raise ValueError("it names several options")
-        if letter:
-            yield write_answer(letter)
+        lines = re.sub(r"[*`$\"\u3002]|\A\[|\]\Z", "", conclusion).strip().splitlines()
+        for number, line in enumerate(lines, 1):
+            line = re.sub(r"\A(?:[Oo]ption|[Cc]hoice) ", "", line.strip())
+            line = re.sub(r"(?<=\A[A-H])(?:, | (?:because|since|is (?:the )?(?:correct|right|best))\b).*", "", line)
+            letter, rest = split_label(line)
+            if letter and (names_several(line) or re.match(r"is (?:not|wrong|incorrect)", rest)):
+                raise ValueError("it does not choose that letter")
+            if letter and (number in (1, len(lines)) or rest):
+                yield write_answer(letter)
 
 
 def _read_spans(text: str, annotation: Any) -> Iterator[str]:
@@ -112,11 +126,16 @@ def _read_letters_or_quantities(text: str, annotation: Any) -> Iterator[str]:
 
 
 def _read_maths(text: str, annotation: Any) -> Iterator[str]:
-    if conclusions := [part.partition("\n")[0] for part in _LEAD_IN.split(text)[1:]]:
-        yield box(conclusions[-1].partition(". ")[0])  # As with boxes, the last one counts.
-    elif text:
-        last_line = text.rpartition("\n")[2]
-        yield box(re.split(r" (?:is|are|equals) ", last_line)[-1])
+    """Read the last conclusion, as with boxes. For a number, a sentence serves if it holds no other."""
+    has_lead_in = _LEAD_IN.search(text) is not None
+    line = _find_conclusions(text if has_lead_in else text.rpartition("\n")[2])[-1]
+    sentence = line.partition(". ")[0] if has_lead_in else line
+    if _DENIAL.search(sentence):
+        return
+    ending = re.split(r" (?:is|are|equals) ", sentence)[-1].replace("**", "")
+    numbers = _QUANTITY.findall(ending)
+    is_in_words = len(numbers) == 1 and re.match(r"[A-Za-z]{2,},? ", ending) and not re.search(r"[\\^]", ending)
+    yield box(numbers[0] if is_in_words else ending)
 
 
 _READERS: dict[str, Callable[[str, Any], Iterator[str]]] = {

@@ -15,11 +15,13 @@ from orarl.tasks.placeholders import is_placeholder
 from orarl.tasks.task import VIOLATIONS, Extra, Task
 
 _LONGEST = 10_000  # characters in an annotation's final answer
+_MOST_PARTS = 30  # of an answer that is given as a list
 _LONGER_BY = 1000  # An answer that has this many more characters than the annotation scores 0 without being read.
+LOST_BACKSLASH = re.compile(r"[\a\x08\f\v][a-z]|\t(?:imes|ext|heta|an)|\r(?:ight|ho)")  # JSON reads \frac as \f, rac.
 _UPRIGHT = re.compile(r"\\text[a-z]{0,6} ?\{[^{}]*\}")
 _SENTENCE = re.compile(
     r"(?<![\\\w])(?:[A-Za-z]{2,30}[,:]? ){3}[^0-9]{0,99}[0-9]|[a-z$}]\.\s+[A-Z][a-z]+,? "
-    r"|\A(?:So|Hence|Thus|Therefore|Then|Since|We|Let|(?:The|Final) answer|Answer)\b"
+    r"|\A(?:So|Hence|Thus|Therefore|Then|Since|We|Let|It|This|Sorry|I(?= [a-z]{2})|(?:The|Final) answer|Answer)\b"
 )
 
 
@@ -40,11 +42,15 @@ def parse(ground_truth: Any, extra_info: Extra) -> Solution:
     answer = text if marked is None else marked.answer
     if is_placeholder(answer):
         raise OraRLError(f"{excerpt(answer)} is a placeholder, or what a spreadsheet made of an answer")
+    if LOST_BACKSLASH.search(answer):
+        raise OraRLError(f"{excerpt(answer)} has a control character in place of a backslash, which must be doubled")
     if len(answer) > _LONGEST:
         raise OraRLError(f"a final answer may have at most {_LONGEST:,} characters, and {excerpt(answer)} has more")
     if not _is_worked(text, marked):
         working = _read_working(extra_info.get("solution"))
-        text = "" if working == text else working
+        text = "" if working in (text, answer) else working
+        if text and not any(map(str.isalpha, text)) and equality.is_number(text):  # It is an answer, and no working.
+            text = box(answer if are_equal(answer, text) else text)
     if _find_final(text) is None or _lists_every_box(text, answer):
         text = f"{text}\n{box(answer)}".lstrip()
     if (marked is None and is_prose(answer)) or not answer or answer in ("inf", "-inf") or _find_final(text) is None:
@@ -88,7 +94,8 @@ def instruction(truth: Solution) -> str:
     """Ask for the same mark that the oracle uses."""
     final = after_reasoning(truth.text)
     marked = find_answer(final)
-    what, example = ("right option's letter", "C") if truth.option and _is_letter(truth.answer) else ("answer", "42")
+    names_an_option = truth.option and marked is not None and _is_letter(marked.answer)
+    what, example = ("right option's letter", "C") if names_an_option else ("answer", "42")
     if marked is not None and final.startswith(HASHES, marked.start):
         return f"Work it out, and end with the {what} on a line of its own, as in\n{HASHES} {example}"
     if marked is not None and final.startswith(OPEN, marked.start):
@@ -123,9 +130,10 @@ def _read_truth(ground_truth: Any) -> str:
         return without_spaces(texts[0])
     if any(map(find_answer, texts)):
         return _choose_solution(texts)
-    if not all(texts) or any(map(is_placeholder, texts)):
+    if not all(texts) or len(texts) > _MOST_PARTS or any(map(is_placeholder, texts)):
         return ""
-    return ", ".join(texts)
+    distinct = [text for place, text in enumerate(texts) if not any(are_equal(other, text) for other in texts[:place])]
+    return ", ".join(distinct) if len(distinct) in (1, len(texts)) else ""  # A repeat shows votes, and not parts.
 
 
 def _read_working(solution: Any) -> str:
@@ -137,8 +145,11 @@ def _read_working(solution: Any) -> str:
 
 
 def _choose_solution(texts: list[str]) -> str:
-    """Take texts that each mark an answer for alternatives, and any others for the steps of one solution."""
-    return texts[0] if len(texts) == 1 or (texts and all(map(find_answer, texts))) else "\n\n".join(texts)
+    """Take texts that all mark the same answer for alternatives, and any others for the steps of one solution."""
+    if len(texts) < 2:
+        return "".join(texts)
+    first, *others = (marked.answer if (marked := find_answer(text)) else "" for text in texts)
+    return texts[0] if all(are_equal(first, other) for other in others) else "\n\n".join(texts)
 
 
 def _is_worked(text: str, marked: Marked | None) -> bool:

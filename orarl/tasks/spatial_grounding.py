@@ -3,9 +3,10 @@
 import re
 from typing import Any
 
+from orarl.errors import OraRLError, excerpt
 from orarl.tasks import formats
 from orarl.tasks.annotations import read_annotation, unwrap
-from orarl.tasks.geometry import COORDINATES, Box, annotated_box, answered_box, box_iou
+from orarl.tasks.geometry import COORDINATES, Box, annotated_box, annotated_numbers, answered_box, box_iou
 from orarl.tasks.numbers import UNSIGNED
 from orarl.tasks.task import VIOLATIONS, Extra, Task, add_new_targets, reaches
 
@@ -37,6 +38,8 @@ def find_boxes(ground_truth: Any) -> list[Any]:
     if isinstance(value, str):
         return [_read_text(value) or value]
     if isinstance(value, dict):
+        if any("wh" in str(value.get(key)).lower() for key in ("format", "mode", "bbox_mode", "bbox_format")):
+            raise OraRLError(f"{excerpt(value)} gives a width and a height, and not a second corner")
         keys = [key for key in _KEYS if key in value]
         if not keys and all(corner in value for corner in _CORNERS):
             return [[value[corner] for corner in _CORNERS]]
@@ -44,12 +47,19 @@ def find_boxes(ground_truth: Any) -> list[Any]:
     if not (isinstance(value, list) and value and _holds_numbers(value[0])):
         return [value]
     if len(value) % 2 == 0 and all(isinstance(corner, list) and _is_corner(corner) for corner in value):
-        return [[*first, *second] for first, second in zip(value[::2], value[1::2], strict=True)]
+        boxes = [[*first, *second] for first, second in zip(value[::2], value[1::2], strict=True)]
+        # The corners of a polygon turn back, so some of their pairs are no top left and bottom right corner.
+        return boxes if len(boxes) == 1 or all(map(_is_upright, boxes)) else [value]
     return [box for item in value for box in find_boxes(item)]
 
 
 def _holds_numbers(item: Any) -> bool:
     return isinstance(item, list | dict) or (isinstance(item, str) and item.count(",") > 2)
+
+
+def _is_upright(box: list[Any]) -> bool:
+    x1, y1, x2, y2 = annotated_numbers(box, 4)
+    return x1 < x2 and y1 < y2
 
 
 def _is_corner(item: list[Any]) -> bool:

@@ -10,8 +10,9 @@ from orarl.errors import OraRLError, excerpt
 from orarl.tasks import video_qa
 from orarl.tasks.annotations import read_text_annotation
 from orarl.tasks.formats import read_answer, write_answer
-from orarl.tasks.maths.quantities import read_exact, split_unit
+from orarl.tasks.maths.exact_numbers import read_exact
 from orarl.tasks.maths.spelling import respell
+from orarl.tasks.maths.units import split_unit
 from orarl.tasks.numbers import UNSIGNED, with_decimal_point
 from orarl.tasks.task import VIOLATIONS, Extra, Task
 
@@ -44,7 +45,8 @@ def read_quantity(text: str) -> Decimal | None:
         return Decimal(text)
     if len(text) > _LONGEST or not (start := _NUMBER_FIRST.match(text)):
         return None
-    amount, scale, _ = split_unit(respell(with_decimal_point(text[start.end() :])), letters_are_units=True)
+    spelt = respell(with_decimal_point(text[start.end() :])).replace("sq.", "sq")
+    amount, scale, _, _ = split_unit(re.sub(r"(?<=m)([23])\Z", r"^\1", spelt), has_variables=False)
     value = read_exact(amount)
     if value is None or 10 ** value.denominator.bit_length() % value.denominator:  # No decimal spells 1/3.
         return None

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from orarl.errors import OraRLError, excerpt
 from orarl.tasks.annotations import read_annotation
 from orarl.tasks.formats import read_answer, read_strict_json, write_answer, write_json
 from orarl.tasks.geometry import Span, annotated_span, answered_span, span_iou
@@ -14,6 +15,7 @@ _TIME = r"([0-9.][0-9.:,]*(?: ?s(?:ec(?:ond)?s?)?)?)"
 _RANGE = re.compile(rf"(?:from |between )?{_TIME}\s*(?:to|and|-+>|[-~\u2013\u2014])\s*{_TIME}", re.IGNORECASE)
 _PAIR = re.compile(r"([0-9.:]+s?)\s*[,;]\s*([0-9.:]+s?)|([0-9.:,]+s?)\s*;\s*([0-9.:,]+s?)")
 _AMBIGUOUS_PAIR = re.compile(r"[0-9]+,[0-9]{3}(?:\.[0-9]*)?|[0-9]+,0[0-9.]+")  # It may be one number.
+_IN_BRACKETS = re.compile(r"(?<![^\s,;-])\[([^][]*)\]")
 _BETWEEN_RANGES = re.compile(r"[;\n]|, ")
 
 
@@ -27,10 +29,12 @@ def parse(ground_truth: Any, extra_info: Extra) -> list[Span]:
 def _find_spans(value: Any) -> list[Any]:
     """Return the pairs of ends in an object, a text or a list. What is none of these is returned for its error."""
     if isinstance(value, dict):
+        if str(value.get("unit", value.get("units", "s"))).lower() not in ("s", "sec", "second", "seconds"):
+            raise OraRLError(f"the times of {excerpt(value)} are not in seconds")
         value = value["time"] if "time" in value else [value.get("start"), value.get("end")]
     if not isinstance(value, str):
         return value if isinstance(value, list) and value and isinstance(value[0], list) else [value]
-    text = value.strip().removeprefix("[").removesuffix("]") if value.count("[") == value.count("]") else value
+    text = _IN_BRACKETS.sub(r"\1", value.strip())
     if (match := _PAIR.fullmatch(text)) and not _AMBIGUOUS_PAIR.fullmatch(text):
         return [[end for end in match.groups() if end]]
     ranges = [_RANGE.fullmatch(part.strip()) for part in _BETWEEN_RANGES.split(text)]

@@ -6,7 +6,11 @@ from tests.host_contract import EXISTS, assert_complete, assert_defined, describ
 
 FILES = source_files(for_easyr1=False)
 CONTRACT = {
-    "qwen_vl_utils.vision_process": {"FORCE_QWENVL_VIDEO_READER": EXISTS, "VIDEO_READER_BACKENDS": EXISTS},
+    "qwen_vl_utils.vision_process": {
+        "FORCE_QWENVL_VIDEO_READER": EXISTS,
+        "VIDEO_READER_BACKENDS": EXISTS,
+        "fetch_video": "ele, image_patch_size=, return_video_sample_fps=, return_video_metadata=",
+    },
     "ray": {"init": EXISTS},
     "torch.distributed.fsdp": {"CPUOffload": EXISTS},
     "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState": {"_lazy_init": ""},

@@ -31,6 +31,7 @@ ALLOWED = {
     "models/video.py": {"vision_process.FORCE_QWENVL_VIDEO_READER", "vision_process.VIDEO_READER_BACKENDS[]"},
     # These change objects that they made themselves, and that no host sees.
     "models/cpu/contexts.py": {"copied.layers", "setattr(layer)"},
+    "integrations/think_block.py": {"tokenizer.chat_template"},
     "inference/local_model.py": {"model.generation_config"},
     # This registers the user's reward file as a module.
     "rewards/reward_function.py": {"sys.modules[]"},

@@ -52,6 +52,20 @@ def test_times_that_may_count_from_the_video_s_start_need_the_flag(prepare, refu
     assert prepare(file, *SPANS, "--clip-times", "clip").truths == ["[[42, 46]]"]
 
 
+def test_a_question_s_start_and_end_may_only_mark_its_evidence(prepare, refused):
+    file, flags = records(JUMP | {"answer": "A", "start": 3, "end": 5}), ("--task", "mc", "--missing-media", "keep")
+    assert "--field video_start=start --field video_end=end, and if not, --ignore start" in refused(file, *flags)
+    assert windows(prepare(file, *flags, "--ignore", "start", "--ignore", "end")) == [(None, None)]
+    clipped = prepare(file, *flags, "--field", "video_start=start", "--field", "video_end=end")
+    assert windows(clipped) == [(3, 5)]
+    assert "1 kept, clip. For example, a.jsonl, line 1: the model sees its video from 3 s to 5 s" in clipped.printed
+
+
+def test_a_window_in_another_unit_is_not_passed_over(prepare):
+    prepared = prepare(records(JUMP | {"video": {"path": "a.mp4", "start_frame": 300}}, JUMP), *SPANS)
+    assert "its video has `start_frame`" in prepared.reasons["line 1"]
+
+
 def test_easyr1_cannot_take_a_clip(prepare):
     prepared = prepare(records(JUMP | {"video_start": 40}, JUMP), *SPANS, "--trainer", "easyr1")
     assert "EasyR1 reads only whole files" in prepared.reasons["line 1"]

@@ -21,6 +21,9 @@ def questions(prepared):
         (["A)-7", "B).25"], ["-7", ".25"]),
         (["(A) -7", "(B): 7"], ["-7", "7"]),
         (["A - -7", "B.) 7"], ["-7", "7"]),
+        (["-7", "7", None], ["-7", "7"]),
+        ("['-7' '7']", ["-7", "7"]),
+        ([{"label": "A", "text": "-7"}, {"label": "B", "text": "7"}], ["-7", "7"]),
         ("A) -7 B) 7", ["-7", "7"]),
         ({"text": ["-7", "7"], "label": ["A", "B"]}, ["-7", "7"]),
     ],
@@ -44,6 +47,20 @@ def test_an_answer_must_agree_with_the_options(prepare, is_inline):
     assert prepared.truths == ["B", "C", "A"]
     for entry, reason in zip(prepared.left_out, list(answers.values())[3:], strict=True):
         assert reason in entry["reason"]
+
+
+@pytest.mark.parametrize(
+    ("question", "answer"),
+    [
+        ("A. cat, B. dog, or C. cow?", "B. dog"),
+        ("Which?\nA.cat\nB.dog", "B. dog. It barks."),
+        ("Person A: Hi. Person B: Bye. Who leaves? (a) both (b) none (c) one", "C"),
+    ],
+)
+def test_options_in_a_sentence_do_not_cost_a_right_row(prepare, check, question, answer):
+    prepared = prepare(records({"question": question, "video": "a.mp4", "answer": answer}), *QA)
+    assert prepared.truths == [answer[0]]
+    assert check(prepared.path, "--skip-media")["ok"]
 
 
 def test_a_number_in_maths_may_be_an_option_s_place(prepare, refused):
@@ -108,6 +125,8 @@ def test_a_repeat_with_another_span_is_another_window(prepare):
         (",", ["1.300"], (), [1.3]),
         (";", ["4,125"], ("--decimal-mark", "comma"), [4.125]),
         (";", ["4,125"], (), "4,125 may have decimals or thousands"),
+        (",", ['"3,7"', "3.142"], (), "3.142 may have decimals or thousands"),
+        (";", ["7,25 s", "4,125 s"], (), [7.25, 4.125]),
         (";", ["1.300"], (), "--decimal-mark comma or point"),
     ],
 )

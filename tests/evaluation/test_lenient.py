@@ -23,9 +23,18 @@ RIGHT = {
         *("B", "B.", "(B)", "**B**", "B. a ladder", "<answer>B. a ladder</answer>", "Sure. <answer>B</answer> Bye."),
         *("<answer>B", "A cup is there, so the answer is (B).", "Answer: B\nA is wrong.", r"\boxed{\text{B}}"),
         "<think>A?</think>Option B",
+        "Option B is correct.",
+        "B is the correct answer.",
+        "The answer is B, a ladder.",
+        *("The final answer is $B$", "\u7b54\u6848\u662fB\u3002", "#### 1. Look\nI see it.\nB"),
     ],
     "temporal_grounding": [
-        *("70s to 95s", "01:10 - 01:35", "<answer>70 - 95 seconds</answer>", "[70, 95]", '{"start": 70, "end": 95}'),
+        "70s to 95s",
+        "01:10 - 01:35",
+        "<answer>70 - 95 seconds</answer>",
+        "[70, 95]",
+        "\u572870-95\u79d2",
+        '{"start": 70, "end": 95}',
         *("It starts at 70.0 s and ends at 95.0 s.", "Of the 2 people, one jumps from 1:10 to 1:35."),
     ],
     "spatial_grounding": [
@@ -34,18 +43,31 @@ RIGHT = {
     ],
     "spatial_intelligence": ["2.5", "<answer>2.5 m</answer>", "It is about 2.5 m^2.", "Of 3 desks, the answer is 2.5."],
     "tracking": [f"Here:\n```json\n{{'boxes': {{1: {BOX}}}, 'label': 'cup'}}\n```"],
-    "math": ["42", "6 times 7 is 42.", "Add up.\nThe answer is $42$. I hope so.", "**Answer:** 42"],
+    "math": [
+        "42",
+        "6 times 7 is 42.",
+        "Add up.\nThe answer is $42$. I hope so.",
+        "**Answer:** 42",
+        "So she has 42 apples.",
+        "Thus, x = 42.",
+        "The total is **42** dollars.",
+        "#### 1. Add\nThe answer is:\n\\[\n42\n\\]",
+    ],
 }
 WRONG = {
     "video_qa": [
         *("B or C", "B, C", "(B) and (C)", "B. x\nC. y", "Both are good", "<think>B", "The answer is B or C."),
-        *("<answer>B</answer><answer>C</answer>", "C. not B"),
+        "<answer>B</answer><answer>C</answer>",
+        "C. not B",
+        "B. x\n\nC. y",
+        "(B) is wrong. C is right.",
+        "B. x or maybe C",
     ],
-    "temporal_grounding": ["70 to 95, or 0 to 5", "95 to 70", "70 to 95 minutes", "<think>70 to 95"],
+    "temporal_grounding": ["70 to 95, or 0 to 5", "95 to 70", "70 to 95 or 100", "70 to 95 minutes", "<think>70 to 95"],
     "spatial_grounding": [f"{BOX} or [0, 0, 9, 9]", "[50, 60, 400]"],
-    "spatial_intelligence": ["2.5 or 9", "2.5 thousand"],
+    "spatial_intelligence": ["2.5 or 9", "2.5 thousand", "\u22122.5", "2.5e3", "2.5k"],
     "tracking": ["{", '{"boxes": null}', "{1, 2}"],
-    "math": ["42 or 43", "It is not 42.", r"42? No, \boxed{41}"],
+    "math": ["42 or 43", "It is not 42.", "The answer is 42. Or 43.", "It is 41 or it is 42", r"42? No, \boxed{41}"],
 }
 
 

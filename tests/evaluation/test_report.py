@@ -35,7 +35,7 @@ PLAN = plan_step(SCORES, GROUPS.of_row, IS_ORACLE, OraRLConfig())
 def write_log(name, final, steps=3, **metrics):
     """With the groups of `PLAN`, if it has any `metrics`."""
     (path := Path(name)).parent.mkdir(parents=True, exist_ok=True)
-    own = {"critic/score/mean": 0.2, "timing_s/step": 2.0, "timing_s/gen": 1.0, "actor/grad_norm": None}
+    own = {"critic/score/mean": 0.2, "timing_s/step": 2.0, "timing_s/gen": 1.0, "actor/entropy": None}
     own |= (PLAN.metrics | describe_groups(GROUPS, SCORES, PLAN) | metrics) if metrics else {}
     lines = [{"step": step, "data": own} for step in range(1, steps + 1)]
     for place, score in ((0, 0.1), (steps, final)):
@@ -208,6 +208,7 @@ def test_in_a_browser_the_charts_are_drawn_and_a_model_s_output_stays_text(runs,
     ("last", "after", "advice"),
     [
         ({"val-core/a/reward/mean@1": float("nan")}, "not finite", "at step 2, `val-core/a/reward/mean@1` became NaN"),
+        ({"val-core/a/reward/mean@1": None}, "not finite", "became NaN or infinite"),  # as verl writes NaN
         ({"actor/grad_norm": float("inf")}, "0.900 at step 1", "training went on after the last validation"),
     ],
 )

@@ -114,3 +114,23 @@ def test_spans_are_read_as_people_and_programs_write_them(truth, spans):
 def test_any_of_several_boxes_scores_and_the_first_is_the_oracle(truth):
     assert oracle_text("spatial_grounding", truth) == '<answer>[{"bbox_2d": [1, 2, 3, 4]}]</answer>'
     assert compute_score("spatial_grounding", "<answer>[5, 6, 7, 8]</answer>", truth)["score"] == 1
+
+
+@pytest.mark.parametrize(
+    ("task", "truth"),
+    [
+        ("spatial_grounding", [[10, 10], [90, 10], [90, 90], [10, 90]]),
+        ("spatial_grounding", {"bbox": [10, 20, 30, 40], "format": "xywh"}),
+        ("temporal_grounding", {"start": 3000, "end": 7000, "unit": "ms"}),
+        ("temporal_grounding", "[" + "1" * 500_000 + "x]"),
+        *[("video_qa", text) for text in ("B. all red, D. blue", "(A)\u3001(C)", "(A)-(C)", "(a) and (C)")],
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_what_only_looks_like_an_annotation_is_refused(task, truth):
+    assert read(task, truth) is None
+
+
+@pytest.mark.parametrize("text", ["A and B", "Both A and C", "1/C", "John F. Kennedy", "MacArthur and E. O. Wilson"])
+def test_an_option_s_own_text_may_hold_letters(text):
+    assert read("video_qa", f"D. {text}") == "D"

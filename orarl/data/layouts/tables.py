@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
+from orarl.data.media import MARKER
 from orarl.data.readers import read_records
-from orarl.data.record_fields import ANSWER_FIELDS, QUESTION_FIELDS
+from orarl.data.record_fields import ANSWER_FIELDS, BODY_FIELDS, QUESTION_FIELDS
 from orarl.data.records import Record, Values, as_list, field_name
 from orarl.data.sources import Source
 from orarl.errors import OraRLError, excerpt
 from orarl.tasks.numbers import read_number
 
+_NOT_IN_A_PROMPT = (*BODY_FIELDS, "system", "hint", "table", "input", "instruction")
 _NEXT_QA_LETTERS = "ABCDE"  # of the columns a0 to a4
 
 
@@ -70,14 +72,20 @@ def verl(values: Values) -> Values:
         raise OraRLError("its `reward_model` or its `extra_info` is not an object")
     source, question = values.get("data_source"), extra_info.get("question")
     if question is not None:  # Unlike the prompt, it lacks the instruction of another reward function.
-        question = [*as_list(values.get("prompt", []))[:-1], {"role": "user", "content": question}]
+        *earlier, last = as_list(values.get("prompt")) or [None]
+        prompt = str(last.get("content") if isinstance(last, dict) else "")
+        before = prompt[: max(prompt.find(str(question)), 0)]  # Any text before the question belongs to it.
+        content = f"{before}{question}" if MARKER.sub("", before).strip() else question
+        question = [*earlier, {"role": "user", "content": content}]
     renamed = _present(
         problem=question,
         answer=reward_model.get("ground_truth"),
         solution=extra_info.get("solution") or extra_info.get("answer"),
         task="math" if source == "openai/gsm8k" else source,
     )
-    return _present(**extra_info) | values | renamed
+    # The prompt is whole, so no field of `extra_info` may add to it.
+    extras = {f"extra_info.{name}" if name in _NOT_IN_A_PROMPT else name: value for name, value in extra_info.items()}
+    return _present(**extras) | values | renamed
 
 
 def _present(**fields: Any) -> Values:

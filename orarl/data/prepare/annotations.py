@@ -19,7 +19,7 @@ from orarl.tasks.numbers import read_optional
 from orarl.tasks.task import Extra, Task
 
 _SAY_UNIT = "Say what its boxes are in: --boxes thousandths, fractions, pixels or pixels-xywh."
-_BOX = re.compile(r"\[ *-?[0-9.]+ *(?:, *-?[0-9.]+ *){3}\]")
+_BOX = re.compile(r"\[ *-?[0-9.]+ *(?:, *-?[0-9.]+ *){3}\]|\([0-9]+, ?[0-9]+\), ?\([0-9]+, ?[0-9]+\)")
 
 measure_once = functools.lru_cache(1024)(measure)
 

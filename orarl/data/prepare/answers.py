@@ -8,7 +8,7 @@ from orarl.data.record_fields import Question
 from orarl.errors import NeedsSetting, OraRLError, excerpt
 from orarl.tasks import math
 from orarl.tasks.annotations import read_text_annotation
-from orarl.tasks.choices import find_options, split_label
+from orarl.tasks.choices import LETTERS, find_options, mentions, split_label
 from orarl.tasks.maths.marks import find_answer
 
 LIST_OR_DECIMAL = re.compile(r"-?[0-9]+,(?:[0-9]{1,2}|[0-9]{4,})|-?0,[0-9]+")
@@ -24,9 +24,8 @@ def choose_answer(family: str, given: Any, question: Question, numbers: str | No
     if question.options:
         return choose_option(given, question.options, numbers)
     may_be_quantity = family != "video_qa" and split_label(read_text_annotation(given))[0] is None
-    if not may_be_quantity and (options := find_options(question.text)):
-        return choose_option(given, options, numbers, may_run_on=True)
-    return given
+    options = [] if may_be_quantity else _find_listed_options(given, question)
+    return choose_option(given, options, numbers) if options else given
 
 
 def remark_on(family: str, annotation: Any, question: Question) -> list[tuple[str, str]]:
@@ -36,11 +35,15 @@ def remark_on(family: str, annotation: Any, question: Question) -> list[tuple[st
             return [("no_options", "its question lists no options; --field options=NAME names their column")]
     elif family == "temporal_grounding":
         return [("empty_span", f"it starts and ends at {start:g} s") for start, end in annotation if start == end][:1]
+    elif family == "spatial_grounding":
+        return [("empty_box", "its box has no area") for x1, y1, x2, y2 in annotation if x1 == x2 or y1 == y2][:1]
     elif family == "math" and LIST_OR_DECIMAL.fullmatch(annotation.answer):
         reason = f"{annotation.answer} was read as a list of two numbers; --decimal-mark comma reads it as one"
         return [("list_or_decimal", reason)]
     elif family == "math" and _ROUNDED_BY_A_SPREADSHEET.fullmatch(annotation.answer):
         return [("rounded", f"a spreadsheet may have dropped digits of {annotation.answer}")]
+    elif family == "math" and (lost := math.LOST_BACKSLASH.search(annotation.text)):
+        return [("lost_backslash", f"its solution has {excerpt(lost[0])}, where a backslash may not have been doubled")]
     return []
 
 
@@ -51,11 +54,12 @@ def _choose_in_maths(given: Any, question: Question, numbers: str | None) -> Any
             raise OraRLError(f"its solution also boxes {excerpt(other)}, so the final answer needs a field of its own")
         return given
     counts_places = numbers in ("from-0", "from-1")
-    options = question.options or (find_options(question.text) if counts_places else [])
+    names_an_option = counts_places or (split_label(text)[0] is not None and not text[0].islower())
+    options = question.options or (_find_listed_options(given, question) if names_an_option else [])
     if not options:
         return given
     try:
-        letter = choose_option(given, options, numbers, may_run_on=not question.options)
+        letter = choose_option(given, options, numbers)
     except NeedsSetting:
         raise
     except OraRLError:
@@ -63,3 +67,10 @@ def _choose_in_maths(given: Any, question: Question, numbers: str | None) -> Any
             raise
         return given  # It spells an option's value in another way.
     return letter if split_label(text)[0] or (counts_places and text.removesuffix(".0").isdecimal()) else given
+
+
+def _find_listed_options(given: Any, question: Question) -> list[str]:
+    """Return the options in the question's text, or none if the annotation's own may be spelt in another way there."""
+    options, letter = find_options(question.text), split_label(read_text_annotation(given))[0]
+    is_missed = options and letter and LETTERS.index(letter) >= len(options) and mentions(question.text, letter)
+    return [] if is_missed else options

@@ -67,13 +67,14 @@ class Converter(SourceReader):
         clips = None
         if columns.clip or any(question.video_entries):
             annotation, clips = self._follow_clips(task, annotation, values, columns, question, extra)
+            notes += [("clip", f"the model sees its video {clip}") for clip in clips or () if clip != WHOLE_VIDEO][:1]
         annotation, late = annotations.fit_to_clip(task, annotation, extra, question, self.source.late_spans)
         if late:
             notes.append(("late_span" if self.source.late_spans == "keep" else "trimmed", late))
         if task.store is None or "oracle" in extra or "segmentation_output" in extra:  # Any other oracle scores 1.
             notes += _score_oracle(task, annotation, extra.get("oracle"))
 
-        if task.coordinates is not None and (question.history or "objects" in values):
+        if "objects" in values or (question.history and task.coordinates is not None):
             question = annotations.rescale_prompt(question, values, unit)
             extra["question"] = question.text
         stored = task.store(annotation) if task.store else _as_text(given)
@@ -107,13 +108,13 @@ class Converter(SourceReader):
 
     def _find_columns(self, family: str, values: Values, question: Question, unit: Unit | None) -> Columns:
         has_media = bool(question.images), bool(question.videos)
-        is_in_pixels = unit in ("pixels", "pixels-xywh")
-        traits = Traits(family, question.reply is not None, bool(question.options), *has_media, is_in_pixels)
-        columns = find_columns(tuple(values), traits)
-        if TASKS[family].store is not None and (unread := columns.unread - self.read_otherwise):
-            may_be_clip = bool(question.videos) and not columns.clip and len(columns.annotation) < 2
-            require_harmless(unread, values, question.whole_text, may_be_clip)
-            self.unread |= unread
+        task, has_reply = TASKS[family], question.reply is not None
+        has_boxes = task.coordinates is not None and unit is not None
+        traits = Traits(family, has_reply, bool(question.options), *has_media, has_boxes)
+        columns = find_columns(tuple(values), traits, self.read_otherwise)
+        if task.store is not None and columns.unread:  # A user's task gets every field.
+            require_harmless(columns.suspects, values, question.whole_text)
+            self.unread |= columns.unread
         return columns
 
     def _parse_annotation(
@@ -137,13 +138,14 @@ class Converter(SourceReader):
         self, task: Task, annotation: Any, values: Values, columns: Columns, question: Question, extra: dict[str, Any]
     ) -> tuple[Any, list[Clip] | None]:
         """Return the annotation in its clip's time and the windows, and enter the clip's length in `extra`."""
-        spans = annotation if task is TASKS["temporal_grounding"] else None
-        clips = windows.find_clips(values, columns.clip, question, spans)
+        clips = windows.find_clips(values, columns.clip, question, task, annotation)
         if len(clips) == 1 and clips != [WHOLE_VIDEO]:
             times = "clip" if FORMAT_KEY in values else self.source.clip_times
             annotation = windows.count_from_start(task, annotation, clips[0], values, columns.clip, times)
             extra["video_second"] = clips[0].seconds
         clips = [windows.fit_to_file(clip, question, number) for number, clip in enumerate(clips)]
+        if len(clips) == 1 and clips[0].seconds is not None:  # The file may end within the window.
+            extra["video_second"] = clips[0].seconds
         if all(clip == WHOLE_VIDEO for clip in clips):
             return annotation, None
         if self._trainer == EASYR1:

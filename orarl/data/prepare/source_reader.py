@@ -21,6 +21,7 @@ from orarl.data.record_fields import (
     Question,
     find_annotation_fields,
     first_of,
+    is_dialogue,
     read_question,
 )
 from orarl.data.records import LeftOut, Record, Values, field_name, read_values
@@ -53,8 +54,8 @@ class SourceReader:
         self._hidden = (synonyms - {"solution"}) | self._fields.keys() | self._ignored
         self._hidden |= {self._fields.get("w", ""), self._fields.get("h", "")} & {"width", "height"}
         self._hidden |= theirs & {"start", "end", "start_time", "end_time", "context", "passage"}
-        self.read_otherwise = theirs | {*self.layout.columns, *self.layout.also_reads}
-        self.read_otherwise |= {"split"} if source.split else set()
+        selecting = ["split"] if source.split else []
+        self.read_otherwise = frozenset({*theirs, *self.layout.columns, *self.layout.also_reads, *selecting})
         self.hidden_columns: set[str] = set()  # those that the file has, and that the settings leave unread
         numbers = {self._fields.get(name, name) for name in (*_NUMBERS, *ANSWER_FIELDS)}
         self.marks = DecimalMarks(source.input, tables.list_header(source), numbers, source.decimal_mark)
@@ -130,7 +131,7 @@ class SourceReader:
         with contextlib.suppress(OraRLError):  # Converting the record gives the error again, and lists it.
             values = self._rename(read_values(record))
             name = first_of(values, QUESTION_FIELDS)
-            if name and (name in DIALOGUE_FIELDS or isinstance(values[name], list)):
+            if name and is_dialogue(name, values[name]):
                 count = 1 if first_of(values, ANSWER_FIELDS) else len(find_questions(read_turns(values[name])))
         if count < 2:
             yield record

@@ -9,20 +9,30 @@ from orarl.data.record_fields import Question
 from orarl.data.records import Values
 from orarl.data.schema import LATE_BY
 from orarl.errors import NeedsSetting, OraRLError
-from orarl.tasks import temporal_grounding
-from orarl.tasks.numbers import read_optional
+from orarl.tasks import spatial_temporal_grounding, temporal_grounding
+from orarl.tasks.geometry import Span, span_iou
+from orarl.tasks.numbers import read_optional, read_seconds
 from orarl.tasks.task import Task
 
 _SAY_TIMES = "Say where its times count from: --clip-times clip or video."
-_SAME_LENGTH = 0.5  # seconds by which a file that was cut may differ from its window
+_SAME_LENGTH = 2.0  # seconds by which a file that was cut may differ from its window
 
 
-def find_clips(values: Values, fields: Sequence[str], question: Question, spans: Any) -> list[Clip]:
-    """Return each video's window. `fields` are the record's own two, and `spans` is a temporal annotation or None."""
+def find_clips(values: Values, fields: Sequence[str], question: Question, task: Task, annotation: Any) -> list[Clip]:
+    """Return each video's window. `fields` are the two in which the record itself may give one."""
     clips = [read_entry(entry) for entry in question.video_entries]
-    clip = read_clip(values, fields)
-    only_repeats = may_be_any_span(fields) and any(_are_close(clip, span) for span in spans or ())
-    if clip == WHOLE_VIDEO or (only_repeats and not _has_its_length(clip, values)):
+    if may_be_any_span(fields):
+        start, end = fields
+        ends, spans = (read_seconds(values[start]), read_seconds(values[end])), _list_spans(task, annotation)
+        if not _has_its_length(Clip(*ends), values):
+            if any(_are_close(ends, span) for span in spans):  # The fields repeat the annotation.
+                return clips
+            if not spans or any(span_iou(ends, span) >= 0.5 for span in spans):
+                raise NeedsSetting(
+                    f"its `{start}` and `{end}` may be the window that the model should see. If so, add --field "
+                    f"video_start={start} --field video_end={end}, and if not, --ignore {start} --ignore {end}."
+                )
+    if (clip := read_clip(values, fields)) == WHOLE_VIDEO:
         return clips
     if len(clips) > 1 or clips[0] not in (WHOLE_VIDEO, clip):
         raise OraRLError(f"its `{fields[0]}` and `{fields[1]}` cannot be the window of each of its videos")
@@ -40,8 +50,8 @@ def count_from_start(
         first = min(start for start, _ in annotation) if task is temporal_grounding.TASK else last
         fits_video = clip.start - LATE_BY <= first and last <= clip.end + LATE_BY
         fits_clip = last <= clip.end - clip.start + LATE_BY
-        is_vague = may_be_any_span(fields)
-        if fits_video and (not fits_clip or is_vague) and not _has_its_length(clip, values):
+        is_vague = may_be_any_span(fields) and not _has_its_length(clip, values)
+        if fits_video and (not fits_clip or is_vague):
             raise NeedsSetting(
                 f"its clip runs from {clip.start:g} s to {clip.end:g} s of the video, and its annotation reaches "
                 f"{last:g} s. {_SAY_TIMES}"
@@ -59,11 +69,17 @@ def fit_to_file(clip: Clip, question: Question, number: int) -> Clip:
     video = question.videos[number]
     if clip == WHOLE_VIDEO or video.is_missing or (seconds := measure_once(video).seconds) is None:
         return clip
-    if clip.seconds is not None and abs(seconds - clip.seconds) <= _SAME_LENGTH < clip.start:
+    if clip.seconds is not None and abs(seconds - clip.seconds) <= _SAME_LENGTH < clip.end - seconds:
         return WHOLE_VIDEO
     if clip.start >= seconds - LATE_BY:
         raise OraRLError(f"its clip starts at {clip.start:g} s, and {video} lasts {seconds:g} s")
-    return clip if clip.end <= seconds + _SAME_LENGTH else Clip(clip.start, round(seconds, 6))
+    return clip if clip.end <= seconds + LATE_BY else Clip(clip.start, round(seconds, 6))
+
+
+def _list_spans(task: Task, annotation: Any) -> list[Span]:
+    if task is spatial_temporal_grounding.TASK:
+        return [annotation.span]
+    return annotation if task is temporal_grounding.TASK else []
 
 
 def _has_its_length(clip: Clip, values: Values) -> bool:

@@ -20,7 +20,8 @@ def read_yaml(path: Path) -> Any:
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
-        raise OraRLError(f"{path}, line {error.problem_mark.line + 1}: {error.problem}.") from None
+        place = f"{path}, line {error.problem_mark.line + 1}" if error.problem_mark else path
+        raise OraRLError(f"{place}: {error.problem}.") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise OraRLError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
 
@@ -28,21 +29,29 @@ def read_yaml(path: Path) -> Any:
 class _Loader(yaml.SafeLoader):
     def construct_document(self, node: Any) -> Any:
         """Refuse aliases that multiply without bound, and two equal keys, of which PyYAML would keep the last."""
-        nodes = [node]
+        nodes, length = [node], 0
         for inner in nodes:  # The list grows as it is read.
             if isinstance(inner, yaml.MappingNode):
                 _refuse_equal_keys(inner)
                 nodes += [part for pair in inner.value for part in pair]
             elif isinstance(inner, yaml.SequenceNode):
                 nodes += inner.value
-            if len(nodes) > MAX_VALUES:
-                raise _error(inner, f"with its aliases written out, the file has over {MAX_VALUES:,} values")
+            else:
+                length += len(inner.value)
+            if len(nodes) > MAX_VALUES or length > MAX_LENGTH:
+                limits = f"{MAX_VALUES:,} values or {MAX_LENGTH:,} characters"
+                raise _error(inner, f"with its aliases written out, the file has over {limits}")
         return super().construct_document(node)
 
     def construct_object(self, node: Any, deep: bool = False) -> Any:
         try:
             return super().construct_object(node, deep)
-        except (ValueError, LookupError, AttributeError):  # as for 2024-02-30, or an integer of 5,000 digits
+        except (
+            ValueError,
+            LookupError,
+            AttributeError,
+            OverflowError,
+        ):  # as for 2024-02-30, or an integer of 5,000 digits
             kind = node.tag.rpartition(":")[2]
             raise _error(
                 node, f"{excerpt(node.value, 40)} is no valid {kind}. If it is text, put it in quotes"

@@ -96,8 +96,8 @@ def _count_rollouts(metrics: dict[str, float]) -> float | None:
     if "orarl/rollouts_per_prompt" in metrics and "orarl/groups" in metrics:
         prompts = metrics["orarl/groups"] + metrics.get("orarl/groups_left_out", 0)
         return prompts * metrics["orarl/rollouts_per_prompt"]
-    if "perf/total_num_tokens" in metrics and metrics.get("prompt_length/mean"):
-        row_length = metrics["prompt_length/mean"] + metrics["response_length/mean"]
+    row_length = metrics.get("prompt_length/mean", 0) + metrics["response_length/mean"]
+    if "perf/total_num_tokens" in metrics and metrics.get("prompt_length/mean") and row_length >= 1:
         return round(metrics["perf/total_num_tokens"] / row_length)
     return None
 
@@ -126,7 +126,11 @@ def read_run(path: Path) -> Run:
         line = _from_easyr1(line) if path.name == EASYR1_LOG else line
         if not (isinstance(line, dict) and type(line.get("step")) is int and isinstance(line.get("data"), dict)):
             raise OraRLError(f"{where} is not a line of verl's file log, with a `step` and `data`: {excerpt(line)}.")
-        numbers = {name: value for name, value in line["data"].items() if type(value) in (int, float)}
+        given = line["data"].items()
+        numbers = {name: math.nan for name, value in given if value is None}  # verl writes NaN and infinity as null.
+        numbers |= {name: value for name, value in given if type(value) in (int, float)}
+        if "timing_s/step" in numbers.keys() & run.steps.get(line["step"], {}).keys():
+            _forget_later_steps(run, line["step"])
         for name, value in {"step": line["step"], **numbers}.items():
             if _LARGEST < abs(value) < math.inf:
                 raise OraRLError(f"{where}: its {name} is beyond {_LARGEST:g}, which no trainer logs.")
@@ -143,6 +147,15 @@ def read_run(path: Path) -> Run:
         groups = (_read_group(where, line) for where, line in _read_lines(beside(path), run.notes))
         run.groups = [group for group in groups if group.step in run.steps]
     return run
+
+
+def _forget_later_steps(run: Run, step: int) -> None:
+    """A step that is trained again shows a restart, whose model the earlier attempt's scores do not describe."""
+    if (last := max(run.steps)) > step:
+        run.notes.append(f"{run.path} starts again at step {step}, so its first attempt up to step {last} is left out.")
+        for later in [number for number in run.steps if number >= step]:
+            del run.steps[later]
+            run.not_finite.pop(later, None)
 
 
 def _from_easyr1(line: Any) -> Any:

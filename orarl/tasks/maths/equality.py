@@ -10,22 +10,23 @@ from collections.abc import Sequence
 from decimal import Decimal
 
 from orarl.tasks.maths import symbolic
-from orarl.tasks.maths.quantities import PERCENT, THOUSANDS, Measured, read_exact, split_unit
+from orarl.tasks.maths.equations import split_name
+from orarl.tasks.maths.exact_numbers import THOUSANDS, read_exact
 from orarl.tasks.maths.spelling import respell, split, unbracket
+from orarl.tasks.maths.units import Measured, is_word, split_unit
 
 _LABELLED = re.compile(r"(?:\(([A-H])\)|([A-H])[.):](?= ))[.:]? ?(.*)|([A-H])")
-_EQUALS = re.compile(r"(?<![<>!])=")
 _ABOUT = re.compile(r"\\approx")
 _JOINT = re.compile(r"[,;] ?(?:or |and )?| (?:or|and) |[或和]")
 _COMMA = re.compile("[,;]")
 _GROUPED = re.compile(rf"(?<![0-9.,_^]){THOUSANDS}(?!,[0-9])")
-_NAME = re.compile(r"(?:\\(?!frac|sqrt|pi\b|[lg]e\b)[A-Za-z]+|[A-Za-z])(?:[A-Za-z' ]|\\[A-Za-z]+|_\w|_?\{[^{}]*\})*")
-_ARGUMENTS = re.compile(r"\([^()]*\)\Z")
-_CLOCK = re.compile(r"0?([0-9]{1,2}(?::[0-5][0-9]){1,2})")
+_CLOCK = re.compile(r"(?<![0-9])[0-9]{1,2}:[0-5][0-9](?![0-9])")
 _IN_BASE = re.compile(r"\(?0*([0-9][0-9A-F]*|[A-F]+[0-9][0-9A-F]*)\)? ?_ ?\{? ?([0-9]+) ?\}?")
-_WORDS = re.compile(r"\\text\{[^{}]*\}|[A-Z]{2,}|(?i:yes|no|odd)|(?=.*[^\W\d_]{4})[^\W\d_]+(?:[ -][^\W\d_]+)*")
+_WORDS = re.compile(r"\\text\{[^{}]*\}|[A-Z]{2,}|(?i:no)|(?=.*[^\W\d_]{4})[^\W\d_]+(?:[ -][^\W\d_]+)*")
 _SEQUENCE = re.compile("[A-Z]{3,}")  # such as the corners of an angle, whose order matters
 _SPARE_SPACE = re.compile(r"(?<![0-9]) | (?![0-9])")
+_MEMBER_OF = re.compile(r"\A[A-Za-z] ?\\in(?![a-z]) ?")
+_INEQUALITY = re.compile(r"[<>]|\\[lg]e(?![a-z])")
 _MOST_LEVELS = 8  # of lists within lists
 
 
@@ -53,7 +54,7 @@ def _compare_labelled(truth: str, answer: str) -> bool:
 
 def _split_label(text: str) -> tuple[str, str]:
     match = _LABELLED.fullmatch(re.sub(r"\A\\text\{ ?(\(?[A-H](?:[.):][^{}]*)?) ?\}", r"\1", text))
-    if match is None or re.match(r"[,;]|(?:or|and) ", match[3] or ""):
+    if match is None or re.match(r"[,;]|(?:or|and) |\([A-H]\)", match[3] or ""):
         return "", text
     return match[1] or match[2] or match[4], match[3] or ""
 
@@ -63,13 +64,33 @@ def _compare(truth: str, answer: str, level: int) -> bool:
         return True
     if not truth or not answer or level > _MOST_LEVELS:
         return False
+    truth, answer = _MEMBER_OF.sub("", truth), _MEMBER_OF.sub("", answer)
     truths, answers = _split_list(truth), _split_list(answer)
-    if len(truths) > 1 or len(answers) > 1:
-        true_brackets, inside = unbracket(truth)
-        if true_brackets == "()" and len(coordinates := split(inside, _COMMA)) > 1:  # a point, without its brackets
-            return _compare_in_order(coordinates, answers, level)
-        return _compare_in_any_order(truths, answers, level)
-    return _compare_sides(truths[0], answers[0], level)
+    if len(truths) == len(answers) == 1:
+        return _compare_sides(truths[0], answers[0], level)
+    if _INEQUALITY.search(truth) and {_joints(truth), _joints(answer)} == {"or", "and"}:
+        return False
+    if (point := _read_point(truth)) and not unbracket(answer)[0]:  # `(1, 2)` may be given as `1, 2` or `x = 1, y = 2`.
+        has_no_names = not any(split_name(member)[0] for member in answers)
+        return _compare_in_order(point, answers if has_no_names else _sort_by_name(answers), level)
+    if _sort_by_name(truths) and not any(split_name(member)[0] for member in answers):
+        return _compare_in_order(truths, _read_point(answer) or answers, level)
+    return _compare_in_any_order(truths, answers, level)
+
+
+def _joints(text: str) -> str:
+    return " ".join(sorted(set(re.findall(" (or|and) ", text))))
+
+
+def _read_point(text: str) -> list[str]:
+    brackets, inside = unbracket(text)
+    return coordinates if brackets == "()" and len(coordinates := split(inside, _COMMA)) > 1 else []
+
+
+def _sort_by_name(members: Sequence[str]) -> list[str]:
+    """Return the members of a list such as `y = 2, x = 1` by their names, or none unless each has its own name."""
+    by_name = {split_name(member)[0]: member for member in members}
+    return [by_name[name] for name in sorted(by_name)] if len(by_name) == len(members) and all(by_name) else []
 
 
 def _split_list(text: str) -> list[str]:
@@ -95,9 +116,6 @@ def _compare_in_any_order(truths: Sequence[str], answers: Sequence[str], level: 
         return all(_compare(truths[0], answer, level + 1) for answer in answers)
     if len(truths) != len(answers):
         return False
-    names_each = len({name for name, _ in map(_split_name, truths) if name}) == len(truths)  # as in `x = 1, y = 2`
-    if names_each and not any(name for name, _ in map(_split_name, answers)):
-        return _compare_in_order(truths, answers, level)
     remaining = list(answers)
     for truth in truths:
         match = next((answer for answer in remaining if _compare(truth, answer, level + 1)), None)
@@ -107,20 +125,12 @@ def _compare_in_any_order(truths: Sequence[str], answers: Sequence[str], level: 
     return True
 
 
-def _split_name(text: str) -> tuple[str, list[str]]:
-    """Return what an answer assigns to, if anything, and its other sides: `x = 1/2 = 0.5` gives `x`, and two sides."""
-    first, *others = sides = split(text, _EQUALS)
-    if not others:
-        first, *others = split(text, _ABOUT)
-        others = [r"\approx ".join(others)] if others else []
-    if others and _NAME.fullmatch(_ARGUMENTS.sub("", first)):
-        return first.replace(" ", ""), others
-    return "", sides
-
-
 def _compare_sides(truth: str, answer: str, level: int) -> bool:
     """Every side of an answer such as `x = 2 + 3 = 5` must equal the truth."""
-    (true_name, true_sides), (name, sides) = _split_name(truth), _split_name(answer)
+    true_name, true_sides = split_name(truth)
+    name, sides = split_name(answer, may_be_expression=not true_name and len(true_sides) == 1)
+    if true_name and name and true_name != name and "(" in true_name + name:  # f(1) = 2 says nothing of f(3).
+        return False
     is_truth_an_equation = not true_name and len(true_sides) > 1
     if is_truth_an_equation or (true_name and name != true_name and (name or len(sides) > 1)):
         is_answer_an_equation = bool(name) + len(sides) == 2
@@ -136,7 +146,7 @@ def _readings(text: str) -> list[str]:
     if len(sides) == 1 or not sides[0]:
         return sides[-1:]
     exact, rounded = (split_unit(side).amount for side in (sides[0], sides[-1]))
-    if len(sides) > 2 or not re.fullmatch(r"-?[0-9]+(?:\.[0-9]+)?", rounded):
+    if len(sides) > 2 or not re.fullmatch(r"-?[0-9]+(?:\.[0-9]+)?", rounded) or not Decimal(rounded):
         return []
     return sides if symbolic.are_equal(exact, rounded, decimals=-int(Decimal(rounded).as_tuple().exponent)) else []
 
@@ -155,17 +165,25 @@ def _compare_brackets(truth: str, answer: str, level: int) -> bool:
 
 def _compare_measured(truth_text: str, answer_text: str) -> bool:
     truth, answer = split_unit(truth_text), split_unit(answer_text)
-    if truth.unit and answer.unit and truth.unit != answer.unit:
-        return False
+    if not truth.conflicts_with(answer) and _compare_with_percentages(truth, answer):
+        return True
+    # What looks like a unit, as in `2 m`, may be a variable after all.
+    has_italics = any(re.search(r"[0-9] [A-Za-z]{1,3}\Z", text) for text in (truth_text, answer_text))
+    is_one_whole = (truth.amount == truth_text) != (answer.amount == answer_text)
+    needs_sympy = not (is_number(truth_text) and is_number(answer_text))
+    return has_italics and is_one_whole and needs_sympy and _compare_expressions(truth_text, answer_text)
+
+
+def _compare_with_percentages(truth: Measured, answer: Measured) -> bool:
     if _compare_amounts(truth, answer):
         size = read_exact(truth.amount)
         # The truth 40 may count percent, but the truth 0.2 is a share, and 0.2% is a hundredth of it.
-        return not (answer.unit == PERCENT and not truth.unit and size is not None and 0 < abs(size) < 1)
-    if (truth.unit == PERCENT) == (answer.unit == PERCENT):
-        return False
-    if truth.unit == PERCENT:
-        return not answer.unit and _compare_amounts(truth, answer._replace(scale=100 * answer.scale))
-    return not truth.unit and _compare_amounts(truth._replace(scale=100 * truth.scale), answer)
+        return not (answer.is_percentage and not truth.units and size is not None and 0 < abs(size) < 1)
+    if truth.is_percentage and not answer.units:
+        return _compare_amounts(truth, answer._replace(scale=100 * answer.scale))
+    if answer.is_percentage and not truth.units:
+        return _compare_amounts(truth._replace(scale=100 * truth.scale), answer)
+    return False
 
 
 def _compare_amounts(truth: Measured, answer: Measured) -> bool:
@@ -173,23 +191,25 @@ def _compare_amounts(truth: Measured, answer: Measured) -> bool:
     if true_value is not None and value is not None:
         return true_value * truth.scale == value * answer.scale
     if truth.scale != answer.scale:
-        scaled_truth, scaled_answer = (rf"{scale} \cdot ({amount})" for amount, scale, _ in (truth, answer))
+        scaled_truth, scaled_answer = (rf"{scale} \cdot ({amount})" for amount, scale, _, _ in (truth, answer))
         return symbolic.are_equal(scaled_truth, scaled_answer)
     return _compare_expressions(truth.amount, answer.amount)
 
 
 def _compare_expressions(truth: str, answer: str) -> bool:
-    if _SPARE_SPACE.sub("", truth) == _SPARE_SPACE.sub("", answer):
+    if _without_markup(truth) == _without_markup(answer):
         return True
-    if clock := _CLOCK.fullmatch(truth):  # It may be a time of day, which does not cancel as a ratio does.
-        return answer.removeprefix("0") == clock[1].removeprefix("0")
+    if _CLOCK.search(truth):  # It may be a time of day, which does not cancel as a ratio does.
+        as_ratio = re.sub(r"\A\\frac\{([0-9]+)\}\{([0-9]+)\}\Z", r"\1:\2", answer)
+        return as_ratio.removeprefix("0") == truth.removeprefix("0")
     if in_base := _IN_BASE.fullmatch(truth):
         other = _IN_BASE.fullmatch(answer)
         return in_base.groups() == other.groups() if other else answer == in_base[1]
-    if _WORDS.fullmatch(truth) or _WORDS.fullmatch(answer):
-        return _letters(truth) == _letters(answer)
-    return _SEQUENCE.findall(truth) == _SEQUENCE.findall(answer) and symbolic.are_equal(truth, answer)
+    if _WORDS.fullmatch(truth) or (truth.isalpha() and truth.isascii() and is_word(truth)):
+        return _without_markup(truth).casefold() == _without_markup(answer).casefold()
+    sequences = _SEQUENCE.findall(truth)
+    return (not sequences or sequences == _SEQUENCE.findall(answer)) and symbolic.are_equal(truth, answer)
 
 
-def _letters(words: str) -> str:
-    return re.sub(r"\\text|[{} ]", "", words).removesuffix(".").casefold()
+def _without_markup(text: str) -> str:
+    return _SPARE_SPACE.sub("", " ".join(re.sub(r"\\text\{([^{}]*)\}", r" \1 ", text).split())).removesuffix(".")

@@ -18,9 +18,11 @@ _NORMALISATION = NormalizationConfig(
     basic_latex=True, units=False, malformed_operators=True, nits=False, boxed="none", equations=False
 )
 _CONVERSION = ConversionConfig(lowercase_symbols=False)
-# The library would drop a prime, dots, a base or what follows `\approx`, and would add two numbers in a row.
 _MISREAD = re.compile(
-    r"""['"]|\\l?dots|\\approx|(?<![\w{])[0-9]+ ?_|(?<![0-9.^_])(?<!frac)(?<!frac )(?<!sqrt)[0-9.]+ [0-9]"""
+    r"""['"]|\\l?dots|\\approx|(?<![\w{])[0-9]+ ?_"""  # The library drops a prime, dots, a rounded value or a base.
+    r"|(?<![0-9.^_])(?<!frac)(?<!frac )(?<!sqrt)[0-9.]+ [0-9]|\.[0-9]*\."  # It adds or multiplies numbers in a row,
+    r"|(?:\\text\{[^{}]*\}|(?<![\w\\])[A-Za-z]+) ?[0-9]"  # multiplies out `5 ft 6 in`,
+    r"|:[^:]*:"  # and divides a ratio of three.
 )
 _REWRITES = [
     (re.compile(pattern), replacement)
@@ -43,7 +45,9 @@ def are_equal(truth_text: str, answer_text: str, decimals: int | None) -> bool:
     try:
         truth, answer = _parse(truth_text), _parse(answer_text)
         if decimals is not None:
-            return bool(abs(sympy.N(truth - answer, _DIGITS)) * 10**decimals < 1)
+            return bool(abs(sympy.N(truth - answer, _DIGITS)) * 10**decimals * 2 <= 1)
+        if isinstance(truth, sympy.Symbol) and isinstance(answer, sympy.Symbol):
+            return truth.name == answer.name  # math-verify takes \Omega for \omega.
         if (verdict := _compare_numbers(truth, answer)) is not None:
             return verdict
         return bool(math_verify.verify(truth, answer, numeric_precision=_DIGITS, timeout_seconds=None))

@@ -34,9 +34,9 @@ def install() -> None:
     TIMES_OF_A_CLIP.wrap_on_import(fetch_video=_fetch_clip)
 
 
-def _fetch_clip(fetch: Callable[..., Any], entry: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-    video = fetch(entry, *args, **kwargs)
-    if entry.get(switch.CLIP_MARK):
+def _fetch_clip(fetch: Callable[..., Any], ele: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    video = fetch(ele, *args, **kwargs)
+    if ele.get(switch.CLIP_MARK):
         from orarl.models.video import count_from_first_frame
 
         count_from_first_frame(video)
