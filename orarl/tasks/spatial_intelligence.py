@@ -3,6 +3,7 @@
 import decimal
 import functools
 import re
+import unicodedata
 from decimal import Decimal
 from typing import Any
 
@@ -26,7 +27,7 @@ _EXACT = decimal.Context(prec=decimal.MAX_PREC, Emax=decimal.MAX_EMAX, Emin=deci
 
 _ANSWER = re.compile(rf"[-+]?{UNSIGNED}")
 _ROUGHLY = r"(?:(?:about|around|roughly|approx(?:imately|\.)?|ca\.) |[~\u2248] ?)?"
-_NUMBER_FIRST = re.compile(rf"{_ROUGHLY}(?=[-+\u2212]?\.?[0-9]|[\u00bc-\u00be])", re.IGNORECASE)
+_NUMBER_FIRST = re.compile(rf"{_ROUGHLY}(?=[-+\u2212]?\.?\d|[\u00bc-\u00be])", re.IGNORECASE)
 _LONGEST = 1000
 
 
@@ -98,7 +99,7 @@ def normalise_name(name: str) -> str:
 
     A direction subtype, such as `object_rel_direction_hard`, also loses its level.
     """
-    name = " ".join(re.findall(r"[^\W_]+", name.lower()))
+    name = " ".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", name).lower()))
     return _DIRECTION if name.startswith(_DIRECTION) else name
 
 

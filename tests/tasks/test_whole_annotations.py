@@ -66,7 +66,10 @@ def test_a_tail_on_a_maths_answer_or_its_annotation_loses_the_reward(answer, joi
     ("truth", "oracle"),
     [
         *[(text, "1200") for text in ("1 200", "1'200", "1\u00a0200", "1\u202f200 cm", "1.2e3", "1.2 thousand")],
-        *[(text, "2.5") for text in ("2 1/2", "5/2", "2\u00bd", "2.5m", "about 2.5 metres", "~2.5 m\u00b2", "2.5%")],
+        *[
+            (text, "2.5")
+            for text in ("2 1/2", "5/2", "\uff12.\uff15", "2\u00bd", "2.5m", "about 2.5 metres", "~2.5 m\u00b2", "2.5%")
+        ],
         *[(text, "") for text in ("3-4", "1/3", "5 ft 6 in", "4-Mar", "2024-03-04", "3 or 4", "5k", "3 to 4 m")],
     ],
 )
