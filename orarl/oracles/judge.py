@@ -1,5 +1,6 @@
 """Writes, measures and scores each sample's oracle for `orarl data check`."""
 
+import math
 import sys
 from collections import Counter
 from collections.abc import Mapping
@@ -80,12 +81,14 @@ class OracleJudge:
             call = call_in_this_process(self._reward, self._limit.tokenizer)
         [oracle] = score_oracles([sample], [oracle], [self._lowest_score], call)
 
-        if is_trained and oracle.score is not None:
-            self.constant_answers.add(sample)
         if oracle.fault in (Fault.MISSING, Fault.TOO_LONG):
             return f"oracle_{oracle.fault.value}", oracle.verdict
         if oracle.score is None:
             return "reward_failed", oracle.verdict
+        if not math.isfinite(oracle.score):
+            return "reward_failed", f"its oracle scored {oracle.score}, and a score must be a finite number"
+        if is_trained:
+            self.constant_answers.add(sample)
         if oracle.score >= self._full_score - SCORE_TOLERANCE:
             return None
         return "oracle_below_full_score", oracle.verdict

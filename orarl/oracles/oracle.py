@@ -67,8 +67,6 @@ class Oracle:
         if isinstance(score, BaseException):
             reason = f"could not be scored, because the reward function raised {excerpt(score)}"
             return replace(self, fault=Fault.REJECTED, reason=reason, error=score)
-        if not math.isfinite(score):
-            return replace(self, fault=Fault.REJECTED, reason=f"scored {score}, and a score must be a finite number")
         if score > lowest:
             return replace(self, score=score)
         reason = f"scored {score:g}, and the reward range starts at {lowest:g}"
@@ -80,7 +78,7 @@ class Oracle:
     @property
     def rank(self) -> float:
         """The score, for comparing two texts. One without a score ranks lowest."""
-        return -math.inf if self.score is None else self.score
+        return -math.inf if self.score is None or math.isnan(self.score) else self.score
 
     @property
     def verdict(self) -> str:

@@ -13,7 +13,7 @@ from orarl.cli.main import main
 from orarl.models.video import read_video
 from orarl.tasks import registry
 from tests.annotated import RECORDS, write_media, write_records
-from tests.e2e.launching import LEGACY, PROBES, TEMPERATURE, TINY_RUN, V1, run_verl
+from tests.e2e.launching import KEEP_BARE, LEGACY, PROBES, TEMPERATURE, TINY_RUN, V1, run_verl
 from tests.e2e.probes import shouting
 from tests.e2e.reference import real
 from tests.tiny_vision import IMAGE, VIDEO, make_model, make_processor, save_model, write_video
@@ -66,6 +66,7 @@ def run(case, tmp_path_factory):
         (package / "entry_points.txt").write_text("[orarl.tasks]\nshout = shouting:register\n")
     overrides = (
         "algorithm.adv_estimator=orarl",
+        KEEP_BARE,  # The user's task rewards random rollouts, which are far longer than its oracle.
         "actor_rollout_ref.model.external_lib=media_spy",
         f"actor_rollout_ref.rollout.n={N}",
         f"data.train_batch_size={len(ALL)}",
