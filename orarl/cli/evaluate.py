@@ -17,7 +17,7 @@ from orarl.data.schema import FORMAT_KEY
 from orarl.data.verl_layout import Keys
 from orarl.errors import OraRLError
 from orarl.evaluation.scoring.measures import CONFIDENCE, LENIENT, Estimate, Measures
-from orarl.evaluation.scoring.predictions import FORMAT, read_predictions
+from orarl.evaluation.scoring.predictions import FORMAT, IN_THINK_BLOCK, read_predictions
 from orarl.evaluation.scoring.questions import read_questions
 from orarl.inference.answers import Answerer, write_answers
 from orarl.inference.chats import digest
@@ -95,8 +95,12 @@ def _predict(options: argparse.Namespace, reward: RewardFunction) -> Path:
             model = LocalModel(locate, "model", *settings, options.trust_remote_code, skips_special_tokens=True)
         known = [{FORMAT_KEY: FORMAT, "think_block": None, **stamp, **question.fields} for question in questions]
         chats = [question.chat for question in questions]
-        remarks = {_WITH_REASONING: True} if options.server else {}
-        rows = write_answers(out, chats, known, model, options.batch_size, remarks)
+
+        def remark() -> dict[str, bool]:
+            remarks = {_WITH_REASONING: bool(options.server), IN_THINK_BLOCK: model.opens_think_block()}
+            return {name: True for name, holds in remarks.items() if holds}
+
+        rows = write_answers(out, chats, known, model, options.batch_size, remark)
     message = f"{out} holds the {len(rows)} answers."
     if cut := sum(not row["finished"] for row in rows):
         message += f" --max-tokens {options.max_tokens} cut off {cut}."

@@ -7,7 +7,7 @@ import contextlib
 import json
 import os
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -39,6 +39,9 @@ class Answerer(Protocol):
     def check(self, chat: Chat) -> None: ...
 
     def answer(self, chats: Sequence[Chat]) -> list[Answer]: ...
+
+    def opens_think_block(self) -> bool:
+        """Return whether the answers so far are known to start inside a think block, whose end they would show."""
 
 
 class StreamingAnswerer(Answerer, Protocol):
@@ -72,21 +75,21 @@ def write_answers(
     known: Sequence[Fields],
     model: Answerer,
     batch_size: int,
-    remarks: Fields | None = None,
+    remark: Callable[[], Fields] = dict,
 ) -> list[Fields]:
     """Write a record for each chat that `out` still lacks, and return all of its records.
 
     Args:
         known: each record's fields that are known before its answer, which an earlier record must match. The first
             field marks a record as ours. A record lacks the fields whose value is None.
-        remarks: further fields of each new record, which an earlier record need not have.
+        remark: gives further fields of each new record, which an earlier record need not have.
     """
     if out.suffix.lower() != ".jsonl":
         raise OraRLError(f"--out must end in .jsonl, not {out.name}.")
     partial = out.with_name(f"{out.name}.partial")
     with sole_writer(out):
         if not out.exists():
-            _append_the_rest(partial, chats, known, model, batch_size, remarks or {})
+            _append_the_rest(partial, chats, known, model, batch_size, remark)
             partial.rename(out)
         records = _own_records(out, out.read_bytes(), known)
     if len(records) < len(known):
@@ -95,7 +98,12 @@ def write_answers(
 
 
 def _append_the_rest(
-    partial: Path, chats: Sequence[Chat], known: Sequence[Fields], model: Answerer, size: int, remarks: Fields
+    partial: Path,
+    chats: Sequence[Chat],
+    known: Sequence[Fields],
+    model: Answerer,
+    size: int,
+    remark: Callable[[], Fields],
 ) -> None:
     content = partial.read_bytes() if partial.exists() else b""
     whole_lines = content[: content.rfind(b"\n") + 1]  # A kill may have torn the last line.
@@ -105,7 +113,7 @@ def _append_the_rest(
     with partial.open("ab") as file, tqdm(total=len(known), initial=done, unit=" answers") as bar:
         file.truncate(len(whole_lines))
         for start in range(done, len(chats), size):
-            batch = model.answer(chats[start : start + size])
+            batch, remarks = model.answer(chats[start : start + size]), remark()
             for answer, fields in zip(batch, known[start : start + size], strict=True):
                 present = {key: value for key, value in fields.items() if value is not None}
                 line = json.dumps({**answer._asdict(), **present, **remarks}, ensure_ascii=False)

@@ -124,6 +124,9 @@ class ChatServer:
         text = text.encode(errors="replace").decode()  # JSON can spell half of a character, which no tokenizer reads.
         return Answer(text, finished=choice.get("finish_reason") not in _UNFINISHED)
 
+    def opens_think_block(self) -> bool:
+        return self._block is ThinkBlock.OPEN
+
     def _find_block(self) -> ThinkBlock:
         """Return whether the server's chat template opens the think block, which its parser's output does not show.
 

@@ -5,8 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from orarl.models.turns import starts_in_think_block
-from orarl.tasks.formats import END_THINK
+from orarl.models.turns import shows_end_of_think_block, starts_in_think_block
 
 logger = logging.getLogger(__name__)
 
@@ -28,8 +27,6 @@ def must_close_think_block(
         )
         return False
     tokenizer.chat_template = template or tokenizer.chat_template
-    tag = tokenizer.encode(END_THINK, add_special_tokens=False)
-    is_visible = END_THINK in tokenizer.decode(tag, skip_special_tokens=True)  # as the hosts decode a response
-    if must_close := is_visible and starts_in_think_block(tokenizer, template_options):
+    if must_close := starts_in_think_block(tokenizer, template_options) and shows_end_of_think_block(tokenizer):
         logger.info("orarl: using %s=true, so a response that never closes its think block scores 0.", setting)
     return must_close

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orarl.errors import OraRLError
-from orarl.tasks.formats import THINK
+from orarl.tasks.formats import END_THINK, THINK
 
 _MARKER = "0123456789"
 
@@ -57,6 +57,12 @@ def starts_in_think_block(tokenizer: Any, template_options: Mapping[str, Any]) -
         return False
     prompt = _render(tokenizer, [{"role": "user", "content": "?"}], template_options, "A prompt of one question")
     return prompt.rstrip().endswith(THINK)
+
+
+def shows_end_of_think_block(tokenizer: Any) -> bool:
+    """Return whether a reward function sees </think>. The hosts decode a response without its special tokens."""
+    tag = tokenizer.encode(END_THINK, add_special_tokens=False)
+    return END_THINK in tokenizer.decode(tag, skip_special_tokens=True)
 
 
 def encode_prompt(tokenizer: Any, messages: Any, template_options: Mapping[str, Any], where: str) -> list[int]:

@@ -137,7 +137,8 @@ def test_the_reasoning_that_a_server_returns_apart_is_put_back(evaluate, server,
     server.prompt_text = f"<turn>?<end><turn>{prompt_end}"
     first, others = parsed(written[0], field=field), parsed(written[1], "length", field)
     server.reply = lambda body: first if body["messages"][0]["content"] == "0 + 1?" else others
-    assert evaluate(*MODEL, "--server", server.url, "--out", "out.jsonl")["math"]["accuracy"] == 0.4
+    assert evaluate(*MODEL, "--server", server.url, "--out", "out.jsonl")["math"]["accuracy"] == 0.2
+    assert evaluate("--predictions", "out.jsonl")["math"]["accuracy"] == 0.2  # Unfinished reasoning earns nothing.
     assert responses("out.jsonl") == [written[0], *[written[1]] * 4]
     assert [line["finished"] for line in read_json_lines(Path("out.jsonl"))] == [True, False, False, False, False]
     assert [body["max_tokens"] for *_, body in server.requests if "return_prompt_text" in body] == [1]

@@ -12,7 +12,7 @@ import scipy.stats
 from orarl.data.samples import Sample, ground_truth
 from orarl.data.tally import Tally
 from orarl.errors import MissingExtra, OraRLError, excerpt, suggest
-from orarl.evaluation.scoring.predictions import Prediction
+from orarl.evaluation.scoring.predictions import IN_THINK_BLOCK, Prediction
 from orarl.oracles.writers import Writers
 from orarl.rewards.reward_function import RewardFunction
 from orarl.rewards.stock_formats import find_stock_format
@@ -70,7 +70,7 @@ class Measures:
         return results
 
     def _measure(self, prediction: Prediction) -> tuple[str, dict[str, float]]:
-        where, sample, response = prediction
+        where, sample, response, starts_in_think_block = prediction
         name, extra_info = sample["data_source"], sample["extra_info"]
         if self._reward.function is not None:
             family = self._writers.find_scoring_task(sample)
@@ -87,6 +87,9 @@ class Measures:
         except ValueError as error:
             self.unusable.add(family, f"{where}: {error}")
             return family, {}
+        if self._reward.function in (None, compute_score) and task is BUILT_IN.get(family):
+            is_open = self._reward.options.get(IN_THINK_BLOCK, starts_in_think_block)
+            response = drop_open_reasoning(response, is_open)
         values = self._measure_response(task, annotation, sample, response)
         if self._is_lenient and task is BUILT_IN.get(family):
             respelt = lenient.respell(task, response, annotation)
@@ -97,7 +100,6 @@ class Measures:
     def _measure_response(self, task: Task, annotation: Any, sample: Sample, response: str) -> dict[str, float]:
         if self._reward.function not in (None, compute_score):
             return task.measure(response, annotation) | {REWARD: self._reward.score(sample, response)}
-        response = drop_open_reasoning(response, self._reward.options.get("starts_in_think_block", False))
         score = task.choose_score(self._reward.options.get("close_loopholes", False))
         return task.measure(response, annotation) | {REWARD: float(score(response, annotation))}
 

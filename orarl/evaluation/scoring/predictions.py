@@ -15,6 +15,7 @@ from orarl.tasks.annotations import plain, read_annotation
 from orarl.tasks.registry import find_family
 
 FORMAT = 1
+IN_THINK_BLOCK = "starts_in_think_block"  # an optional field, which is true if the prompt ended with <think>
 _COLUMNS = ("data_source", "response", "ground_truth")
 
 
@@ -22,6 +23,7 @@ class Prediction(NamedTuple):
     where: str
     sample: Sample  # in verl's layout
     response: str
+    starts_in_think_block: bool = False
 
 
 def read_predictions(path: Path, decimal_mark: Mark | None = None) -> Iterator[Prediction]:
@@ -46,4 +48,5 @@ def _read(marks: DecimalMarks, where: str, record: Record) -> Prediction:
     truth = {"ground_truth": plain(values.get("ground_truth"))}
     if marks.can_change and (family := find_family(source, extra_info)) in ("math", "spatial_intelligence"):
         truth["ground_truth"] = marks.respell(truth["ground_truth"], may_be_list=family == "math")
-    return Prediction(where, {"data_source": source, "reward_model": truth, "extra_info": extra_info}, response)
+    sample = {"data_source": source, "reward_model": truth, "extra_info": extra_info}
+    return Prediction(where, sample, response, str(values.get(IN_THINK_BLOCK)).lower() == "true")
