@@ -138,6 +138,8 @@ def _read_truth(ground_truth: Any) -> str:
 
 def _read_working(solution: Any) -> str:
     """Return a worked solution's text. A cell that holds only the answer or a placeholder gives none."""
+    if solution is None:
+        return ""
     texts = [item.strip() for item in read_texts(solution) if isinstance(item, str)]
     text = _choose_solution(texts)
     is_only_tags = text.startswith(OPEN) and len(unwrap(text)) < len(text)

@@ -1,5 +1,6 @@
 """Finds the answers that a text marks: with `#### N`, with `\\boxed{...}`, or with answer tags."""
 
+import functools
 import re
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ class Marked(NamedTuple):
     answer: str
 
 
+@functools.lru_cache(8)  # Reading one annotation asks about the same text several times.
 def find_answer(text: str) -> Marked | None:
     """Return the `#### N`, `\\boxed{...}` or answer tag that begins last."""
     others = [marked for marked in (_join_last_boxes(text), _last_tag(text)) if marked is not None]
