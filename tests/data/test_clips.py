@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from orarl.models.chat_media import decode_media
+from tests.conftest import ROOT
 from tests.data.test_records import SPANS, records
 from tests.tiny_vision import write_video
 
@@ -84,3 +85,11 @@ def test_the_model_sees_the_clip_s_frames_with_times_from_its_start(prepare):
     assert (numbers[0], numbers[-1], metadata["fps"]) == (0, 8, 4)
     assert frames.equal(all_frames[[16 + number for number in numbers]])
     assert not frames.equal(all_frames[numbers])
+
+
+def test_a_stored_file_of_format_2_opens_whole(prepare, check):
+    """Never write this file again: it stands for those that users have."""
+    stored = ROOT / "tests/release/stored_later/prepared_2/clips.parquet"
+    assert check(stored, "--skip-media")["ok"]
+    again = prepare(stored, *SPANS)
+    assert (windows(again), again.truths) == ([(40, 70), (0, 1e9)], ["[[2, 6]]", "[[1, 2]]"])
