@@ -1,4 +1,4 @@
-"""Writes the data and the starting model of each task of the learning benchmark. Both are the same on every run."""
+"""Writes the data and the starting model of each task of the learning benchmark. Both are the same on one machine."""
 
 import random
 import shutil
