@@ -19,7 +19,8 @@ from orarl.errors import OraRLError
 from orarl.evaluation.scoring.measures import CONFIDENCE, LENIENT, Estimate, Measures
 from orarl.evaluation.scoring.predictions import FORMAT, IN_THINK_BLOCK, read_predictions
 from orarl.evaluation.scoring.questions import read_questions
-from orarl.inference.answers import Answerer, write_answers
+from orarl.inference.answers import write_answers
+from orarl.inference.chat_server import ChatServer
 from orarl.inference.chats import digest
 from orarl.inference.reasoning import ThinkBlock
 from orarl.oracles.judge import ResponseLimit
@@ -88,7 +89,7 @@ def _predict(options: argparse.Namespace, reward: RewardFunction) -> Path:
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix=".orarl-", dir=out.parent))
             return str(merge(actor, Path(scratch), options.trust_remote_code))
 
-        model: Answerer
+        model: ChatServer | LocalModel
         if options.server:
             model = connect(options, options.model, temperature=0, block=block)
         else:

@@ -40,9 +40,6 @@ class Answerer(Protocol):
 
     def answer(self, chats: Sequence[Chat]) -> list[Answer]: ...
 
-    def opens_think_block(self) -> bool:
-        """Return whether the answers so far are known to start inside a think block, whose end they would show."""
-
 
 class StreamingAnswerer(Answerer, Protocol):
     def stream(self, waiting: deque[tuple[Key, Chat]], size: int) -> Iterator[tuple[Key, Answer | PromptRefused]]:

@@ -125,6 +125,7 @@ class ChatServer:
         return Answer(text, finished=choice.get("finish_reason") not in _UNFINISHED)
 
     def opens_think_block(self) -> bool:
+        """Return whether the answers so far are known to start inside a think block."""
         return self._block is ThinkBlock.OPEN
 
     def _find_block(self) -> ThinkBlock:
