@@ -4,11 +4,10 @@ import argparse
 import os
 
 from orarl.errors import OraRLError
-from orarl.inference.answers import StreamingAnswerer
 from orarl.inference.reasoning import ThinkBlock
 
 
-def connect(options: argparse.Namespace, model: str, temperature: float, block: ThinkBlock | None) -> StreamingAnswerer:
+def connect(options: argparse.Namespace, model: str, temperature: float, block: ThinkBlock | None) -> ChatServer:
     from orarl.inference.chat_server import ChatServer
 
     if options.api_key_env is not None and not os.environ.get(options.api_key_env):

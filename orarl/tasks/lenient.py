@@ -48,7 +48,7 @@ def respell(task: Task, response: str, annotation: Any) -> str:
     answers: set[str] = set()
     with contextlib.suppress(ValueError):
         for part in _TAGGED.findall(text) or [text]:
-            answers.update(read(part.strip(), annotation))
+            answers.update(read(part.strip().replace("\u00a0", " "), annotation))
         if len(answers) == 1:
             return f"{response[: response.rindex(text)]}{answers.pop()}"
     return response
