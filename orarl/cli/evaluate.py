@@ -20,7 +20,6 @@ from orarl.evaluation.scoring.measures import CONFIDENCE, LENIENT, Estimate, Mea
 from orarl.evaluation.scoring.predictions import FORMAT, IN_THINK_BLOCK, read_predictions
 from orarl.evaluation.scoring.questions import read_questions
 from orarl.inference.answers import write_answers
-from orarl.inference.chat_server import ChatServer
 from orarl.inference.chats import digest
 from orarl.inference.reasoning import ThinkBlock
 from orarl.oracles.judge import ResponseLimit
@@ -59,6 +58,7 @@ def run_eval(options: argparse.Namespace) -> int:
 
 def _predict(options: argparse.Namespace, reward: RewardFunction) -> Path:
     """Write the model's answers to a file of predictions, and return its path."""
+    from orarl.inference.chat_server import ChatServer
     from orarl.inference.local_model import LocalModel
     from orarl.integrations.verl_plugin.checkpoints import find_actor, merge
 

@@ -2,12 +2,16 @@
 
 import argparse
 import os
+from typing import TYPE_CHECKING
 
 from orarl.errors import OraRLError
 from orarl.inference.reasoning import ThinkBlock
 
+if TYPE_CHECKING:  # It loads torch, which scoring a file of predictions does not need.
+    from orarl.inference.chat_server import ChatServer
 
-def connect(options: argparse.Namespace, model: str, temperature: float, block: ThinkBlock | None) -> ChatServer:
+
+def connect(options: argparse.Namespace, model: str, temperature: float, block: ThinkBlock | None) -> "ChatServer":
     from orarl.inference.chat_server import ChatServer
 
     if options.api_key_env is not None and not os.environ.get(options.api_key_env):
