@@ -24,8 +24,7 @@ class DecimalMarks:
     def __init__(self, path: Path, header: Collection[str], fields: Collection[str], given: Mark | None) -> None:
         """`header` finds a table's first row, as for `read_records`. The cells of `fields` are the evidence."""
         self._path, self._header, self._fields, self._given = path, header, fields, given
-        self._is_table = is_table(path)
-        self.can_change = self._is_table or given is not None  # Other files do not depend on a locale.
+        self.can_change = is_table(path) or given is not None  # Other files do not depend on a locale.
 
     def respell(self, value: Any, may_be_list: bool) -> Any:
         """Return a number with a decimal point, or any other value as it is. In maths, `2,5` may also be a list."""

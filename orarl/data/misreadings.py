@@ -5,11 +5,11 @@ An annotation that today's tasks refuse, such as `\\boxed{N/A}`, needs nothing h
 
 from typing import Any
 
-from orarl.data.prepare.answers import LIST_OR_DECIMAL
 from orarl.errors import excerpt
 from orarl.tasks import math
 from orarl.tasks.choices import LETTERS, find_options, mentions
 from orarl.tasks.maths.marks import box
+from orarl.tasks.numbers import DECIMAL_COMMA
 from orarl.tasks.task import Extra
 
 
@@ -44,6 +44,6 @@ def _find_in_maths(solution: math.Solution, options: list[str], extra: Extra) ->
     if is_place and is_listed_by_us and not any(math.are_equal(option, answer) for option in options):
         return f"its answer {answer} is none of its options, so it may be an option's place"
     is_from_a_table = str(extra.get("origin")).rpartition(", line ")[0].lower().endswith((".csv", ".tsv"))
-    if is_from_a_table and solution.text == box(answer) and LIST_OR_DECIMAL.fullmatch(answer):
+    if is_from_a_table and solution.text == box(answer) and DECIMAL_COMMA.fullmatch(answer):
         return f"its answer {answer} is read as a list of two numbers, and may have a decimal comma"
     return None

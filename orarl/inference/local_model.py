@@ -12,7 +12,7 @@ import torch
 from orarl.errors import OraRLError, import_extra
 from orarl.inference.answers import Answer, Chat, Key, PromptRefused
 from orarl.models.chat_media import decode_media, has_media
-from orarl.models.turns import encode_prompt, find_stop_ids, shows_end_of_think_block, starts_in_think_block
+from orarl.models.turns import encode_prompt, expects_end_of_think_block, find_stop_ids
 
 
 class _Sampler:
@@ -72,8 +72,7 @@ class LocalModel:
             yield from zip((key for key, _ in batch), outcomes, strict=True)
 
     def opens_think_block(self) -> bool:
-        tokenizer = self._tokenizer
-        return starts_in_think_block(tokenizer, self.template_options) and shows_end_of_think_block(tokenizer)
+        return expects_end_of_think_block(self._tokenizer, self.template_options)
 
     def _answer_or_refuse(self, chats: Sequence[Chat]) -> Sequence[Answer | PromptRefused]:
         try:

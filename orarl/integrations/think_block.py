@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from orarl.models.turns import shows_end_of_think_block, starts_in_think_block
+from orarl.models.turns import expects_end_of_think_block
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +27,6 @@ def must_close_think_block(
         )
         return False
     tokenizer.chat_template = template or tokenizer.chat_template
-    if must_close := starts_in_think_block(tokenizer, template_options) and shows_end_of_think_block(tokenizer):
+    if must_close := expects_end_of_think_block(tokenizer, template_options):
         logger.info("orarl: using %s=true, so a response that never closes its think block scores 0.", setting)
     return must_close

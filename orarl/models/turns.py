@@ -59,8 +59,10 @@ def starts_in_think_block(tokenizer: Any, template_options: Mapping[str, Any]) -
     return prompt.rstrip().endswith(THINK)
 
 
-def shows_end_of_think_block(tokenizer: Any) -> bool:
-    """Return whether a reward function sees </think>. The hosts decode a response without its special tokens."""
+def expects_end_of_think_block(tokenizer: Any, template_options: Mapping[str, Any]) -> bool:
+    """Return whether a finished response shows </think> to a reward function, which gets no special tokens."""
+    if not starts_in_think_block(tokenizer, template_options):
+        return False
     tag = tokenizer.encode(END_THINK, add_special_tokens=False)
     return END_THINK in tokenizer.decode(tag, skip_special_tokens=True)
 

@@ -11,7 +11,7 @@ from orarl.errors import OraRLError, excerpt
 
 UNSIGNED = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
 
-_DECIMAL_COMMA = re.compile(r"-?(?:0,[0-9]+|[0-9]+,(?:[0-9]{1,2}|[0-9]{4,}))")  # 1,250 is ambiguous.
+DECIMAL_COMMA = re.compile(r"-?(?:0,[0-9]+|[0-9]+,(?:[0-9]{1,2}|[0-9]{4,}))")  # 1,250 is ambiguous.
 _BOTH_MARKS = re.compile(
     r"(?P<whole>-?[0-9]{1,3}(?=(?P<mark>[,.\s']))(?:(?P=mark)[0-9]{3})+)(?!(?P=mark))[.,](?P<decimals>[0-9]+)"
 )
@@ -34,7 +34,7 @@ def read_number(value: Any) -> float:
 
 def with_decimal_point(text: str) -> str:
     """Rewrite `2,5` as `2.5`, `1,200.5` or `1.200,5` as `1200.5`, and `1 200` as `1200`. Other text stays as it is."""
-    if "," in text and _DECIMAL_COMMA.fullmatch(text.strip()):
+    if "," in text and DECIMAL_COMMA.fullmatch(text.strip()):
         return text.replace(",", ".")
     if match := _BOTH_MARKS.fullmatch(text.strip()):
         return f"{match['whole'].replace(match['mark'], '')}.{match['decimals']}"

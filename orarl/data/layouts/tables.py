@@ -35,8 +35,7 @@ def list_header(source: Source) -> tuple[str, ...]:
 
 
 def time_r1(values: Values) -> Values:
-    names = {"question": "sentence", "answer": "timestamp", "video_second": "duration", "problem_id": "qid"}
-    return values | {ours: values[theirs] for ours, theirs in names.items() if theirs in values}
+    return _with_our_names(values, question="sentence", answer="timestamp", video_second="duration", problem_id="qid")
 
 
 def video_r1(values: Values) -> Values:
@@ -46,8 +45,7 @@ def video_r1(values: Values) -> Values:
 
 
 def qvhighlights(values: Values) -> Values:
-    names = {"video": "vid", "answer": "relevant_windows", "video_second": "duration", "problem_id": "qid"}
-    return values | {ours: values[theirs] for ours, theirs in names.items() if theirs in values}
+    return _with_our_names(values, video="vid", answer="relevant_windows", video_second="duration", problem_id="qid")
 
 
 def next_qa(values: Values) -> Values:
@@ -86,6 +84,10 @@ def verl(values: Values) -> Values:
     # The prompt is whole, so no field of `extra_info` may add to it.
     extras = {f"extra_info.{name}" if name in _NOT_IN_A_PROMPT else name: value for name, value in extra_info.items()}
     return _present(**extras) | values | renamed
+
+
+def _with_our_names(values: Values, **names: str) -> Values:
+    return values | {ours: values[theirs] for ours, theirs in names.items() if theirs in values}
 
 
 def _present(**fields: Any) -> Values:

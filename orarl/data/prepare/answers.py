@@ -10,8 +10,8 @@ from orarl.tasks import math
 from orarl.tasks.annotations import read_text_annotation
 from orarl.tasks.choices import LETTERS, find_options, mentions, split_label
 from orarl.tasks.maths.marks import find_answer
+from orarl.tasks.numbers import DECIMAL_COMMA
 
-LIST_OR_DECIMAL = re.compile(r"-?[0-9]+,(?:[0-9]{1,2}|[0-9]{4,})|-?0,[0-9]+")
 _ROUNDED_BY_A_SPREADSHEET = re.compile(r"-?[0-9]\.[0-9]{4,5}E\+1[1-9]")
 
 
@@ -37,7 +37,7 @@ def remark_on(family: str, annotation: Any, question: Question) -> list[tuple[st
         return [("empty_span", f"it starts and ends at {start:g} s") for start, end in annotation if start == end][:1]
     elif family == "spatial_grounding":
         return [("empty_box", "its box has no area") for x1, y1, x2, y2 in annotation if x1 == x2 or y1 == y2][:1]
-    elif family == "math" and LIST_OR_DECIMAL.fullmatch(annotation.answer):
+    elif family == "math" and DECIMAL_COMMA.fullmatch(annotation.answer):
         reason = f"{annotation.answer} was read as a list of two numbers; --decimal-mark comma reads it as one"
         return [("list_or_decimal", reason)]
     elif family == "math" and _ROUNDED_BY_A_SPREADSHEET.fullmatch(annotation.answer):

@@ -10,13 +10,12 @@ from collections.abc import Sequence
 from decimal import Decimal
 
 from orarl.tasks.maths import symbolic
-from orarl.tasks.maths.equations import split_name
+from orarl.tasks.maths.equations import ABOUT, split_name
 from orarl.tasks.maths.exact_numbers import THOUSANDS, read_exact
 from orarl.tasks.maths.spelling import respell, split, unbracket
 from orarl.tasks.maths.units import Measured, is_word, split_unit
 
 _LABELLED = re.compile(r"(?:\(([A-H])\)|([A-H])[.):](?= ))[.:]? ?(.*)|([A-H])")
-_ABOUT = re.compile(r"\\approx")
 _JOINT = re.compile(r"[,;] ?(?:or |and )?| (?:or|and) |[或和]")
 _COMMA = re.compile("[,;]")
 _GROUPED = re.compile(rf"(?<![0-9.,_^]){THOUSANDS}(?!,[0-9])")
@@ -142,7 +141,7 @@ def _compare_sides(truth: str, answer: str, level: int) -> bool:
 
 def _readings(text: str) -> list[str]:
     """Return both sides of `\\sqrt{2} \\approx 1.41`, or neither if the second is not the first one rounded."""
-    sides = split(text, _ABOUT)
+    sides = split(text, ABOUT)
     if len(sides) == 1 or not sides[0]:
         return sides[-1:]
     exact, rounded = (split_unit(side).amount for side in (sides[0], sides[-1]))
@@ -170,8 +169,9 @@ def _compare_measured(truth_text: str, answer_text: str) -> bool:
     # What looks like a unit, as in `2 m`, may be a variable after all.
     has_italics = any(re.search(r"[0-9] [A-Za-z]{1,3}\Z", text) for text in (truth_text, answer_text))
     is_one_whole = (truth.amount == truth_text) != (answer.amount == answer_text)
-    needs_sympy = not (is_number(truth_text) and is_number(answer_text))
-    return has_italics and is_one_whole and needs_sympy and _compare_expressions(truth_text, answer_text)
+    if not (has_italics and is_one_whole) or (is_number(truth_text) and is_number(answer_text)):
+        return False
+    return _compare_expressions(truth_text, answer_text)
 
 
 def _compare_with_percentages(truth: Measured, answer: Measured) -> bool:

@@ -5,7 +5,7 @@ import re
 from orarl.tasks.maths.spelling import split
 
 _EQUALS = re.compile(r"(?<![<>!])(?<!\\not)(?<!\\not )=")
-_ABOUT = re.compile(r"\\approx")
+ABOUT = re.compile(r"\\approx")
 _INDEX = re.compile(r"_(?:\{(?:[^{}]|\{[^{}]*\})*\}|\\?\w+)|\^\{?\\prime\}?|'|\\frac\{d[a-z]\}\{d[a-z]\}")
 _ARGUMENTS = re.compile(r"(?<=[A-Za-z])\([^()]*\)\Z")
 _OPERATION = re.compile(
@@ -19,7 +19,7 @@ def split_name(text: str, may_be_expression: bool = False) -> tuple[str, list[st
     """Return the name, or empty text, and the other sides. With `may_be_expression`, `m + n` is a name too."""
     first, *others = sides = split(text, _EQUALS)
     if not others:
-        first, *others = split(text, _ABOUT)
+        first, *others = split(text, ABOUT)
         others = [r"\approx ".join(others)] if others else []
     if others and len(first) <= _LONGEST_NAME and _is_name(first, may_be_expression):
         return first.replace(" ", ""), others
