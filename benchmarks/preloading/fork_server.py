@@ -8,6 +8,7 @@ under its own environment, and computes what a fresh process would.
 """
 
 import contextlib
+import functools
 import gc
 import importlib
 import json
@@ -20,14 +21,16 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 LIBRARIES = (
     *("torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint", "tensordict", "torchvision"),
     *(f"transformers.{name}" for name in ("modeling_utils", "modeling_layers", "processing_utils", "generation.utils")),
     *(f"transformers.models.auto.{name}_auto" for name in ("modeling", "tokenization", "processing")),
     *("peft", "accelerate", "datasets", "pandas", "scipy.optimize", "fastapi", "uvicorn", "aiohttp"),
-    "torchdata.stateful_dataloader",
+    *("torchdata.stateful_dataloader", "hydra.utils"),
 )
 
 
@@ -36,8 +39,17 @@ def preload() -> None:
     for name in LIBRARIES:
         importlib.import_module(name)
     assert not {"ray", "verl", "orarl"} & set(sys.modules)
+    hydra = sys.modules["hydra.utils"]
+    vars(hydra)["instantiate"] = functools.partial(instantiate, hydra.instantiate)
     gc.freeze()  # The forks then neither scan nor copy these objects.
     gc.enable()
+
+
+def instantiate(through_hydra: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call a class that has no settings directly. verl makes one for each rollout, and Hydra takes 2 ms over that."""
+    if isinstance(config, dict) and config.keys() == {"_target_"}:
+        return sys.modules["hydra.utils"].get_class(config["_target_"])(*args, **kwargs)
+    return through_hydra(config, *args, **kwargs)
 
 
 def serve(command: list[str]) -> socket.socket:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from tensordict import TensorDict
@@ -29,7 +30,7 @@ class OwnLogProbs:
         self._correction = skipped.rollout_correction
         self._bypasses = bool((self._correction or {}).get("bypass_mode"))
         self._loss_has_entropy = bool(tensordict_utils.get(data, "calculate_entropy"))
-        self._rollouts: dict[Row, dict[str, Tensor]] = {}
+        self._rollouts: dict[Row, dict[str, np.ndarray]] = {}  # Arrays are far quicker to pickle than tensors.
         if not self._bypasses:
             tensordict_utils.assign_non_tensor(data, **{DESCRIBES_ENTROPY: True})
 
@@ -50,7 +51,7 @@ class OwnLogProbs:
         is_rollout, on_cpu = is_sampled & columns["response_mask"].bool().any(1), columns.cpu()
         for place in is_rollout.nonzero()[:, 0].tolist():
             row = rows[place]
-            self._rollouts[row] = {name: column[place, : row.length].clone() for name, column in on_cpu.items()}
+            self._rollouts[row] = {name: column[place, : row.length].numpy().copy() for name, column in on_cpu.items()}
 
         corrects = self._correction and (self._correction.get("rollout_is") or self._correction.get("rollout_rs"))
         if corrects and _SAMPLER in columns and is_rollout.any():
@@ -66,7 +67,9 @@ class OwnLogProbs:
         rows = [row for share in gather_objects(list(self._rollouts.values()), group) for row in share]
         if not rows or dist.get_rank(group):
             return {}
-        columns = {name: pad_sequence([row[name] for row in rows], batch_first=True) for name in rows[0]}
+        columns = {
+            name: pad_sequence([torch.from_numpy(row[name]) for row in rows], batch_first=True) for name in rows[0]
+        }
         batch = TensorDict(columns | {"responses": torch.zeros_like(columns["response_mask"])}, len(rows))
         metrics = describe_sampler(batch, actor)
         if self._correction is not None and _SAMPLER in columns:
