@@ -14,6 +14,7 @@ _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size":
 _EXPERTS |= {"shared_expert_intermediate_size": 16}
 _RECURRENT = {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8}
 _RECURRENT |= {"linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+_WINDOWS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
 _TOWER = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
 _TOWER |= {"patch_size": 4, "initializer_range": 0.1}
 _TOWERS = {
@@ -29,19 +30,29 @@ def make_architecture(kind, is_tied=False, seed=0, **changes):
     text |= _RECURRENT if kind.startswith(("qwen3_5", "qwen3_next")) else {}
     text |= {"sliding_window": None} if kind == "mistral" else {}
     text |= {"sliding_window": 12, "attn_logit_softcapping": 1.0} if kind == "gemma2" else {}
+    text |= _WINDOWS if kind.startswith(("gemma3", "gpt_oss")) else {}
+    text |= {"num_local_experts": 4, "num_experts_per_tok": 2} if kind == "gpt_oss" else {}
     text |= changes | {"tie_word_embeddings": is_tied}
     if kind in _TOWERS:
         text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
         text["rope_parameters"] |= {"partial_rotary_factor": 1.0} if kind.startswith("qwen3_5") else {}
         parts = {"text_config": text, "vision_config": _TOWER | _TOWERS[kind], "tie_word_embeddings": is_tied}
         config = AutoConfig.for_model(kind, **parts, image_token_id=IMAGE, video_token_id=VIDEO)
+    elif kind == "gemma3":  # verl gives it text alone
+        tower = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+        parts = {"text_config": text, "vision_config": tower | {"image_size": 8, "patch_size": 4}}
+        config = AutoConfig.for_model(kind, **parts, mm_tokens_per_image=4, tie_word_embeddings=is_tied)
     else:
         config = AutoConfig.for_model(kind, **text)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         loader = AutoModelForImageTextToText if kind in _TOWERS else AutoModelForCausalLM
         # SDPA leaves out Gemma 2's cap on the attention's scores.
-        return loader.from_config(config, attn_implementation="eager" if kind == "gemma2" else None).eval()
+        model = loader.from_config(config, attn_implementation="eager" if kind == "gemma2" else None).eval()
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):  # A random state would fade within a token, and hide a fault in passing it on.
+            weight.data.fill_(-3)
+    return model
 
 
 def make_groups(model):
@@ -55,7 +66,7 @@ def make_groups(model):
         zip(prompts, ((3, 7, 1, 4), (5, 2), (6, 9, 8), (14, 2, 11)), strict=True)
     ):
         extra, places = {}, torch.arange(len(prompt)).repeat(3, 1)
-        if hasattr(model.config, "vision_config"):
+        if model.config.model_type in _TOWERS:
             extra = {"media": {}}
             if group != 2:
                 token, names = (
@@ -95,7 +106,7 @@ def plain_logits(model, row):
     """Of its response, with the row alone in the model."""
     tokens, media = torch.tensor([row["prompts"] + row["responses"]]), row.get("media", {})
     positions = torch.arange(tokens.shape[1])[None]
-    if hasattr(model.config, "vision_config"):
+    if model.config.model_type in _TOWERS:
         positions = torch.cat([positions, row.get("positions", positions.repeat(3, 1))])[:, None]
     return model(tokens, position_ids=positions, use_cache=False, **media).logits[0, len(row["prompts"]) - 1 : -1]
 

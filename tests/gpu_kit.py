@@ -21,6 +21,7 @@ CPU_PATIENCE = 5  # Without a GPU the limits only have to end a hang, and a busy
 TESTS = {
     "Triton kernels": "tests/unit/test_softmax.py",
     "Fused attention": "tests/unit/test_attention.py",
+    "Recurrent layers": "tests/unit/test_recurrence.py",
     "Shared prompt, each architecture": "tests/unit/test_passes.py",
     "Shared prompt under FSDP, bfloat16": "tests/distributed/test_bare_ranks.py::test_sharded_passes",
     "Reductions between ranks": "tests/distributed/test_bare_ranks.py::test_reductions",
@@ -111,6 +112,8 @@ def left_out(cards):
         yield "CUDA, NCCL and the speed targets: they need a GPU"
     if len(cards) == 1:
         yield "traffic between cards: NCCL had one rank"
+    if cards and not importlib.util.find_spec("fla"):
+        yield "the kernel of flash-linear-attention: it is not installed, so transformers' own function ran"
     yield "verl's own worker on a GPU: where verl can be installed, run scripts/test.sh -m gpu"
 
 

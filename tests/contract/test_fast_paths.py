@@ -52,10 +52,11 @@ def test_a_setting_turns_off_only_what_it_must(overrides, off, reason):
 
 
 def test_the_model_the_teacher_and_an_adapter_have_their_say(tmp_path):
-    assert choose(kind="qwen3_5")[0] == {SHARED}
+    assert choose(kind="gemma2")[0] == {SHARED}
+    assert not any(choose(kind=kind)[0] for kind in ("qwen3_5", "qwen3_next", "gemma3", "gpt_oss"))
     assert choose(attention_dropout=0.1)[0] == {OLD, SHARED}
     assert "response_logits is on, but not in chunks" in choose(kind="gemma2")[1]
-    assert "shared_prompt is on, but not for the teacher" in choose(teacher=make_architecture("qwen3_next").config)[1]
+    assert "shared_prompt is on, but not for the teacher" in choose(teacher=make_architecture("gemma2").config)[1]
     (tmp_path / "adapter_config.json").write_text(json.dumps({"lora_dropout": 0.05}))
     assert choose(f"actor_rollout_ref.model.lora_adapter_path='{tmp_path}'")[0] == {OLD, SHARED}
 

@@ -18,7 +18,7 @@ from tests.distributed.working import ACTOR, FAST, PLAIN, log_prob_pass, save, s
 from tests.e2e.probes.gathering import gather_gradients
 
 MODEL, REFERENCE = "actor_rollout_ref.model", "actor_rollout_ref.ref"
-ADAPTED = {"layers": ["q_proj", "v_proj", "o_proj"], "head": ["q_proj", "lm_head"]}
+ADAPTED = {"layers": ["q_proj", "v_proj", "o_proj", "out_proj"], "head": ["q_proj", "lm_head"]}
 MICRO_BATCHES = {
     "one": {"micro_batch_size_per_gpu": 1},
     "whole": {"micro_batch_size_per_gpu": None},
@@ -75,7 +75,10 @@ def flatten_as_the_triton_kernels_do(module, inputs, output):
 class Trial:
     def __init__(self, rank, cell):
         self.rank, self.cell, self.overrides = rank, cell, cell.overrides
-        self.base = self.model = make_architecture(cell.family, cell.tied)
+        # Rounding would change which experts a token gets, so in bfloat16 it gets all four.
+        has_experts = cell.family.endswith(("moe", "next", "oss"))
+        changes = {"num_experts_per_tok": 4} if has_experts and cell.precision == "bf16" else {}
+        self.base = self.model = make_architecture(cell.family, cell.tied, **changes)
         self.rows, self.teacher, terms = make_mixed_groups(self.base), None, {}
         self.demonstrations = make_mixed_groups(make_architecture("llama"))[1:4] * cell.demonstrations
         if cell.lora != "none":
@@ -84,7 +87,7 @@ class Trial:
             terms["offline"] = {"path": "-", "weight": weights.OFFLINE}
         if cell.teacher != "none":
             self.teacher = make_architecture(
-                cell.family, cell.tied, seed=1, attention_dropout=0.1 * (cell.teacher == "opd")
+                cell.family, cell.tied, seed=1, attention_dropout=0.1 * (cell.teacher == "opd"), **changes
             )
             terms |= {"teacher": {"path": save(rank, "teacher", self.teacher)}, "opd": {"weight": weights.OPD}}
         if cell.teacher == "anchored":
@@ -155,7 +158,7 @@ def assert_cell(rank, cell):
     errors, limit = trial.errors(FAST, steps=2), 1e-5
     if cell.precision == "bf16":
         [plain] = trial.errors(PLAIN, steps=1)
-        # Rounding also changes which experts a token gets, so this bound is wide. The float32 cells are the sharp ones.
+        # This bound is wide. The float32 cells are the sharp ones.
         assert plain < 0.2, f"The plain path's own gradient is off by {plain:.1e} in {cell}."
         limit = 1.5 * plain
     if rank.number == 0:

@@ -15,7 +15,10 @@ FACTORS = {
     "kl": EITHER,
     "teacher": ("none", "opd", "anchored"),
     "demonstrations": EITHER,
-    "family": ("llama", "qwen3_moe", "qwen3_next", "gemma2", "qwen2_5_vl", "qwen3_vl", "qwen3_5"),
+    "family": (
+        *("llama", "qwen3_moe", "qwen3_next", "gemma2", "gemma3_text", "gpt_oss"),
+        *("qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe"),
+    ),
     "fused": EITHER,
     "sequence_ranks": (1, 2),
     "ranks": (1, 2, 4),
@@ -30,7 +33,9 @@ def is_possible(values):
     cell = Cell(**values)
     if cell.sequence_ranks > 1 and (cell.ranks == 1 or not cell.packed):  # verl refuses these
         return False
-    if cell.sequence_ranks > 1 and cell.family in ("qwen3_next", "qwen3_5"):  # we refuse the rest
+    if cell.sequence_ranks > 1 and cell.family == "gpt_oss":  # verl does not share out the heads' sinks
+        return False
+    if cell.sequence_ranks > 1 and cell.family in ("qwen3_next", "qwen3_5", "qwen3_5_moe"):  # we refuse the rest
         return False
     return not (cell.teacher == "anchored" and (cell.fused or cell.sequence_ranks > 1))
 

@@ -61,6 +61,20 @@ def check_the_fast_paths_need_no_more_than_stock_verl(rank):
         assert ratios.max() <= MOST, ratios
 
 
+def check_hybrid_and_windowed_models_need_no_more_than_stock_verl(rank):
+    cases = [
+        (make_rows(rank, 300, 4, 16, 16), at_most(304)),
+        (make_rows(rank, 300, 4, 16, 16), at_most(608)),  # each response takes a state, or a window's keys
+        (make_rows(rank, 20, 130, 4, 4), TWO_ROWS),
+    ]
+    heads = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_num_value_heads": 4}
+    for kind, changes in {"qwen3_5": heads, "gemma3_text": {"sliding_window": 200}}.items():
+        model = make_architecture(kind, vocab_size=3000, **SIZES, **changes)
+        ratios = peaks(rank, model, cases, SkippedPass(None), speed=FAST)
+        ratios = ratios / peaks(rank, model, cases, kind=ActorRolloutRefWorker, speed=PLAIN)
+        assert ratios.max() <= MOST, (kind, ratios)
+
+
 def check_skipping_the_old_pass_costs_no_memory_on_the_plain_path(rank):
     cases = [(make_rows(rank, 100, 300, 2, 2), TWO_ROWS)]
     ours = peaks(rank, MODELS[0], cases, SkippedPass(None), speed=SpeedSettings().only("skip_old_pass"))

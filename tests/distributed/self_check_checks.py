@@ -12,7 +12,7 @@ from orarl import OraRLError
 from orarl.config import read_settings
 from orarl.integrations.verl_plugin.worker import fast_inputs
 from orarl.integrations.verl_plugin.worker.batch_keys import SkippedPass
-from orarl.models.passes import packing, response_head
+from orarl.models.passes import packing, recurrence, response_head
 from orarl.models.passes.branches import Branches
 from tests.architectures import make_architecture, make_mixed_groups, policy_gradient
 from tests.distributed.working import (
@@ -94,6 +94,23 @@ def check_a_broken_path_is_turned_off_on_all_ranks_and_the_gradient_is_then_righ
         assert verdict.error > 0.01
         assert set(worker.actor.passes.speed.paths) == set(FAST.paths) - {path}
         assert_same_gradient(gradients.pop(), expected)
+
+
+def check_hybrid_and_windowed_models_pass_until_their_own_part_is_broken(rank):
+    def from_no_state(rule, sequences, states, sound=recurrence.recur_in_batches):
+        return sound(rule, sequences, states and [torch.zeros_like(state) for state in states])
+
+    without_states = mock.patch.object(recurrence, "recur_in_batches", from_no_state)
+    without_windows = mock.patch.object(Branches, "find_window", return_value=None)
+    faults = {"qwen3_5": without_states, "qwen3_next": without_states}
+    for kind, fault in (faults | {"gemma3": without_windows, "gpt_oss": without_windows}).items():
+        model = make_architecture(kind, is_tied=True)
+        rows = make_mixed_groups(model)[::-1]
+        attention = "actor_rollout_ref.model.override_config.attn_implementation=eager"
+        worker, _ = start_worker(rank, model, attention)
+        assert self_check(worker, rows)[0].faults == {}, kind
+        with fault:
+            assert list(self_check(worker, rows)[0].faults) == ["shared_prompt"], kind
 
 
 def check_a_fault_stands_out_from_the_rounding_of_bfloat16(rank):

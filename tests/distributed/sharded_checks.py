@@ -68,10 +68,12 @@ def assert_as_exact_as_the_plain_path(rank, family, engine):
         relative_error(way(copy.deepcopy(model), rank, engine, rows), expected)
         for way in (fast_gradient, plain_gradient)
     )
-    assert plain < 0.05
+    assert plain < (0.2 if family in ("qwen3_next", "gpt_oss") else 0.05)  # Rounding changes a token's experts.
     assert fast <= 1.5 * plain
 
 
-for family, engine in itertools.product(("llama", "qwen3", "qwen3_vl"), ("fsdp", "fsdp2")):
+for family, engine in itertools.product(
+    ("llama", "qwen3", "qwen3_vl", "qwen3_5", "qwen3_next", "gemma3_text", "gpt_oss"), ("fsdp", "fsdp2")
+):
     check = functools.partial(assert_as_exact_as_the_plain_path, family=family, engine=engine)
     globals()[f"check_{family}_under_{engine}"] = check

@@ -56,7 +56,8 @@ def check_each_prompt_and_each_distinct_response_is_computed_once(rank):
 
 
 def check_models_that_cannot_share_still_get_logits_at_their_responses_only(rank):
-    for kind, changes in {"gemma2": {"final_logit_softcapping": 2.0}, "mistral": {"sliding_window": 5}}.items():
+    stretching = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
+    for kind, changes in {"gemma2": {"final_logit_softcapping": 2.0}, "mistral": stretching}.items():
         model = make_architecture(kind, attn_logit_softcapping=None, **changes)
         assert "speed/computed_tokens" not in assert_policy_gradient(rank, model, speed=SpeedSettings())
 

@@ -35,7 +35,9 @@ def test_every_two_values_meet_unless_they_are_refused_together():
         (("packed", False), split),
         (split, ("ranks", 1)),
         (("family", "qwen3_next"), split),
+        (("family", "gpt_oss"), split),
         (("family", "qwen3_5"), split),
+        (("family", "qwen3_5_moe"), split),
         (anchored, split),
         (anchored, ("fused", True)),
     }

@@ -21,7 +21,7 @@ PACKS = {
 }
 
 
-def attend_row_by_row(query, key, value, scale, groups):
+def attend_row_by_row(query, key, value, scale, groups, window=None, sinks=None):
     """Each response follows a copy of its prompt."""
     outputs, start = [], 0
     for prompt, sizes in groups:
@@ -30,16 +30,23 @@ def attend_row_by_row(query, key, value, scale, groups):
             row, start = shared + list(range(start, start + size)), start + size
             k, v = (states[0, :, row].repeat_interleave(query.shape[1] // key.shape[1], 0) for states in (key, value))
             scores = scale * query[0, :, row] @ k.mT + torch.full((len(row), len(row)), -torch.inf).triu(1)
-            outputs.append((scores.softmax(-1) @ v)[:, prompt if number else 0 :])
+            scores = scores + torch.full((len(row), len(row)), -torch.inf).tril(-(window or len(row)))
+            if sinks is not None:
+                scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(row), 1)], 2)
+            outputs.append((scores.softmax(-1)[..., : len(row)] @ v)[:, prompt if number else 0 :])
     return torch.cat(outputs, 1).transpose(0, 1)[None]
 
 
-def assert_exact(attend, groups, device, dtype, size=16):
+def assert_exact(attend, groups, device, dtype, size=16, window=None, has_sinks=False):
     random, tokens = torch.Generator().manual_seed(1), sum(prompt + sum(sizes) for prompt, sizes in groups)
     states = [torch.randn(1, heads, tokens, size, generator=random).to(dtype) for heads in (8, 2, 2)]
+    states += [torch.randn(8, generator=random).to(dtype)] * has_sinks
     upstream = torch.randn(1, tokens, 8, size, generator=random).to(dtype)
     ours, exact = ([each.to(*kind).requires_grad_() for each in states] for kind in ([device], [torch.float64]))
-    outputs = attend(*ours, size**-0.5, Branches(groups)), attend_row_by_row(*exact, size**-0.5, groups)
+    outputs = (
+        attend(*ours[:3], size**-0.5, Branches(groups), window, *ours[3:]),
+        attend_row_by_row(*exact[:3], size**-0.5, groups, window, *exact[3:]),
+    )
     found, expected = (
         [output, *torch.autograd.grad(output, inputs, upstream.to(output))]
         for output, inputs in zip(outputs, (ours, exact), strict=True)
@@ -70,15 +77,28 @@ def test_our_calls_of_the_gpu_s_operators_are_exact_by_their_definition(pack):
         assert_exact(functools.partial(ragged.attend_at_once, GpuKernel), PACKS[pack], "cpu", torch.bfloat16)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("window", "has_sinks"), [(1, True), (4, False), (128, True), (None, True)])
+@pytest.mark.parametrize("pack", PACKS)
+def test_sliding_windows_and_sinks_are_exact_in_every_way(device, window, has_sinks, pack):
+    options = {"window": window, "has_sinks": has_sinks}
+    kernel = ragged.find_ragged_kernel(torch.empty(0, device=device).device, torch.float16, 16, True)
+    assert_exact(functools.partial(ragged.attend_at_once, kernel), PACKS[pack], device, torch.float16, **options)
+    assert_exact(attention.attend_in_turn, PACKS[pack], device, torch.float32, **options)
+    with flash_on_cpu():
+        assert_exact(functools.partial(ragged.attend_at_once, GpuKernel), PACKS[pack], "cpu", torch.float16, **options)
+
+
 def test_that_definition_serves_torch_s_own_caller_too():
-    def attend(query, key, value, scale, branches):
+    def attend(query, key, value, scale, branches, window):
         spans = branches.ragged(CPU).own
         states = [each[0].repeat_interleave(8 // each.shape[1], 0).transpose(0, 1) for each in (query, key, value)]
         sizes = *spans.bounds, max(spans.queries), max(spans.keys)
-        return varlen.varlen_attn(*states, *sizes, scale=scale, window_size=(-1, 0))[None]
+        return varlen.varlen_attn(*states, *sizes, scale=scale, window_size=((window or 0) - 1, 0))[None]
 
     with flash_on_cpu():
-        assert_exact(attend, [(9, [4]), (30, [1])], "cpu", torch.bfloat16)
+        for window in (None, 5):
+            assert_exact(attend, [(9, [4]), (30, [1])], "cpu", torch.bfloat16, window=window)
 
 
 def test_a_kernel_that_disagrees_is_not_taken(monkeypatch, caplog):
@@ -91,8 +111,9 @@ def test_a_kernel_that_disagrees_is_not_taken(monkeypatch, caplog):
     assert "fused kernel failed: its result is off by" in caplog.text
 
 
-def test_a_layer_keeps_no_copy_of_the_prompt_s_keys_for_its_responses():
+@pytest.mark.parametrize("window", [None, 400])
+def test_a_layer_keeps_no_copy_of_the_prompt_s_keys_for_its_responses(window):
     states, saved = [torch.zeros(1, heads, 500 + 16 * 4, 16, requires_grad=True) for heads in (8, 2, 2)], []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.numel()), lambda _: None):
-        output = ragged.attend_at_once(CpuKernel, *states, 1.0, Branches([(500, [4] * 16)]))
+        output = ragged.attend_at_once(CpuKernel, *states, 1.0, Branches([(500, [4] * 16)]), window)
     assert sum(saved) == sum(each.numel() for each in (*states, output, output[..., 0]))

@@ -12,6 +12,9 @@ from tests.architectures import flat_gradient, make_architecture, make_groups, p
 from tests.conftest import DEVICES
 from tests.token_rows import token_row
 
+WINDOW = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
+WITH_WINDOWS = [(kind, WINDOW) for kind in architectures.WINDOWED_TYPES if kind.startswith(("mistral", "qwen"))]
+
 
 def shared_log_probs(model, rows):
     return SharedPass(model).log_probs(model, [token_row(row, model.device) for row in rows])
@@ -25,9 +28,10 @@ def small_chunks(monkeypatch):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("kind", architectures.SHARING_TYPES)
-def test_each_listed_architecture_has_the_gradient_of_its_rows_alone(kind, device):
-    model = make_architecture(kind)
+@pytest.mark.parametrize(("kind", "changes"), [(kind, {}) for kind in architectures.SHARING_TYPES] + WITH_WINDOWS)
+def test_each_listed_architecture_has_the_gradient_of_its_rows_alone(kind, changes, device):
+    model = make_architecture(kind, **changes)
+    assert architectures.find_window(model.config) or not changes
     rows = make_groups(model)
     assert architectures.why_not_shared(model.config) is None
     expected = policy_gradient(model, rows)
@@ -38,9 +42,9 @@ def test_each_listed_architecture_has_the_gradient_of_its_rows_alone(kind, devic
     assert (flat_gradient(model).cpu() - expected).norm() <= 1e-5 * expected.norm()
 
 
-@pytest.mark.parametrize("kind", [*architectures.PLAIN_HEAD_TYPES[len(architectures.SHARING_TYPES) :], "gemma2"])
+@pytest.mark.parametrize("kind", ["qwen3_5", "gemma3_text", "gemma2"])
 def test_the_head_gives_the_model_s_own_logits_with_or_without_chunks(kind):
-    model = make_architecture(kind, **{"final_logit_softcapping": 0.5} if kind == "gemma2" else {})
+    model = make_architecture(kind, **{"final_logit_softcapping": 0.5} if "gemma" in kind else {})
     row = make_groups(model)[-1]
     expected, head, sizes = plain_logits(model, row), ResponseHead(model), []
     tokens = token_row(row)
@@ -53,15 +57,15 @@ def test_the_head_gives_the_model_s_own_logits_with_or_without_chunks(kind):
     positions = None if tokens.positions is None else tokens.positions[:, None]
     values = head.answer(model(tokens.tokens[None], position_ids=positions, **row.get("media", {})).logits)
     torch.testing.assert_close(torch.stack(list(values.values()), 1), expected[:, [0, -1]].repeat(40, 1))
-    assert (len(sizes) > 1) == (kind != "gemma2")
+    assert (len(sizes) > 1) == ("gemma" not in kind)
 
 
 @pytest.mark.parametrize(
     ("kind", "changes", "reason"),
     [
-        ("qwen3_next", {}, "not proven exact for qwen3_next"),
-        ("mistral", {"sliding_window": 8}, "sliding windows"),
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}, "sliding windows"),
+        ("gemma2", {}, "not proven exact for gemma2"),
+        ("qwen2_moe", WINDOW, "sliding windows of qwen2_moe"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "looks ahead"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rotary"),
         ("qwen3_vl", {"attention_dropout": 0.1}, "attention_dropout=0.1"),
     ],
@@ -70,7 +74,8 @@ def test_what_is_not_exact_has_its_reason(kind, changes, reason):
     assert reason in architectures.why_not_shared(make_architecture(kind, **changes).config)
 
 
-def test_a_long_prompt_is_computed_once_and_no_tensor_is_square_in_it():
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
+def test_a_long_prompt_is_computed_once_and_no_tensor_is_square_in_it(kind):
     class Largest(TorchDispatchMode):
         elements = 0
 
@@ -82,8 +87,8 @@ def test_a_long_prompt_is_computed_once_and_no_tensor_is_square_in_it():
 
     rows = [{"prompts": [5] * 2000, "responses": [token] * 9} for token in (6, 7, 8, 9)]
     assert pack([token_row(row) for row in rows]).input_ids.shape == (1, 2000 + 4 * 8)
-    model = make_architecture("llama")
-    shared_log_probs(make_architecture("llama"), rows)  # so that the one-time check of the kernel is not counted
+    model = make_architecture(kind)
+    shared_log_probs(make_architecture(kind), rows)  # so that the one-time check of the kernel is not counted
     with Largest() as largest:
         shared_log_probs(model, rows).sum().backward()
-    assert 2000 < largest.elements < 2000 * 100
+    assert 2000 < largest.elements < 2000 * 200

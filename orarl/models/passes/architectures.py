@@ -10,9 +10,11 @@ QWEN_VISION_FAMILIES = (QWEN2_VL, QWEN3_VL, QWEN3_5)
 
 # These types mix tokens only through causal attention, which finds a token's place by its position id alone.
 ATTENTION_ONLY_TEXT_TYPES = ("llama", "mistral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
-SHARING_TYPES = (*ATTENTION_ONLY_TEXT_TYPES, *QWEN2_VL, *QWEN3_VL)
-# The logits of these types are the output of their last layer. Other types may scale or cap that output.
-PLAIN_HEAD_TYPES = (*SHARING_TYPES, *QWEN3_5, "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
+# These also have gated delta layers.
+HYBRID_TYPES = (*QWEN3_5, "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
+# These tell each call of the attention its sliding window. verl gives Gemma 3 no images, whose tokens would see ahead.
+WINDOWED_TYPES = ("mistral", "qwen2", "qwen3", "qwen3_moe", "gemma3", "gemma3_text", "gpt_oss")
+SHARING_TYPES = tuple(dict.fromkeys((*ATTENTION_ONLY_TEXT_TYPES, *QWEN2_VL, *QWEN3_VL, *HYBRID_TYPES, *WINDOWED_TYPES)))
 
 _RECURRENT_LAYERS = ("linear_attention", "conv", "mamba", "hybrid", "recurrent")
 _NOISE = re.compile(r".*(dropout|pdrop|drop_path|jitter_noise|layerdrop).*")
@@ -20,7 +22,9 @@ _OF_OTHER_HEADS = ("classifier", "summary")
 
 
 def has_plain_head(config: Any) -> bool:
-    return config.model_type in PLAIN_HEAD_TYPES and _is_transformers_own(config)
+    """Return whether the logits are known to be the output of the last layer. Other models may scale or cap it."""
+    is_known = config.model_type in SHARING_TYPES and _is_transformers_own(config)
+    return is_known and find_logit_changes(config) == (1, None)
 
 
 def find_logit_changes(config: Any) -> tuple[float, float | None]:
@@ -41,6 +45,13 @@ def is_recurrent(config: Any) -> bool:
     return any(kind in _RECURRENT_LAYERS for kind in kinds)
 
 
+def find_window(config: Any) -> int | None:
+    """Return the sliding window, if any layer has one."""
+    text = config.get_text_config()
+    kinds = getattr(text, "layer_types", None)
+    return getattr(text, "sliding_window", None) if not kinds or "sliding_attention" in kinds else None
+
+
 def rotary_settings(config: Any) -> dict[str, Any]:
     text = config.get_text_config()
     return getattr(text, "rope_parameters", None) or getattr(text, "rope_scaling", None) or {}
@@ -51,11 +62,13 @@ def why_not_shared(config: Any) -> str | None:
     text = config.get_text_config()
     if config.model_type not in SHARING_TYPES or not _is_transformers_own(config):
         return f"it is not proven exact for {config.model_type} models"
-    kinds = getattr(text, "layer_types", None)
-    has_windows = set(kinds) != {"full_attention"} if kinds else getattr(text, "sliding_window", None)
-    if has_windows:
-        return "the model has sliding windows"
-    if rotary_settings(config).get("rope_type") in ("dynamic", "longrope"):
+    if find_window(config) and config.model_type not in WINDOWED_TYPES:
+        return f"it is not proven exact for the sliding windows of {config.model_type} models"
+    if getattr(text, "use_bidirectional_attention", False):
+        return "the model's attention looks ahead"
+    rotary = rotary_settings(config)
+    of_layers = [part for part in (rotary, *rotary.values()) if isinstance(part, dict)]  # Gemma has one for each kind.
+    if any(part.get("rope_type") in ("dynamic", "longrope") for part in of_layers):
         return "the model's rotary frequencies depend on a micro-batch's length"
     return why_random(config)
 

@@ -56,7 +56,9 @@ class MicroBatcher:
         return sum(len(self._rows[n].prompt) for n in prompts) + sum(len(self._rows[n].response) for n in responses)
 
     def _memory(self, rows: Rows) -> float:
-        return self._footprint.tokens(self.tokens(rows), sum(len(self._rows[row].response) for row in rows))
+        firsts = {self._firsts[row] for row in rows}
+        branches = len(firsts) - len({first.prompt for first in firsts})
+        return self._footprint.tokens(self.tokens(rows), sum(len(self._rows[row].response) for row in rows), branches)
 
     def _cut(self, group: Rows) -> list[Rows]:
         pieces: list[Rows] = []

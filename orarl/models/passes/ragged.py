@@ -3,10 +3,14 @@
 A branch attends to itself in the first call and to its prompt in the second. Its output is the mean of the two,
 weighted by their softmax's denominators. Given that output and the sum of the denominators, the kernel's own backward
 pass is exact for each part, as in ring attention. So a layer keeps no more for a token than on the plain path.
+
+A sink, as in gpt-oss, is a further term of the denominator that has no value. Under a sliding window each branch sees
+another part of the prompt, so there is one call, with copies of those keys that last only as long as the call.
 """
 
 import functools
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,40 +24,66 @@ logger = logging.getLogger(__name__)
 
 
 def attend_at_once(
-    kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, scale: float, branches: Branches
+    kernel: Kernel,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    branches: Branches,
+    window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Take states of shape (1, heads, tokens, size), and return an output of shape (1, tokens, heads, size)."""
     states = (each.squeeze(0).transpose(0, 1).contiguous() for each in (query, key, value))
-    return _TwoParts.apply(kernel, branches.ragged(query.device), scale, *states)[None]
+    return _TwoParts.apply(kernel, branches.ragged(query.device, window), scale, sinks, *states)[None]
 
 
 class _TwoParts(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, kernel: Kernel, ragged: Ragged, scale: float, *states: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, kernel: Kernel, ragged: Ragged, scale: float, sinks: Tensor | None, *states: Tensor
+    ) -> Tensor:
         with torch.autocast(states[0].device.type, enabled=False):
-            output, log_total = kernel.forward(states, ragged.own, scale)
+            output, log_total = kernel.forward(_own(states, ragged), ragged.own, scale)
             if len(branches := ragged.branches):
                 of_prompt, log_part = kernel.forward(_borrowed(states, ragged), ragged.borrowed, scale)
                 log_total[:, branches] = log_whole = torch.logaddexp(log_total[:, branches], log_part)
                 share = (log_part - log_whole).exp().T[..., None]
                 output[branches] = output[branches].to(share).lerp_(of_prompt.to(share), share).to(output)
+            if sinks is not None:
+                log_whole = torch.logaddexp(log_total, sinks[:, None].to(log_total))
+                output *= (log_total - log_whole).exp().T[..., None]
+                log_total = log_whole
         ctx.settings = kernel, ragged, scale
-        ctx.save_for_backward(output, log_total, *states)
+        ctx.save_for_backward(output, log_total, sinks, *states)
         return output
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         kernel, ragged, scale = ctx.settings
-        output, log_total, *states = ctx.saved_tensors
+        output, log_total, sinks, *states = ctx.saved_tensors
         with torch.autocast(output.device.type, enabled=False):
-            gradients = kernel.backward(upstream.contiguous(), states, output, log_total, ragged.own, scale)
+            saved = _own(states, ragged), output, log_total
+            gradients = list(kernel.backward(upstream.contiguous(), *saved, ragged.own, scale))
+            if (keys := ragged.windowed_keys) is not None:
+                for number in (1, 2):
+                    gradients[number] = torch.zeros_like(states[number]).index_add_(0, keys, gradients[number])
             if len(branches := ragged.branches):
                 saved = _borrowed(states, ragged), output[branches], log_total[:, branches]
                 parts = kernel.backward(upstream[branches], *saved, ragged.borrowed, scale)
                 for gradient, places, part in zip(gradients, _places(ragged), parts, strict=True):
                     gradient.index_add_(0, places, part)
-        return None, None, None, *gradients
+            of_sinks = None
+            if sinks is not None:  # A sink's share of the denominator shrinks the whole output.
+                along = (upstream.to(log_total) * output).sum(-1).T
+                of_sinks = -((sinks[:, None] - log_total).exp() * along).sum(1).to(sinks)
+        return None, None, None, of_sinks, *gradients
+
+
+def _own(states: Sequence[Tensor], ragged: Ragged) -> Sequence[Tensor]:
+    query, key, value = states
+    return states if ragged.windowed_keys is None else (query, key[ragged.windowed_keys], value[ragged.windowed_keys])
 
 
 def _places(ragged: Ragged) -> tuple[Tensor, Tensor, Tensor]:
@@ -65,20 +95,22 @@ def _borrowed(states: Any, ragged: Ragged) -> list[Tensor]:
 
 
 @functools.cache
-def find_ragged_kernel(device: torch.device, dtype: torch.dtype, size: int) -> Kernel | None:
+def find_ragged_kernel(device: torch.device, dtype: torch.dtype, size: int, has_window: bool = False) -> Kernel | None:
     """Return a kernel that has passed `check_ragged_kernel`, or None. Kernels vary with torch and with the card."""
     if device.type != "cpu" and (device.type != "cuda" or dtype.itemsize != 2):
         return None
     kernel: Kernel = CpuKernel if device.type == "cpu" else GpuKernel
     try:
-        check_ragged_kernel(kernel, device, dtype, size)
+        check_ragged_kernel(kernel, device, dtype, size, 70 if has_window else None)
     except (AttributeError, IndexError, TypeError, ValueError, RuntimeError, AssertionError) as error:
         logger.warning("orarl: attention takes a call for each response, as torch's fused kernel failed: %s", error)
         return None
     return kernel
 
 
-def check_ragged_kernel(kernel: Kernel, device: torch.device, dtype: torch.dtype, size: int) -> None:
+def check_ragged_kernel(
+    kernel: Kernel, device: torch.device, dtype: torch.dtype, size: int, window: int | None
+) -> None:
     """Raise unless the output and gradients are exact, on sequences shorter and longer than a kernel's blocks."""
     branches = Branches([(3, [9, 7, 2]), (4, [2]), (150, [140, 135, 1])])
     tokens = sum(own for _, own in branches.sequences)
@@ -89,7 +121,7 @@ def check_ragged_kernel(kernel: Kernel, device: torch.device, dtype: torch.dtype
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
         for attend, precision in ((functools.partial(attend_at_once, kernel), dtype), (_attend_exactly, torch.float64)):
             query, key, value = (each.to(precision, copy=True).requires_grad_() for each in states)
-            output = attend(query, key, value, size**-0.5, branches)
+            output = attend(query, key, value, size**-0.5, branches, window)
             results.append([output.detach(), *torch.autograd.grad(output.square().sum(), (query, key, value))])
     for found, exact in zip(*results, strict=True):
         error = (found - exact).norm() / exact.norm()
@@ -97,12 +129,15 @@ def check_ragged_kernel(kernel: Kernel, device: torch.device, dtype: torch.dtype
             raise AssertionError(f"its result is off by {error:.2%}")
 
 
-def _attend_exactly(query: Tensor, key: Tensor, value: Tensor, scale: float, branches: Branches) -> Tensor:
+def _attend_exactly(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, branches: Branches, window: int | None
+) -> Tensor:
     sees = torch.zeros(query.shape[2], query.shape[2], dtype=torch.bool)
     start = trunk = 0
     for borrowed, own in branches.sequences:
         trunk = trunk if borrowed else start
         sees[start : start + own, trunk : trunk + borrowed] = sees[start : start + own, start : start + own] = True
         start += own
-    mask = sees.tril().to(query.device)
+    sees = sees.tril()
+    mask = (sees & (sees.flip(1).cumsum(1).flip(1) <= window) if window else sees).to(query.device)
     return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True).transpose(1, 2)

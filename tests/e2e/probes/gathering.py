@@ -14,7 +14,7 @@ def gather_gradients(module):
     for shard, _ in shards:
         shard.fill_(torch.nan) if shard.grad is None else shard.copy_(shard.grad)
     with FSDP.summon_full_params(module, writeback=False):
-        found = {name: weight.cpu().clone() for name, weight in module.named_parameters()}
+        found = {name: weight.cpu().clone() for name, weight in module.named_parameters() if weight.requires_grad}
     for shard, weights in shards:
         shard.copy_(weights)
     return {name: gradient for name, gradient in found.items() if not gradient.isnan().all()}

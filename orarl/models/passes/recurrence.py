@@ -1,0 +1,135 @@
+"""A gated delta layer over a packed sequence, as in Qwen3.5 and Qwen3-Next.
+
+Such a layer mixes tokens in two places: a short convolution, and a recurrence over a state. Each response starts from
+its prompt's last inputs in the first, and from its prompt's final state in the second. The gradient flows back through
+both. The layer calls the two through attributes, in transformers' version and in verl's, so nothing else is replaced.
+"""
+
+import functools
+import itertools
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, silu
+from torch.nn.utils.rnn import pad_sequence
+
+from orarl.models.passes.branches import Branches
+
+CHUNK = 64  # Both kernels take this many tokens at a time.
+Inputs = Sequence[Tensor]  # one sequence's queries, keys, values, decays and betas, each (tokens, heads, ...)
+Rule = Callable[..., tuple[Tensor, Tensor]]
+
+
+class BranchingRecurrence:
+    """Serves one decoder layer, which gets the pack's `branches` as a keyword."""
+
+    _branches: Branches
+
+    def __init__(self, decoder_layer: Any) -> None:
+        self._layer = layer = decoder_layer.linear_attn
+        self._plain_convolution, self._plain_rule = layer.causal_conv1d_fn, layer.chunk_gated_delta_rule
+        decoder_layer.register_forward_pre_hook(self._note_branches, with_kwargs=True)
+
+    def switch(self, on: bool) -> None:
+        self._layer.causal_conv1d_fn = self._convolve if on else self._plain_convolution
+        self._layer.chunk_gated_delta_rule = self._recur if on else self._plain_rule
+
+    def _note_branches(self, _: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        if "branches" in kwargs:
+            self._branches = kwargs["branches"]
+
+    def _convolve(self, x: Tensor, **options: Any) -> Tensor:
+        """Take and return (1, channels, tokens). One call serves all, with a lead-in before each sequence."""
+        reach = self._layer.conv_kernel_size - 1
+        pieces = iter(x[0].T.split(self._branches.parts))
+        spaced = []  # the lead-ins and the parts, in turn
+        for _, sizes in self._branches.groups:
+            prompt = next(pieces)
+            ending = prompt[max(len(prompt) - reach, 0) :]
+            lead_in = pad(ending, (0, 0, reach - len(ending), 0))
+            spaced += torch.zeros_like(lead_in), prompt
+            for response in itertools.islice(pieces, len(sizes)):
+                spaced += lead_in, response
+        x = torch.cat(spaced).T[None]
+        if self._plain_convolution is None:
+            x = silu(self._layer.conv1d(x)[..., : x.shape[-1]])
+        else:
+            x = self._plain_convolution(x=x, **options)
+        return torch.cat(x[0].T.split(list(map(len, spaced)))[1::2]).T[None]
+
+    def _recur(self, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **_: Any) -> tuple[Any, None]:
+        """Run all prompts, and then all responses. Tensors are (1, tokens, heads, ...)."""
+        parts = list(zip(*(each[0].split(self._branches.parts) for each in (query, key, value, g, beta)), strict=True))
+        prompts: list[int] = []
+        owners: dict[int, int] = {}  # the group of each response that has tokens, by its number among the parts
+        number = 0
+        for group, (_, sizes) in enumerate(self._branches.groups):
+            prompts.append(number)
+            owners |= {number + place: group for place, size in enumerate(sizes, 1) if size}
+            number += 1 + len(sizes)
+
+        first, states = self._run([parts[number] for number in prompts], None)
+        outputs = dict(zip(prompts, first, strict=True))
+        if owners:
+            second, _ = self._run([parts[number] for number in owners], [states[group] for group in owners.values()])
+            outputs |= zip(owners, second, strict=True)
+        return torch.cat([outputs[number] for number in sorted(outputs)])[None], None
+
+    def _run(self, sequences: list[Inputs], states: list[Tensor] | None) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        modeling = sys.modules[type(self._layer).__module__]
+        if modeling.chunk_gated_delta_rule is None:  # transformers imports it if flash-linear-attention can run.
+            return recur_in_batches(modeling.torch_chunk_gated_delta_rule, sequences, states)
+        return recur_at_once(modeling.chunk_gated_delta_rule, sequences, states)
+
+
+def recur_at_once(
+    rule: Rule, sequences: list[Inputs], states: list[Tensor] | None
+) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    """Call the kernel of flash-linear-attention, which takes sequences end to end.
+
+    Return each sequence's outputs. Without `states` to start from, also return each one's final state.
+    """
+    sizes = tuple(len(inputs[0]) for inputs in sequences)
+    columns = [torch.cat(column)[None] for column in zip(*sequences, strict=True)]
+    output, finals = _call(rule, columns, states, cu_seqlens=_find_bounds(sizes, columns[0].device))
+    return output[0].split(sizes), finals
+
+
+def recur_in_batches(
+    rule: Rule, sequences: list[Inputs], states: list[Tensor] | None
+) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    """Do the same with transformers' own function, which takes a padded batch, on sequences of similar length.
+
+    A padding token has a decay of 1 and a beta of 0, so it leaves the state as it is.
+    """
+    sizes = [len(inputs[0]) for inputs in sequences]
+    batches: dict[tuple[int, int], list[int]] = {}
+    for number, size in enumerate(sizes):
+        batches.setdefault((math.ceil(size / CHUNK), min(size, CHUNK).bit_length()), []).append(number)
+    outputs: dict[int, Tensor] = {}
+    finals: dict[int, Tensor] = {}
+    for (chunks, _), numbers in batches.items():
+        members = (sequences[number] for number in numbers)
+        columns = [pad_sequence(list(column), batch_first=True) for column in zip(*members, strict=True)]
+        own_states = states and [states[number] for number in numbers]
+        output, last = _call(rule, columns, own_states, chunk_size=math.ceil(columns[0].shape[1] / chunks))
+        outputs |= {number: row[: sizes[number]] for number, row in zip(numbers, output.unbind(), strict=True)}
+        finals |= zip(numbers, last, strict=False)
+    return [outputs[number] for number in sorted(outputs)], [finals[number] for number in sorted(finals)]
+
+
+def _call(rule: Rule, columns: Inputs, states: list[Tensor] | None, **options: Any) -> tuple[Tensor, Sequence[Tensor]]:
+    query, key, value, g, beta = columns
+    options |= {"initial_state": torch.stack(states) if states else None, "output_final_state": not states}
+    output, finals = rule(query, key, value, g=g, beta=beta, use_qk_l2norm_in_kernel=True, **options)
+    return output, () if states else finals.unbind()
+
+
+@functools.lru_cache(maxsize=4)
+def _find_bounds(sizes: tuple[int, ...], device: torch.device) -> Tensor:
+    """Give all layers the same tensor, because the library keeps what it derives from one by its identity."""
+    return torch.tensor([0, *itertools.accumulate(sizes)], device=device)
