@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # scripts/setup.sh [--text]: makes .venv from requirements.lock. Does nothing, and needs no network, when it is up to
-# date. --text leaves out the extras for media, masks and symbolic maths.
+# date. --text leaves out the extras for media, masks and symbolic maths, and the tests' chat templates.
 # Set PYTHON to choose the interpreter (3.10 to 3.12).
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
@@ -57,5 +57,7 @@ if [ "$device" = cpu ] && [ "$(uname -s)" = Linux ]; then
 fi
 grep -Ev "^($left_out)" requirements.lock >.venv/requirements.txt
 install --requirement .venv/requirements.txt
+# The tests read the chat templates in TRL's wheel. It stays off the import path, because verl cannot use this version.
+[ "$scope" = text ] || install --upgrade --no-compile --target .venv/chat-templates trl==1.20.0
 install --no-build-isolation --editable .
 echo "$wanted $scope" >"$stamp"

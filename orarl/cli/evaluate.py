@@ -21,7 +21,6 @@ from orarl.evaluation.scoring.predictions import FORMAT, IN_THINK_BLOCK, read_pr
 from orarl.evaluation.scoring.questions import read_questions
 from orarl.inference.answers import write_answers
 from orarl.inference.chats import digest
-from orarl.inference.reasoning import ThinkBlock
 from orarl.oracles.judge import ResponseLimit
 from orarl.rewards.reward_function import RewardFunction
 from orarl.tasks.registry import TASKS
@@ -77,7 +76,7 @@ def _predict(options: argparse.Namespace, reward: RewardFunction) -> Path:
     block = None
     if options.tokenizer:
         limit = ResponseLimit(options.tokenizer, sys.maxsize, options.chat_template_kwargs, options.trust_remote_code)
-        block = ThinkBlock.of_template(limit.tokenizer, options.chat_template_kwargs)
+        block = limit.form.block
         stamp["think_block"] = block.value
     fingerprint = digest([stamp, [question.fields for question in questions]])
     out = options.out or Path("outputs/eval", f"{options.data[0].stem}-{fingerprint}.jsonl")

@@ -5,7 +5,7 @@ import os
 from typing import TYPE_CHECKING
 
 from orarl.errors import OraRLError
-from orarl.inference.reasoning import ThinkBlock
+from orarl.models.response_form import ThinkBlock
 
 if TYPE_CHECKING:  # It loads torch, which scoring a file of predictions does not need.
     from orarl.inference.chat_server import ChatServer

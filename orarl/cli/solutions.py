@@ -21,7 +21,6 @@ from orarl.data.verl_layout import Keys
 from orarl.errors import OraRLError, import_extra
 from orarl.inference.answers import Chat, StreamingAnswerer, sole_writer
 from orarl.inference.chats import read_chats
-from orarl.inference.reasoning import ThinkBlock
 from orarl.inference.response_log import ResponseLog, Sampling
 from orarl.oracles.judge import ResponseLimit
 from orarl.rewards.reward_function import RewardFunction
@@ -51,10 +50,8 @@ class _Inputs(NamedTuple):
     place: Place
 
 
-def write_solutions(
-    options: argparse.Namespace, teacher: StreamingAnswerer, block: ThinkBlock, limit: ResponseLimit | None
-) -> int:
-    """Write the training data and print what became of its rows. `block` and `limit` describe the student."""
+def write_solutions(options: argparse.Namespace, teacher: StreamingAnswerer, limit: ResponseLimit | None) -> int:
+    """Write the training data and print what became of its rows. `limit` describes the student."""
     out = options.out
     log_path = out.with_suffix(".responses.jsonl")
     _check_paths(options.data, out, log_path)
@@ -69,7 +66,7 @@ def write_solutions(
         ]
         if not problems:
             raise OraRLError(f"All {len(rows)} rows have an oracle already. To solve them, add --replace-oracles.")
-        judge = SolutionJudge(reward, options.full_score, block, limit)
+        judge = SolutionJudge(reward, options.full_score, limit)
         for problem in {str(problem.sample.get("data_source")): problem for problem in problems}.values():
             judge.check(problem.sample, problem.chat.where)
 

@@ -13,7 +13,8 @@ from orarl.data.schema import FORMAT_KEY
 from orarl.errors import OraRLError
 from orarl.inference.answers import Answer, Answerer, Chat, StreamingAnswerer, write_answers
 from orarl.inference.chats import derive_seed, digest
-from orarl.inference.reasoning import ThinkBlock, fit_reasoning
+from orarl.inference.reasoning import fit_reasoning
+from orarl.models.response_form import ResponseForm, ThinkBlock
 from orarl.oracles.judge import ResponseLimit
 
 _TEMPERATURE_OF_SEVERAL = 0.7
@@ -43,15 +44,13 @@ def run_generate(options: argparse.Namespace) -> int:
         options.temperature = _TEMPERATURE_OF_SEVERAL if options.samples > 1 else 0.0
 
     limit = None
-    block = None
     if options.student:
         most_tokens = options.max_response_length or sys.maxsize
         limit = ResponseLimit(options.student, most_tokens, options.student_template_kwargs, options.trust_remote_code)
-        block = ThinkBlock.of_template(limit.tokenizer, options.student_template_kwargs)
     teacher = _open_teacher(options, writes_solutions)
     if writes_solutions:
-        return write_solutions(options, teacher, block or ThinkBlock.ABSENT, limit)
-    return _write_demonstrations(options, teacher, block)
+        return write_solutions(options, teacher, limit)
+    return _write_demonstrations(options, teacher, limit.form if limit else None)
 
 
 def _check_flags(options: argparse.Namespace, writes_solutions: bool) -> None:
@@ -99,17 +98,17 @@ class _FittedTeacher:
     """Answers as the teacher does, with the think tags that the student's chat template expects."""
 
     teacher: Answerer
-    block: ThinkBlock
+    form: ResponseForm
 
     def check(self, chat: Chat) -> None:
         self.teacher.check(chat)
 
     def answer(self, chats: Sequence[Chat]) -> list[Answer]:
         answers = self.teacher.answer(chats)
-        return [Answer(fit_reasoning(text, finished, self.block), finished) for text, finished in answers]
+        return [Answer(fit_reasoning(text, finished, self.form), finished) for text, finished in answers]
 
 
-def _write_demonstrations(options: argparse.Namespace, teacher: Answerer, block: ThinkBlock | None) -> int:
+def _write_demonstrations(options: argparse.Namespace, teacher: Answerer, form: ResponseForm | None) -> int:
     prompts = [prompt for path in options.data for prompt in read_prompts(path, options.prompt_key)]
     if not prompts:
         raise OraRLError(f"There is no prompt in {', '.join(map(str, options.data))}.")
@@ -123,10 +122,10 @@ def _write_demonstrations(options: argparse.Namespace, teacher: Answerer, block:
     # Greedy answers for no particular student have none of these fields.
     stamp["temperature"] = options.temperature or None
     stamp["seed"] = options.seed if options.temperature else None
-    stamp["think_block"] = block.value if block else None
+    stamp["think_block"] = form.block.value if form else None
     known = [{**stamp, "prompt": chat.messages} for chat in chats]
-    if block is not None:
-        teacher = _FittedTeacher(teacher, block)
+    if form is not None:
+        teacher = _FittedTeacher(teacher, form)
     rows = write_answers(options.out, chats, known, teacher, options.batch_size)
 
     print(f"{options.out} holds {len(rows)} answers. Train on it with ++algorithm.orarl.offline.path={options.out}")

@@ -19,8 +19,10 @@ from orarl.data.clips import WHOLE_VIDEO, read_entry
 from orarl.data.media import REMOTE, embed
 from orarl.errors import OraRLError, excerpt, import_extra
 from orarl.inference.answers import Answer, Chat, Key, PromptRefused
-from orarl.inference.reasoning import ANY_CHAT, ThinkBlock, join_reasoning
+from orarl.inference.reasoning import join_reasoning
 from orarl.models.chat_media import decode_media
+from orarl.models.response_form import ThinkBlock
+from orarl.models.turns import ANY_CHAT
 from orarl.tasks.formats import THINK
 
 logger = logging.getLogger(__name__)

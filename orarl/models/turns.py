@@ -7,6 +7,7 @@ from typing import Any
 from orarl.errors import OraRLError
 from orarl.tasks.formats import END_THINK, THINK
 
+ANY_CHAT = ({"role": "user", "content": "?"},)  # A template ends every prompt alike, so this one shows how.
 _MARKER = "0123456789"
 
 
@@ -14,6 +15,7 @@ _MARKER = "0123456789"
 class TurnEnd:
     token_id: int  # The model is trained to end its turn with this token.
     stop_ids: frozenset[int]  # Any of these stops the sampler.
+    follows_template: bool = True  # The chat template ends an answer with a stop token, as it does for a chat model.
 
     def encode(self, tokenizer: Any, response: str, is_finished: bool = True) -> list[int]:
         token_ids = list(tokenizer.encode(response, add_special_tokens=False))
@@ -33,35 +35,37 @@ def find_stop_ids(tokenizer: Any, generation_config: Any) -> frozenset[int]:
     return frozenset(id_ for id_ in ids if id_ is not None)
 
 
-def find_turn_end(tokenizer: Any, generation_config: Any) -> TurnEnd:
+def find_turn_end(tokenizer: Any, generation_config: Any, template_options: Mapping[str, Any] | None = None) -> TurnEnd:
     """Find the stop token that the chat template closes an answer with.
 
-    It need not be `eos_token`: Gemma ends turns with <end_of_turn>. A template's own token that would not stop the
-    sampler does not count: a Qwen base model has a template with <|im_end|>, but stops at <|endoftext|>.
+    It need not be `eos_token`: Gemma ends turns with <end_of_turn>, and GLM with the next role's marker. A template's
+    own token that would not stop the sampler does not count: a Qwen base model has a template with <|im_end|>, but
+    stops at <|endoftext|>.
     """
     stop_ids = find_stop_ids(tokenizer, generation_config)
     if not stop_ids:
         raise OraRLError("The model has no end-of-sequence token to end an oracle with. Set its tokenizer's eos_token.")
-    closing = []
-    if len(stop_ids) > 1 and tokenizer.chat_template:
-        chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARKER}]
-        after_answer = tokenizer.apply_chat_template(chat, tokenize=False).partition(_MARKER)[2]
-        closing = tokenizer.encode(after_answer, add_special_tokens=False)
-    candidates = [*closing, tokenizer.eos_token_id, *sorted(stop_ids)]
-    return TurnEnd(next(id_ for id_ in candidates if id_ in stop_ids), stop_ids)
+    chat = [*ANY_CHAT, {"role": "assistant", "content": _MARKER}]
+    for messages in (chat, [*chat, *ANY_CHAT]) if tokenizer.chat_template else ():
+        after_answer = render_chat(tokenizer, messages, template_options or {}).partition(_MARKER)[2]
+        for token_id in tokenizer.encode(after_answer, add_special_tokens=False):
+            if token_id in stop_ids:
+                return TurnEnd(token_id, stop_ids)
+    own = tokenizer.eos_token_id
+    return TurnEnd(min(stop_ids) if own is None else own, stop_ids, follows_template=False)
 
 
-def starts_in_think_block(tokenizer: Any, template_options: Mapping[str, Any]) -> bool:
-    """Return whether the chat template ends each prompt with <think>, as those of many reasoning models do."""
-    if not tokenizer.chat_template:
-        return False
-    prompt = _render(tokenizer, [{"role": "user", "content": "?"}], template_options, "A prompt of one question")
-    return prompt.rstrip().endswith(THINK)
+def options_of_model(model: Any, template_options: Mapping[str, Any]) -> dict[str, Any]:
+    """Add the template of the model's processor, which the hosts use in place of the tokenizer's."""
+    template = getattr(getattr(model, "processor", None), "chat_template", None)
+    return {"chat_template": template, **template_options} if isinstance(template, str) else dict(template_options)
 
 
 def expects_end_of_think_block(tokenizer: Any, template_options: Mapping[str, Any]) -> bool:
     """Return whether a finished response shows </think> to a reward function, which gets no special tokens."""
-    if not starts_in_think_block(tokenizer, template_options):
+    if not tokenizer.chat_template:
+        return False
+    if not render_prompt(tokenizer, ANY_CHAT, template_options, "A prompt of one question").rstrip().endswith(THINK):
         return False
     tag = tokenizer.encode(END_THINK, add_special_tokens=False)
     return END_THINK in tokenizer.decode(tag, skip_special_tokens=True)
@@ -69,7 +73,7 @@ def expects_end_of_think_block(tokenizer: Any, template_options: Mapping[str, An
 
 def encode_prompt(tokenizer: Any, messages: Any, template_options: Mapping[str, Any], where: str) -> list[int]:
     """Return the tokens after which the model answers `messages`. `where` names them in an error."""
-    return list(tokenizer.encode(_render(tokenizer, messages, template_options, where), add_special_tokens=False))
+    return list(tokenizer.encode(render_prompt(tokenizer, messages, template_options, where), add_special_tokens=False))
 
 
 def read_generation_config(model: str) -> Any:
@@ -82,7 +86,16 @@ def read_generation_config(model: str) -> Any:
         return None
 
 
-def _render(tokenizer: Any, messages: Any, template_options: Mapping[str, Any], where: str) -> str:
+def render_chat(tokenizer: Any, messages: Any, template_options: Mapping[str, Any]) -> str:
+    """Return a finished chat as text, or empty text if the template can render only prompts."""
+    options = {**template_options, "add_generation_prompt": False, "tokenize": False}
+    try:
+        return str(tokenizer.apply_chat_template(list(messages), **options))
+    except Exception:  # a template may raise anything
+        return ""
+
+
+def render_prompt(tokenizer: Any, messages: Any, template_options: Mapping[str, Any], where: str) -> str:
     options = {**template_options, "add_generation_prompt": True, "tokenize": False}
     try:
         return str(tokenizer.apply_chat_template(list(messages), **options))

@@ -10,15 +10,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from orarl.config import PREFIX, OracleSettings
+from orarl.models.response_form import ResponseForm, ThinkBlock
 from orarl.tasks.formats import END_THINK, THINK
 from orarl.tasks.maths.marks import find_answer
 
 ADVICE = (
-    "To give those groups an oracle, put worked solutions in extra_info.solution or name their column in "
-    f"{PREFIX}.oracle.key. A stronger model can write them (orarl teacher generate), and +orarl=auto uses the "
-    "model's own. "
+    f"To give those groups an oracle, put worked solutions in a column, and name it as in ++{PREFIX}.oracle.key="
+    "extra_info.solution. A stronger model can write them (orarl teacher generate), and +orarl=auto uses the model's "
+    "own. "
     f"If the model should answer directly, set ++{PREFIX}.oracle.bare=always."
 )
+THINKING_OFF = (
+    "To turn thinking off, set ++data.apply_chat_template_kwargs.enable_thinking=false under verl, or give "
+    """orarl data check the flag --chat-template-kwargs '{"enable_thinking": false}'."""
+)
+_THINKS_BY_DEFAULT = f"the chat template opens a {THINK} block while thinking is on, so the model is expected to reason"
 WATCH_NOTE = "The run will withhold a task's bare answers if the model turns out to reason on it."
 # Tags, LaTeX commands, and the Chinese for "so", "therefore", "final", "correct", "the answer" and "is".
 _MARKUP = re.compile(r"</?\w+>|\\[A-Za-z]+|所以|因此|最终|正确|答案|[是为]")
@@ -51,14 +57,17 @@ def _count_words(text: str) -> Counter[str]:
     return Counter(_WORD.findall(_MARKUP.sub(" ", text).lower()))
 
 
-def why_withheld(settings: OracleSettings, in_think_block: bool, is_maths: bool) -> str:
+def why_withheld(settings: OracleSettings, form: ResponseForm, is_maths: bool) -> str:
     """Return why a sample's bare answer is withheld from the start, or empty text if it is not."""
     if settings.bare == "always":
         return ""
     if settings.bare == "never":
         return f"{PREFIX}.oracle.bare=never"
-    if in_think_block:
-        return f"the chat template opens a {THINK} block, so the model is expected to reason"
+    if form.block is ThinkBlock.OPEN and form.has_switch and not is_maths:
+        return _THINKS_BY_DEFAULT
+    if form.is_required:
+        place = f"opens a {THINK} block" if form.block is ThinkBlock.OPEN else "has a channel for thoughts"
+        return f"the chat template {place}, so the model is expected to reason"
     if is_maths:
         return "this is maths data, on which a model is expected to reason"
     return ""
@@ -70,7 +79,8 @@ def describe_withheld(counts: Mapping[tuple[str, str], int], totals: Mapping[str
         f"{count} of {totals[task]} oracles of {task} are bare answers, and are withheld because {reason}."
         for (task, reason), count in counts.items()
     ]
-    return " ".join([*sentences, "Their groups train as in GRPO.", ADVICE])
+    has_switch = any(reason == _THINKS_BY_DEFAULT for _, reason in counts)
+    return " ".join([*sentences, "Their groups train as in GRPO.", *[THINKING_OFF] * has_switch, ADVICE])
 
 
 @dataclass

@@ -16,6 +16,8 @@ class OracleText:
     text: str  # empty when there is none
     origin: str  # where it came from, or why there is none
     is_bare: bool = False  # It holds the final answer and no working.
+    final: str = ""  # the final answer, where the plugin wrote it
+    fix: str = ""  # what to do if the reward function rejects the text
 
 
 Write = Callable[[Sample], OracleText]

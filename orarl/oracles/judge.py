@@ -9,13 +9,13 @@ from typing import Any
 from orarl.config import OracleSettings
 from orarl.data.samples import Sample
 from orarl.errors import OraRLError
-from orarl.models.turns import find_turn_end, read_generation_config, starts_in_think_block
-from orarl.oracles.bare import WATCH_NOTE, describe_withheld, why_withheld
+from orarl.models.response_form import ResponseForm, read_response_form
+from orarl.models.turns import find_turn_end, read_generation_config
+from orarl.oracles.bare import WATCH_NOTE, describe_withheld
 from orarl.oracles.constant_answers import ConstantAnswers
-from orarl.oracles.finding import check_oracle_key, find_oracle_text
+from orarl.oracles.finding import check_oracle_key
 from orarl.oracles.oracle import SCORE_TOLERANCE, Fault, Oracle, build_oracle, call_in_this_process, score_oracles
-from orarl.oracles.solutions import Solutions
-from orarl.oracles.writers import Writers
+from orarl.oracles.texts import OracleTexts
 from orarl.rewards.reward_function import RewardFunction
 
 
@@ -30,8 +30,8 @@ class ResponseLimit:
         except (OSError, ValueError) as error:
             raise OraRLError(f"Cannot load the tokenizer of {model}: {error}") from None
         self.max_tokens = max_tokens
-        self.turn_end = find_turn_end(self.tokenizer, read_generation_config(model))
-        self.in_think_block = starts_in_think_block(self.tokenizer, template_options)
+        self.turn_end = find_turn_end(self.tokenizer, read_generation_config(model), template_options)
+        self.form = read_response_form(self.tokenizer, template_options, self.turn_end)
 
 
 class OracleJudge:
@@ -43,13 +43,11 @@ class OracleJudge:
         self._lowest_score = min(0, full_score - 1)  # the command is told only the top of the range
         self._settings = settings
         self._limit = limit
-        self._in_think_block = in_think_block = limit is not None and limit.in_think_block
-        # Only training samples choose the training data's writers, as in a run.
-        self._training_writers = Writers(reward, self._lowest_score, in_think_block)
-        self._validation_writers = Writers(reward, self._lowest_score, in_think_block)
-        self._training_solutions = Solutions(reward, self._lowest_score, in_think_block)
-        self._validation_solutions = Solutions(reward, self._lowest_score, in_think_block)
-        self.constant_answers = ConstantAnswers(reward, self._training_writers)
+        form = limit.form if limit else ResponseForm()
+        # Only training samples choose the training data's texts, as in a run.
+        self._training_texts = OracleTexts(settings, reward, self._lowest_score, form)
+        self._validation_texts = OracleTexts(settings, reward, self._lowest_score, form)
+        self.constant_answers = ConstantAnswers(reward, self._training_texts.writers)
         self._samples = Counter[str]()  # the training samples of each task
         self._bare = Counter[tuple[str, str]]()  # their bare answers, by task and by any reason to withhold them
         self._layouts: dict[tuple[str, ...], Sample] = {}  # one sample for each set of columns
@@ -63,15 +61,13 @@ class OracleJudge:
         function = self._reward.resolve(sample)
         self.reward_functions.add(f"{function.__module__}.{getattr(function, '__name__', 'compute_score')}")
         self._layouts.setdefault((*sample, *(sample.get("extra_info") or ())), sample)
-        writers = self._training_writers if is_trained else self._validation_writers
-        solutions = self._training_solutions if is_trained else self._validation_solutions
-        text = find_oracle_text(sample, self._settings, writers.write, solutions.complete)
+        texts = self._training_texts if is_trained else self._validation_texts
+        text = texts.find(sample)
         if is_trained:
             task = str(sample.get("data_source"))
             self._samples[task] += 1
             if text.is_bare:
-                is_maths = writers.is_maths(sample)
-                self._bare[task, why_withheld(self._settings, self._in_think_block, is_maths)] += 1
+                self._bare[task, texts.why_withheld(sample)] += 1
         if self._limit is None:
             oracle = Oracle.without_tokens(text)
             call = call_in_this_process(self._reward)
@@ -91,13 +87,14 @@ class OracleJudge:
             self.constant_answers.add(sample)
         if oracle.score >= self._full_score - SCORE_TOLERANCE:
             return None
-        return "oracle_below_full_score", oracle.verdict
+        fix = f". {text.fix}" if text.fix and oracle.fault is Fault.REJECTED else ""
+        return "oracle_below_full_score", oracle.verdict + fix
 
     def scores_with_our_tasks(self, sample: Sample) -> bool:
-        return self._training_writers.find_scoring_task(sample) is not None
+        return self._training_texts.writers.find_scoring_task(sample) is not None
 
     def describe_writers(self) -> list[str]:
-        return self._training_writers.describe()
+        return self._training_texts.describe()
 
     def describe_bare_answers(self) -> dict[str, Any]:
         """Count the training samples whose oracle is a bare answer. These are no fault of the data."""

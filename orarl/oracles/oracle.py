@@ -30,13 +30,13 @@ class Fault(enum.Enum):
     BARE = "bare"  # It is withheld, because it is a bare answer and the model reasons.
 
 
-_SET_TEXT = f"put the response in extra_info.oracle, or set {PREFIX}.oracle.key or {PREFIX}.oracle.template"
+_SET_TEXT = f"put the response in extra_info.oracle, or set ++{PREFIX}.oracle.key or ++{PREFIX}.oracle.template"
 _FIXES = {
     Fault.MISSING: f"Repair the annotations, or {_SET_TEXT}.",
     Fault.TOO_LONG: "Raise data.max_response_length, or shorten the oracles: they are never cut.",
     Fault.REJECTED: f"Write the oracles as the reward function expects: {_SET_TEXT}. "
-    f"If that score is a good one, set {PREFIX}.reward_range. If the function asks for reasoning that the data lacks, "
-    f"set {PREFIX}.oracle.bare=never.",
+    f"If that score is a good one, set ++{PREFIX}.reward_range. If the function asks for reasoning that the data "
+    f"lacks, set ++{PREFIX}.oracle.bare=never.",
 }
 
 
@@ -148,9 +148,10 @@ def refuse_mostly_bad(oracles: Sequence[Oracle], which: str = "the first step's"
     if 2 * counts.total() > len(oracles):
         commonest = counts.most_common(1)[0][0]
         example = next(oracle for oracle in oracles if oracle.fault is commonest)
+        of_template = example.source.fix if commonest is Fault.REJECTED else ""
         raise OraRLError(
             f"{counts.total()} of {which} {len(oracles)} oracles are unusable. "
-            f"For example, {example}. {_FIXES[commonest]}"
+            f"For example, {example}. {_FIXES[commonest]} {of_template}".rstrip()
         ) from example.error
 
 

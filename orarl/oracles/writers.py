@@ -20,16 +20,13 @@ from typing import Any
 from orarl.data.samples import Sample, as_text, ground_truth
 from orarl.data.schema import is_prepared
 from orarl.oracles.finding import OracleText
-from orarl.oracles.oracle import Oracle, call_in_this_process, score_oracles
+from orarl.oracles.oracle import Oracle
+from orarl.oracles.trials import MOST_TRIALS, Trials
 from orarl.rewards.easyr1_reward import EasyR1RewardFunction
-from orarl.rewards.reward_function import RewardFunction
 from orarl.tasks import registry
-from orarl.tasks.formats import END_THINK, THINK
-from orarl.tasks.maths.marks import find_answer
+from orarl.tasks.formats import END_THINK
 
 logger = logging.getLogger(__name__)
-
-MOST_TRIALS = 8  # after this many samples that do not tell the two texts apart, a data source's choice stands
 
 
 @dataclass(frozen=True)
@@ -40,11 +37,9 @@ class _Choice:
 
 
 class Writers:
-    def __init__(self, reward_function: RewardFunction, lowest_score: float = 0, in_think_block: bool = False) -> None:
-        """`in_think_block` says that the chat template ends each prompt with <think>."""
-        self._reward_function = reward_function
-        self._lowest_score = lowest_score
-        self._in_think_block = in_think_block
+    def __init__(self, trials: Trials) -> None:
+        self._score = trials.score
+        self._reward_function = reward_function = trials.reward_function
         self._is_under_verl = not isinstance(reward_function, EasyR1RewardFunction)
         self._settled: dict[tuple[str, str], _Choice] = {}  # by data source and task
         self._trials = Counter[tuple[str, str]]()
@@ -95,12 +90,7 @@ class Writers:
         """Choose for this sample, and for the rest of its data source if the sample is conclusive."""
         texts = self._write_with_task(sample, task), self._write_without_task(sample)
         calls_before = registry.score_calls
-        ours, other = score_oracles(
-            [sample, sample],
-            [Oracle.without_tokens(text) for text in texts],
-            [self._lowest_score, self._lowest_score],
-            call_in_this_process(self._reward_function),
-        )
+        ours, other = self._score(sample, texts)
         calls_ours = registry.score_calls > calls_before
         # Under verl, `temporal_grounding` means our task unless the function prefers the annotation as it stands.
         ours_by_default = calls_ours or (self._is_under_verl and source == "temporal_grounding")
@@ -132,15 +122,15 @@ class Writers:
             return OracleText("", f"the annotation is unusable: {error}")
         # A task may respell its annotation in any way. Only a maths annotation can bring working with it.
         is_bare = name != "math" and END_THINK not in text
-        if self._in_think_block and task is registry.BUILT_IN.get(name):
-            text = _close_think_block(text)
         return OracleText(text, f"the writer for {source}", is_bare)
 
     def _write_without_task(self, sample: Sample) -> OracleText:
         stock = self._reward_function.stock_format(sample)
         if stock is None:
             return OracleText(as_text(ground_truth(sample)), "the ground truth")
-        return OracleText(stock.write(sample, self._in_think_block), f"the writer for {sample['data_source']}")
+        return OracleText(
+            stock.write(sample), f"the writer for {sample['data_source']}", final=stock.write_final(sample)
+        )
 
 
 def first_of_each_source(table: Any, size: int) -> Iterator[int]:
@@ -156,16 +146,6 @@ def first_of_each_source(table: Any, size: int) -> Iterator[int]:
         seen[source] += 1
         if seen[source] <= MOST_TRIALS:
             yield position
-
-
-def _close_think_block(text: str) -> str:
-    """Fit a task's oracle to a prompt that ends with <think>: `So \\boxed{4}` gets a </think>, and its box again."""
-    text = text.lstrip().removeprefix(THINK).lstrip()
-    if END_THINK in text:
-        return text
-    final = find_answer(text)
-    answer = text if final is None else text[final.start : final.end]
-    return f"{'' if answer == text else text}\n{END_THINK}\n\n{answer}".lstrip()
 
 
 def _describe_score(oracle: Oracle) -> str:

@@ -18,26 +18,23 @@ class StockFormat:
     reward_range: tuple[float, float] = (0, 1)
     needs_think_tags: bool = False
 
-    def write(self, sample: Sample, in_think_block: bool = False) -> str:
+    def write(self, sample: Sample) -> str:
         """Return the sample's worked solution if it has one, with the final answer added unless it is there already.
 
         In DAPO's format, the annotation `4` with the solution `2 + 2` becomes `2 + 2\\nAnswer: 4`.
-        `in_think_block` says that the prompt ends with <think>, which the response must then close.
         """
         answer = as_text(ground_truth(sample))
         candidates = (as_text(lookup(sample, column)) for column in _SOLUTION_COLUMNS)
-        solution = next((text for text in candidates if text.strip() not in ("", answer.strip())), "")
-        return self.finish(sample, solution, in_think_block)
+        return self.finish(sample, next((text for text in candidates if text.strip() not in ("", answer.strip())), ""))
 
-    def finish(self, sample: Sample, solution: str, in_think_block: bool) -> str:
+    def write_final(self, sample: Sample) -> str:
+        return self.template.replace(ANSWER_SLOT, as_text(ground_truth(sample)))
+
+    def finish(self, sample: Sample, solution: str) -> str:
         """Return the solution, which may be empty, as a response in this format."""
-        final = self.template.replace(ANSWER_SLOT, as_text(ground_truth(sample)))
-        if in_think_block:
-            solution = solution.lstrip().removeprefix(THINK).lstrip()
-            if END_THINK not in solution:
-                return f"{solution}\n{END_THINK}\n\n{final}".lstrip()
-        elif self.needs_think_tags and END_THINK not in solution:
-            return f"{THINK}{solution}{END_THINK}{final}"
+        final = self.write_final(sample)
+        if self.needs_think_tags and END_THINK not in solution:
+            return f"{THINK}{solution.lstrip().removeprefix(THINK)}{END_THINK}{final}"
         if re.search(self.final_answer, solution.rpartition(END_THINK)[2]):
             return solution
         return f"{solution}\n{final}" if solution else final

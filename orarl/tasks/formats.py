@@ -23,6 +23,13 @@ def drop_open_reasoning(response: str, starts_in_think_block: bool) -> str:
     return "" if starts_in_think_block and END_THINK not in response else response
 
 
+def read_channels(response: str) -> str:
+    """Turn gpt-oss's channels into a think block. A reward function gets their names without the special tokens."""
+    if response.startswith(f"final{OPEN}"):
+        return response.removeprefix("final")
+    return response.replace("assistantfinal", END_THINK) if response.startswith("analysis") else response
+
+
 def read_answer(response: str) -> str | None:
     """Return the text in the answer tags, or None unless the response is just one such pair after any reasoning."""
     answer = between(response.rpartition(END_THINK)[2].strip(), OPEN, CLOSE)

@@ -17,7 +17,7 @@ from orarl.tasks import (
     tracking,
     video_qa,
 )
-from orarl.tasks.formats import drop_open_reasoning
+from orarl.tasks.formats import drop_open_reasoning, read_channels
 from orarl.tasks.spatial_intelligence import normalise_name
 from orarl.tasks.task import Extra, Task
 
@@ -97,7 +97,7 @@ def compute_score(
         warnings.warn(f"Every response scores 0 on an unusable {data_source} annotation: {error}", stacklevel=2)
         return {"score": 0.0, "annotation_ok": 0.0}
     if task.store is not None:  # A user's task decides for itself what a think block means.
-        solution_str = drop_open_reasoning(solution_str, starts_in_think_block)
+        solution_str = drop_open_reasoning(read_channels(solution_str), starts_in_think_block)
     return {"score": float(task.choose_score(close_loopholes)(solution_str, annotation)), "annotation_ok": 1.0}
 
 

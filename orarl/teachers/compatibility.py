@@ -40,9 +40,8 @@ def check_teacher(
             f"The teacher reads {context} tokens, but data.max_prompt_length + data.max_response_length = "
             f"{sum(lengths)}. Lower one of them."
         )
-    prompts = TeacherPrompts(
-        settings.template, student.tokenizer, template_options, context - lengths[1], _reads_media(teacher, student)
-    )
+    room, reads_media = context - lengths[1], _reads_media(teacher, student)
+    prompts = TeacherPrompts(settings.template, student.tokenizer, template_options, room, reads_media, lengths[0])
     terms = ", ".join(f"{key}={weight:g}" for key, weight in objective.teacher_weights.items())
     findings = [("ok", f"Teacher: {settings.path} has the student's tokens, and serves {terms}.")]
     findings += [("warn", f"Teacher: {note}") for note in tokens.notes]

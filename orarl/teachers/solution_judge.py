@@ -7,7 +7,8 @@ from typing import NamedTuple
 from orarl.data.samples import Sample, as_text, ground_truth
 from orarl.errors import MissingExtra, OraRLError, excerpt
 from orarl.inference.answers import Answer
-from orarl.inference.reasoning import ThinkBlock, fit_reasoning
+from orarl.inference.reasoning import fit_reasoning
+from orarl.models.response_form import ResponseForm
 from orarl.oracles.bare import is_bare
 from orarl.oracles.judge import ResponseLimit
 from orarl.oracles.oracle import SCORE_TOLERANCE
@@ -36,13 +37,11 @@ class Rejection(NamedTuple):
 
 
 class SolutionJudge:
-    def __init__(
-        self, reward: RewardFunction, full_score: float, block: ThinkBlock, limit: ResponseLimit | None
-    ) -> None:
-        """`block` and `limit` describe the student's chat template and its responses."""
+    def __init__(self, reward: RewardFunction, full_score: float, limit: ResponseLimit | None) -> None:
+        """`limit` describes the student's chat template and its responses."""
         self._reward = reward
         self._full_score = full_score
-        self._block = block
+        self._form = limit.form if limit else ResponseForm()
         self._limit = limit
         self.highest_score = -math.inf
 
@@ -62,7 +61,7 @@ class SolutionJudge:
     def judge(self, sample: Sample, answer: Answer) -> Solution | Rejection:
         if not answer.finished:
             return Rejection(Flaw.CUT_OFF, excerpt(answer.response))
-        text = fit_reasoning(answer.response, answer.finished, self._block)
+        text = fit_reasoning(answer.response, answer.finished, self._form)
         scored_text = text
         token_ids: list[int] = []
         if self._limit is not None:

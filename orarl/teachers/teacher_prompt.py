@@ -4,17 +4,44 @@ import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from orarl.config import PREFIX
 from orarl.config.objective import ANNOTATION_SLOT, PROMPT_SLOT
 from orarl.data.samples import Sample, describe, message_text
 from orarl.errors import OraRLError
 from orarl.models.chat_media import has_media
+from orarl.models.passes.packing import TokenRow
 from orarl.models.turns import encode_prompt
 from orarl.oracles.finding import OracleText
 
 logger = logging.getLogger(__name__)
+
+
+class TeacherPrompt(NamedTuple):
+    """The teacher's whole prompt or, where the student's has media, only the ending that differs from that."""
+
+    token_ids: list[int]
+    replaced: list[int] | None = None  # the ending of the student's prompt that `token_ids` replace
+
+    def rewrite(self, row: TokenRow, name: str) -> TokenRow:
+        """Return the student's row as the teacher reads it. Its media and their positions stay as they are."""
+        own = torch.tensor(self.token_ids)
+        if self.replaced is None:
+            return TokenRow(own, row.response)
+        kept = len(row.prompt) - len(self.replaced)
+        if row.prompt[kept:].tolist() != self.replaced:
+            raise OraRLError(
+                f"{name}: its prompt does not end as the chat template writes it, so the teacher's cannot be made "
+                "from it. If the prompt was truncated, raise data.max_prompt_length."
+            )
+        positions = row.positions
+        if positions is not None:  # After the last image or video, every axis counts the tokens.
+            later = positions[..., kept, None] + torch.arange(len(own) + len(row.response), device=positions.device)
+            positions = torch.cat([positions[..., :kept], later], -1)
+        return TokenRow(torch.cat([row.prompt[:kept], own.to(row.prompt)]), row.response, positions, row.media)
 
 
 @dataclass
@@ -24,23 +51,22 @@ class TeacherPrompts:
     template_options: Mapping[str, Any]
     max_tokens: float  # what the teacher's context leaves for a prompt
     reads_media: bool
+    student_tokens: int = 0  # the most that the student's prompt can have
     _named: set[str] = field(default_factory=set)  # the samples that a warning has named
 
-    def build(self, sample: Sample, annotation: OracleText) -> list[int] | None:
-        """Return the tokens of the teacher's prompt, or None if the teacher reads the student's prompt.
+    def build(self, sample: Sample, annotation: OracleText) -> TeacherPrompt | None:
+        """Return the teacher's prompt, or None if the teacher reads the student's.
 
-        The template `{prompt} Hint: {annotation}` turns the last user message `2 + 2?` into `2 + 2? Hint: 4`.
+        The template `{prompt} Hint: {annotation}` turns the last user message `2 + 2?` into `2 + 2? Hint: 4`. If that
+        message has images or video, `{prompt}` is its text after the last of them, and the rest stays in its place.
         """
         name = describe(sample)
-        messages = list(sample["raw_prompt"])
-        if has_media(messages):
-            if not self.reads_media:
-                raise OraRLError(
-                    f"[{name}] has an image, video or audio, but the teacher reads only text, or its processor "
-                    "prepares media differently from the student's."
-                )
-            if self.template is not None:
-                raise OraRLError(f"[{name}] has an image, video or audio, but {PREFIX}.teacher.template is text only.")
+        has_any_media = has_media(sample["raw_prompt"])
+        if has_any_media and not self.reads_media:
+            raise OraRLError(
+                f"[{name}] has an image, video or audio, but the teacher reads only text, or its processor "
+                "prepares media differently from the student's."
+            )
         if self.template is None:
             return None
         if not annotation.text:
@@ -49,15 +75,43 @@ class TeacherPrompts:
                 logger.warning("orarl: [%s] has no annotation to show the teacher: %s.", name, annotation.origin)
             return None
 
+        messages = list(sample["raw_prompt"])
         last = max((number for number, message in enumerate(messages) if message["role"] == "user"), default=-1)
-        slots = {PROMPT_SLOT: message_text(messages[last]), ANNOTATION_SLOT: annotation.text}
-        # Both slots are filled at once, so that a slot's name inside the user's text is left as it is.
-        content = re.sub("|".join(map(re.escape, slots)), lambda slot: slots[slot[0]], self.template)
-        messages[last] = {**messages[last], "content": content}
-        token_ids = encode_prompt(self.tokenizer, messages, self.template_options, f"[{name}]")
-        if len(token_ids) > self.max_tokens:
+        if not has_any_media:
+            messages[last] = {**messages[last], "content": self._fill(message_text(messages[last]), annotation)}
+            prompt = TeacherPrompt(encode_prompt(self.tokenizer, messages, self.template_options, f"[{name}]"))
+            length = len(prompt.token_ids)
+        else:
+            prompt = self._change_the_ending(messages, last, annotation, f"[{name}]")
+            length = self.student_tokens + len(prompt.token_ids) - len(prompt.replaced or ())
+        if length > self.max_tokens:
             raise OraRLError(
-                f"[{name}] takes {len(token_ids)} tokens with its annotation, but the teacher's context leaves "
-                f"{self.max_tokens} beside data.max_response_length. Shorten either."
+                f"[{name}] takes {'up to ' * has_any_media}{length} tokens with its annotation, but the teacher's "
+                f"context leaves {self.max_tokens} beside data.max_response_length. Shorten either."
             )
-        return token_ids
+        return prompt
+
+    def _fill(self, question: str, annotation: OracleText) -> str:
+        """Fill both slots at once, so that a slot's name inside the user's text is left as it is."""
+        slots = {PROMPT_SLOT: question, ANNOTATION_SLOT: annotation.text}
+        return re.sub("|".join(map(re.escape, slots)), lambda slot: slots[slot[0]], str(self.template))
+
+    def _change_the_ending(self, messages: list[Any], last: int, annotation: OracleText, name: str) -> TeacherPrompt:
+        """Compare both prompts with a special token in the place of each image or video, so that none is decoded."""
+        if has_media(messages[last:][1:]):
+            raise OraRLError(f"{name} has media after its last user message, which {PREFIX}.teacher.template replaces.")
+        stand_in = self.tokenizer.eos_token
+
+        def as_text(content: Any) -> str:
+            if isinstance(content, str):
+                return content
+            return "".join(part["text"] if part.get("type", "text") == "text" else stand_in for part in content or ())
+
+        chat = [{**message, "content": as_text(message["content"])} for message in messages]
+        students = encode_prompt(self.tokenizer, chat, self.template_options, name)
+        before, media, question = chat[last]["content"].rpartition(stand_in)
+        chat[last]["content"] = before + media + self._fill(question, annotation)
+        teachers = encode_prompt(self.tokenizer, chat, self.template_options, name)
+        most = min(len(students), len(teachers)) - 1
+        shared = next((place for place in range(most) if students[place] != teachers[place]), most)
+        return TeacherPrompt(teachers[shared:], students[shared:])

@@ -41,7 +41,7 @@ class Encoder:
     def __init__(self, student: Any, template_options: Mapping[str, Any], max_tokens: int) -> None:
         """`student` has a `tokenizer` and a `generation_config`. `max_tokens` limits prompt and response together."""
         self._tokenizer, self._template_options, self._max_tokens = student.tokenizer, template_options, max_tokens
-        self._turn_end = find_turn_end(student.tokenizer, student.generation_config)
+        self._turn_end = find_turn_end(student.tokenizer, student.generation_config, template_options)
 
     def encode(self, row: Demonstration, weight: float | None) -> EncodedDemonstration:
         prompt = encode_prompt(self._tokenizer, row.prompt, self._template_options, row.where)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from orarl.config import PREFIX, Objective
+from orarl.models.turns import options_of_model
 from orarl.teachers.compatibility import CheckedTeacher, Finding, check_teacher
 from orarl.training.demonstration_stream import DemonstrationStream, Encoder
 
@@ -25,6 +26,7 @@ def check_objective(
     seed: int | None,
 ) -> CheckedObjective:
     """Raise for a wrong teacher or file. `lengths` limit a prompt and a response, and a `seed` of None keeps order."""
+    template_options = options_of_model(student, template_options)
     teacher = None
     findings: list[Finding] = []
     if objective.teacher_weights:

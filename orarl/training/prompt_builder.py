@@ -9,15 +9,14 @@ from typing import Any
 from orarl.config import PREFIX, Settings
 from orarl.data.samples import Sample, describe, message_text
 from orarl.errors import OraRLError
-from orarl.models.turns import find_turn_end, starts_in_think_block
-from orarl.oracles.bare import why_withheld
-from orarl.oracles.finding import OracleText, find_oracle_text, lacks_key
+from orarl.models.response_form import read_response_form
+from orarl.models.turns import find_turn_end, options_of_model
+from orarl.oracles.finding import OracleText, lacks_key
 from orarl.oracles.oracle import Fault, Oracle, RewardCall, build_oracle, score_oracles
-from orarl.oracles.solutions import Solutions
 from orarl.oracles.successes import identify_prompt
-from orarl.oracles.writers import Writers, first_of_each_source
+from orarl.oracles.texts import OracleTexts
+from orarl.oracles.writers import first_of_each_source
 from orarl.rewards.reward_function import RewardFunction
-from orarl.tasks.formats import END_THINK, THINK
 from orarl.teachers.teacher_prompt import TeacherPrompts
 from orarl.training.oracle_memory import OracleMemory
 from orarl.training.rows import Prompt
@@ -44,12 +43,11 @@ class PromptBuilder:
         self._reward_function = reward_function
         self._needs_text = uses_oracles or (teacher is not None and teacher.template is not None)
         self._tokenizer, self._max_tokens = model.tokenizer, max_tokens
-        self._turn_end = find_turn_end(model.tokenizer, model.generation_config)
-        self._in_think_block = starts_in_think_block(model.tokenizer, template_options)
-        self._warned_of_open_block = False
+        template_options = options_of_model(model, template_options)
+        self._turn_end = find_turn_end(model.tokenizer, model.generation_config, template_options)
+        form = read_response_form(model.tokenizer, template_options, self._turn_end)
+        self.texts = OracleTexts(settings.oracle, reward_function, settings.method.reward_range[0], form)
         self._tasks_lacking_key: set[str] = set()
-        self.writers = Writers(reward_function, settings.method.reward_range[0], self._in_think_block)
-        self._solutions = Solutions(reward_function, settings.method.reward_range[0], self._in_think_block)
         self.memory = OracleMemory(settings.oracle, model.tokenizer, self._turn_end.stop_ids, max_tokens)
 
     def build(self, sample: Sample) -> Prompt:
@@ -63,7 +61,7 @@ class PromptBuilder:
         known = None if self._settings.has_reward_range else self._reward_function.known_range(sample)
         teacher_prompt = None
         if self._teacher is not None:  # It is shown a solution as the data has it.
-            shown = find_oracle_text(sample, self._settings.oracle, self.writers.write) if self._needs_text else text
+            shown = self.texts.find_as_stored(sample) if self._needs_text else text
             teacher_prompt = self._teacher.build(sample, shown)
         task, question = str(sample.get("data_source")), "\n".join(map(message_text, sample["raw_prompt"]))
         prompt = Prompt(oracle, known or self._settings.method.reward_range, task, teacher_prompt, question)
@@ -97,17 +95,16 @@ class PromptBuilder:
         if self._teacher.template is not None and 2 * len(lacking) > len(samples):
             raise OraRLError(
                 f"{len(lacking)} of the first {len(samples)} samples have no annotation for teacher.template. "
-                f"For example, {lacking[0]}. Put it in extra_info.oracle, or set {PREFIX}.oracle.key."
+                f"For example, {lacking[0]}. Put it in extra_info.oracle, or set ++{PREFIX}.oracle.key."
             )
 
     def _find_text(self, sample: Sample) -> OracleText:
-        complete = self._solutions.complete if self._uses_oracles else None
-        return find_oracle_text(sample, self._settings.oracle, self.writers.write, complete)
+        return self.texts.find(sample) if self._uses_oracles else self.texts.find_as_stored(sample)
 
     def _build_oracle(self, sample: Sample, text: OracleText) -> Oracle:
         settings, task = self._settings.oracle, str(sample.get("data_source"))
         if text.is_bare:
-            reason = why_withheld(settings, self._in_think_block, self.writers.is_maths(sample))
+            reason = self.texts.why_withheld(sample)
             if reason:
                 return Oracle(describe(sample), text, []).withheld(reason)
             if lacks_key(sample, settings) and task not in self._tasks_lacking_key:
@@ -119,12 +116,4 @@ class PromptBuilder:
                     settings.key,
                     task,
                 )
-        if self._in_think_block and text.text and END_THINK not in text.text and not self._warned_of_open_block:
-            self._warned_of_open_block = True
-            logger.warning(
-                f"orarl: the chat template ends each prompt with {THINK}, but the oracle of [%s], from %s, has no "
-                f"{END_THINK}. Such oracles teach the model to end its turn while it thinks; add the tag to them.",
-                describe(sample),
-                text.origin,
-            )
         return build_oracle(describe(sample), text, self._tokenizer, self._turn_end, self._max_tokens)

@@ -15,6 +15,7 @@ from orarl.algorithm.groups import Floats, Ints
 from orarl.models.passes.packing import TokenRow
 from orarl.oracles.oracle import Fault, Oracle
 from orarl.teachers.scoring import TeacherOutput
+from orarl.teachers.teacher_prompt import TeacherPrompt
 
 
 class RowKind(enum.Enum):
@@ -31,7 +32,7 @@ class Prompt:
     oracle: Oracle
     reward_range: tuple[float, float] = (0, 1)
     task: str = ""  # the sample's `data_source`
-    teacher_prompt: list[int] | None = None  # None if the teacher reads the student's prompt
+    teacher_prompt: TeacherPrompt | None = None  # None if the teacher reads the student's prompt
     text: str = ""  # the text of the prompt's messages, for the group log
     key: bytes = b""  # identifies the sample in a run that keeps the model's own successes
     replaced_oracle: Oracle | None = None  # the data's oracle, where `oracle` is an earlier success of the model
@@ -67,7 +68,7 @@ class RowNote:
 
     name: str  # names the row in errors
     kind: RowKind
-    teacher_prompt: list[int] | None = None
+    teacher_prompt: TeacherPrompt | None = None
 
 
 PADDING = RowNote("padding", RowKind.PADDING)
@@ -98,6 +99,10 @@ class Row:
         length = len(tokens.response)
         sampled = own[:length].bool() & (note.kind is RowKind.SAMPLED)
         return cls(note, tokens, trained[:length].bool(), sampled)
+
+    def as_the_teacher_reads(self) -> TokenRow:
+        prompt = self.note.teacher_prompt
+        return self.tokens if prompt is None else prompt.rewrite(self.tokens, self.note.name)
 
     @classmethod
     def padding(cls, tokens: TokenRow) -> "Row":

@@ -44,7 +44,7 @@ def _describe_row(batch: Batch, place: int, model_config: Any) -> dict[str, Any]
         "sample": row.note.name,
         "is_oracle": row.kind is RowKind.ORACLE,
         "temperature": batch.temperature,
-        "teacher_prompt": row.note.teacher_prompt,
+        "teacher_prompt": row.as_the_teacher_reads().prompt.tolist() if row.note.teacher_prompt else None,
         "multi_modal_inputs": dict(row.tokens.media or {}),
     }
     if row.kind is RowKind.DEMONSTRATION:

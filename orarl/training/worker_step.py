@@ -13,8 +13,6 @@ import contextlib
 import time
 from collections import defaultdict
 
-import torch
-
 from orarl.losses.head import Head
 from orarl.models.passes.packing import TokenRow
 from orarl.teachers.scoring import Teacher
@@ -95,7 +93,7 @@ class WorkerStep:
         head = teacher.gather_head()
 
         def read(rows: list[Row], keeps_hidden: bool, spare: list[TokenRow]) -> None:
-            outputs = teacher.read([_as_the_teacher_reads(row) for row in rows], head, keeps_hidden, spare)
+            outputs = teacher.read([row.as_the_teacher_reads() for row in rows], head, keeps_hidden, spare)
             for row, output in zip(rows, outputs, strict=True):
                 row.teacher = output
 
@@ -107,9 +105,3 @@ class WorkerStep:
         if objective.offline.preferred_weight:  # in a pass apart, so that no rank skips a vision tower that others call
             read([row for rows in self._demonstrations for row in rows], False, [])
         self.metrics["teacher/seconds"] = time.perf_counter() - start
-
-
-def _as_the_teacher_reads(row: Row) -> TokenRow:
-    if row.note.teacher_prompt is None:
-        return row.tokens
-    return TokenRow(torch.tensor(row.note.teacher_prompt), row.tokens.response)

@@ -91,7 +91,7 @@ def test_a_wrong_solution_is_not_patched_with_the_right_answer(build, data_sourc
     [
         (row("lighteval/MATH", "?", "4", solution="2+2"), "2+2\n</think>\n\n\\boxed{4}"),
         (row("math_dapo", "?", "4"), "</think>\n\nAnswer: 4"),
-        (row("hiyouga/geometry3k", "?", "4", solution=r"<think>2+2</think>\boxed{4}"), r"2+2</think>\boxed{4}"),
+        (row("hiyouga/geometry3k", "?", "4", solution=r"<think>2+2</think>\boxed{4}"), "2+2\n</think>\n\n\\boxed{4}"),
     ],
 )
 def test_an_oracle_closes_the_think_block_that_the_chat_template_opens(sample, expected):
@@ -99,14 +99,12 @@ def test_an_oracle_closes_the_think_block_that_the_chat_template_opens(sample, e
     assert score(sample, expected) >= 0.9  # Geometry3K's format reward needs an opening tag in the response
 
 
-def test_a_user_s_oracle_that_leaves_the_think_block_open_is_pointed_out_once(caplog):
+def test_a_user_s_oracle_is_fitted_under_the_run_s_own_template_options():
     template = "{% if thinking %}<think>{% endif %}"
-    sample = row("mine", "?", "4", oracle="It is 4.")
-    builder(after_prompt=template)(sample)
-    assert caplog.text == ""
+    sample = row("mine", "?", "4", oracle="Two and two.\n\nIt is 4.")
+    assert builder(after_prompt=template)(sample).oracle.source.text == "Two and two.\n\nIt is 4."
     build = builder("+data.apply_chat_template_kwargs.thinking=true", after_prompt=template)
-    assert build(sample).oracle.source.text == build(sample).oracle.source.text == "It is 4."
-    assert caplog.text.count("has no </think>") == 1
+    assert build(sample).oracle.source.text == "Two and two.\n\nIt is 4.\n</think>\n\nIt is 4."
 
 
 def test_the_range_of_a_user_s_reward_function_is_not_guessed_from_the_data_source():

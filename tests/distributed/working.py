@@ -18,6 +18,7 @@ from orarl.integrations.verl_plugin.startup.overrides import adjust_config, adju
 from orarl.integrations.verl_plugin.worker.batch_keys import SKIPPED_PASS
 from orarl.integrations.verl_plugin.worker.ray_worker import OraRLWorker
 from orarl.models.passes.packing import TokenRow
+from orarl.teachers.teacher_prompt import TeacherPrompt
 from orarl.training.instructions import INSTRUCTIONS, Instructions
 from orarl.training.placement import SharedRows, Split, place_rows
 from orarl.training.rows import PADDING, RowKind, RowNote
@@ -174,7 +175,8 @@ def update(
     """One update on `rows`, which may also hold `is_oracle` and `teacher_prompt`. Returns its metrics."""
     data, placement, _ = hand_to(worker, rank, rows, media, options)
     kinds = [RowKind.ORACLE if row.get("is_oracle") else RowKind.SAMPLED for row in rows]
-    notes = [RowNote(f"row {n}", kinds[n], row.get("teacher_prompt")) for n, row in enumerate(rows)]
+    hints = [TeacherPrompt(row["teacher_prompt"]) if "teacher_prompt" in row else None for row in rows]
+    notes = [RowNote(f"row {n}", kinds[n], hints[n]) for n in range(len(rows))]
     notes = [PADDING if pads else notes[n] for n, pads in zip(placement.rows, placement.is_padding, strict=True)]
     examples = [replace(example, weight=example.weight or objective.offline.weight) for example in examples]
     options = {INSTRUCTIONS: Instructions(1, objective, notes, 1, examples, str(rank.folder))}

@@ -7,6 +7,7 @@ import datasets
 import pytest
 
 from orarl import compute_score, register_task
+from orarl.oracles.trials import Trials
 from orarl.oracles.writers import Writers, first_of_each_source
 from orarl.rewards.easyr1_reward import EasyR1RewardFunction
 from orarl.rewards.reward_function import RewardFunction, load_module
@@ -86,7 +87,7 @@ def writers_for(grade, **options):
     def function(data_source, solution_str, ground_truth, extra_info, **options):
         return grade(solution_str, ground_truth, **options)
 
-    return Writers(RewardFunction(function, options))
+    return Writers(Trials(RewardFunction(function, options)))
 
 
 def write(writers, truth, source="video_qa", **extra_info):
@@ -95,7 +96,7 @@ def write(writers, truth, source="video_qa", **extra_info):
 
 @pytest.mark.parametrize(("code", "text", "scores_with_ours"), VERL_FILES.values(), ids=VERL_FILES)
 def test_a_verl_function_gets_the_text_that_it_prefers(save, code, text, scores_with_ours):
-    writers = Writers(RewardFunction(load_module(save(code)).grade))
+    writers = Writers(Trials(RewardFunction(load_module(save(code)).grade)))
     assert write(writers, "B") == text
     assert (writers.find_scoring_task(row("video_qa", "?", "B")) == "video_qa") == scores_with_ours
 
@@ -103,7 +104,7 @@ def test_a_verl_function_gets_the_text_that_it_prefers(save, code, text, scores_
 @pytest.mark.parametrize(("code", "text"), EASYR1_FILES.values(), ids=EASYR1_FILES)
 def test_an_easyr1_function_gets_the_text_that_it_prefers(save, code, text):
     function = EasyR1RewardFunction(save(code), "grade", {"task": "video_qa"})
-    assert write(Writers(function), "B", function.task) == text
+    assert write(Writers(Trials(function)), "B", function.task) == text
     assert function.reads_prepared_annotations() == (text == OURS)
 
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from orarl.inference.reasoning import ThinkBlock, fit_reasoning
+from orarl.inference.reasoning import fit_reasoning
+from orarl.models.response_form import ResponseForm, ThinkBlock
 from orarl.oracles.bare import is_bare
 
 TAGGED, UNOPENED = "<think>\n2+2\n</think>\n\n4", "2+2\n</think>\n\n4"
@@ -22,7 +23,7 @@ TAGGED, UNOPENED = "<think>\n2+2\n</think>\n\n4", "2+2\n</think>\n\n4"
 )
 def test_each_student_gets_the_tags_that_its_template_lacks(response, finished, absent, opened, closed):
     blocks = ThinkBlock.ABSENT, ThinkBlock.OPEN, ThinkBlock.CLOSED
-    assert [fit_reasoning(response, finished, block) for block in blocks] == [absent, opened, closed]
+    assert [fit_reasoning(response, finished, ResponseForm(block)) for block in blocks] == [absent, opened, closed]
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,11 @@ import string
 from types import SimpleNamespace
 
 import pytest
+import torch
 from transformers import LlamaConfig
 
 from orarl import OraRLError
+from orarl.models.passes.packing import TokenRow
 from orarl.oracles.finding import OracleText
 from orarl.teachers.teacher_prompt import TeacherPrompts
 from orarl.teachers.vocabulary import compare_vocabularies
@@ -88,8 +90,26 @@ def ask(content, annotation="42", template="{prompt} {not a slot} {annotation}",
 
 
 def test_the_annotation_joins_the_user_s_turn_and_all_text_stays_text():
-    text = make_tokenizer().decode(ask("Say {annotation}.", r"\1 {prompt}"))
+    text = make_tokenizer().decode(ask("Say {annotation}.", r"\1 {prompt}").token_ids)
     assert text == r"<turn>Be brief.<end><turn>Say {annotation}. {not a slot} \1 {prompt}<end><turn>"
+
+
+def test_with_media_the_student_s_row_keeps_its_pixels_and_their_positions_and_gets_a_new_ending():
+    tokenizer = make_tokenizer()
+    parts = [{"type": "text", "text": "See "}, {"type": "video"}, {"type": "text", "text": "When?"}]
+    prompt = ask(parts, template="Hint: {annotation}. {prompt}")
+    start, ending = tokenizer.encode("<turn>See <unk><unk><unk><unk>"), tokenizer.encode("When?<end><turn>")
+    positions = torch.arange(len(start + ending) + 2).repeat(4, 1)
+    positions[1:, 5:9], positions[1:, 9:] = torch.tensor([5, 5, 6, 6]), positions[1:, 9:] - 2
+    row = TokenRow(torch.tensor(start + ending), torch.tensor([7, 8]), positions, {"pixels": 1})
+
+    read = prompt.rewrite(row, "a row")
+    assert tokenizer.decode(read.prompt) == "<turn>See <unk><unk><unk><unk>Hint: 42. When?<end><turn>"
+    assert read.positions[0].tolist() == list(range(len(read.tokens)))
+    assert read.positions[2].tolist() == [0, 1, 2, 3, 4, 5, 5, 6, 6, *range(7, len(read.tokens) - 2)]
+    assert (read.media, read.response.tolist()) == (row.media, [7, 8])
+    with pytest.raises(OraRLError, match="a row: its prompt does not end as the chat template writes it"):
+        prompt.rewrite(TokenRow(row.prompt[:-1], row.response), "a row")
 
 
 def test_a_sample_without_an_annotation_is_named(caplog):
@@ -101,7 +121,6 @@ def test_a_sample_without_an_annotation_is_named(caplog):
     ("content", "options", "message"),
     [
         ("Why?", {"max_tokens": 20}, "takes 34 tokens with its annotation"),
-        ([{"type": "image"}], {}, "template is text only"),
         ([{"type": "video"}], {"template": None, "reads_media": False}, "the teacher reads only text"),
     ],
 )

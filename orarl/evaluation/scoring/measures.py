@@ -13,6 +13,7 @@ from orarl.data.samples import Sample, ground_truth
 from orarl.data.tally import Tally
 from orarl.errors import MissingExtra, OraRLError, excerpt, suggest
 from orarl.evaluation.scoring.predictions import IN_THINK_BLOCK, Prediction
+from orarl.oracles.trials import Trials
 from orarl.oracles.writers import Writers
 from orarl.rewards.reward_function import RewardFunction
 from orarl.rewards.stock_formats import find_stock_format
@@ -38,7 +39,7 @@ class Measures:
         self._reward = reward
         self._is_lenient = is_lenient
         self._values: dict[str, dict[str, array[float]]] = defaultdict(lambda: defaultdict(lambda: array("d")))
-        self._writers = Writers(reward)
+        self._writers = Writers(Trials(reward))
         self.unusable = Tally()  # by task
 
     def add(self, predictions: Iterable[Prediction]) -> None:

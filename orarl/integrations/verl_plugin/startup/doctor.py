@@ -104,7 +104,7 @@ def check_run(config: DictConfig, samples: int | None) -> Iterator[Finding]:
         return
 
     prompts = setup.builder.score_first_oracles(dataset, samples or len(dataset))
-    for sentence in setup.builder.writers.describe():
+    for sentence in setup.builder.texts.describe():
         yield "ok", sentence
     refuse_mostly_bad([prompt.oracle for prompt in prompts[: config.data.train_batch_size]])
     refuse_mostly_bad([prompt.oracle for prompt in prompts], "the first")

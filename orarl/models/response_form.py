@@ -1,0 +1,138 @@
+"""The form that a chat template gives a response's reasoning and answer, and the fitting of any text to that form."""
+
+import enum
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from orarl.models.turns import ANY_CHAT, TurnEnd, render_chat, render_prompt
+from orarl.tasks.formats import END_THINK, FENCE, OPEN, THINK
+from orarl.tasks.maths.marks import find_answer
+
+_REASONING, _ANSWER = "9876543210", "0123456789"
+_TAGS = re.compile(rf"\s*(?:{THINK}|{END_THINK})\s*")
+
+
+class ThinkBlock(enum.Enum):
+    """What a chat template leaves at the end of each prompt."""
+
+    ABSENT = "absent"  # The model opens a block itself, if it wants one.
+    OPEN = "open"  # The response starts inside the block, and must close it.
+    CLOSED = "closed"  # The template has written an empty block, which turns thinking off.
+
+    @classmethod
+    def after(cls, prompt: str) -> "ThinkBlock":
+        if prompt.rstrip().endswith(THINK):
+            return cls.OPEN
+        return cls.CLOSED if prompt.rstrip().endswith(END_THINK) else cls.ABSENT
+
+    @classmethod
+    def of_template(cls, tokenizer: Any, template_options: Mapping[str, Any]) -> "ThinkBlock":
+        if not tokenizer.chat_template:
+            return cls.ABSENT
+        return cls.after(render_prompt(tokenizer, ANY_CHAT, template_options, "A prompt of one question"))
+
+
+@dataclass(frozen=True)
+class ResponseForm:
+    """A response is `opening`, reasoning, `closing` and the answer, or else `lead` and the answer.
+
+    With a slash for a line break:
+
+        template                 block    opening       closing           lead
+        Qwen2.5, Llama           ABSENT
+        Qwen3                    ABSENT   `<think>/`    `/</think>//`     `<think>//</think>//`
+        Qwen3.5                  OPEN                   `/</think>//`     `</think>//`
+        either, thinking off     CLOSED
+        gpt-oss                  ABSENT   the markers of its channels `analysis` and `final`
+    """
+
+    block: ThinkBlock = ThinkBlock.ABSENT
+    opening: str = ""
+    closing: str = f"\n{END_THINK}\n\n"
+    lead: str = ""
+    has_switch: bool = False  # `enable_thinking=false` would turn the thinking off.
+
+    @property
+    def is_required(self) -> bool:
+        """Whether the model cannot answer in another form. A think block that it opens itself, it may leave out."""
+        return self.block is ThinkBlock.OPEN or (bool(self.opening) and THINK not in self.opening)
+
+    def fit(self, text: str, final: str = "", is_bare: bool = False) -> str:
+        """Return a finished response in this form. `final` is its final answer, if the plugin wrote that.
+
+        the text               no thinking              OPEN                    CLOSED
+        `<think>2+2</think>4`  as it is                 `2+2</think>4`          `2+2//4`
+        `2+2//4`               as it is                 `2+2//4/</think>//4`    as it is
+        `4`, which is bare     as it is                 `</think>//4`           as it is
+
+        In the second line all of the text becomes the reasoning, because an empty block teaches a model to skip that.
+        """
+        if self.block is ThinkBlock.ABSENT and not self.opening:
+            return text
+        if self.opening and THINK not in self.opening and text.startswith((self.opening, self.lead)):
+            return text  # It has the template's own markers.
+        before, tag, after = text.rpartition(END_THINK)
+        reasoning, answer = _without_tags(before), _without_tags(after)
+        if self.block is ThinkBlock.CLOSED:
+            return self.lead + f"{reasoning}\n\n{answer}".strip() if _TAGS.search(text) else self.lead + text
+        if reasoning and not final and END_THINK in self.closing and not _TAGS.search(_inside(before) + after):
+            return f"{self.opening}{_inside(before)}{tag}{after}"  # The author's spacing around the tag stays.
+        if not (reasoning or is_bare):
+            reasoning, answer = _split(answer, final.strip())
+        return f"{self.opening}{reasoning}{self.closing}{answer}" if reasoning else self.lead + answer
+
+
+def read_response_form(tokenizer: Any, template_options: Mapping[str, Any], turn_end: TurnEnd) -> ResponseForm:
+    """Find the form from what the chat template writes around an answer, with and without reasoning."""
+    if not tokenizer.chat_template:
+        return ResponseForm()
+    block = ThinkBlock.of_template(tokenizer, template_options)
+    switched = ThinkBlock.of_template(tokenizer, {**template_options, "enable_thinking": False})
+    form = ResponseForm(block, has_switch=block is not ThinkBlock.CLOSED and switched is ThinkBlock.CLOSED)
+    prompt = render_prompt(tokenizer, ANY_CHAT, template_options, "A prompt of one question")
+
+    def before_answer(**fields: str) -> str:
+        chat = render_chat(
+            tokenizer, [*ANY_CHAT, {"role": "assistant", "content": _ANSWER, **fields}], template_options
+        )
+        return chat[len(prompt) :].rpartition(_ANSWER)[0] if chat.startswith(prompt) else ""
+
+    lead = before_answer()
+    if block is ThinkBlock.CLOSED:
+        return replace(form, lead=lead if lead.isspace() else "")
+    opening, has_reasoning, closing = before_answer(reasoning_content=_REASONING, thinking=_REASONING).partition(
+        _REASONING
+    )
+    if block is ThinkBlock.OPEN:
+        closing = closing if END_THINK in closing else form.closing
+        return replace(form, closing=closing, lead=closing.lstrip())
+    # A base model was not trained on its template, and some models that never think have one that could show thoughts.
+    thinks = turn_end.follows_template and (form.has_switch or THINK not in opening)
+    if thinks and has_reasoning and opening.strip() and lead.strip():
+        return replace(form, opening=opening, closing=closing, lead=lead)
+    return form
+
+
+def _inside(before_the_end: str) -> str:
+    return before_the_end.lstrip().removeprefix(THINK).lstrip()
+
+
+def _without_tags(text: str) -> str:
+    return _TAGS.sub("\n", text).strip()
+
+
+def _split(text: str, final: str) -> tuple[str, str]:
+    """Return the reasoning and the final answer of a text that has no think block."""
+    if final and text.endswith(final):
+        working = text.removesuffix(final)
+        return working.rstrip() if working.endswith("\n") or not working else text, final
+    final = text.rpartition("\n\n")[2]
+    marked = find_answer(text)
+    if marked is not None and (text.startswith(OPEN, marked.start) or marked.end > len(text) - len(final)):
+        final = text[marked.start : marked.end]
+        return "" if final == text else text, final
+    if text.endswith(FENCE) and text.count(FENCE) > 1:
+        final = text[text.rindex(FENCE, 0, -len(FENCE)) :]
+    return text, final

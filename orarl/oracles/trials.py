@@ -1,0 +1,42 @@
+"""Asks the run's reward function which of several texts it expects, on the first samples of each data source."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+from orarl.data.samples import Sample
+from orarl.models.response_form import ResponseForm, ThinkBlock
+from orarl.oracles.finding import OracleText
+from orarl.oracles.oracle import Oracle, call_in_this_process, score_oracles
+from orarl.rewards.reward_function import RewardFunction
+
+MOST_TRIALS = 8  # after this many samples that do not tell the texts apart, a data source's choice stands
+
+
+class Trials:
+    def __init__(
+        self, reward_function: RewardFunction, lowest_score: float = 0, form: ResponseForm | None = None
+    ) -> None:
+        self.reward_function = reward_function
+        self.form = form or ResponseForm()
+        self._lowest_score = lowest_score
+        self._settled: dict[Hashable, int] = {}
+        self._counts = Counter[Hashable]()
+
+    def score(self, sample: Sample, texts: Sequence[OracleText]) -> list[Oracle]:
+        """Score each text. One that follows an open think block closes it first, as it will have to in training."""
+        if self.form.block is ThinkBlock.OPEN:
+            texts = [replace(t, text=t.text and self.form.fit(t.text, t.final, t.is_bare)) for t in texts]
+        oracles, count = [Oracle.without_tokens(text) for text in texts], len(texts)
+        call = call_in_this_process(self.reward_function)
+        return score_oracles([sample] * count, oracles, [self._lowest_score] * count, call)
+
+    def choose(self, question: str, sample: Sample, texts: Sequence[OracleText]) -> OracleText:
+        """Return the first of the texts that score best. The sample's data source keeps the answer to `question`."""
+        key = question, str(sample.get("data_source"))
+        if key not in self._settled:
+            ranks = [oracle.rank for oracle in self.score(sample, texts)]
+            self._counts[key] += 1
+            if len(set(ranks)) > 1 or self._counts[key] == MOST_TRIALS:
+                self._settled[key] = ranks.index(max(ranks))
+        return texts[self._settled.get(key, 0)]
