@@ -1,18 +1,19 @@
-"""Lets Hydra find `+orarl=NAME` from any directory. `hydra_plugins` is a namespace package: add no __init__.py."""
+"""Lets Hydra find the presets and recipes anywhere. `hydra_plugins` is a namespace package: add no __init__.py."""
 
 import sys
-from pathlib import Path
 
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 
+from orarl.integrations.launch.shipped import PRESETS, RECIPES
 from orarl.integrations.verl_plugin import switch
 
 
 class OraRLSearchPath(SearchPathPlugin):
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
         switch.require_loaded(sys.argv[1:])  # Hydra calls this even where verl does not call our entry point
-        package = Path(switch.__file__).parents[2]  # `orarl.__file__` is None beside a clone of that name
-        # A wheel has the presets inside the package. A checkout, which shadows it in its own folder, has them beside.
-        parent = package if (package / "configs").is_dir() else package.parent
-        search_path.append("orarl", f"file://{parent / 'configs'}")
+        search_path.append("orarl", f"file://{PRESETS}")
+        if "verl" in sys.modules and any(word.startswith(("--config-name", "-cn")) for word in sys.argv):
+            # Hydra puts `--config-dir` before the first `schema`, so a user's copy of a recipe wins over ours.
+            search_path.append("schema", "structured://")
+            search_path.append("orarl", f"file://{RECIPES}")

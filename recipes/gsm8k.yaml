@@ -1,7 +1,7 @@
 # Trains on GSM8K with the paper's settings, on one node of 8 GPUs. The worked solutions are the oracles.
 # Prepare the data with verl's examples/data_preprocess/gsm8k.py, then run:
 #
-#   python -m verl.trainer.main_ppo --config-dir recipes --config-name gsm8k [KEY=VALUE ...]
+#   python -m verl.trainer.main_ppo --config-name gsm8k [KEY=VALUE ...]
 defaults:
   - ppo_trainer
   - orarl/paper

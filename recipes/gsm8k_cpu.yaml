@@ -1,6 +1,6 @@
 # Runs a few steps of gsm8k.yaml with a small model, to check the data and the oracles without a GPU:
 #
-#   python -m verl.trainer.main_ppo --config-dir recipes --config-name gsm8k_cpu +orarl=cpu [KEY=VALUE ...]
+#   python -m verl.trainer.main_ppo --config-name gsm8k_cpu +orarl=cpu [KEY=VALUE ...]
 defaults:
   - gsm8k
   - _self_

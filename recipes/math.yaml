@@ -3,7 +3,7 @@
 # solutions there is no oracle to train on. To use the model's own successes instead, add
 # +orarl=auto algorithm.orarl.oracle.key=null.
 #
-#   python -m verl.trainer.main_ppo --config-dir recipes --config-name math [KEY=VALUE ...]
+#   python -m verl.trainer.main_ppo --config-name math [KEY=VALUE ...]
 defaults:
   - gsm8k
   - _self_

@@ -1,7 +1,7 @@
 # Trains with on-policy distillation alone, on GSM8K's questions, on one node of 8 GPUs. GSM8K's reward function only
 # fills the metrics. Prepare the data with verl's examples/data_preprocess/gsm8k.py, then run:
 #
-#   python -m verl.trainer.main_ppo --config-dir recipes --config-name opd [KEY=VALUE ...]
+#   python -m verl.trainer.main_ppo --config-name opd [KEY=VALUE ...]
 defaults:
   - ppo_trainer
   - orarl/opd

@@ -1,7 +1,7 @@
 # Distils SmolLM2-360M-Instruct into SmolLM2-135M-Instruct without a GPU. Use the data of opd.yaml, or any other
 # prompts. docs/results.md#distillation gives the result and how to measure it.
 #
-#   python -m verl.trainer.main_ppo --config-dir recipes --config-name opd_cpu +orarl=cpu [KEY=VALUE ...]
+#   python -m verl.trainer.main_ppo --config-name opd_cpu +orarl=cpu [KEY=VALUE ...]
 defaults:
   - opd
   - _self_

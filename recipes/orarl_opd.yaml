@@ -1,7 +1,7 @@
 # Adds a teacher to gsm8k.yaml. OraRL trains on the kept rows, and OPD trains on those of them that the student sampled.
 # The weight of OPD is a starting point.
 #
-#   python -m verl.trainer.main_ppo --config-dir recipes --config-name orarl_opd [KEY=VALUE ...]
+#   python -m verl.trainer.main_ppo --config-name orarl_opd [KEY=VALUE ...]
 defaults:
   - gsm8k
   - orarl/opd

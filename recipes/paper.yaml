@@ -1,7 +1,8 @@
-# Trains a video model of 4B parameters with the paper's settings and a frozen vision tower, on one node of 8 GPUs.
-# The model and the lengths are our choice. Prepare the data with `orarl data prepare`, then run:
+# Trains the paper's model, Qwen3.5-4B, with the paper's settings and a frozen vision tower, on one node of 8 GPUs.
+# The lengths are our choice. Install flash-linear-attention and causal-conv1d, without which the model's recurrent
+# layers are slow. Prepare the data with `orarl data prepare`, then run:
 #
-#   python -m verl.trainer.main_ppo --config-dir recipes --config-name paper [KEY=VALUE ...]
+#   python -m verl.trainer.main_ppo --config-name paper [KEY=VALUE ...]
 defaults:
   - ppo_trainer
   - orarl/paper
@@ -13,10 +14,12 @@ data:
   val_files: ${oc.env:HOME}/data/video/val.parquet
   max_prompt_length: 16384
   max_response_length: 512
+  apply_chat_template_kwargs:
+    enable_thinking: false  # The oracles of the paper's tasks hold no reasoning.
 
 actor_rollout_ref:
   model:
-    path: Qwen/Qwen3-VL-4B-Instruct
+    path: Qwen/Qwen3.5-4B
   rollout:
     name: vllm
     tensor_model_parallel_size: 1

@@ -1,7 +1,7 @@
 # Runs paper.yaml with a larger model, on a running Ray cluster of 4 nodes with 8 GPUs each. The learning rate is the
 # paper's for a model of 9B parameters. Every node must see the data and the checkpoints under one path, here /shared.
 #
-#   scripts/submit.sh --working-dir recipes -- --config-dir . --config-name paper_multinode [KEY=VALUE ...]
+#   orarl submit --address http://HEAD:8265 -- --config-name paper_multinode [KEY=VALUE ...]
 defaults:
   - paper
   - _self_
@@ -12,7 +12,7 @@ data:
 
 actor_rollout_ref:
   model:
-    path: Qwen/Qwen3-VL-8B-Instruct
+    path: Qwen/Qwen3.5-9B
   actor:
     optim:
       lr: 1.0e-6

@@ -1,7 +1,7 @@
 # Runs opd.yaml without a larger model. The teacher is a frozen copy of the initial student, which reads each question
 # together with its worked solution.
 #
-#   python -m verl.trainer.main_ppo --config-dir recipes --config-name self_teaching [KEY=VALUE ...]
+#   python -m verl.trainer.main_ppo --config-name self_teaching [KEY=VALUE ...]
 defaults:
   - opd
   - _self_

@@ -1,10 +1,11 @@
-# Runs paper.yaml on all seven image and video tasks, on one node of 8 GPUs. Copy mixtures/seven_tasks.yaml beside your
-# data and adapt its paths, then run:
+# Runs paper.yaml on all seven image and video tasks, on one node of 8 GPUs. Copy the mixture beside your data, and adapt
+# its paths before the second of these commands:
 #
+#   orarl recipes mixtures/seven_tasks --out .
 #   orarl data prepare seven_tasks.yaml --out ~/data/seven/train.parquet
 #   orarl data check ~/data/seven/train.parquet --val ~/data/seven/train.held_out.parquet \
-#       --tokenizer Qwen/Qwen3-VL-4B-Instruct --max-response-length 1280
-#   python -m verl.trainer.main_ppo --config-dir recipes --config-name seven_tasks [KEY=VALUE ...]
+#       --tokenizer Qwen/Qwen3.5-4B --max-response-length 1280 --chat-template-kwargs '{"enable_thinking": false}'
+#   python -m verl.trainer.main_ppo --config-name seven_tasks [KEY=VALUE ...]
 defaults:
   - paper
   - _self_

@@ -3,8 +3,8 @@
 #   orarl data prepare charades_sta_train.txt --media-root Charades_v1 --late-spans trim --held-out 512 \
 #       --out ~/data/temporal/train.parquet
 #   orarl data check ~/data/temporal/train.parquet --val ~/data/temporal/train.held_out.parquet \
-#       --tokenizer Qwen/Qwen3-VL-4B-Instruct --max-response-length 64
-#   python -m verl.trainer.main_ppo --config-dir recipes --config-name temporal_grounding [KEY=VALUE ...]
+#       --tokenizer Qwen/Qwen3.5-4B --max-response-length 64 --chat-template-kwargs '{"enable_thinking": false}'
+#   python -m verl.trainer.main_ppo --config-name temporal_grounding [KEY=VALUE ...]
 defaults:
   - paper
   - _self_

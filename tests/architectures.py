@@ -49,8 +49,13 @@ def make_architecture(kind, is_tied=False, seed=0, **changes):
         loader = AutoModelForImageTextToText if kind in _TOWERS else AutoModelForCausalLM
         # SDPA leaves out Gemma 2's cap on the attention's scores.
         model = loader.from_config(config, attn_implementation="eager" if kind == "gemma2" else None).eval()
+    return slow_the_fading(model)
+
+
+def slow_the_fading(model):
+    """A random recurrent state would fade within a token, and hide a fault in passing it on."""
     for name, weight in model.named_parameters():
-        if name.endswith("A_log"):  # A random state would fade within a token, and hide a fault in passing it on.
+        if name.endswith("A_log"):
             weight.data.fill_(-3)
     return model
 

@@ -1,18 +1,20 @@
-"""A random two-layer Qwen3-VL with its real processor, and drawn images and videos. Nothing is downloaded."""
+"""A random Qwen3-VL and Qwen3.5 with their real processor, and drawn images and videos. Nothing is downloaded."""
 
 import av
 import numpy as np
 import torch
 from PIL import Image
 from transformers import (
+    AutoConfig,
+    AutoModelForImageTextToText,
     Qwen2VLImageProcessor,
-    Qwen3VLConfig,
-    Qwen3VLForConditionalGeneration,
     Qwen3VLProcessor,
     Qwen3VLVideoProcessor,
 )
 
-from tests.tiny_model import END, make_tokenizer, make_vision_model
+from tests.architectures import slow_the_fading
+from tests.chat_templates import read_template
+from tests.tiny_model import make_tokenizer, make_vision_model
 
 START, STOP, IMAGE, VIDEO = TOKENS = "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"
 TEMPLATE = (
@@ -24,36 +26,45 @@ TEMPLATE = (
 PATCH = 16  # so 32 by 32 pixels are a token, as in the real model
 
 
-def make_processor():
-    tokenizer = make_tokenizer()
+def make_processor(kind="qwen3_vl"):
+    """Qwen3.5 gets its real chat template, which opens a think block unless thinking is off."""
+    tokenizer, template = make_tokenizer(), TEMPLATE
     tokenizer.add_special_tokens({"additional_special_tokens": list(TOKENS)})
-    tokenizer.chat_template = TEMPLATE
+    if kind == "qwen3_5":
+        template = read_template("qwen3_5_think")
+        tokenizer.add_special_tokens({"eos_token": "<|im_end|>"})
+        tokenizer.add_tokens(["<|im_start|>", "<think>", "</think>"])
+    tokenizer.chat_template = template
     sizes = {"patch_size": PATCH, "size": {"shortest_edge": 32 * 32, "longest_edge": 1 << 20}}
     return Qwen3VLProcessor(
-        Qwen2VLImageProcessor(**sizes), tokenizer, Qwen3VLVideoProcessor(**sizes), chat_template=TEMPLATE
+        Qwen2VLImageProcessor(**sizes), tokenizer, Qwen3VLVideoProcessor(**sizes), chat_template=template
     )
 
 
-def make_model():
+def make_model(kind="qwen3_vl"):
     """The same weights on every call. They are large enough for a wrong picture or position to show."""
-    tokenizer, small = make_processor().tokenizer, make_vision_model().config
-    scale = {"initializer_range": 0.1}
-    text = small.text_config.to_dict() | scale | {"vocab_size": len(tokenizer), "pad_token_id": 0, "eos_token_id": END}
+    tokenizer, small = make_processor(kind).tokenizer, make_vision_model().config
+    scale, ids = {"initializer_range": 0.1}, {"pad_token_id": 0, "eos_token_id": tokenizer.eos_token_id}
+    text = small.text_config.to_dict() | scale | ids | {"vocab_size": len(tokenizer)}
+    vision = small.vision_config.to_dict() | scale | {"patch_size": PATCH}
+    if kind == "qwen3_5":
+        text |= {"num_hidden_layers": 4, "layer_types": ["linear_attention"] * 3 + ["full_attention"]}
+        text |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 1}
+        text |= {"linear_num_value_heads": 2, "partial_rotary_factor": 1.0}
+        del text["model_type"], vision["model_type"], vision["deepstack_visual_indexes"]
     names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
-    config = Qwen3VLConfig(
-        text_config=text,
-        vision_config=small.vision_config.to_dict() | scale | {"patch_size": PATCH},
-        tie_word_embeddings=True,
-        **dict(zip(names, tokenizer.convert_tokens_to_ids(list(TOKENS)), strict=True)),
+    placeholders = dict(zip(names, tokenizer.convert_tokens_to_ids(list(TOKENS)), strict=True))
+    config = AutoConfig.for_model(
+        kind, text_config=text, vision_config=vision, tie_word_embeddings=True, **placeholders
     )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        return Qwen3VLForConditionalGeneration(config).eval()
+        return slow_the_fading(AutoModelForImageTextToText.from_config(config).eval())
 
 
-def save_model(folder):
-    make_model().save_pretrained(folder)
-    make_processor().save_pretrained(folder)
+def save_model(folder, kind="qwen3_vl"):
+    make_model(kind).save_pretrained(folder)
+    make_processor(kind).save_pretrained(folder)
     return folder
 
 

@@ -17,7 +17,7 @@ def verl_config(*overrides):
 
 
 def launch_arguments(recipe):
-    """The trainer's arguments in the launch line of a recipe's header, with the folder made absolute."""
+    """The trainer's arguments in the launch line of a recipe's header."""
     header = (ROOT / f"recipes/{recipe}.yaml").read_text()
-    [line] = re.findall(r"(?:python -m verl\.trainer\.main_ppo|submit\.sh .* --) (.*) \[KEY=VALUE \.\.\.\]", header)
-    return [str(ROOT / "recipes") if word in ("recipes", ".") else word for word in shlex.split(line)]
+    [line] = re.findall(r"(?:python -m verl\.trainer\.main_ppo|orarl submit .* --) (.*) \[KEY=VALUE \.\.\.\]", header)
+    return shlex.split(line)

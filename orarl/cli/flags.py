@@ -15,6 +15,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"orarl {version('orarl')}")
     commands = parser.add_subparsers(dest="command", required=True)
     _add_demo(commands)
+    _add_recipes(commands)
     _add_doctor(commands)
     data = commands.add_parser("data", help="prepare annotations for training, or check a data set")
     data_commands = data.add_subparsers(dest="action", required=True)
@@ -23,6 +24,7 @@ def make_parser() -> argparse.ArgumentParser:
     _add_eval(commands)
     _add_compare(commands)
     _add_report(commands)
+    _add_submit(commands)
     teacher = commands.add_parser("teacher", help="get solutions or demonstrations from a stronger model")
     _add_generate(teacher.add_subparsers(dest="action", required=True))
     return parser
@@ -35,6 +37,23 @@ def _add_demo(commands: Any) -> None:
     parser.usage = "orarl demo [OUT_DIR] [KEY=VALUE ...]"
     explanation = "the folder for the results (default: outputs/demo), then any of verl's overrides"
     parser.add_argument("arguments", nargs="*", metavar="[OUT_DIR] [KEY=VALUE ...]", help=explanation)
+
+
+def _add_recipes(commands: Any) -> None:
+    description = "List the recipes that come with orarl. With a name, print that recipe, or copy it out to edit."
+    summary = "list the recipes, or copy one out to edit"
+    add = _add_command(commands, "recipes", "recipes:run_recipes", summary, description).add_argument
+    add("name", nargs="?", metavar="NAME", help="a recipe from the list")
+    add("--out", type=Path, metavar="DIR", help="copy it to this folder, with the recipes that it builds on")
+
+
+def _add_submit(commands: Any) -> None:
+    description = (
+        "Submit verl's training command to a running Ray cluster. The arguments after -- arrive as they were typed. "
+        "--wheel ships orarl with the job, for nodes that have verl and not the plugin."
+    )
+    parser = _add_command(commands, "submit", "submit:run_submit", "train on a Ray cluster", description)
+    parser.usage = "orarl submit [--wheel FILE] [options of `ray job submit`] -- TRAINER_ARGUMENTS..."
 
 
 def _add_doctor(commands: Any) -> None:
@@ -218,7 +237,7 @@ def _add_command(commands: Any, name: str, handler: str, summary: str, descripti
 
 def _add_training_arguments(add: Callable[..., Any]) -> None:
     add("arguments", nargs="*", metavar="KEY=VALUE", help="the overrides of the training command")
-    add("--config-dir", "-cd", "--config-path", "-cp", metavar="DIR", help="the folder of a recipe")
+    add("--config-dir", "-cd", "--config-path", "-cp", metavar="DIR", help="the folder of your own recipe")
     add("--config-name", "-cn", metavar="NAME", help="the recipe")
 
 

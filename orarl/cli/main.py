@@ -11,11 +11,16 @@ from orarl.errors import MissingExtra, OraRLError
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser()
+    argv = list(sys.argv[1:] if argv is None else argv)
+    words: list[str] = []
+    if argv[:1] == ["submit"] and argv[1:] not in (["-h"], ["--help"]):  # Its words are Ray's and the trainer's.
+        argv, words = argv[:1], argv[1:]
     # Overrides may stand on both sides of an option, which argparse's subcommands cannot parse.
     options, rest = parser.parse_known_args(argv)
     if unknown := [word for word in rest if word.startswith("-") or not hasattr(options, "arguments")]:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     options.arguments = [*getattr(options, "arguments", ()), *rest]
+    options.words = words
     try:
         return int(pkgutil.resolve_name(options.handler)(options))
     except (OraRLError, MissingExtra) as error:

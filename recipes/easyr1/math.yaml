@@ -1,6 +1,7 @@
 # Trains Qwen3-4B on MATH under EasyR1, on one node of 8 GPUs. Run this in EasyR1's checkout:
 #
-#   python -m orarl.easyr1 config=ORARL/recipes/easyr1/math.yaml [KEY=VALUE ...]
+#   orarl recipes easyr1/math --out .
+#   python -m orarl.easyr1 config=math.yaml [KEY=VALUE ...]
 #
 # These samples hold only final answers, which are withheld as oracles, so their groups train as in GRPO. Add worked
 # solutions in a column `solution`, or use the model's own with algorithm.orarl.oracle.own_successes=true.

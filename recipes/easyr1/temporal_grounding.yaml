@@ -2,7 +2,8 @@
 #
 #   orarl data prepare charades_sta_train.txt --media-root Charades_v1 --late-spans trim --held-out 512 \
 #       --trainer easyr1 --out ~/data/temporal_easyr1/train.parquet
-#   python -m orarl.easyr1 config=ORARL/recipes/easyr1/temporal_grounding.yaml [KEY=VALUE ...]
+#   orarl recipes easyr1/temporal_grounding --out .
+#   python -m orarl.easyr1 config=temporal_grounding.yaml [KEY=VALUE ...]
 data:
   train_files: ${oc.env:HOME}/data/temporal_easyr1/train.parquet
   val_files: ${oc.env:HOME}/data/temporal_easyr1/train.held_out.parquet

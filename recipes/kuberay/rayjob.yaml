@@ -1,15 +1,15 @@
 # Runs paper_multinode.yaml as a KubeRay job. Read docs/status.md#status before you rely on this example.
 #
-# It assumes a ReadWriteMany claim named `shared`, and an image that has verl, vLLM, orarl and this repository's recipes
-# in /opt/recipes.
+# It assumes a ReadWriteMany claim named `shared`, and an image that has verl, vLLM and orarl.
 #
-#   kubectl apply -f recipes/kuberay/rayjob.yaml
+#   orarl recipes kuberay/rayjob --out .
+#   kubectl apply -f rayjob.yaml
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
   name: orarl-paper
 spec:
-  entrypoint: python -m verl.trainer.main_ppo --config-dir /opt/recipes --config-name paper_multinode
+  entrypoint: python -m verl.trainer.main_ppo --config-name paper_multinode
   backoffLimit: 2  # a retry resumes from the last checkpoint
   shutdownAfterJobFinishes: true
   rayClusterSpec:

@@ -11,6 +11,7 @@ from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass
 
 from orarl import OraRLConfig
+from orarl.cli.main import main
 from orarl.data.layouts.detection import LAYOUTS
 from orarl.data.prepare.mixture_file import read_mixture
 from orarl.integrations.verl_plugin.startup.doctor import compose_config
@@ -78,8 +79,8 @@ def test_every_preset_composes_with_the_cpu_and_yields_to_the_command_line(prese
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("use_v1", [True, False])
 def test_a_recipe_s_launch_line_passes_overrides_through_and_has_the_paper_s_settings(recipe, use_v1):
-    _, folder, _, name, *overrides = launch_arguments(recipe)
-    config = compose_config(folder, name, [*overrides, f"trainer.use_v1={use_v1}"])
+    _, name, *overrides = launch_arguments(recipe)
+    config = compose_config(None, name, [*overrides, f"trainer.use_v1={use_v1}"])
     assert (name, config.trainer.use_v1, validate(config)) == (recipe, use_v1, OraRLConfig())
     actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
     assert (rollout.n, rollout.top_p, actor.optim.weight_decay) == (8, 0.85, 0)
@@ -91,8 +92,8 @@ def test_a_recipe_s_launch_line_passes_overrides_through_and_has_the_paper_s_set
 @pytest.mark.parametrize("recipe", OPD_ALONE)
 @pytest.mark.parametrize("use_v1", [True, False])
 def test_a_recipe_of_opd_alone_samples_from_the_whole_distribution_in_one_update(recipe, use_v1):
-    _, folder, _, name, *overrides = launch_arguments(recipe)
-    config = compose_config(folder, name, [*overrides, f"trainer.use_v1={use_v1}"])
+    _, name, *overrides = launch_arguments(recipe)
+    config = compose_config(None, name, [*overrides, f"trainer.use_v1={use_v1}"])
     validate(config, "grpo")
     objective, roles = check_config(config).objective, config.actor_rollout_ref
     assert (objective.opd.weight, objective.opd.task_weight, roles.rollout.top_p) == (1, 0, 1)
@@ -111,14 +112,26 @@ def test_the_seven_task_mixture_is_valid_once_its_files_exist(tmp_path):
     assert (sum(source.quota for source in mixture.sources), mixture.held_out) == (100_032, 512)
 
 
-def test_the_trainer_composes_what_the_doctor_does_even_beside_a_folder_named_orarl(tmp_path):
-    (tmp_path / "orarl").mkdir()
-    arguments = [*launch_arguments("paper_multinode"), "+orarl=sparse"]
+def test_the_trainer_composes_what_the_doctor_does_from_a_user_s_copy_and_with_several_presets(tmp_path):
+    (tmp_path / "orarl").mkdir()  # A folder of that name must not hide the package.
+    assert main(["recipes", "paper", "--out", str(tmp_path / "mine")]) == 0
+    copy = tmp_path / "mine/paper.yaml"
+    copy.write_text(copy.read_text().replace("test_freq: 50", "test_freq: 7"))
+    overrides = ["+orarl=sparse", "trainer.nnodes=2", "+orarl=[no_pruning,sparse]"]
+    arguments = "--config-dir", "mine", "--config-name", "paper_multinode", *overrides  # ours, on the user's `paper`
     command = [sys.executable, "-m", "verl.trainer.main_ppo", *arguments, "--cfg", "job"]
     printed = OmegaConf.create(subprocess.check_output(command, cwd=tmp_path, text=True))
+    assert (printed.trainer.test_freq, printed.algorithm.orarl) == (7, {"oracle_boost": 1, "prune": False})
     assert OmegaConf.to_container(printed) == OmegaConf.to_container(
-        compose_config(arguments[1], arguments[3], arguments[4:])
+        compose_config(str(copy.parent), "paper_multinode", overrides)
     )
+
+
+@pytest.mark.parametrize("recipe", ["paper", "paper_multinode", "temporal_grounding", "seven_tasks"])
+def test_the_paper_s_recipes_have_its_model_with_thinking_off(recipe):
+    config = compose_config(None, recipe, [])
+    assert config.actor_rollout_ref.model.path.startswith("Qwen/Qwen3.5-")
+    assert config.data.apply_chat_template_kwargs == {"enable_thinking": False}
 
 
 def test_the_kuberay_example_fits_its_recipe():

@@ -64,6 +64,8 @@ print(json.dumps([loaded, type(get_platform()).__module__, list(_ROLLOUT_REGISTR
     assert {name for name in loaded if name.startswith("orarl.")} == {
         "orarl.errors",
         "orarl.integrations",
+        "orarl.integrations.launch",
+        "orarl.integrations.launch.shipped",
         "orarl.integrations.patching",
         "orarl.integrations.verl_cpu",  # the package alone, which holds the platform's name
         "orarl.integrations.verl_plugin",

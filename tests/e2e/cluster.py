@@ -57,9 +57,9 @@ class Cluster:
     def submit(self, *arguments):
         return self.run(ROOT / "scripts/submit.sh", "--address", self.address, *arguments)
 
-    def run(self, *command):
+    def run(self, *command, python=sys.executable):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "timeout": 1500}
-        job = subprocess.run(command, cwd=self.folder, env=self._with(sys.executable), **options)
+        job = subprocess.run(command, cwd=self.folder, env=self._with(python), **options)
         return Run(self.folder, job.returncode, job.stdout)
 
     def _with(self, python):

@@ -1,6 +1,6 @@
-"""Records of every task, prepared and trained on a Qwen3-VL, against the model run on each row alone."""
+"""Records of every task, prepared and trained on a Qwen3.5 or a Qwen3-VL, against the model run on each row alone."""
 
-import copy
+import functools
 import os
 import re
 from collections import Counter
@@ -22,9 +22,15 @@ from tests.whole_batch import assert_same_gradient
 N, ACTOR = 5, "actor_rollout_ref.actor"
 CLIP = {"task": "temporal", "problem": "a clip", "answer": [0, 1], "video": "8.mp4", "video_start": 6, "video_end": 8}
 ALL = [*RECORDS, CLIP, {"task": "shout", "problem": "<image> hi", "answer": "hi", "image": "1.png"}]
+HINT, OPD = " It is {annotation}.", 0.5
+SELF_TEACHING = (
+    "++algorithm.orarl.teacher.path=model",
+    f'++algorithm.orarl.teacher.template="{{prompt}}{HINT}"',
+    f"++algorithm.orarl.opd.weight={OPD}",
+)
 CASES = {
     "v1-frozen": (V1, f"{ACTOR}.freeze_vision_tower=true", f"{ACTOR}.ppo_micro_batch_size_per_gpu=6"),
-    "legacy": (LEGACY, f"{ACTOR}.ppo_micro_batch_size_per_gpu=4"),
+    "legacy": (LEGACY, f"{ACTOR}.ppo_micro_batch_size_per_gpu=4", *SELF_TEACHING),
     "v1-ranks": (V1, "trainer.n_gpus_per_node=2", f"{ACTOR}.use_kl_loss=true"),
     "legacy-frozen-ranks": (
         LEGACY,
@@ -43,10 +49,15 @@ def case(request):
 
 
 @pytest.fixture(scope="module")
-def run(case, tmp_path_factory):
+def kind(case):
+    return "qwen3_vl" if case == "legacy-frozen-ranks" else "qwen3_5"
+
+
+@pytest.fixture(scope="module")
+def run(case, kind, tmp_path_factory):
     """The user's task comes through an entry point, and in one case from a launcher script."""
     folder = tmp_path_factory.mktemp(case)
-    save_model(folder / "model")
+    save_model(folder / "model", kind)
     write_media(folder)
     write_video(folder / "8.mp4", seconds=9, seed=8)
     shouting.register()
@@ -71,7 +82,8 @@ def run(case, tmp_path_factory):
         f"actor_rollout_ref.rollout.n={N}",
         f"data.train_batch_size={len(ALL)}",
         "data.val_files=train.parquet",
-        "data.max_prompt_length=512",
+        "++data.apply_chat_template_kwargs.enable_thinking=false",
+        "data.max_prompt_length=576",
         "data.max_response_length=160",
         *["trainer.test_freq=2"] * ("ranks" in case),
     )
@@ -81,11 +93,11 @@ def run(case, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def prompts(run):
-    """The processor's output for each prompt, by its tokens."""
+def prompts(run, kind):
+    """By each prompt's tokens, a function that returns the processor's output for it, with any hint added."""
     from verl.utils.dataset.rl_dataset import RLHFDataset
 
-    processor, made = make_processor(), {}
+    processor, made = make_processor(kind), {}
     settings = {"filter_overlong_prompts": False, "cache_dir": str(run.folder)}
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(vision_process.VIDEO_READER_BACKENDS, vision_process.get_video_reader_backend(), read_video)
@@ -94,20 +106,25 @@ def prompts(run):
         for messages in (dataset[number]["raw_prompt"] for number in range(len(ALL))):
             images, videos = vision_process.process_vision_info(messages, False, True, 16)
             frames, metadata = map(list, zip(*videos, strict=True)) if videos else (None, None)
-            text = processor.apply_chat_template(messages, add_generation_prompt=True)
+            text = processor.apply_chat_template(messages, add_generation_prompt=True, enable_thinking=False)
             options = {"video_metadata": metadata, "do_sample_frames": False, "return_tensors": "pt"}
-            inputs = processor(text=[text], images=images, videos=frames, **options)
-            made[tuple(inputs["input_ids"][0].tolist())] = inputs
+            process = functools.partial(with_hint, processor, text, images=images, videos=frames, **options)
+            made[tuple(process("")["input_ids"][0].tolist())] = process
     return made
 
 
-def log_probs(model, prompts, row, banned=()):
+def with_hint(processor, text, hint, **media):
+    question, end, rest = text.rpartition(processor.tokenizer.eos_token)
+    return dict(processor(text=[question + hint + end + rest], **media))
+
+
+def log_probs(model, prompts, row, banned=(), hint=""):
     """The model works out the positions by itself."""
-    inputs, response = copy.copy(dict(prompts[tuple(row["prompts"])])), torch.tensor([row["responses"]])
+    inputs, response = prompts[tuple(row["prompts"])](hint), torch.tensor([row["responses"]])
     for name, more in (("input_ids", response), ("mm_token_type_ids", 0 * response), ("attention_mask", response >= 0)):
         inputs[name] = torch.cat([inputs[name], more], 1)
     model.model.rope_deltas = None
-    logits = model(**inputs).logits[0, len(row["prompts"]) - 1 : -1] / TEMPERATURE
+    logits = model(**inputs).logits[0, -len(row["responses"]) - 1 : -1] / TEMPERATURE
     logits = logits.index_fill(1, torch.tensor(banned, dtype=torch.long), -torch.inf)
     return logits.log_softmax(-1).gather(1, response.T)[:, 0]
 
@@ -115,23 +132,24 @@ def log_probs(model, prompts, row, banned=()):
 def test_every_task_s_oracle_scores_one_and_trains_beside_three_rollouts(run):
     for step in (1, 2):
         assert run.metrics(step)["orarl/oracle_score_min"] == 1
+        assert "speed/computed_tokens" in run.metrics(step)  # The prompts are shared, and the self-check agreed.
         assert 0 < run.metrics(step)["training/rollout_probs_diff_max"] < 0.1 < run.metrics(step)["actor/entropy"]
         [rows] = run.calls("train", step)
         assert list(Counter(tuple(row["prompts"]) for row in real(rows)).values()) == [4] * len(ALL)
         assert sum(row["session"] == N for row in real(rows)) == len(ALL)
 
 
-def test_a_clip_s_timestamps_count_from_its_start(run):
+def test_a_clip_s_timestamps_count_from_its_start(run, kind):
     [rows] = run.calls("train", 1)
-    texts = make_processor().batch_decode([row["prompts"] for row in real(rows)])
+    texts = make_processor(kind).batch_decode([row["prompts"] for row in real(rows)])
     [text] = {text for text in texts if "a clip" in text}
     first, second = map(float, re.findall(r"<([0-9.]+) seconds>", text))
     assert 0 < first < 1 < second < 2
 
 
-def test_the_sampler_and_the_reference_see_each_kept_row_s_own_media_and_positions(run, prompts):
-    model, [rows] = make_model(), run.calls("train", 1)
-    banned = make_processor().tokenizer.convert_tokens_to_ids([IMAGE, VIDEO])
+def test_the_sampler_and_the_reference_see_each_kept_row_s_own_media_and_positions(run, kind, prompts):
+    model, [rows] = make_model(kind), run.calls("train", 1)
+    banned = make_processor(kind).tokenizer.convert_tokens_to_ids([IMAGE, VIDEO])
     for row in real(rows):
         if "ref_log_prob" in row:
             assert row["ref_log_prob"] == pytest.approx(log_probs(model, prompts, row).tolist(), abs=1e-4)
@@ -139,11 +157,21 @@ def test_the_sampler_and_the_reference_see_each_kept_row_s_own_media_and_positio
             assert row["rollout_log_probs"] == pytest.approx(log_probs(model, prompts, row, banned).tolist(), abs=1e-4)
 
 
-def test_the_gradient_is_the_policy_s_and_spares_a_frozen_tower(case, run, prompts):
-    model, [rows] = make_model(), run.calls("train", 1)
+def test_the_gradient_is_the_policy_s_and_spares_a_frozen_tower(case, kind, run, prompts):
+    model, [rows] = make_model(kind), run.calls("train", 1)
     model.model.visual.requires_grad_("frozen" not in case)
     terms = [log_probs(model, prompts, row) * torch.tensor(row["advantages"]) for row in real(rows)]
-    (-torch.cat(terms).mean()).backward()
+    loss = -torch.cat(terms).mean()
+    if case == "legacy":  # The teacher has the same weights, and reads the annotation after the media and the question.
+        decode = functools.partial(make_processor(kind).tokenizer.decode, skip_special_tokens=True)
+        oracles = {tuple(row["prompts"]): decode(row["responses"]) for row in real(rows) if row["session"] == N}
+        terms = []
+        for row in (row for row in real(rows) if row["session"] != N):
+            hint, own = HINT.replace("{annotation}", oracles[tuple(row["prompts"])]), log_probs(model, prompts, row)
+            terms.append((log_probs(model, prompts, row, hint=hint) - own).detach() * own)
+        assert torch.cat(terms).abs().mean() > 0.1
+        loss = loss - OPD * torch.cat(terms).mean()
+    loss.backward()
     assert "frozen" in case or model.model.visual.patch_embed.proj.weight.grad.abs().max() > 0
     expected = torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.requires_grad])
     assert_same_gradient(run.gradients(1)[0], expected)

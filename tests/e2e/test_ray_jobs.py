@@ -2,12 +2,10 @@
 
 import json
 import re
-import shutil
 import sys
 
 import pytest
 
-from tests.conftest import ROOT
 from tests.e2e.cluster import start_cluster
 from tests.e2e.installing import make_environment
 from tests.e2e.launching import CUSTOM_REWARD, KEEP_BARE, LEGACY, TINY_RUN, write_inputs
@@ -84,14 +82,13 @@ def test_with_the_plugin_on_the_nodes_and_then_with_nodes_that_differ(tmp_path, 
 @pytest.mark.slow
 def test_with_the_wheel_and_a_recipe_shipped_in_the_runtime_environment(tmp_path, wheel):
     arguments, bare = prepare(tmp_path), make_environment(tmp_path / "bare")
-    recipe = "--config-dir", ".", "--config-name", "gsm8k"
-    shutil.copytree(ROOT / "recipes", tmp_path / "recipes")
+    recipe = "--config-name", "gsm8k"
     with start_cluster(tmp_path, bare, bare) as cluster:
         run = cluster.submit("--", *arguments)
         assert run.status != 0
         assert re.search(r"Node [^{ ]+, which runs the launcher, has no orarl", run.log)
         as_a_file = "--runtime-env-json", json.dumps({"py_modules": [str(wheel)]})
         assert "oracle_boost: 1.0" in cluster.submit(*as_a_file, "--", "+orarl=sparse", "--cfg", "job").log
-        options = "--wheel", wheel, "--working-dir", "recipes"
+        options = "--wheel", wheel
         overrides = LEGACY, "trainer.total_epochs=2", "trainer.test_freq=-1", "trainer.save_freq=-1"
         assert_trained_on_both_nodes(cluster.submit(*options, "--", *recipe, *arguments, *overrides))

@@ -25,6 +25,8 @@ SOURCES = sorted(ROOT.glob("orarl/**/*.py"))
 
 PAGE_OF_COMMAND = {
     "orarl demo": "guide.md",
+    "orarl recipes": "reference.md",
+    "orarl submit": "guide.md",
     "orarl data prepare": "data.md",
     "orarl data check": "check.md",
     "orarl doctor": "check.md",

@@ -63,7 +63,7 @@ def test_requests_join_a_running_batch_and_each_prompt_is_read_once(kind, change
         assert response.token_ids == expected.token_ids
         plain = response_log_probs(model, response.request.prompt_ids, response.token_ids)
         assert response.log_probs == pytest.approx(plain.tolist(), abs=1e-4)
-    assert max(rows for rows, _ in read) == 3 or kind != "llama"
+    assert max(rows for rows, _ in read) == 3 or kind == "mistral"
 
 
 def test_diverged_weights_are_an_error():

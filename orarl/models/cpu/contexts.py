@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers import DynamicLayer
+
+# The tensors of each kind of cache layer that can join others.
+_STATES = {"DynamicLayer": ("keys", "values"), "LinearAttentionLayer": ("conv_states", "recurrent_states")}
 
 
 @dataclass(frozen=True)
@@ -41,16 +43,19 @@ class Contexts:
         width = max(part.mask.shape[1] for part in parts)
         cache = _copy(parts[0].cache)
         for layer, *others in zip(cache.layers, *(part.cache.layers for part in parts), strict=True):
-            for name in ("keys", "values"):
+            for name in _STATES[type(layer).__name__]:
                 states = [getattr(other, name) for other in others]
-                setattr(layer, name, torch.cat([pad(each, (0, 0, width - each.shape[2], 0)) for each in states]))
+                if name in ("keys", "values"):
+                    states = [pad(each, (0, 0, width - each.shape[2], 0)) for each in states]
+                setattr(layer, name, torch.cat(states))
         mask = torch.cat([pad(part.mask, (width - part.mask.shape[1], 0)) for part in parts])
         return cls(torch.cat([part.logits for part in parts]), cache, mask, torch.cat([part.last for part in parts]))
 
     @property
     def joinable(self) -> bool:
-        """Return whether the cache can be padded, which a sliding window or a recurrent state cannot."""
-        return all(type(layer) is DynamicLayer for layer in self.cache.layers)
+        """Return whether the cache can join others in a batch, which one with a sliding window cannot."""
+        names = ((layer, _STATES.get(type(layer).__name__)) for layer in self.cache.layers)
+        return all(own and all(getattr(layer, name) is not None for name in own) for layer, own in names)
 
     def take(self, rows: list[int]) -> "Contexts":
         """Return the contexts of these rows, which may repeat, and leave this object unchanged."""
@@ -67,7 +72,7 @@ class Contexts:
 
 
 def _copy(cache: Any) -> Any:
-    """Copy a cache without its tensors, which plain layers replace and never change in place."""
+    """Copy a cache without its tensors. The caller must replace each of them."""
     copied = copy.copy(cache)
     copied.layers = [copy.copy(layer) for layer in cache.layers]
     return copied

@@ -11,11 +11,14 @@ from statistics import fmean
 from typing import Any
 
 from hydra import compose, initialize_config_dir, initialize_config_module
+from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from orarl.errors import OraRLError
+from orarl.integrations.launch.local_run import quote
+from orarl.integrations.launch.shipped import RECIPES, join_presets
 from orarl.integrations.verl_plugin import switch
 from orarl.oracles.bare import WATCH_NOTE, describe_withheld
 from orarl.oracles.oracle import SCORE_TOLERANCE, Fault, count_withheld, refuse_mostly_bad
@@ -23,6 +26,7 @@ from orarl.teachers.compatibility import Finding
 from orarl.training.rows import Prompt
 
 _VERL_CONFIGS = "verl.trainer.config"
+_STAND_IN = "orarl_recipe"
 _BAD_ORACLES_SHOWN = 10
 
 
@@ -39,11 +43,20 @@ def check_installation() -> Iterator[Finding]:
 
 def compose_config(folder: str | None, name: str, overrides: Sequence[str]) -> DictConfig:
     """Return the config that the trainer would make of the same arguments."""
-    if folder is None:
+    overrides = join_presets(overrides)
+    is_the_user_s = folder is not None and (Path(folder) / name).with_suffix(".yaml").exists()
+    if folder is None and not (RECIPES / name).with_suffix(".yaml").exists():
         with initialize_config_module(_VERL_CONFIGS, version_base=None):
-            return compose(name, list(overrides))
-    with initialize_config_dir(str(Path(folder).resolve()), version_base=None):
-        return compose(name, [f"hydra.searchpath=[pkg://{_VERL_CONFIGS}]", *overrides])
+            return compose(name, overrides)
+    folders = [quote(f"file://{Path(path).resolve()}") for path in (folder, RECIPES) if path is not None]
+    overrides.insert(0, f"hydra.searchpath=[pkg://{_VERL_CONFIGS},{','.join(folders)}]")
+    if is_the_user_s:
+        with initialize_config_dir(str(Path(str(folder)).resolve()), version_base=None):
+            return compose(name, overrides)
+    # Hydra does not look for the first config on that path, so one that only names the recipe stands in.
+    ConfigStore.instance().store(_STAND_IN, {"defaults": [name.removesuffix(".yaml")]})
+    with initialize_config_module(_VERL_CONFIGS, version_base=None):
+        return compose(_STAND_IN, overrides)
 
 
 def check_settings(folder: str | None, name: str | None, overrides: Sequence[str]) -> DictConfig:
