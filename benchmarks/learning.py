@@ -10,13 +10,13 @@ an interruption, the same command keeps the finished runs.
 
 import json
 import logging
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from comparing import run_comparison
 from hardware import describe_cpu
 from learning_inputs import OUT, SETTINGS, TASKS, write_inputs
 from quick_results import run_quickly
@@ -27,23 +27,12 @@ from orarl.evaluation.report.logs import find_runs
 from orarl.evaluation.report.plots import STEPS, TOKENS, add_legend, as_svg, canvas, draw_curves
 from orarl.evaluation.report.series import Series, group_runs
 from orarl.evaluation.report.tables import tabulate_results, tabulate_tokens
-from orarl.integrations.launch.local_ray import local_ray_environment
 from orarl.integrations.launch.local_run import quote
 
 HERE = Path(__file__).resolve().parent
 BASELINES = ("grpo", "sft", "sft_grpo")
 METHODS = (*BASELINES, "orarl", "auto")
 VALIDATIONS = 4  # in each run, after the one at its start
-RECIPE = (
-    "data.max_prompt_length=64",
-    "actor_rollout_ref.rollout.n=8",
-    "actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=256",
-    "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=256",
-    "actor_rollout_ref.actor.ppo_mini_batch_size=${data.train_batch_size}",
-    "trainer.total_epochs=1000",
-    "trainer.use_v1=false",  # fewer processes to start
-    "trainer.logger=[file]",
-)
 
 
 def run_with_verl(name: str, chosen: Mapping[str, Any], out: Path) -> None:
@@ -59,16 +48,10 @@ def run_with_verl(name: str, chosen: Mapping[str, Any], out: Path) -> None:
         "trainer.total_training_steps": chosen["steps"],
         "trainer.test_freq": chosen["steps"] // VALIDATIONS,
     }
-    command = [str(Path(sys.executable).with_name("orarl")), "compare", "--out", str(out), "--jobs", "2"]
-    command += ["--methods", ",".join(METHODS), "--test", str(folder / "test.parquet")]
-    command += ["--lrs", ",".join(f"{method}={chosen['rates'][method]}" for method in METHODS)]
+    flags = ["--out", str(out), "--methods", ",".join(METHODS), "--test", str(folder / "test.parquet")]
+    flags += ["--lrs", ",".join(f"{method}={chosen['rates'][method]}" for method in METHODS)]
     # The fast paths give GRPO the same gradient, and a pretrained model is too slow without them.
-    command += ["+orarl=[cpu,fast]" if task.is_pretrained else "+orarl=cpu"]
-    command += [*RECIPE, *(f"{key}={value}" for key, value in settings.items())]
-    if sys.platform == "linux":
-        command = [sys.executable, str(HERE / "preloading/fork_server.py"), *command]
-    with local_ray_environment() as environment:
-        subprocess.run(command, env=environment | {"OMP_NUM_THREADS": "1"}, check=True)
+    run_comparison(flags, "[cpu,fast]" if task.is_pretrained else "cpu", settings)
 
 
 def report(folder: Path) -> None:

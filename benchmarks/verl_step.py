@@ -9,6 +9,7 @@ import argparse
 import random
 import tempfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -16,13 +17,14 @@ from typing import Any
 import pandas
 from hardware import describe_cpu
 from measuring import spread
-from small_model import SIZES, SPECIAL, make_model, make_tokenizer
+from small_model import SIZES, SPECIAL, make_hybrid_model, make_model, make_tokenizer
 
 from orarl.integrations.launch.local_run import read_json_lines, run_verl
 
 PROMPTS, STEPS = 3, 4  # the first step warms up
 SHAPES = {"long-prompt": (1024, 16), "long-answer": (32, 256)}
 WORDS = [f"w{number}" for number in range(SIZES["vocab_size"] - len(SPECIAL))]
+MODELS: dict[str, Callable[..., Any]] = {"llama": make_model, "qwen3_5": make_hybrid_model}
 METHODS = {
     "GRPO": ["+orarl=cpu", "algorithm.adv_estimator=grpo"],
     # A KL reward keeps all 9 rows for the old pass. Its reference pass is taken out of the times.
@@ -40,10 +42,10 @@ def compute_score(solution_str: str, ground_truth: str, **_: Any) -> float:
     return 1.0 if solution_str == ground_truth else zlib.crc32(solution_str.encode()) / 2**33
 
 
-def write_inputs(folder: Path, prompt: int, response: int) -> list[str]:
+def write_inputs(folder: Path, model: Any, prompt: int, response: int) -> list[str]:
     """Every prompt, rollout and oracle has just these lengths, and no two are alike. Returns the overrides."""
     rng = random.Random(0)
-    make_model(SIZES).save_pretrained(folder)
+    model.save_pretrained(folder)
     make_tokenizer(WORDS).save_pretrained(folder)
     rows = [
         {
@@ -90,11 +92,13 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--model", choices=MODELS, default="llama")
     options = parser.parse_args()
-    print(f"{describe_cpu()}; {make_model(SIZES).num_parameters():,} parameters, {PROMPTS} prompts a step")
+    model = MODELS[options.model](SIZES)
+    print(f"{describe_cpu()}; {model.num_parameters():,} parameters, {PROMPTS} prompts a step")
     for prompt, response in map(SHAPES.__getitem__, options.shapes):
         with tempfile.TemporaryDirectory() as name:
-            common = [*write_inputs(Path(name), prompt, response), *options.overrides]
+            common = [*write_inputs(Path(name), model, prompt, response), *options.overrides]
             results = {method: measure(Path(name), [*METHODS[method], *common]) for method in options.methods}
         print(f"\nPrompts of {prompt} tokens, answers of {response}: seconds, and times as fast as the first")
         first = results[options.methods[0]]

@@ -46,7 +46,7 @@ class BranchingRecurrence:
         """Take and return (1, channels, tokens). One call serves all, with a lead-in before each sequence."""
         reach = self._layer.conv_kernel_size - 1
         pieces = iter(x[0].T.split(self._branches.parts))
-        spaced = []  # the lead-ins and the parts, in turn
+        spaced: list[Tensor] = []  # the lead-ins and the parts, in turn
         for _, sizes in self._branches.groups:
             prompt = next(pieces)
             ending = prompt[max(len(prompt) - reach, 0) :]
@@ -61,7 +61,9 @@ class BranchingRecurrence:
             x = self._plain_convolution(x=x, **options)
         return torch.cat(x[0].T.split(list(map(len, spaced)))[1::2]).T[None]
 
-    def _recur(self, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **_: Any) -> tuple[Any, None]:
+    def _recur(
+        self, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **unused: Any
+    ) -> tuple[Any, None]:
         """Run all prompts, and then all responses. Tensors are (1, tokens, heads, ...)."""
         parts = list(zip(*(each[0].split(self._branches.parts) for each in (query, key, value, g, beta)), strict=True))
         prompts: list[int] = []
