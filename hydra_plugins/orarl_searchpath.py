@@ -13,7 +13,8 @@ class OraRLSearchPath(SearchPathPlugin):
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
         switch.require_loaded(sys.argv[1:])  # Hydra calls this even where verl does not call our entry point
         search_path.append("orarl", f"file://{PRESETS}")
-        if "verl" in sys.modules and any(word.startswith(("--config-name", "-cn")) for word in sys.argv):
+        is_launcher = "verl" in sys.modules and "orarl.cli.main" not in sys.modules  # Our commands add them by hand.
+        if is_launcher and any(word.startswith(("--config-name", "-cn")) for word in sys.argv):
             # Hydra puts `--config-dir` before the first `schema`, so a user's copy of a recipe wins over ours.
             search_path.append("schema", "structured://")
             search_path.append("orarl", f"file://{RECIPES}")

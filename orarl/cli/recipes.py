@@ -69,4 +69,5 @@ def _copy(paths: list[Path], folder: Path, command: str) -> list[str]:
     except OSError as error:
         raise OraRLError(f"Cannot write to {folder}: {error.strerror}.") from None
     words = {"folder": shlex.quote(str(folder)), "file": shlex.quote(str(target)), "stem": target.stem}
-    return [*lines, f"After editing, run: {command.format(**words)}"]
+    presets = re.findall(r"--config-name \w+( \+orarl=\S+)", target.read_text(encoding="utf-8"))
+    return [*lines, f"After editing, run: {command.format(**words)}{''.join(presets)}"]

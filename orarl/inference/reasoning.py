@@ -1,7 +1,7 @@
 """Puts the reasoning of a served model or of a teacher back into think tags."""
 
-from orarl.models.response_form import ResponseForm, ThinkBlock
-from orarl.tasks.formats import END_THINK, THINK
+from orarl.models.response_form import ResponseForm, ThinkBlock, find_final_answer
+from orarl.tasks.formats import END_THINK, THINK, read_channels
 
 
 def join_reasoning(reasoning: str, content: str | None, block: ThinkBlock) -> str:
@@ -21,9 +21,15 @@ def join_reasoning(reasoning: str, content: str | None, block: ThinkBlock) -> st
 
 def fit_reasoning(response: str, finished: bool, form: ResponseForm) -> str:
     """Rewrite a teacher's response for a student. It gets any <think> that the teacher's template wrote."""
+    response = read_channels(response)
     text = response.lstrip().removeprefix(THINK).lstrip()
-    if END_THINK not in text:
-        if not finished:
-            return response if form.block is ThinkBlock.ABSENT else text
+    if END_THINK not in text and not finished:
+        return response if form.block is ThinkBlock.ABSENT else text
+    reasoning, tag, answer = text.rpartition(END_THINK)
+    if form.thinks and not (reasoning.strip() or find_final_answer(answer)):
+        # The teacher reasons without tags, and an empty block would teach the student to skip its reasoning.
+        last_paragraph = answer.strip().rpartition("\n\n")[2]
+        return form.fit(f"{answer.strip()}\n{END_THINK}\n\n{last_paragraph}")
+    if not tag:
         return form.fit(text)
     return form.fit(response if response.lstrip().startswith(THINK) else f"{THINK}\n{text}")

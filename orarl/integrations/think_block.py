@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from orarl.models.turns import expects_end_of_think_block
+from orarl.models.turns import expects_end_of_think_block, load_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -16,11 +16,9 @@ def must_close_think_block(
     model: str, template: str | None, template_options: Mapping[str, Any], runs_code: bool, key: str
 ) -> bool:
     """Return whether a response without </think> is unfinished reasoning. `key` names the host's reward arguments."""
-    from transformers import AutoTokenizer
-
     setting = f"{key}.{ARGUMENT}"
     try:
-        tokenizer = AutoTokenizer.from_pretrained(os.path.expanduser(model), trust_remote_code=runs_code)
+        tokenizer = load_tokenizer(os.path.expanduser(model), runs_code)
     except (OSError, ValueError):  # The launcher's node may lack the model. If every node does, the host says so.
         logger.warning(
             "orarl: cannot read the chat template of %s here. If it opens a think block, set %s=true.", model, setting

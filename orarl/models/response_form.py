@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from orarl.models.turns import ANY_CHAT, TurnEnd, render_chat, render_prompt
-from orarl.tasks.formats import END_THINK, FENCE, OPEN, THINK
+from orarl.models.turns import ANY_CHAT, TurnEnd, has_template, render_chat, render_prompt
+from orarl.tasks.formats import END_THINK, OPEN, THINK
 from orarl.tasks.maths.marks import find_answer
 
 _REASONING, _ANSWER = "9876543210", "0123456789"
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s|\n")
+_STATES_THE_ANSWER = re.compile(r"\banswer\W{0,3}(?:is|:)|答案", re.IGNORECASE)
 _TAGS = re.compile(rf"\s*(?:{THINK}|{END_THINK})\s*")
 
 
@@ -29,7 +31,7 @@ class ThinkBlock(enum.Enum):
 
     @classmethod
     def of_template(cls, tokenizer: Any, template_options: Mapping[str, Any]) -> "ThinkBlock":
-        if not tokenizer.chat_template:
+        if not has_template(tokenizer, template_options):
             return cls.ABSENT
         return cls.after(render_prompt(tokenizer, ANY_CHAT, template_options, "A prompt of one question"))
 
@@ -55,28 +57,30 @@ class ResponseForm:
     has_switch: bool = False  # `enable_thinking=false` would turn the thinking off.
 
     @property
+    def thinks(self) -> bool:
+        return self.block is ThinkBlock.OPEN or bool(self.opening)
+
+    @property
     def is_required(self) -> bool:
         """Whether the model cannot answer in another form. A think block that it opens itself, it may leave out."""
         return self.block is ThinkBlock.OPEN or (bool(self.opening) and THINK not in self.opening)
 
     def fit(self, text: str, final: str = "", is_bare: bool = False) -> str:
-        """Return a finished response in this form. `final` is its final answer, if the plugin wrote that.
+        """Return a finished response in this form. `final` is its final answer, where the caller knows that.
 
-        the text               no thinking              OPEN                    CLOSED
-        `<think>2+2</think>4`  as it is                 `2+2</think>4`          `2+2//4`
-        `2+2//4`               as it is                 `2+2//4/</think>//4`    as it is
-        `4`, which is bare     as it is                 `</think>//4`           as it is
+            the text                no thinking   OPEN                            CLOSED
+            `<think>2+2</think>4`   as it is      `2+2</think>4`                  `2+2//4`
+            `2+2 is #### 4`         as it is      `2+2 is #### 4/</think>//#### 4`  as it is
+            `4`, or a program       as it is      `</think>//4`                   as it is
 
-        In the second line all of the text becomes the reasoning, because an empty block teaches a model to skip that.
+        A text without a think block becomes the reasoning if its final answer can be told from the rest.
         """
-        if self.block is ThinkBlock.ABSENT and not self.opening:
-            return text
-        if self.opening and THINK not in self.opening and text.startswith((self.opening, self.lead)):
-            return text  # It has the template's own markers.
-        before, tag, after = text.rpartition(END_THINK)
-        reasoning, answer = _without_tags(before), _without_tags(after)
         if self.block is ThinkBlock.CLOSED:
-            return self.lead + f"{reasoning}\n\n{answer}".strip() if _TAGS.search(text) else self.lead + text
+            return self.lead + (_TAGS.sub("\n\n", text).strip() if _TAGS.search(text) else text)
+        if not self.thinks or (self.is_required and self.opening and text.startswith((self.opening, self.lead))):
+            return text
+        before, tag, after = text.rpartition(END_THINK)
+        reasoning, answer = _without_tags(before), _without_tags(after) if _TAGS.search(text) else text
         if reasoning and not final and END_THINK in self.closing and not _TAGS.search(_inside(before) + after):
             return f"{self.opening}{_inside(before)}{tag}{after}"  # The author's spacing around the tag stays.
         if not (reasoning or is_bare):
@@ -84,9 +88,22 @@ class ResponseForm:
         return f"{self.opening}{reasoning}{self.closing}{answer}" if reasoning else self.lead + answer
 
 
+def find_final_answer(text: str, annotation: str = "") -> str:
+    """Return the text's marked answer, or a last sentence that states one or holds the annotation, or nothing."""
+    text = text.rstrip()
+    sentence, marked = _SENTENCE_END.split(text)[-1], find_answer(text)
+    is_stated = _STATES_THE_ANSWER.search(sentence)
+    if marked is not None:
+        is_last = marked.end > len(text) - len(sentence)
+        if is_last or not is_stated or text.startswith(OPEN, marked.start):
+            return text[marked.start : marked.end]
+    holds_annotation = annotation.strip() and re.search(rf"(?<!\w){re.escape(annotation.strip())}(?!\w)", sentence)
+    return sentence.strip() if is_stated or holds_annotation else ""
+
+
 def read_response_form(tokenizer: Any, template_options: Mapping[str, Any], turn_end: TurnEnd) -> ResponseForm:
     """Find the form from what the chat template writes around an answer, with and without reasoning."""
-    if not tokenizer.chat_template:
+    if not has_template(tokenizer, template_options):
         return ResponseForm()
     block = ThinkBlock.of_template(tokenizer, template_options)
     switched = ThinkBlock.of_template(tokenizer, {**template_options, "enable_thinking": False})
@@ -125,14 +142,9 @@ def _without_tags(text: str) -> str:
 
 def _split(text: str, final: str) -> tuple[str, str]:
     """Return the reasoning and the final answer of a text that has no think block."""
-    if final and text.endswith(final):
-        working = text.removesuffix(final)
-        return working.rstrip() if working.endswith("\n") or not working else text, final
-    final = text.rpartition("\n\n")[2]
-    marked = find_answer(text)
-    if marked is not None and (text.startswith(OPEN, marked.start) or marked.end > len(text) - len(final)):
-        final = text[marked.start : marked.end]
-        return "" if final == text else text, final
-    if text.endswith(FENCE) and text.count(FENCE) > 1:
-        final = text[text.rindex(FENCE, 0, -len(FENCE)) :]
-    return text, final
+    if not final or final not in text:
+        final = find_final_answer(text)
+    working = text.rstrip().removesuffix(final)
+    if not (final and working.strip()):
+        return "", text
+    return working.strip() if working.endswith("\n") else text.strip(), final

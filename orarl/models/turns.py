@@ -1,5 +1,6 @@
 """How a model's turn starts, and which tokens end it."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -46,13 +47,28 @@ def find_turn_end(tokenizer: Any, generation_config: Any, template_options: Mapp
     if not stop_ids:
         raise OraRLError("The model has no end-of-sequence token to end an oracle with. Set its tokenizer's eos_token.")
     chat = [*ANY_CHAT, {"role": "assistant", "content": _MARKER}]
-    for messages in (chat, [*chat, *ANY_CHAT]) if tokenizer.chat_template else ():
+    for messages in (chat, [*chat, *ANY_CHAT]) if has_template(tokenizer, template_options or {}) else ():
         after_answer = render_chat(tokenizer, messages, template_options or {}).partition(_MARKER)[2]
         for token_id in tokenizer.encode(after_answer, add_special_tokens=False):
             if token_id in stop_ids:
                 return TurnEnd(token_id, stop_ids)
     own = tokenizer.eos_token_id
     return TurnEnd(min(stop_ids) if own is None else own, stop_ids, follows_template=False)
+
+
+def has_template(tokenizer: Any, template_options: Mapping[str, Any]) -> bool:
+    return bool(tokenizer.chat_template or template_options.get("chat_template"))
+
+
+def load_tokenizer(model: str, runs_code: bool) -> Any:
+    """Return the model's tokenizer, with its processor's chat template if it has one, since the hosts use that."""
+    from transformers import AutoTokenizer, ProcessorMixin
+
+    tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=runs_code)
+    with contextlib.suppress(OSError):  # Older versions raise this for a model without a processor.
+        template = ProcessorMixin.get_processor_dict(model)[0].get("chat_template")
+        tokenizer.chat_template = template if isinstance(template, str) else tokenizer.chat_template
+    return tokenizer
 
 
 def options_of_model(model: Any, template_options: Mapping[str, Any]) -> dict[str, Any]:
@@ -63,7 +79,7 @@ def options_of_model(model: Any, template_options: Mapping[str, Any]) -> dict[st
 
 def expects_end_of_think_block(tokenizer: Any, template_options: Mapping[str, Any]) -> bool:
     """Return whether a finished response shows </think> to a reward function, which gets no special tokens."""
-    if not tokenizer.chat_template:
+    if not has_template(tokenizer, template_options):
         return False
     if not render_prompt(tokenizer, ANY_CHAT, template_options, "A prompt of one question").rstrip().endswith(THINK):
         return False

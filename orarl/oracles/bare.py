@@ -22,7 +22,8 @@ ADVICE = (
 )
 THINKING_OFF = (
     "To turn thinking off, set ++data.apply_chat_template_kwargs.enable_thinking=false under verl, or give "
-    """orarl data check the flag --chat-template-kwargs '{"enable_thinking": false}'."""
+    """orarl data check the flag --chat-template-kwargs '{"enable_thinking": false}'. Under EasyR1, give """
+    "data.override_chat_template a copy of the template that begins with {% set enable_thinking = false %}."
 )
 _THINKS_BY_DEFAULT = f"the chat template opens a {THINK} block while thinking is on, so the model is expected to reason"
 WATCH_NOTE = "The run will withhold a task's bare answers if the model turns out to reason on it."

@@ -10,7 +10,7 @@ from orarl.config import OracleSettings
 from orarl.data.samples import Sample
 from orarl.errors import OraRLError
 from orarl.models.response_form import ResponseForm, read_response_form
-from orarl.models.turns import find_turn_end, read_generation_config
+from orarl.models.turns import find_turn_end, load_tokenizer, read_generation_config
 from orarl.oracles.bare import WATCH_NOTE, describe_withheld
 from orarl.oracles.constant_answers import ConstantAnswers
 from orarl.oracles.finding import check_oracle_key
@@ -23,10 +23,8 @@ class ResponseLimit:
     """The most tokens that a response may have, with the tokenizer that counts them."""
 
     def __init__(self, model: str, max_tokens: int, template_options: Mapping[str, Any], runs_code: bool) -> None:
-        from transformers import AutoTokenizer
-
         try:
-            self.tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=runs_code)
+            self.tokenizer = load_tokenizer(model, runs_code)
         except (OSError, ValueError) as error:
             raise OraRLError(f"Cannot load the tokenizer of {model}: {error}") from None
         self.max_tokens = max_tokens

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from orarl.config import OracleSettings
 from orarl.data.samples import Sample, as_text, ground_truth
-from orarl.models.response_form import ResponseForm, ThinkBlock
+from orarl.models.response_form import ResponseForm, ThinkBlock, find_final_answer
 from orarl.oracles.bare import THINKING_OFF, is_bare, why_withheld
 from orarl.oracles.finding import OracleText, find_oracle_text
 from orarl.oracles.solutions import Solutions
@@ -30,10 +30,17 @@ class OracleTexts:
     def find(self, sample: Sample) -> OracleText:
         """Return the sample's oracle as a response that the model could have sampled."""
         found = find_oracle_text(sample, self._settings, self.writers.write, self._solutions.complete)
-        text = found.text and self._form.fit(found.text, found.final, found.is_bare)
-        if text == found.text:
+        if not found.text:
             return found
-        fitted = replace(found, text=text, origin=f"{found.origin}, fitted to the chat template", final="")
+        final = found.final
+        if self._form.thinks and not final and END_THINK not in found.text:
+            final = find_final_answer(found.text, as_text(ground_truth(sample)))
+        text = self._form.fit(found.text, final, found.is_bare)
+        # An oracle that leaves the place for reasoning empty teaches what a bare answer does, however long it is.
+        skips_reasoning = found.is_bare or (self._form.thinks and text.startswith(self._form.lead))
+        if text == found.text:
+            return replace(found, is_bare=skips_reasoning)
+        fitted = OracleText(text, f"{found.origin}, fitted to the chat template", skips_reasoning)
         if self._form.is_required:
             return replace(fitted, fix=self._describe_fix())
         if text.strip() == found.text.strip():
@@ -60,10 +67,11 @@ class OracleTexts:
             origin = f"{found.origin}, without its reasoning"
             alone = OracleText(answer, origin, is_bare(answer, as_text(ground_truth(sample))))
             notes[alone] = "lose their reasoning: thinking is off, and the reward function wants the answer alone"
-            notes[found] = f"keep their {THINK} block although thinking is off: the reward function pays for it"
+            notes[found] = f"keep their {THINK} block although thinking is off: the reward function demands it"
         else:
             notes[found] = f"get no {THINK} block from the chat template: the reward function pays less with it"
-        chosen = self._trials.choose(f"fitting, bare: {found.is_bare}", sample, list(notes))
+        is_closed = self._form.block is ThinkBlock.CLOSED  # A second block is then only better than no oracle.
+        chosen = self._trials.choose(f"fitting, {fitted.is_bare}", sample, list(notes), ends_in_last_resort=is_closed)
         sentence = f"The oracles of {sample.get('data_source')} {notes[chosen]}."
         if notes[chosen] and sentence not in self._notes:
             self._notes.append(sentence)

@@ -31,11 +31,19 @@ class Trials:
         call = call_in_this_process(self.reward_function)
         return score_oracles([sample] * count, oracles, [self._lowest_score] * count, call)
 
-    def choose(self, question: str, sample: Sample, texts: Sequence[OracleText]) -> OracleText:
-        """Return the first of the texts that score best. The sample's data source keeps the answer to `question`."""
-        key = question, str(sample.get("data_source"))
+    def choose(
+        self, question: str, sample: Sample, texts: Sequence[OracleText], ends_in_last_resort: bool = False
+    ) -> OracleText:
+        """Return the first of the texts that score best. The sample's data source keeps the answer to `question`.
+
+        A last resort counts only if the function rejects all the other texts.
+        """
+        key = question, len(texts), str(sample.get("data_source"))
         if key not in self._settled:
-            ranks = [oracle.rank for oracle in self.score(sample, texts)]
+            oracles = self.score(sample, texts)
+            ranks = [oracle.rank for oracle in oracles]
+            if ends_in_last_resort and any(oracle.fault is None for oracle in oracles[:-1]):
+                ranks.pop()
             self._counts[key] += 1
             if len(set(ranks)) > 1 or self._counts[key] == MOST_TRIALS:
                 self._settled[key] = ranks.index(max(ranks))

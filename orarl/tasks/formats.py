@@ -1,6 +1,7 @@
 """Reads and writes the form that the tasks' responses share: reasoning, answer tags and strict JSON."""
 
 import json
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,6 +10,8 @@ from orarl.tasks.numbers import write_number
 OPEN, CLOSE = "<answer>", "</answer>"
 THINK, END_THINK = "<think>", "</think>"
 FENCE = "```"
+
+_ANALYSIS = re.compile(r"analysis(?:[A-Z0-9]|(?s:.*)assistantfinal)")  # The name runs into the first word.
 
 T = TypeVar("T")
 
@@ -27,7 +30,9 @@ def read_channels(response: str) -> str:
     """Turn gpt-oss's channels into a think block. A reward function gets their names without the special tokens."""
     if response.startswith(f"final{OPEN}"):
         return response.removeprefix("final")
-    return response.replace("assistantfinal", END_THINK) if response.startswith("analysis") else response
+    if not _ANALYSIS.match(response):
+        return response
+    return THINK + response.removeprefix("analysis").replace("assistantfinal", END_THINK)
 
 
 def read_answer(response: str) -> str | None:

@@ -61,7 +61,14 @@ class SolutionJudge:
     def judge(self, sample: Sample, answer: Answer) -> Solution | Rejection:
         if not answer.finished:
             return Rejection(Flaw.CUT_OFF, excerpt(answer.response))
-        text = fit_reasoning(answer.response, answer.finished, self._form)
+        verdict = self._judge_text(sample, answer, fit_reasoning(answer.response, True, self._form))
+        if isinstance(verdict, Rejection) and self._form.thinks and not self._form.is_required:
+            # As in training, a block that the student need not write is left out if the reward function wants that.
+            plain = self._judge_text(sample, answer, fit_reasoning(answer.response, True, ResponseForm()))
+            return plain if isinstance(plain, Solution) else verdict
+        return verdict
+
+    def _judge_text(self, sample: Sample, answer: Answer, text: str) -> Solution | Rejection:
         scored_text = text
         token_ids: list[int] = []
         if self._limit is not None:

@@ -100,17 +100,21 @@ class TeacherPrompts:
         """Compare both prompts with a special token in the place of each image or video, so that none is decoded."""
         if has_media(messages[last:][1:]):
             raise OraRLError(f"{name} has media after its last user message, which {PREFIX}.teacher.template replaces.")
-        stand_in = self.tokenizer.eos_token
+        stand_in = {"type": "text", "text": self.tokenizer.eos_token}
 
-        def as_text(content: Any) -> str:
-            if isinstance(content, str):
-                return content
-            return "".join(part["text"] if part.get("type", "text") == "text" else stand_in for part in content or ())
+        def without_media(content: Any) -> Any:
+            is_text = isinstance(content, str)
+            return content if is_text else [p if p.get("type", "text") == "text" else stand_in for p in content or ()]
 
-        chat = [{**message, "content": as_text(message["content"])} for message in messages]
+        chat = [{**message, "content": without_media(message["content"])} for message in messages]
         students = encode_prompt(self.tokenizer, chat, self.template_options, name)
-        before, media, question = chat[last]["content"].rpartition(stand_in)
-        chat[last]["content"] = before + media + self._fill(question, annotation)
+        parts = chat[last]["content"]
+        if isinstance(parts, str):
+            chat[last]["content"] = self._fill(parts, annotation)
+        else:
+            kept = max((place for place, part in enumerate(parts, 1) if part is stand_in), default=0)
+            question = "".join(part["text"] for part in parts[kept:])
+            chat[last]["content"] = [*parts[:kept], {"type": "text", "text": self._fill(question, annotation)}]
         teachers = encode_prompt(self.tokenizer, chat, self.template_options, name)
         most = min(len(students), len(teachers)) - 1
         shared = next((place for place in range(most) if students[place] != teachers[place]), most)

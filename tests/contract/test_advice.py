@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -77,6 +78,10 @@ def test_each_way_out_of_a_withheld_answer(start):
     check = "data", "check", "train.parquet", "--tokenizer", "model"
     flag = re.search(r"--chat-template-kwargs '.*?'", " ".join(run(*check).split()))[0]
     assert "2 training oracles are bare answers that will train" in run(*check, *shlex.split(flag))
+
+    template = Path("model/chat_template.jinja")  # EasyR1 gives the tokenizer the file that its setting names.
+    template.write_text(re.search(r"\{%.*?%\}", message)[0] + template.read_text())
+    assert "2 training oracles are bare answers that will train" in run(*check)
 
 
 @pytest.mark.parametrize("source", ["video_qa", "math", "lighteval/MATH"])

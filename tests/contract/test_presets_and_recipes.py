@@ -112,15 +112,16 @@ def test_the_seven_task_mixture_is_valid_once_its_files_exist(tmp_path):
     assert (sum(source.quota for source in mixture.sources), mixture.held_out) == (100_032, 512)
 
 
-def test_the_trainer_composes_what_the_doctor_does_from_a_user_s_copy_and_with_several_presets(tmp_path):
+def test_the_trainer_composes_what_the_doctor_does_from_a_user_s_copy_and_with_several_presets(tmp_path, monkeypatch):
     (tmp_path / "orarl").mkdir()  # A folder of that name must not hide the package.
     assert main(["recipes", "paper", "--out", str(tmp_path / "mine")]) == 0
     copy = tmp_path / "mine/paper.yaml"
     copy.write_text(copy.read_text().replace("test_freq: 50", "test_freq: 7"))
-    overrides = ["+orarl=sparse", "trainer.nnodes=2", "+orarl=[no_pruning,sparse]"]
+    overrides = ["+orarl=sparse", "trainer.nnodes=2", "+orarl=no_pruning"]
     arguments = "--config-dir", "mine", "--config-name", "paper_multinode", *overrides  # ours, on the user's `paper`
     command = [sys.executable, "-m", "verl.trainer.main_ppo", *arguments, "--cfg", "job"]
     printed = OmegaConf.create(subprocess.check_output(command, cwd=tmp_path, text=True))
+    monkeypatch.setattr("sys.argv", ["orarl", "doctor", *arguments])
     assert (printed.trainer.test_freq, printed.algorithm.orarl) == (7, {"oracle_boost": 1, "prune": False})
     assert OmegaConf.to_container(printed) == OmegaConf.to_container(
         compose_config(str(copy.parent), "paper_multinode", overrides)
@@ -132,6 +133,12 @@ def test_the_paper_s_recipes_have_its_model_with_thinking_off(recipe):
     config = compose_config(None, recipe, [])
     assert config.actor_rollout_ref.model.path.startswith("Qwen/Qwen3.5-")
     assert config.data.apply_chat_template_kwargs == {"enable_thinking": False}
+
+
+def test_a_config_s_name_may_have_a_dot(tmp_path):
+    text = "hydra: {searchpath: [pkg://verl.trainer.config]}\ndefaults: [ppo_trainer, _self_]\ntrainer: {nnodes: 3}"
+    (tmp_path / "qwen3.5_grpo.yaml").write_text(text)
+    assert compose_config(str(tmp_path), "qwen3.5_grpo", []).trainer.nnodes == 3
 
 
 def test_the_kuberay_example_fits_its_recipe():

@@ -104,7 +104,7 @@ def test_a_user_s_oracle_is_fitted_under_the_run_s_own_template_options():
     sample = row("mine", "?", "4", oracle="Two and two.\n\nIt is 4.")
     assert builder(after_prompt=template)(sample).oracle.source.text == "Two and two.\n\nIt is 4."
     build = builder("+data.apply_chat_template_kwargs.thinking=true", after_prompt=template)
-    assert build(sample).oracle.source.text == "Two and two.\n\nIt is 4.\n</think>\n\nIt is 4."
+    assert build(sample).oracle.source.text == "Two and two.\n</think>\n\nIt is 4."
 
 
 def test_the_range_of_a_user_s_reward_function_is_not_guessed_from_the_data_source():

@@ -42,6 +42,9 @@ def test_its_commands_lead_from_charades_sta_to_a_job_and_an_evaluation(tmp_path
         ours = {"MODEL": save_model(tmp_path / "model", "qwen3_5"), "SHARED": shared, "HELD_OUT": 2}
         ours |= {"CLUSTER": cluster.address, "ONE_NODE": f"({TINY} trainer.use_v1=false)", "ALL_NODES": f"({TINY})"}
         assert re.findall(r"(?m)^(\w+)=", setup) == list(ours)
+        # The comparison starts a Ray of its own, which must stay on 127.0.0.1.
+        stages[2] = f"(export RAY_ADDRESS=local RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0\n{stages[2]})"
+        assert "orarl compare" in stages[2]
         script = "\n".join(["set -eux", *(f"{name}={value}" for name, value in ours.items()), *stages])
         run = cluster.run("bash", "-c", script, python=python)
     assert run.status == 0, run.log[-8000:]
@@ -54,4 +57,4 @@ def test_its_commands_lead_from_charades_sta_to_a_job_and_an_evaluation(tmp_path
     assert (tmp_path / "outputs/compare/report.html").exists()
     assert "orarl/oracle_boost_mean" in run.log.partition("+ orarl submit")[2]
     assert (shared / "temporal_grounding_orarl/global_step_1").is_dir()
-    assert re.search(r"temporal_grounding +2 ", run.log.partition("+ orarl eval")[2])
+    assert re.search(r"(?m)^temporal_grounding +reward .* 2$", run.log.partition("+ orarl eval")[2])

@@ -1,11 +1,15 @@
 """Oracles from every source, under the chat templates of real models."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
 
 from orarl import compute_score
 from orarl.config import read_settings
+from orarl.inference.reasoning import fit_reasoning
+from orarl.models.response_form import ResponseForm
+from orarl.oracles.judge import ResponseLimit
 from orarl.oracles.oracle import Fault
 from orarl.rewards.reward_function import RewardFunction
 from orarl.training.prompt_builder import PromptBuilder
@@ -89,13 +93,30 @@ def test_from_every_source_it_scores_in_full_and_no_block_opens_or_closes_twice(
     ("given", "expected"),
     [
         ("<think><think>a</think>b</think>4", "a\nb\n</think>\n\n4"),
-        ("Loop.\n\n```\nx = 4\n\nprint(x)\n```", "{}\n</think>\n\n```\nx = 4\n\nprint(x)\n```"),
-        ("2+2 is \\boxed{4}.\n\nAnswer: 4", "{}\n</think>\n\nAnswer: 4"),
-        ("<answer>\nx = 4\n\nprint(x)\n</answer>", "</think>\n\n{}"),
+        ("2+2 is \\boxed{4}.\n\nAnswer: 4", "2+2 is \\boxed{4}.\n</think>\n\nAnswer: 4"),
+        ("2+2 is \\boxed{4}.\n\n[asy] draw(a); [/asy]", "{}\n</think>\n\n\\boxed{4}"),
+        ("Add them. That makes 4.", "{}\n</think>\n\nThat makes 4."),
+        ("<answer>\nx = 5\n\nprint(x)\n</answer>", "</think>\n\n{}"),
+        ("    import os\n\n    return os.sep", "</think>\n\n{}"),
+        ("```\nprint(5)\n```\n\nThis prints it.", "</think>\n\n{}"),
     ],
 )
 def test_an_open_block_closes_once_before_the_whole_final_answer(given, expected):
-    assert build("Qwen3.5", {}, row("mine", "?", "4", oracle=given))[1].source.text == expected.replace("{}", given)
+    source = build("Qwen3.5", {}, row("mine", "?", "4", oracle=given))[1].source
+    assert source.text == expected.replace("{}", given)
+    assert source.is_bare == expected.startswith("</think>")  # It would teach the model to skip its reasoning.
+
+
+def test_a_remark_after_a_solution_s_box_does_not_become_its_answer():
+    solution = "2+2 is $\\boxed{4}$.\n\nNote the symmetry."
+    oracle = build("Qwen3.5", {}, row("lighteval/MATH", "?", "4", solution=solution), lambda **_: 1)[1]
+    assert oracle.source.text == f"{solution}\n</think>\n\n\\boxed{{4}}"
+
+
+def test_the_channels_of_gpt_oss_are_read_as_a_think_block():
+    responses = "analysisPerhaps \\boxed{4}. But", "analysisYes.assistantfinal\\boxed{4}", "analysis gives \\boxed{4}"
+    assert [compute_score("math", text, "4")["score"] for text in responses] == [0, 1, 1]
+    assert fit_reasoning(responses[1], True, ResponseForm()) == "<think>Yes.</think>\\boxed{4}"
 
 
 def test_a_reward_function_decides_only_where_the_model_could_sample_both_texts(caplog):
@@ -112,6 +133,7 @@ def test_a_reward_function_decides_only_where_the_model_could_sample_both_texts(
     sample = row("mine", "?", "B", oracle="<think>Legs.</think>B")
     assert build("Qwen3.5", OFF, sample, lambda **_: 1)[1].source.text == "Legs.\n\nB"
     assert build("Qwen3.5", OFF, sample, wants_tags)[1].source.text == "<think>Legs.</think>B"
+    assert build("Qwen3.5", OFF, sample, lambda **rest: 0.9 + 0.1 * wants_tags(**rest))[1].source.text == "Legs.\n\nB"
     alone = build("Qwen3.5", OFF, sample, exact)[1].source
     assert (alone.text, alone.is_bare) == ("B", True)
     assert "lose their reasoning: thinking is off" in caplog.text
@@ -122,9 +144,13 @@ def test_a_model_that_must_reason_gets_no_bare_answer(family, options):
     assert build(family, options, row("video_qa", "?", "B"), bare="auto")[1].fault is Fault.BARE
 
 
-def test_the_template_of_a_processor_counts_as_it_does_for_the_hosts():
+def test_the_template_of_a_processor_counts_as_it_does_for_the_hosts(tmp_path):
     tokenizer = make_tokenizer()
     processor = SimpleNamespace(chat_template=tokenizer.chat_template + "<think>")
+    tokenizer.chat_template = None
+    tokenizer.save_pretrained(tmp_path)
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": processor.chat_template}))
+    assert ResponseLimit(str(tmp_path), 9, {}, False).form.thinks
     model = SimpleNamespace(tokenizer=tokenizer, generation_config=None, processor=processor)
     options = {"max_tokens": 99, "template_options": {}, "uses_oracles": True, "teacher": None}
     builder = PromptBuilder(read_settings(None), model, RewardFunction(compute_score), **options)

@@ -3,9 +3,10 @@
 import pytest
 
 from orarl.cli.main import main
-from orarl.integrations.launch.shipped import join_presets
+from orarl.integrations.launch.shipped import mend_arguments
 from tests.conftest import ROOT
 
+THINKING = "+data.apply_chat_template_kwargs.enable_thinking=1"
 NAMES = [path.relative_to(ROOT / "recipes").with_suffix("").as_posix() for path in ROOT.glob("recipes/**/*.yaml")]
 
 
@@ -18,7 +19,7 @@ def test_every_recipe_is_listed_with_a_sentence_and_can_be_printed_and_copied(tm
         assert (main(["recipes", name]), capsys.readouterr().out) == (0, text)
         assert main(["recipes", f"{name}.yaml", "--out", str(tmp_path / name)]) == 0
         assert (tmp_path / name / f"{name.rpartition('/')[2]}.yaml").read_text() == text
-        assert "After editing, run: " in capsys.readouterr().out
+        assert ("+orarl=cpu" in capsys.readouterr().out.partition("After editing, run: ")[2]) == name.endswith("cpu")
 
 
 def test_a_copy_brings_what_it_builds_on_and_overwrites_nothing(tmp_path, capsys):
@@ -38,8 +39,10 @@ def test_a_copy_brings_what_it_builds_on_and_overwrites_nothing(tmp_path, capsys
         ("+orarl=tasks a=1 +orarl=cpu", "+orarl=[tasks,cpu] a=1"),
         ("a=1 +orarl=[cpu,auto] +orarl=cpu +orarl=[]", "a=1 +orarl=[cpu,auto]"),
         ("+orarl=tasks a=1", "+orarl=tasks a=1"),
+        (f"-cn paper {THINKING}", f"-cn paper +{THINKING}"),
+        (f"--config-name=mine {THINKING}", f"--config-name=mine {THINKING}"),
         ("-m +orarl=auto,sft +orarl=cpu", "-m +orarl=auto,sft +orarl=cpu"),  # In a sweep, a comma separates runs.
     ],
 )
 def test_presets_on_one_command_line_become_one_list(typed, joined):
-    assert join_presets(typed.split()) == joined.split()
+    assert mend_arguments(typed.split()) == joined.split()

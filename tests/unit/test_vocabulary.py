@@ -11,6 +11,7 @@ from orarl.oracles.finding import OracleText
 from orarl.teachers.teacher_prompt import TeacherPrompts
 from orarl.teachers.vocabulary import compare_vocabularies
 from tests.tiny_model import END, SPECIAL, TEMPLATE, make_tokenizer
+from tests.tiny_vision import TEMPLATE as WITH_PARTS
 
 SIZE = len(make_tokenizer())
 
@@ -85,7 +86,7 @@ def test_another_chat_template_is_pointed_out():
 
 def ask(content, annotation="42", template="{prompt} {not a slot} {annotation}", max_tokens=99, reads_media=True):
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": content}]
-    prompts = TeacherPrompts(template, make_tokenizer(), {}, max_tokens, reads_media)
+    prompts = TeacherPrompts(template, make_tokenizer(), {"chat_template": WITH_PARTS}, max_tokens, reads_media)
     return prompts.build({"data_source": "mine", "raw_prompt": messages}, OracleText(annotation, "it is empty"))
 
 

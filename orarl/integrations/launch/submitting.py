@@ -1,5 +1,7 @@
 """Submits verl's training command with `ray job submit`. It needs only Python and Ray, for scripts/submit.sh."""
 
+from __future__ import annotations  # A machine that only submits may have Python 3.9.
+
 import json
 import os
 import shutil

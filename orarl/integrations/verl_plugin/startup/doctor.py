@@ -18,7 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from orarl.errors import OraRLError
 from orarl.integrations.launch.local_run import quote
-from orarl.integrations.launch.shipped import RECIPES, join_presets
+from orarl.integrations.launch.shipped import RECIPES, has_config, mend_arguments
 from orarl.integrations.verl_plugin import switch
 from orarl.oracles.bare import WATCH_NOTE, describe_withheld
 from orarl.oracles.oracle import SCORE_TOLERANCE, Fault, count_withheld, refuse_mostly_bad
@@ -43,9 +43,9 @@ def check_installation() -> Iterator[Finding]:
 
 def compose_config(folder: str | None, name: str, overrides: Sequence[str]) -> DictConfig:
     """Return the config that the trainer would make of the same arguments."""
-    overrides = join_presets(overrides)
-    is_the_user_s = folder is not None and (Path(folder) / name).with_suffix(".yaml").exists()
-    if folder is None and not (RECIPES / name).with_suffix(".yaml").exists():
+    overrides = mend_arguments(overrides, name)
+    is_the_user_s = folder is not None and has_config(folder, name)
+    if folder is None and not has_config(RECIPES, name):
         with initialize_config_module(_VERL_CONFIGS, version_base=None):
             return compose(name, overrides)
     folders = [quote(f"file://{Path(path).resolve()}") for path in (folder, RECIPES) if path is not None]
