@@ -1,6 +1,7 @@
 # Trains the paper's model, Qwen3.5-4B, with the paper's settings and a frozen vision tower, on one node of 8 GPUs.
 # The lengths are our choice. Install flash-linear-attention and causal-conv1d, without which the model's recurrent
-# layers are slow. Prepare the data with `orarl data prepare`, then run:
+# layers are slow. On an H100 or H200 under Triton 3.4 to 3.7.0, the first of these also needs tilelang and nvcc.
+# Prepare the data with `orarl data prepare`, then run:
 #
 #   python -m verl.trainer.main_ppo --config-name paper [KEY=VALUE ...]
 defaults:

@@ -30,6 +30,13 @@ def test_a_setting_that_would_give_a_wrong_gradient_is_turned_off_with_its_reaso
     assert [f"{off}=False, because" in change and reason in change for change in changes] == ([True] if off else [])
 
 
+@pytest.mark.parametrize(("kind", "is_needed"), [("llama", False), ("qwen3_5", True), ("gpt_oss", True)])
+def test_activation_offload_brings_checkpointing_where_it_is_wrong_alone(kind, is_needed):
+    config = verl_config(f"{MODEL}.enable_activation_offload=true", f"{MODEL}.enable_gradient_checkpointing=false")
+    assert len(adjust_for_model(config, make_architecture(kind).config)) == is_needed
+    assert config.actor_rollout_ref.model.enable_gradient_checkpointing == is_needed
+
+
 def test_recurrent_layers_are_split_over_ranks_only_where_verl_can_do_that():
     assert adjust_for_model(verl_config(f"{SPLIT}=2"), make_architecture("qwen3_5").config) == []
     for kind, preset in (("qwen3_next", []), ("qwen3_5", ["+orarl=rehearsal"])):

@@ -5,7 +5,7 @@ import itertools
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import Qwen3Config
+from transformers import MistralConfig, Qwen3Config
 
 from orarl.models.passes.footprint import Footprint, estimate_footprint
 from orarl.models.passes.micro_batches import MicroBatcher, tokens_of_micro_batch
@@ -49,6 +49,12 @@ def test_groups_are_packed_whole_and_one_of_short_answers_fits_where_one_row_did
 def test_the_logits_of_repeated_responses_count_although_they_are_computed_once():
     rows = plain_rows([(2, 50, 6)] * 8)
     assert [len(batch) for batch in MicroBatcher(rows, tokens_of_micro_batch(rows, 2), Footprint()).batches] == [2] * 4
+
+
+def test_a_response_pays_only_for_the_part_of_its_prompt_that_its_window_covers():
+    footprint = estimate_footprint(MistralConfig(), trains=True, is_checkpointed=True)
+    short, at_the_window, longer = (footprint.tokens(0, 0, [length]) for length in (100, 4096, 9000))
+    assert short < 5 < 100 < at_the_window == longer
 
 
 def test_without_checkpointing_or_with_fused_kernels_there_is_little_room_to_borrow():

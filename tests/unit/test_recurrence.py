@@ -85,11 +85,23 @@ def layers(request):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_the_device_s_own_kernels_give_each_row_s_output_and_gradient(layers, device):
+def test_the_device_s_own_kernels_give_each_row_s_output_and_gradient(layers, device, caplog):
     assert_exact(*layers, device, *((torch.float32, 1e-5) if device == "cpu" else (torch.bfloat16, 0.03)))
+    assert "flash-linear-attention failed" not in caplog.text
 
 
-def test_our_calls_of_the_libraries_are_exact_by_their_definitions(layers, monkeypatch):
+def test_our_calls_of_the_libraries_are_exact_by_their_definitions(layers, monkeypatch, caplog):
     monkeypatch.setattr(sys.modules[type(layers[0]).__module__], "chunk_gated_delta_rule", library_rule)
     layers[0].linear_attn.causal_conv1d_fn = library_convolution
     assert_exact(*layers, "cpu", torch.float32, 1e-5)
+    assert "flash-linear-attention failed" not in caplog.text
+
+
+def test_a_library_that_loses_the_gradient_of_the_final_state_is_not_taken(layers, monkeypatch, caplog):
+    def forgetful(*args, **kwargs):
+        output, finals = library_rule(*args, **kwargs)
+        return output, None if finals is None else finals.detach()
+
+    monkeypatch.setattr(sys.modules[type(layers[0]).__module__], "chunk_gated_delta_rule", forgetful)
+    assert_exact(*layers, "cpu", torch.float32, 1e-5)
+    assert "flash-linear-attention failed: its result is off by" in caplog.text

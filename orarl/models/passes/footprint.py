@@ -4,6 +4,7 @@ A pass has two peaks: inside a layer, and at the logits. On the plain path each 
 limit on tokens covers the higher. Our passes have fewer logits, which may leave room for more tokens in the layers.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from orarl.models.passes.architectures import HYBRID_TYPES, find_window
@@ -16,11 +17,17 @@ class Footprint(NamedTuple):
     in_layer: float = 1  # what a computed token takes inside a layer
     at_logits: float = 0  # what it still takes when the logits are made
     logits: float = 1  # what the logits of one response token take
-    branch: float = 0  # what a further response takes of its prompt: a recurrent state, or the keys of a window
+    state: float = 0  # what a further response takes for its copy of the prompt's recurrent state
+    borrowed_key: float = 0  # what it takes for each token of the prompt that its sliding window covers
+    window: int = 0
 
-    def tokens(self, computed: int, scored: int, branches: int = 0) -> float:
-        """Return the memory in plain tokens. `scored` includes the tokens of repeated rows, which are not computed."""
-        return max(computed * self.in_layer, computed * self.at_logits + scored * self.logits) + branches * self.branch
+    def tokens(self, computed: int, scored: int, borrowed: Sequence[int] = ()) -> float:
+        """Return the memory in plain tokens. `scored` includes the tokens of repeated rows, which are not computed.
+
+        `borrowed` has the length of the prompt for each response but the first of its group.
+        """
+        copies = sum(self.state + self.borrowed_key * min(length, self.window) for length in borrowed)
+        return max(computed * self.in_layer, computed * self.at_logits + scored * self.logits) + copies
 
 
 def estimate_footprint(config: Any, *, trains: bool, is_checkpointed: bool, has_logits: bool = True) -> Footprint:
@@ -50,9 +57,11 @@ def estimate_footprint(config: Any, *, trains: bool, is_checkpointed: bool, has_
         kept += text.num_hidden_layers * width if trains else 0
         layer = saved + passing
     logits = text.vocab_size if has_logits else 2 * width
-    window = 4 * text.num_key_value_heads * size * (find_window(config) or 0)  # keys, values and their gradients
+    # A key, a value and their gradients, which FlashAttention first makes for each head of the queries.
+    borrowed_key = (4 * text.num_key_value_heads + 2 * text.num_attention_heads) * size
     peak = kept + max(layer, logits)
-    return Footprint((kept + layer) / peak, kept / peak, logits / peak, (state + window) / peak)
+    window = find_window(config) or 0
+    return Footprint((kept + layer) / peak, kept / peak, logits / peak, state / peak, borrowed_key / peak, window)
 
 
 def _estimate_recurrence(text: Any) -> tuple[float, float]:

@@ -1,5 +1,6 @@
 """Micro-batches of whole groups, which are measured by the memory that they take and not by their rows."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from orarl.models.passes.footprint import Footprint
@@ -56,9 +57,9 @@ class MicroBatcher:
         return sum(len(self._rows[n].prompt) for n in prompts) + sum(len(self._rows[n].response) for n in responses)
 
     def _memory(self, rows: Rows) -> float:
-        firsts = {self._firsts[row] for row in rows}
-        branches = len(firsts) - len({first.prompt for first in firsts})
-        return self._footprint.tokens(self.tokens(rows), sum(len(self._rows[row].response) for row in rows), branches)
+        responses = Counter(prompt for prompt, _ in {self._firsts[row] for row in rows})
+        borrowed = [len(self._rows[prompt].prompt) for prompt, count in responses.items() for _ in range(count - 1)]
+        return self._footprint.tokens(self.tokens(rows), sum(len(self._rows[row].response) for row in rows), borrowed)
 
     def _cut(self, group: Rows) -> list[Rows]:
         pieces: list[Rows] = []

@@ -7,6 +7,7 @@ both. The layer calls the two through attributes, in transformers' version and i
 
 import functools
 import itertools
+import logging
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -18,6 +19,8 @@ from torch.nn.functional import pad, silu
 from torch.nn.utils.rnn import pad_sequence
 
 from orarl.models.passes.branches import Branches
+
+logger = logging.getLogger(__name__)
 
 CHUNK = 64  # Both kernels take this many tokens at a time.
 Inputs = Sequence[Tensor]  # one sequence's queries, keys, values, decays and betas, each (tokens, heads, ...)
@@ -83,9 +86,40 @@ class BranchingRecurrence:
 
     def _run(self, sequences: list[Inputs], states: list[Tensor] | None) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         modeling = sys.modules[type(self._layer).__module__]
-        if modeling.chunk_gated_delta_rule is None:  # transformers imports it if flash-linear-attention can run.
-            return recur_in_batches(modeling.torch_chunk_gated_delta_rule, sequences, states)
-        return recur_at_once(modeling.chunk_gated_delta_rule, sequences, states)
+        library, own = modeling.chunk_gated_delta_rule, modeling.torch_chunk_gated_delta_rule
+        value = sequences[0][2]
+        # transformers imports the library's kernel if flash-linear-attention can run.
+        if library is not None and library_works(library, own, value.device, value.dtype, value.shape[1:]):
+            return recur_at_once(library, sequences, states)
+        return recur_in_batches(own, sequences, states)
+
+
+@functools.cache
+def library_works(library: Rule, own: Rule, device: torch.device, dtype: torch.dtype, shape: tuple[int, int]) -> bool:
+    """Compare the two on heads of this shape. Plain training never needs the gradient through a final state."""
+    random, sizes = torch.Generator().manual_seed(0), (70, 3, 66, 1)
+    columns = [torch.randn(sum(sizes), *shape, generator=random).to(device, dtype) for _ in range(3)]
+    rates = torch.rand(2, sum(sizes), shape[0], generator=random).to(device)
+    columns += -0.1 * rates[0], rates[1].to(dtype)
+
+    def run(recur: Callable[..., Any]) -> list[Tensor]:
+        inputs = [column.clone().requires_grad_() for column in columns]
+        sequences = list(zip(*(each.split(sizes) for each in inputs), strict=True))
+        output = torch.cat(list(recur(sequences[2:], list(recur(sequences[:2], None)[1]))[0])).float()
+        return [output.detach(), *torch.autograd.grad(output.square().sum(), inputs)]
+
+    # A checkpointed layer around this must not count what it saves.
+    unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
+    try:
+        with torch.enable_grad(), unhooked, torch.autocast(device.type, enabled=False):
+            ways = functools.partial(recur_at_once, library), functools.partial(recur_in_batches, own)
+            for found, expected in zip(*map(run, ways), strict=True):
+                if not (error := (found.float() - expected).norm() / expected.float().norm()) < 0.1:  # NaN fails too.
+                    raise AssertionError(f"its result is off by {error:.0%}")
+    except Exception as error:  # The library's back ends and their compilers raise many kinds.
+        logger.warning("orarl: the recurrent layers take a far slower way, as flash-linear-attention failed: %s", error)
+        return False
+    return True
 
 
 def recur_at_once(

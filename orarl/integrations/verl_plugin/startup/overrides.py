@@ -10,7 +10,7 @@ from orarl.config import Objective
 from orarl.errors import OraRLError
 from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.startup.lora import adapts_last_layer
-from orarl.models.passes.architectures import QWEN3_5, find_logit_changes, is_recurrent
+from orarl.models.passes.architectures import QWEN3_5, find_logit_changes, find_window, is_recurrent
 
 _RECURRENT_WITH_BORDERS = QWEN3_5  # verl tells their recurrent layers where each packed row ends.
 
@@ -56,7 +56,7 @@ def adjust_for_objective(config: DictConfig, objective: Objective) -> list[str]:
 
 
 def adjust_for_model(config: DictConfig, architecture: Any) -> list[str]:
-    """Turn off the settings under which verl's FSDP engine would silently give this model a wrong gradient.
+    """Change the settings under which verl's FSDP engine would silently give this model a wrong gradient.
 
     Describe each change. `architecture` is the model's config in transformers.
     """
@@ -75,7 +75,15 @@ def adjust_for_model(config: DictConfig, architecture: Any) -> list[str]:
             reasons["use_remove_padding"] = f"the recurrent layers of {kind} models would carry one row into the next"
     changed = [name for name in reasons if roles.model[name]]
     roles.model.update(dict.fromkeys(changed, False))
-    return [f"actor_rollout_ref.model.{name}=False, because {reasons[name]}." for name in changed]
+    changes = [f"actor_rollout_ref.model.{name}=False, because {reasons[name]}." for name in changed]
+    saves_views = is_recurrent(architecture) or find_window(architecture)
+    if saves_views and roles.model.enable_activation_offload and not roles.model.enable_gradient_checkpointing:
+        roles.model.enable_gradient_checkpointing = True
+        changes.append(
+            "actor_rollout_ref.model.enable_gradient_checkpointing=True, because activation offload alone would mix "
+            f"up the views of one tensor that the layers of {kind} models save."
+        )
+    return changes
 
 
 def _refuse_split_sequences(config: DictConfig, kind: str) -> None:
