@@ -2,7 +2,7 @@
 
     python benchmarks/video_learning.py
 
-The starting model knows the answer's format and nothing of the clips. Each method's learning rate is chosen on
+The starting model knows the answer's format and nothing of the clips. GRPO's learning rate is chosen on
 validation clips, and the results come from test clips. They go to outputs/video. After an interruption, the same
 command keeps the finished runs.
 """
@@ -21,7 +21,7 @@ from orarl.tasks.geometry import span_iou
 
 OUT = Path("outputs/video").resolve()
 STEPS = 48
-RATES = {"grpo": (1e-4, 3e-4, 1e-3), "auto": (1e-3, 3e-3, 1e-2)}
+RATES = {"grpo": (3e-4, 1e-3, 3e-3), "auto": (3e-3,)}
 
 
 def score_best_constant(listing: Path) -> float:

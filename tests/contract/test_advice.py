@@ -112,6 +112,13 @@ def test_each_way_out_of_an_oracle_in_the_wrong_format_or_too_long(start):
         assert f"{USABLE} 1." in run("doctor", *RUN, OWN, fix), fix
     assert f"{USABLE} 0." in run("doctor", *RUN, OWN, suggested(message, "reward_range") + "=[-1,0]")
     assert "put the response in extra_info.oracle" in message
+    check = "data", "check", "train.parquet", "--reward", "reward.py"
+    assert {"--oracle-template", "--full-score"} <= set(re.findall(r"--[a-z-]+", run(*check)))
+    assert [main([*check, *fix]) for fix in ([], ["--oracle-template", "[{answer}]"], ["--full-score", "0"])] == [
+        1,
+        0,
+        0,
+    ]
 
     run = start("Qwen2.5", "mine", wants_brackets, oracle="[B]")
     assert "Raise data.max_response_length" in run("doctor", *RUN, OWN, "data.max_response_length=3")
