@@ -11,7 +11,7 @@ from orarl.algorithm.baselines import baseline_advantages
 from orarl.algorithm.correction import capture_references, correct_advantages
 from orarl.algorithm.groups import Flags, Floats, Groups, Ints
 from orarl.algorithm.selection import select_rows
-from orarl.config import EPS, CorrectionConfig, OraRLConfig, min_policy_rows, trains_rollouts
+from orarl.config import EPS, CorrectionConfig, OraRLConfig, trains_rollouts
 from orarl.errors import OraRLError
 
 LARGEST_REWARD = 1e30  # The hosts hold advantages in float32, and the formulas square them.
@@ -43,11 +43,9 @@ def plan_step(rewards: Any, group_ids: Any, is_oracle: Any, config: OraRLConfig,
         scores: the rewards before a KL penalty, where there is one.
 
     Raises:
-        OraRLError: a group has a reward that is not finite or is huge, two oracles or too few sampled rows.
+        OraRLError: a group has a reward that is not finite or is huge, two oracles or no sampled row.
     """
     groups = Groups.from_rows(group_ids, is_oracle)
-    needed = min_policy_rows(config)
-    groups.refuse(groups.policy.sizes < needed, f"has fewer sampled rows than keep_positive + keep_negative = {needed}")
     rewards = groups.finite_column("rewards", rewards)
     scores = rewards if scores is None else groups.finite_column("scores", scores)
     lowest, highest = config.reward_range

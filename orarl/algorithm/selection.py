@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from orarl.algorithm.groups import Flags, Floats, Groups, Ints
-from orarl.config import OraRLConfig, min_policy_rows, trains_rollouts
+from orarl.config import OraRLConfig, trains_rollouts
 
 # Advantages are ranked in steps of this size, so that the rounding error of float32 rewards picks no row.
 RESOLUTION = 1e-7
@@ -25,7 +25,7 @@ def select_rows(groups: Groups, advantages: Floats, config: OraRLConfig, kept_wh
         advantage   0.5  -0.1   0.2  -0.4  -0.2  oracle
         kept        yes    no    no   yes   yes     yes
 
-    The groups that `kept_whole` marks lose no row.
+    The groups that `kept_whole` marks lose no row, and nor does one with no more rollouts than the quota.
     """
     steps = np.rint(advantages / RESOLUTION)
     sampled = np.flatnonzero(~groups.is_oracle)
@@ -38,7 +38,7 @@ def select_rows(groups: Groups, advantages: Floats, config: OraRLConfig, kept_wh
     if config.prune and trains_rollouts(config):
         chosen = _first(by_rank, sign > 0, config.keep_positive) | _first(by_rank, sign < 0, config.keep_negative)
         chosen |= kept_whole[by_rank.of_row]
-        fills = _first(by_rank, ~chosen, min_policy_rows(config) - by_rank.sum(chosen))
+        fills = _first(by_rank, ~chosen, config.keep_positive + config.keep_negative - by_rank.sum(chosen))
         chosen |= fills
         chosen |= _first(by_rank, ~chosen, np.where(groups.has_oracle, 0, 1))  # One replaces a missing oracle.
     else:

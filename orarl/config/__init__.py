@@ -13,7 +13,6 @@ from orarl.config.method import OracleSettings as OracleSettings
 from orarl.config.method import OraRLConfig as OraRLConfig
 from orarl.config.method import SamplingSettings as SamplingSettings
 from orarl.config.method import kept_per_group as kept_per_group
-from orarl.config.method import min_policy_rows as min_policy_rows
 from orarl.config.method import trains_rollouts as trains_rollouts
 from orarl.config.objective import SECTIONS
 from orarl.config.objective import Objective as Objective

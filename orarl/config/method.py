@@ -80,16 +80,11 @@ def trains_rollouts(config: OraRLConfig) -> bool:
     return config.advantages != "sft"
 
 
-def min_policy_rows(config: OraRLConfig) -> int:
-    """Return how many rollouts a group needs."""
-    return config.keep_positive + config.keep_negative if config.prune and trains_rollouts(config) else 1
-
-
 def kept_per_group(config: OraRLConfig, rollouts: int) -> int:
     """Return how many rows are kept of a group that has an oracle and this many rollouts."""
     if not trains_rollouts(config):
         return 1
-    return 1 + (min_policy_rows(config) if config.prune else rollouts)
+    return 1 + (min(config.keep_positive + config.keep_negative, rollouts) if config.prune else rollouts)
 
 
 @dataclass(frozen=True)

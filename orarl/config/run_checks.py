@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from orarl.config import PREFIX, TRAINER_SECTIONS, OraRLConfig, Settings, kept_per_group, min_policy_rows
+from orarl.config import PREFIX, TRAINER_SECTIONS, OraRLConfig, Settings, kept_per_group
 from orarl.errors import OraRLError
 
 logger = logging.getLogger(__name__)
@@ -32,21 +32,8 @@ def refuse_problems(settings: Settings, host_problems: Iterable[str]) -> None:
     problems = list(host_problems)
     if settings.objective.scaling.per_task and settings.method.advantages == "sft":
         problems.append(f"Set {PREFIX}.scaling.per_task=false: its centring would erase the advantages of `sft`.")
-    needed, sampling = min_policy_rows(settings.method), settings.sampling
-    if sampling.adaptive and sampling.round_size < needed:
-        problems.append(f"Raise {PREFIX}.sampling.round_size to keep_positive + keep_negative = {needed}.")
     if problems:
         raise OraRLError("\n- ".join(["this run cannot start:", *problems]))
-
-
-def find_too_few_rollouts(config: OraRLConfig, rollouts: int, key: str) -> Iterator[str]:
-    """Yield a sentence for the user if the host's setting `key` samples too few rollouts."""
-    needed = min_policy_rows(config)
-    if rollouts < needed:
-        yield (
-            f"{key}={rollouts} is too few to keep keep_positive + keep_negative = {needed} rows. Raise it to at least "
-            f"{needed} (the paper uses 8), lower those two, or keep all rows with ++{PREFIX}.prune=false."
-        )
 
 
 def why_old_pass_is_needed(epochs: int, prompts: int, prompts_per_update: int, has_kl_in_reward: bool) -> Iterator[str]:

@@ -33,7 +33,7 @@ class TrainingRun:
     group_log: GroupLog | None = None
 
     def __post_init__(self) -> None:
-        self.screen = Screen(self.settings.method)
+        self.screen = Screen()
         self._warm_up_metrics: dict[str, float] = {}
 
     def warm_up(self, update: Callable[[Instructions, int], dict[str, float]]) -> None:

@@ -1,4 +1,4 @@
-"""Finds the rows that cannot be planned: bad oracles, and groups that lost too many rollouts."""
+"""Finds the rows that cannot be planned: bad oracles, and groups that lost all their rollouts."""
 
 import logging
 from collections.abc import Sequence
@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from orarl.algorithm.groups import Flags, Floats, Groups
-from orarl.config import OraRLConfig, min_policy_rows
 from orarl.errors import OraRLError
 from orarl.oracles.oracle import OracleLedger, refuse_mostly_bad
 from orarl.training.rows import Prompt
@@ -23,8 +22,7 @@ class Screened(NamedTuple):
 
 
 class Screen:
-    def __init__(self, method: OraRLConfig) -> None:
-        self._fewest_rollouts = min_policy_rows(method)
+    def __init__(self) -> None:
         self._ledger = OracleLedger()
 
     def find_usable_rows(
@@ -51,13 +49,11 @@ class Screen:
         is_beaten = has_good_oracle & (groups.policy.max(scores[~groups.is_oracle]) > oracle_scores)
         metrics["orarl/oracles_beaten"] = float(is_beaten.sum())
 
-        is_short = groups.policy.sizes < self._fewest_rollouts
+        is_short = groups.policy.sizes == 0
         if is_short.all():
-            raise OraRLError(
-                "So many rollouts failed that no group is left to train on. Their errors are logged above."
-            )
+            raise OraRLError("Every rollout failed, so no group is left to train on. Their errors are logged above.")
         for number in np.flatnonzero(is_short):
-            logger.warning("orarl: [%s] is left out, because too many of its rollouts failed.", groups.ids[number])
+            logger.warning("orarl: [%s] is left out, because all of its rollouts failed.", groups.ids[number])
         metrics["orarl/groups_left_out"] = float(is_short.sum())
 
         is_bad_oracle = groups.is_oracle & ~has_good_oracle[groups.of_row]

@@ -167,9 +167,14 @@ class Step:
         self.metrics.update(metrics)
 
     def _grpo_advantages(self, penalties: Floats) -> Floats:
-        """Return the advantage that the host's own estimator gives each usable rollout, and 0 for other rows."""
-        rows = self.rollouts[self._is_usable[self.rollouts]]
-        column = torch.tensor((self._scores - penalties)[rows]).float()[:, None]
-        advantages = np.zeros(len(penalties))
-        advantages[rows] = self._run.grpo(column, torch.ones_like(column), self._groups.of_row[rows])[0][:, 0].numpy()
+        """Return the advantage that the host's own estimator gives each usable rollout, and 0 for other rows.
+
+        A group's only rollout has no baseline, so its advantage is its score, as in verl. EasyR1 would refuse it.
+        """
+        is_rollout = self._is_usable & ~self._groups.is_oracle
+        advantages = np.where(is_rollout, self._scores - penalties, 0.0)
+        rows = np.flatnonzero(is_rollout & (self._groups.sum(is_rollout) > 1)[self._groups.of_row])
+        if len(rows):
+            column = torch.tensor(advantages[rows]).float()[:, None]
+            advantages[rows] = self._run.grpo(column, torch.ones_like(column), self._groups.of_row[rows])[0][:, 0]
         return advantages

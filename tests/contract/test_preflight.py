@@ -23,9 +23,7 @@ ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
         SELECTED,
         (*SELECTED, "trainer.use_v1=false", "algorithm.use_kl_in_reward=true"),
         (*SELECTED, "trainer.use_v1=false", "model_engine=megatron"),
-        (*SELECTED, "actor_rollout_ref.rollout.n=3"),
-        (*SELECTED, "actor_rollout_ref.rollout.n=1", "++algorithm.orarl.prune=false"),
-        (*SELECTED, "actor_rollout_ref.rollout.n=1", "trainer.val_only=true"),
+        (*SELECTED, "actor_rollout_ref.rollout.n=1"),
     ],
 )
 def test_a_sound_config_is_left_as_it_is(overrides):
@@ -49,7 +47,6 @@ def test_every_unsupported_option_is_a_key_of_verl_and_all_are_named_at_once():
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("actor_rollout_ref.rollout.n=2", r"rollout\.n=2 is too few.*at least 3.*prune=false"),
         ("++algorithm.orarl.keep_positiv=1", r"keep_positiv is not a setting.*keep_positive"),
         ("++algorithm.orarl.rms_min_scale=2", r"algorithm\.orarl\.rms_min_scale must be"),
         ("algorithm.adv_estimator=OraRL", "lower case"),

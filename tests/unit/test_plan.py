@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from orarl import OraRLConfig, OraRLError, plan_step
+from tests.plain_plan import plain_plan
 
 GRADED = [0.9, 0.3, 0.6, 0.0, 0.2]
 
@@ -147,7 +148,6 @@ def test_columns_may_be_arrays_or_tensors(convert):
         ([0, 0, 0, math.inf], "bbbb", [0, 0, 0, 1], "Group 'b' has NaN or infinity"),
         ([0, 0, 0, 1, 1], "bbbbb", [0, 0, 0, 1, 1], "Group 'b' has more than one oracle"),
         ([0, 0, 0, 1], "aaab", [0, 0, 0, 1], "Group 'b' has an oracle but no sampled row"),
-        ([0, 0, 1], "bbb", [0, 0, 1], "Group 'b' has fewer sampled rows than keep_positive"),
         ([0, 0, 1], "bbbb", [0, 0, 0, 1], r"rewards must have one entry per row \(4\)"),
         ([0, 0, 0, 1], "bbbb", [0, 0, 0, 2], "is_oracle must hold only true and false"),
         ([0, 0, 0, "good"], "bbbb", [0, 0, 0, 1], "rewards must hold one number per row"),
@@ -157,6 +157,21 @@ def test_columns_may_be_arrays_or_tensors(convert):
 def test_bad_batches_are_refused_by_name(rewards, ids, is_oracle, message):
     with pytest.raises(OraRLError, match=message):
         plan_step(rewards, list(ids), is_oracle, OraRLConfig())
+
+
+@pytest.mark.parametrize("scores", [[0], [1], [0.4], [0, 0], [0, 1], [0.2, 0.7]])
+@pytest.mark.parametrize("oracle", [[], [1]])
+def test_a_group_with_fewer_rollouts_than_the_quota_keeps_them_all(scores, oracle):
+    columns = [*scores, *oracle], [0] * len(scores + oracle), [False] * len(scores) + [True] * len(oracle)
+    plan = plan_step(*columns, OraRLConfig())
+    assert plan.keep.tolist() == list(range(len(scores + oracle)))
+    assert plan.advantages == pytest.approx(list(plain_plan(*columns).values()))
+
+
+@pytest.mark.parametrize(("score", "advantage"), [(0, 0.025), (0.9, 0.01), (1, 0)])
+def test_a_single_rollout_loses_what_its_oracle_gains(score, advantage):
+    plan = plan_step([score, 1], "aa", [False, True], OraRLConfig())
+    assert plan.advantages == pytest.approx([-advantage, advantage], abs=1e-6)
 
 
 def test_the_naive_baseline_standardises_the_oracle_with_its_group():

@@ -25,7 +25,7 @@ def batches(draw):
     """Shuffled rows of (reward, group, is_oracle). Some groups have no oracle, and some oracles are beaten."""
     rows = []
     for group in range(draw(st.integers(1, 4))):
-        rows += [(reward, group, False) for reward in draw(st.lists(rewards, min_size=5, max_size=9))]
+        rows += [(reward, group, False) for reward in draw(st.lists(rewards, min_size=1, max_size=9))]
         if draw(st.integers(0, 4)):
             rows.append((draw(st.just(1.0) | rewards), group, True))
     return draw(st.permutations(rows))
@@ -67,7 +67,7 @@ def test_the_correction_never_amplifies(rows, config):
 def test_every_group_keeps_the_same_number_of_rows(rows, config):
     for group, (_, after, _) in kept_groups(rows, config).items():
         size = sum(id_ == group for _, id_, _ in rows)
-        assert len(after) == (1 + config.keep_positive + config.keep_negative if config.prune else size)
+        assert len(after) == min(size, 1 + config.keep_positive + config.keep_negative if config.prune else size)
 
 
 @given(batches(), configs)

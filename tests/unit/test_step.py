@@ -95,13 +95,18 @@ def test_a_length_penalty_widens_the_range_and_lets_no_wrong_oracle_in():
     assert (result.metrics["orarl/oracles_rejected"], result.metrics["orarl/reward_out_of_range_fraction"]) == (1, 0)
 
 
-def test_a_group_that_lost_too_many_rollouts_is_left_out_and_named(caplog):
-    result = plan(([0.3, 0.6], 1.0), GOOD)
-    assert set(result.keep) < {2, 3, 4, 5, 7}
+def test_only_a_group_that_lost_all_its_rollouts_is_left_out_and_named(caplog):
+    result = plan(([], 1.0), ([0.3], 1.0))
+    assert result.keep.tolist() == [0, 2]
     assert result.metrics["orarl/groups_left_out"] == 1
     assert "sample 0] is left out" in caplog.text
     with pytest.raises(OraRLError, match="no group is left"):
-        plan(([0.3, 0.6], 1.0))
+        plan(([], 1.0))
+
+
+def test_a_single_rollout_without_a_baseline_has_its_score_as_in_verl_s_grpo():
+    result = plan(([0.3], None), ([0.0, 1.0], None), uses_oracles=False)
+    assert result.advantages == pytest.approx([0.3, -(0.5**0.5), 0.5**0.5], abs=1e-5)
 
 
 def test_a_nan_reward_names_its_sample():

@@ -11,7 +11,7 @@ from verl.trainer.config import AlgorithmConfig, PPOConfig
 
 import orarl
 from orarl.config import PREFIX, TRAINER_SECTIONS, Settings, kept_per_group, read_settings
-from orarl.config.run_checks import ESTIMATOR, check_estimator, find_too_few_rollouts, refuse_problems
+from orarl.config.run_checks import ESTIMATOR, check_estimator, refuse_problems
 from orarl.errors import OraRLError
 from orarl.integrations.easyr1.task_data import use_prepared_data
 from orarl.integrations.think_block import ARGUMENT, must_close_think_block
@@ -123,8 +123,6 @@ class Config(PPOConfig):
     def _find_size_problems(self, settings: Settings) -> Iterator[str]:
         """Yield the problems that EasyR1's workers would find only after they have started."""
         actor, rollouts = self.worker.actor, self.worker.rollout.n
-        if self.uses_oracles:
-            yield from find_too_few_rollouts(settings.method, rollouts, "worker.rollout.n")
         key = "worker.actor.micro_batch_size_per_device_for_update"
         micro_batch = actor.micro_batch_size_per_device_for_update
         share = actor.global_batch_size * rollouts // self.ranks

@@ -7,7 +7,7 @@ import math
 from omegaconf import DictConfig, OmegaConf
 
 from orarl.config import Settings, read_settings
-from orarl.config.run_checks import check_estimator, find_too_few_rollouts, refuse_problems
+from orarl.config.run_checks import check_estimator, refuse_problems
 from orarl.integrations.verl_cpu import preset
 from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.startup.batch_sizes import find_size_problems
@@ -67,10 +67,5 @@ def check_config(config: DictConfig) -> Settings:
     if switch.uses_opd_loss(config):
         opd_defaults = {"weight": 1.0, "task_weight": 1.0 if switch.uses_oracles(config) else 0.0}
     settings = read_settings(config.algorithm.get("orarl"), opd_defaults)
-    problems = [*find_unmet(config, settings), *find_size_problems(config)]
-    only_validates = config.trainer.val_only and config.trainer.val_before_train
-    if switch.uses_oracles(config) and not only_validates:
-        key = "actor_rollout_ref.rollout.n"
-        problems += find_too_few_rollouts(settings.method, OmegaConf.select(config, key), key)
-    refuse_problems(settings, problems)
+    refuse_problems(settings, [*find_unmet(config, settings), *find_size_problems(config)])
     return settings
