@@ -107,6 +107,11 @@ class Groups:
         np.maximum.at(highest, self.of_row, values)
         return highest
 
+    def span(self, values: Floats) -> tuple[Floats, Floats]:
+        """Return the lowest and the highest value of each row's group. If they are equal, the highest is 1 more."""
+        lowest, highest = -self.max(-values)[self.of_row], self.max(values)[self.of_row]
+        return lowest, np.where(highest > lowest, highest, lowest + 1)
+
     def rms(self, values: Floats) -> Floats:
         return np.sqrt(self.mean(values**2))
 

@@ -36,7 +36,8 @@ def run_recipes(options: argparse.Namespace) -> int:
     if options.out is None:
         print(recipes[name].read_text(encoding="utf-8"), end="")
     else:
-        show(_copy(_with_parents(recipes[name]), options.out, _COMMANDS[name.rpartition("/")[0]]))
+        code = [path for path in [recipes[name].with_suffix(".py")] if path.exists()]
+        show(_copy([*_with_parents(recipes[name]), *code], options.out, _COMMANDS[name.rpartition("/")[0]]))
     return 0
 
 

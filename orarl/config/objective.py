@@ -24,6 +24,21 @@ _Template = Annotated[
 _Reaction = Literal["stop", "skip"]
 _Origin = Annotated[str, BeforeValidator(str)]  # YAML reads a name such as 2024 as a number.
 _Weights = Annotated[Mapping[_Origin, NonNegative], must("map origins to weights of at least 0, as in {web:0}")]
+_Url = Annotated[Text, Field(pattern="(?i)^https?://"), must("be a URL such as http://localhost:8000/v1")]
+_Name = Annotated[Text, must("be a name")]
+
+
+@dataclass(frozen=True)
+class ServerSettings(Validated):
+    server: _Url
+    model: _Name | None = None  # None means the server's only model.
+
+
+_Address = Annotated[ServerSettings, BeforeValidator(lambda v: {"server": v} if isinstance(v, str) else v)]
+_Servers = Annotated[
+    Mapping[_Origin, _Address],
+    must("map data sources to URLs, as in {math:http://a:8000/v1,code:{server:http://b:8000/v1,model:NAME}}"),
+]
 
 
 @dataclass(frozen=True)
@@ -32,6 +47,22 @@ class TeacherSettings(Validated):
     temperature: Positive | None = None  # None means the student's temperature.
     offload: Switch = False
     template: _Template | None = None
+    server: _Url | None = None
+    model: _Name | None = None
+    by_source: _Servers = field(default_factory=dict)
+    api_key_env: _Name | None = None
+    timeout: Positive = 300.0
+    retries: Count = 8  # The waits between them come to about 45 s.
+    concurrency: PositiveCount = 32
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.is_served and self.temperature not in (None, 1):
+            raise OraRLError("temperature must be 1 or null with a server, which gives its log-probs at 1.")
+
+    @property
+    def is_served(self) -> bool:
+        return self.server is not None or bool(self.by_source)
 
 
 @dataclass(frozen=True)
@@ -99,10 +130,16 @@ class Objective:
 
     def __post_init__(self) -> None:
         for key, weight in self.teacher_weights.items():
-            if self.teacher.path is None:
-                raise OraRLError(
-                    f"{PREFIX}.{key}={weight} needs a teacher. Set {PREFIX}.teacher.path to a Hugging Face model."
-                )
+            if self.teacher.path is None and not (key == "opd.weight" and self.teacher.is_served):
+                fix = f"Set {PREFIX}.teacher.path to a Hugging Face model"
+                fix += f", or {PREFIX}.teacher.server to its URL" if key == "opd.weight" else ""
+                raise OraRLError(f"{PREFIX}.{key}={weight} needs a teacher. {fix}.")
+
+    @property
+    def loads_teacher(self) -> bool:
+        """Return whether some term needs the teacher at `teacher.path` on the training ranks."""
+        is_served = {"opd.weight"} if self.teacher.server is not None else set()
+        return self.teacher.path is not None and bool(self.teacher_weights.keys() - is_served)
 
     @property
     def needs_whole_logits(self) -> bool:
@@ -111,7 +148,7 @@ class Objective:
 
     @property
     def teacher_weights(self) -> dict[str, float]:
-        """Return the weights of the terms that are on and need the teacher, which is loaded only if there is one."""
+        """Return the weights of the terms that are on and need a teacher."""
         weights = {"opd.weight": self.opd.weight, "anchor.weight": self.anchor.weight}
         weights["offline.preferred_weight"] = self.offline.preferred_weight
         return {key: weight for key, weight in weights.items() if weight}

@@ -10,16 +10,14 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import AnyHttpUrl
-
-from orarl.config.validation import must, validate
 from orarl.data.clips import WHOLE_VIDEO, read_entry
 from orarl.data.media import REMOTE, embed
-from orarl.errors import OraRLError, excerpt, import_extra
+from orarl.errors import OraRLError, excerpt
 from orarl.inference.answers import Answer, Chat, Key, PromptRefused
 from orarl.inference.reasoning import join_reasoning
+from orarl.inference.server_client import ServerClient
 from orarl.models.chat_media import decode_media
 from orarl.models.response_form import ThinkBlock
 from orarl.models.turns import ANY_CHAT
@@ -28,13 +26,11 @@ from orarl.tasks.formats import THINK
 logger = logging.getLogger(__name__)
 
 _PATCH_SIZE = 16  # This is Qwen3-VL's. A server scales an image again if its model needs another size.
-_CONNECT_SECONDS = 30
 _ANSWER_SECONDS = 1800
 _RETRIES = 4
 _REFUSALS = (400, 413, 422)  # These statuses are about one request, and not about the server.
 _UNFINISHED = ("length", "content_filter", "abort", "error", "repetition")  # values of `finish_reason`
 _REASONING_FIELDS = ("reasoning", "reasoning_content")  # The second is vLLM's former name, which others still use.
-_ServerUrl = Annotated[AnyHttpUrl, must("be a URL such as http://localhost:8000/v1")]
 
 
 class ChatServer:
@@ -49,19 +45,8 @@ class ChatServer:
         block: ThinkBlock | None = None,
     ) -> None:
         """`block` is the think block that the responses follow. If it is None, the server is asked about its own."""
-        parsed = validate("--server", url.rstrip("/").removesuffix("/chat/completions"), _ServerUrl)
-        self._url = f"{parsed}v1" if parsed.path == "/" else str(parsed)
-        self._openai = openai = import_extra("openai", "report", "Asking a server")
-        self._client = openai.OpenAI(
-            base_url=self._url,
-            api_key=key or "unused",
-            timeout=openai.Timeout(_ANSWER_SECONDS, connect=_CONNECT_SECONDS),
-            max_retries=_RETRIES,
-            http_client=openai.DefaultHttpxClient(follow_redirects=False),
-        )
-        # The account that the environment names is meant for OpenAI, so this server gets only the key given for it.
-        headers = {"OpenAI-Organization": openai.Omit(), "OpenAI-Project": openai.Omit()}
-        headers["Authorization"] = f"Bearer {key}" if key else openai.Omit()
+        client = ServerClient("--server", url, key, _ANSWER_SECONDS, _RETRIES)
+        self._url, self._openai, self._client, headers = client.url, client.openai, client.api, client.headers
         self._options = {"model": model, "max_tokens": max_tokens, "temperature": temperature, "extra_headers": headers}
         self._extra_body = {"chat_template_kwargs": dict(template_options)} if template_options else {}
         self._block = block

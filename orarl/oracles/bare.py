@@ -26,6 +26,11 @@ THINKING_OFF = (
     "data.override_chat_template a copy of the template that begins with {% set enable_thinking = false %}."
 )
 _THINKS_BY_DEFAULT = f"the chat template opens a {THINK} block while thinking is on, so the model is expected to reason"
+NEEDS_A_DIALOGUE = "an agent loop replays only a list of messages"
+_DIALOGUE_ADVICE = (
+    "To give a sample of an agent loop an oracle, put the messages of a good run of the loop, with its tool calls, in "
+    f"extra_info.oracle, or in a column that ++{PREFIX}.oracle.key names."
+)
 WATCH_NOTE = "The run will withhold a task's bare answers if the model turns out to reason on it."
 # Tags, LaTeX commands, and the Chinese for "so", "therefore", "final", "correct", "the answer" and "is".
 _MARKUP = re.compile(r"</?\w+>|\\[A-Za-z]+|所以|因此|最终|正确|答案|[是为]")
@@ -77,11 +82,15 @@ def why_withheld(settings: OracleSettings, form: ResponseForm, is_maths: bool) -
 def describe_withheld(counts: Mapping[tuple[str, str], int], totals: Mapping[str, int]) -> str:
     """Tell the user of withheld oracles. `counts` has them by task and reason, and `totals` has each task's samples."""
     sentences = [
-        f"{count} of {totals[task]} oracles of {task} are bare answers, and are withheld because {reason}."
+        f"{count} of {totals[task]} samples of {task} have no oracle, because {reason}."
+        if reason == NEEDS_A_DIALOGUE
+        else f"{count} of {totals[task]} oracles of {task} are bare answers, and are withheld because {reason}."
         for (task, reason), count in counts.items()
     ]
-    has_switch = any(reason == _THINKS_BY_DEFAULT for _, reason in counts)
-    return " ".join([*sentences, "Their groups train as in GRPO.", *[THINKING_OFF] * has_switch, ADVICE])
+    reasons = {reason for _, reason in counts}
+    advice = [THINKING_OFF] * (_THINKS_BY_DEFAULT in reasons) + [ADVICE] * bool(reasons - {NEEDS_A_DIALOGUE})
+    advice += [_DIALOGUE_ADVICE] * (NEEDS_A_DIALOGUE in reasons)
+    return " ".join([*sentences, "Their groups train as in GRPO.", *advice])
 
 
 @dataclass

@@ -1,12 +1,13 @@
 """Finds the text that stands for a sample's annotation: in a column, by a template, or from a writer."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from orarl.config import ANSWER_SLOT, PREFIX, OracleSettings
 from orarl.data.samples import Sample, as_text, ground_truth, lookup
 from orarl.errors import OraRLError, suggest
 from orarl.oracles.bare import is_bare
+from orarl.oracles.dialogue import Message, is_one_answer, read_dialogue, write_out, write_transcript
 
 _DEFAULT_KEY = "extra_info.oracle"
 
@@ -18,6 +19,7 @@ class OracleText:
     is_bare: bool = False  # It holds the final answer and no working.
     final: str = ""  # the final answer, where the plugin wrote it
     fix: str = ""  # what to do if the reward function rejects the text
+    dialogue: Sequence[Message] = field(default=(), compare=False)  # the messages, where `text` only transcribes them
 
 
 Write = Callable[[Sample], OracleText]
@@ -33,7 +35,10 @@ def find_oracle_text(
     """
     answer = as_text(ground_truth(sample))
     for key in filter(None, (settings.key, _DEFAULT_KEY)):
-        if text := as_text(lookup(sample, key)):
+        dialogue = _read_dialogue(sample, key)
+        if dialogue and not is_one_answer(dialogue):
+            return OracleText(write_transcript(dialogue), f"the column {key}", dialogue=dialogue)
+        if text := as_text(write_out(dialogue[0]) if dialogue else lookup(sample, key)):
             found = OracleText(text, f"the column {key}", is_bare(text, answer))
             if complete is None or key == _DEFAULT_KEY or found.is_bare:
                 return found
@@ -43,9 +48,23 @@ def find_oracle_text(
     return replace(written, is_bare=written.is_bare or (bool(written.text) and is_bare(written.text, answer)))
 
 
+def find_dialogue(sample: Sample, settings: OracleSettings) -> OracleText:
+    """Return the oracle of a sample that runs through an agent loop, which only a list of messages can be."""
+    for key in filter(None, (settings.key, _DEFAULT_KEY)):
+        if dialogue := _read_dialogue(sample, key):
+            text = write_transcript(dialogue)
+            only_answers = is_one_answer(dialogue) and is_bare(text, as_text(ground_truth(sample)))
+            return OracleText(text, f"the column {key}", only_answers, dialogue=dialogue)
+    return OracleText("", "it has no list of messages")
+
+
 def lacks_key(sample: Sample, settings: OracleSettings) -> bool:
     """Return whether the sample's cell in the column `oracle.key` is empty."""
     return settings.key is not None and not as_text(lookup(sample, settings.key))
+
+
+def _read_dialogue(sample: Sample, key: str) -> list[Message]:
+    return read_dialogue(lookup(sample, key), list(sample.get("raw_prompt", ())))
 
 
 def _write_annotation(sample: Sample, settings: OracleSettings, write: Write) -> OracleText:

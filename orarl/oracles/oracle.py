@@ -49,6 +49,12 @@ class Oracle:
     fault: Fault | None = None
     reason: str = ""  # describes the fault
     error: BaseException | None = None  # what the reward function raised
+    dialogue_turns: Sequence[list[int]] = ()  # `token_ids` turn by turn, if the user's agent loop replays them
+
+    @property
+    def turns(self) -> list[list[int]]:
+        """What a host replays in the sampler's place."""
+        return list(self.dialogue_turns) or ([self.token_ids] if self.token_ids else [])
 
     @classmethod
     def without_tokens(cls, source: OracleText) -> "Oracle":
@@ -84,7 +90,7 @@ class Oracle:
     def verdict(self) -> str:
         if not self.source.text:
             return self.source.origin
-        outcome = self.reason or f"scored {self.score:g}"
+        outcome = self.reason or ("will be scored in the run" if self.score is None else f"scored {self.score:g}")
         return f"the oracle {excerpt(self.source.text)}, from {self.source.origin}, {outcome}"
 
     def __str__(self) -> str:
@@ -113,9 +119,12 @@ def build_oracle(sample: str, source: OracleText, tokenizer: Any, turn_end: Turn
 def score_oracles(
     samples: Sequence[Sample], oracles: Sequence[Oracle], lowest_scores: Sequence[float], call: RewardCall
 ) -> list[Oracle]:
-    """Return each oracle with its score and its verdict. One that already has a fault is not scored."""
+    """Return each oracle with its score and its verdict.
+
+    One that already has a fault is not scored, and nor is a dialogue, which lacks the tools' answers until a step.
+    """
     judged = list(oracles)
-    positions = [position for position, oracle in enumerate(oracles) if oracle.fault is None]
+    positions = [place for place, oracle in enumerate(oracles) if oracle.fault is None and not oracle.dialogue_turns]
     if not positions:
         return judged
     outcomes = call([samples[position] for position in positions], [oracles[position] for position in positions])
@@ -149,9 +158,10 @@ def refuse_mostly_bad(oracles: Sequence[Oracle], which: str = "the first step's"
         commonest = counts.most_common(1)[0][0]
         example = next(oracle for oracle in oracles if oracle.fault is commonest)
         of_template = example.source.fix if commonest is Fault.REJECTED else ""
+        fix = "" if example.source.dialogue and example.score is None else _FIXES[commonest]  # The reason names it.
         raise OraRLError(
             f"{counts.total()} of {which} {len(oracles)} oracles are unusable. "
-            f"For example, {example}. {_FIXES[commonest]} {of_template}".rstrip()
+            f"For example, {example}. {fix} {of_template}".rstrip()
         ) from example.error
 
 

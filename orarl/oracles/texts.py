@@ -30,7 +30,7 @@ class OracleTexts:
     def find(self, sample: Sample) -> OracleText:
         """Return the sample's oracle as a response that the model could have sampled."""
         found = find_oracle_text(sample, self._settings, self.writers.write, self._solutions.complete)
-        if not found.text:
+        if not found.text or found.dialogue:
             return found
         final = found.final
         if self._form.thinks and not final and END_THINK not in found.text:

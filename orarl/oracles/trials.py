@@ -28,6 +28,8 @@ class Trials:
         if self.form.block is ThinkBlock.OPEN:
             texts = [replace(t, text=t.text and self.form.fit(t.text, t.final, t.is_bare)) for t in texts]
         oracles, count = [Oracle.without_tokens(text) for text in texts], len(texts)
+        if self.reward_function.needs_reward_model:
+            return oracles
         call = call_in_this_process(self.reward_function)
         return score_oracles([sample] * count, oracles, [self._lowest_score] * count, call)
 

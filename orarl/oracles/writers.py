@@ -102,7 +102,7 @@ class Writers:
         writing_task = task if ours_wins else None
         scoring_task = task if calls_ours or (ours_wins and ours_by_default) else None
         winner = ours if ours_wins else other
-        if winner.fault is not None:
+        if winner.fault is not None or winner.score is None:
             return _Choice(writing_task, scoring_task)
         evidence = f"gives {_describe_score(ours)} to that task's text and {_describe_score(other)} to the plain text"
         evidence += ", and it calls orarl.compute_score" if calls_ours else ", and it does not call orarl.compute_score"

@@ -28,6 +28,7 @@ class RewardFunction:
     function: Function | None  # None stands for our function on the samples of our tasks, and verl's on the others
     options: Mapping[str, Any] = field(default_factory=dict)  # further keyword arguments
     load_verl_function: Callable[[], Function] | None = None  # needed only where `function` is None
+    needs_reward_model: bool = False  # It can then score only in a step, once the host has started that model.
 
     def resolve(self, sample: Sample) -> Function:
         """Return the Python function that scores this sample."""

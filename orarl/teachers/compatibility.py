@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from orarl.config import Objective
+from orarl.config.objective import TeacherSettings
 from orarl.errors import OraRLError
+from orarl.models.turns import find_turn_end
+from orarl.teachers.served import ServedTeachers
 from orarl.teachers.teacher_prompt import TeacherPrompts
 from orarl.teachers.vocabulary import TokenMap, compare_vocabularies
 
@@ -46,6 +49,24 @@ def check_teacher(
     findings = [("ok", f"Teacher: {settings.path} has the student's tokens, and serves {terms}.")]
     findings += [("warn", f"Teacher: {note}") for note in tokens.notes]
     return CheckedTeacher(prompts, tokens, teacher.hf_config, findings)
+
+
+def check_served_teachers(
+    settings: TeacherSettings, student: Any, template_options: Mapping[str, Any], lengths: tuple[int, int]
+) -> tuple[ServedTeachers, float, list[Finding]]:
+    """Raise if a server cannot read the student's rows. Also return the tokens that all of them leave for a prompt."""
+    turn_end = find_turn_end(student.tokenizer, student.generation_config, template_options).token_id
+    served, findings = ServedTeachers(settings, student.tokenizer, turn_end), []
+    for source, teacher in served.by_source.items():
+        if teacher.context <= sum(lengths):  # It must also have room for the token that it adds.
+            raise OraRLError(
+                f"The teacher at {teacher.url} reads {teacher.context} tokens, but needs data.max_prompt_length + "
+                f"data.max_response_length + 1 = {sum(lengths) + 1}. Lower one of them, or serve a longer context."
+            )
+        others = "the other data sources" if settings.by_source else "all data"
+        what = f"{teacher.model} at {teacher.url} has the student's tokens, and serves OPD on {source or others}"
+        findings.append(("ok", f"Teacher: {what}."))
+    return served, min(teacher.context for teacher in served.by_source.values()) - lengths[1] - 1, findings
 
 
 def log_findings(findings: Iterable[Finding]) -> None:

@@ -35,7 +35,7 @@ class TeacherOutput:
     """What the teacher makes of one response, token by token. It is kept on the CPU."""
 
     log_probs: Tensor
-    likeliest: Tensor  # the token that the teacher would have chosen
+    likeliest: Tensor  # the token that the teacher would have chosen, or -1 if the teacher is at a server
     hidden: Tensor | None  # (tokens, hidden size), where the anchor needs it
 
 

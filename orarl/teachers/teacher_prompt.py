@@ -16,6 +16,7 @@ from orarl.models.chat_media import has_media
 from orarl.models.passes.packing import TokenRow
 from orarl.models.turns import encode_prompt
 from orarl.oracles.finding import OracleText
+from orarl.teachers.served import ServedTeachers
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +53,20 @@ class TeacherPrompts:
     max_tokens: float  # what the teacher's context leaves for a prompt
     reads_media: bool
     student_tokens: int = 0  # the most that the student's prompt can have
+    served: ServedTeachers | None = None
+    has_local: bool = True  # whether a teacher on the training ranks reads the rows that no server does
     _named: set[str] = field(default_factory=set)  # the samples that a warning has named
+
+    def is_served(self, source: str) -> bool:
+        """Return whether a server teaches this data source. Raise if no teacher does."""
+        if self.served is None or self.served.find(source) is not None:
+            return self.served is not None
+        if not self.has_local:
+            raise OraRLError(
+                f"{PREFIX}.teacher.by_source has no teacher for the data source {source}, only for "
+                f"{', '.join(map(str, self.served.by_source))}. Add one, or set {PREFIX}.teacher.server for all others."
+            )
+        return False
 
     def build(self, sample: Sample, annotation: OracleText) -> TeacherPrompt | None:
         """Return the teacher's prompt, or None if the teacher reads the student's.
@@ -62,6 +76,8 @@ class TeacherPrompts:
         """
         name = describe(sample)
         has_any_media = has_media(sample["raw_prompt"])
+        if self.is_served(str(sample.get("data_source"))) and has_any_media:
+            raise OraRLError(f"[{name}] has an image, video or audio, but a teacher at a server reads only text.")
         if has_any_media and not self.reads_media:
             raise OraRLError(
                 f"[{name}] has an image, video or audio, but the teacher reads only text, or its processor "

@@ -42,7 +42,7 @@ class OracleMemory:
     def choose_oracle(self, prompt: Prompt) -> Prompt:
         """Before sampling, withhold a bare answer, and put the model's own success in the place of a lacking oracle."""
         prompt = self._apply_watch(prompt)
-        if self._store is None or prompt.oracle.fault is None:
+        if self._store is None or prompt.oracle.fault is None or prompt.loop:
             return prompt
         tokens = self._store.get(prompt.key)
         if tokens is None or len(tokens) > self._max_tokens:  # A resumed run may have a lower limit.
@@ -89,7 +89,8 @@ class OracleMemory:
                 self._store.remove(prompt.key)  # It no longer scores.
         faults = [(prompt.replaced_oracle or prompt.oracle).fault for prompt in prompts]
         needs_one = np.array([fault not in (None, Fault.REJECTED) for fault in faults])
-        rows = np.flatnonzero(is_success & needs_one[groups.of_row])
+        is_one_turn = np.array([not prompt.loop for prompt in prompts])  # A stored response does not show its turns.
+        rows = np.flatnonzero(is_success & (needs_one & is_one_turn)[groups.of_row])
         for row, tokens in zip(rows, read_responses(rows) if len(rows) else [], strict=True):
             if tokens[-1] in self._stop_ids:  # A response that the limit cut off would teach the model not to end.
                 self._store.put(prompts[groups.of_row[row]].key, tokens)
@@ -131,7 +132,7 @@ class OracleMemory:
 
 def _may_be_bare(prompt: Prompt) -> bool:
     oracle = prompt.oracle
-    if prompt.replaced_oracle is not None or oracle.fault is Fault.BARE:
+    if prompt.replaced_oracle is not None or oracle.fault is Fault.BARE or prompt.loop:
         return False
     return oracle.source.is_bare or 0 < len(oracle.token_ids) <= SHORT_ORACLE
 

@@ -11,7 +11,9 @@ from orarl.data.samples import Sample, describe, message_text
 from orarl.errors import OraRLError
 from orarl.models.response_form import read_response_form
 from orarl.models.turns import find_turn_end, options_of_model
-from orarl.oracles.finding import OracleText, lacks_key
+from orarl.oracles.bare import NEEDS_A_DIALOGUE
+from orarl.oracles.dialogue_turns import DialogueEncoder
+from orarl.oracles.finding import OracleText, find_dialogue, lacks_key
 from orarl.oracles.oracle import Fault, Oracle, RewardCall, build_oracle, score_oracles
 from orarl.oracles.successes import identify_prompt
 from orarl.oracles.texts import OracleTexts
@@ -19,11 +21,15 @@ from orarl.oracles.writers import first_of_each_source
 from orarl.rewards.reward_function import RewardFunction
 from orarl.teachers.teacher_prompt import TeacherPrompts
 from orarl.training.oracle_memory import OracleMemory
-from orarl.training.rows import Prompt
+from orarl.training.rows import NO_RANGE, Prompt
 
 logger = logging.getLogger(__name__)
 
 SAMPLES_CHECKED = 64  # this many samples are checked before any weights load
+_NEEDS_A_LOOP = (
+    "is a dialogue, but the sample is answered in a single turn. Under verl, name an agent loop in its column "
+    "agent_name, or set actor_rollout_ref.rollout.agent.default_agent_loop=tool_agent"
+)
 
 
 class PromptBuilder:
@@ -40,13 +46,14 @@ class PromptBuilder:
     ) -> None:
         """`model` has the student's `tokenizer` and `generation_config`, and `max_tokens` limits its response."""
         self._settings, self._teacher, self._uses_oracles = settings, teacher, uses_oracles
-        self._reward_function = reward_function
+        self._reward_function, self.served = reward_function, teacher.served if teacher else None
         self._needs_text = uses_oracles or (teacher is not None and teacher.template is not None)
         self._tokenizer, self._max_tokens = model.tokenizer, max_tokens
         template_options = options_of_model(model, template_options)
         self._turn_end = find_turn_end(model.tokenizer, model.generation_config, template_options)
         form = read_response_form(model.tokenizer, template_options, self._turn_end)
         self.texts = OracleTexts(settings.oracle, reward_function, settings.method.reward_range[0], form)
+        self._dialogues = DialogueEncoder(model.tokenizer, template_options, self._turn_end, form, max_tokens)
         self._tasks_lacking_key: set[str] = set()
         self.memory = OracleMemory(settings.oracle, model.tokenizer, self._turn_end.stop_ids, max_tokens)
 
@@ -58,22 +65,27 @@ class PromptBuilder:
             oracle = self._build_oracle(sample, text)
         else:
             oracle = Oracle(describe(sample), text, [], fault=Fault.MISSING)
-        known = None if self._settings.has_reward_range else self._reward_function.known_range(sample)
         teacher_prompt = None
         if self._teacher is not None:  # It is shown a solution as the data has it.
             shown = self.texts.find_as_stored(sample) if self._needs_text else text
             teacher_prompt = self._teacher.build(sample, shown)
         task, question = str(sample.get("data_source")), "\n".join(map(message_text, sample["raw_prompt"]))
-        prompt = Prompt(oracle, known or self._settings.method.reward_range, task, teacher_prompt, question)
+        prompt = Prompt(oracle, self._find_range(sample), task, teacher_prompt, question, loop=self.find_loop(sample))
         if not self._uses_oracles:
             return prompt
         if self._settings.oracle.own_successes:
             prompt = replace(prompt, key=identify_prompt(sample, text.text))
         return self.memory.choose_oracle(prompt)
 
+    def find_loop(self, sample: Sample) -> str:
+        """Return the name of the agent loop that answers the sample, or empty text for a single turn."""
+        return ""
+
     def build_scored(self, samples: Sequence[Sample], call: RewardCall) -> list[Prompt]:
         """Return the samples' prompts, each with the verdict on its oracle."""
         prompts = [self.build(sample) for sample in samples]
+        if self._reward_function.needs_reward_model:
+            return prompts
         lowest_scores = [prompt.reward_range[0] for prompt in prompts]
         oracles = score_oracles(samples, [prompt.oracle for prompt in prompts], lowest_scores, call)
         for oracle in oracles:
@@ -82,10 +94,16 @@ class PromptBuilder:
         return [replace(prompt, oracle=oracle) for prompt, oracle in zip(prompts, oracles, strict=True)]
 
     def choose_writers(self, table: Any, size: int, read_sample: Callable[[int], Sample]) -> None:
-        """Choose each data source's writer on its first samples in the files, so that no shuffle can change it."""
-        if self._needs_text:
-            for number in first_of_each_source(table, size):
-                self._find_text(read_sample(number))
+        """Choose each data source's writer on its first samples in the files, so that no shuffle can change it.
+
+        This also raises for a data source that has no teacher.
+        """
+        if self._needs_text or self.served:
+            for sample in map(read_sample, first_of_each_source(table, size)):
+                if self._needs_text:
+                    self._find_text(sample)
+                if self._teacher is not None:
+                    self._teacher.is_served(str(sample.get("data_source")))
 
     def check_for_teacher(self, samples: Sequence[Sample]) -> None:
         """Raise if the teacher cannot read a sample, or if most samples lack the annotation for its template."""
@@ -98,11 +116,25 @@ class PromptBuilder:
                 f"For example, {lacking[0]}. Put it in extra_info.oracle, or set ++{PREFIX}.oracle.key."
             )
 
+    def _find_range(self, sample: Sample) -> tuple[float, float]:
+        configured, function = self._settings.method.reward_range, self._reward_function
+        if self._settings.has_reward_range:
+            return configured
+        return NO_RANGE if function.needs_reward_model else function.known_range(sample) or configured
+
     def _find_text(self, sample: Sample) -> OracleText:
+        if self._uses_oracles and self.find_loop(sample):
+            return find_dialogue(sample, self._settings.oracle)
         return self.texts.find(sample) if self._uses_oracles else self.texts.find_as_stored(sample)
 
     def _build_oracle(self, sample: Sample, text: OracleText) -> Oracle:
         settings, task = self._settings.oracle, str(sample.get("data_source"))
+        if self.find_loop(sample):
+            if text.is_bare or not text.dialogue:
+                return Oracle(describe(sample), text, []).withheld(NEEDS_A_DIALOGUE)
+            return self._dialogues.build(describe(sample), text)
+        if text.dialogue:
+            return Oracle(describe(sample), text, [], fault=Fault.MISSING, reason=_NEEDS_A_LOOP)
         if text.is_bare:
             reason = self.texts.why_withheld(sample)
             if reason:

@@ -14,6 +14,7 @@ of it might still use the budget up. The outcome therefore does not depend on th
 favour short responses and make a run unrepeatable.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -22,6 +23,7 @@ from orarl.config import SamplingSettings
 from orarl.oracles.oracle import SCORE_TOLERANCE
 from orarl.training.rows import Prompt
 
+UNSCORED = -math.inf  # This stands for the score of a rollout that a reward model will read after all rounds.
 _MOST_SHARES = 2  # One group may use this many times `rollout.n`.
 
 

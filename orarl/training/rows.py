@@ -4,6 +4,7 @@ A row is a prompt with one response. Each term, metric and correction picks its 
 """
 
 import enum
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,10 @@ from orarl.algorithm.groups import Floats, Ints
 from orarl.models.passes.packing import TokenRow
 from orarl.oracles.oracle import Fault, Oracle
 from orarl.teachers.scoring import TeacherOutput
+from orarl.teachers.served import LogProbs
 from orarl.teachers.teacher_prompt import TeacherPrompt
+
+NO_RANGE = (-math.inf, math.inf)  # The scores of a reward model have no bounds.
 
 
 class RowKind(enum.Enum):
@@ -30,12 +34,13 @@ class Prompt:
     """What all rows of one group have in common."""
 
     oracle: Oracle
-    reward_range: tuple[float, float] = (0, 1)
+    reward_range: tuple[float, float] = (0, 1)  # or `NO_RANGE`
     task: str = ""  # the sample's `data_source`
     teacher_prompt: TeacherPrompt | None = None  # None if the teacher reads the student's prompt
     text: str = ""  # the text of the prompt's messages, for the group log
     key: bytes = b""  # identifies the sample in a run that keeps the model's own successes
     replaced_oracle: Oracle | None = None  # the data's oracle, where `oracle` is an earlier success of the model
+    loop: str = ""  # the name of the host's agent loop that answers it, unless that is a single turn
 
     @property
     def is_withheld(self) -> bool:
@@ -62,13 +67,17 @@ class ScoredRows:
     read_responses: Callable[[Ints], list[list[int]]]  # fetches the tokens of these rows' responses from the host
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RowNote:
     """What the driver tells a worker about a row, beside the tokens that the host carries."""
 
     name: str  # names the row in errors
     kind: RowKind
     teacher_prompt: TeacherPrompt | None = None
+    served: LogProbs | None = None  # the response's log-probs under a teacher at a server
+
+    def as_the_teacher_reads(self, row: TokenRow) -> TokenRow:
+        return row if self.teacher_prompt is None else self.teacher_prompt.rewrite(row, self.name)
 
 
 PADDING = RowNote("padding", RowKind.PADDING)
@@ -101,8 +110,7 @@ class Row:
         return cls(note, tokens, trained[:length].bool(), sampled)
 
     def as_the_teacher_reads(self) -> TokenRow:
-        prompt = self.note.teacher_prompt
-        return self.tokens if prompt is None else prompt.rewrite(self.tokens, self.note.name)
+        return self.note.as_the_teacher_reads(self.tokens)
 
     @classmethod
     def padding(cls, tokens: TokenRow) -> "Row":

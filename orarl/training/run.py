@@ -8,6 +8,7 @@ from torch import Tensor
 
 from orarl.algorithm.groups import Ints
 from orarl.config import Settings
+from orarl.teachers.served import ServedTeachers
 from orarl.training.demonstration_stream import DemonstrationStream
 from orarl.training.group_log import GroupLog
 from orarl.training.instructions import Instructions
@@ -31,6 +32,7 @@ class TrainingRun:
     has_kl_in_reward: bool = False
     max_penalty: float = 0.0  # the most that the host takes off a score for the response's length
     group_log: GroupLog | None = None
+    served: ServedTeachers | None = None
 
     def __post_init__(self) -> None:
         self.screen = Screen()

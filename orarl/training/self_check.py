@@ -53,7 +53,9 @@ def choose_rows(group: Sequence[TokenRow]) -> list[TokenRow]:
     """Choose a few distinct responses to one prompt. A lone response is joined by its reverse, to share its prompt."""
     shortened = [_shorten(row) for row in sorted(group, key=lambda row: -len(row.response))]
     rows = list({tuple(row.response.tolist()): row for row in shortened}.values())[:ROWS]
-    return rows if len(rows) > 1 else [rows[0], replace(rows[0], response=rows[0].response.flip(0))]
+    if len(rows) > 1 or rows[0].is_alone:
+        return rows
+    return [rows[0], replace(rows[0], response=rows[0].response.flip(0))]
 
 
 def check_paths(model: str, run: Pass, speed: SpeedSettings, precision: torch.dtype, device: torch.device) -> Verdict:
@@ -100,5 +102,7 @@ def _distance(fast: Sequence[Tensor], plain: Sequence[Tensor], device: torch.dev
 
 
 def _shorten(row: TokenRow) -> TokenRow:
+    if row.is_alone:  # Its media need all their placeholders.
+        return row
     positions = None if row.positions is None else row.positions[..., : len(row.prompt) + RESPONSE_TOKENS]
     return replace(row, response=row.response[:RESPONSE_TOKENS], positions=positions)

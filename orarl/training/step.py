@@ -4,6 +4,7 @@ Rows are known by their number in `ScoredRows`. A host's adapter moves the rows 
 """
 
 import logging
+import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,7 +19,9 @@ from orarl.algorithm.groups import Flags, Floats, Groups, Ints
 from orarl.algorithm.plan import PlainGroups, StepPlan, plan_groups, to_unit_range
 from orarl.algorithm.scaling import scale_per_task
 from orarl.config import trains_rollouts
+from orarl.models.passes.packing import TokenRow
 from orarl.oracles.oracle import SCORE_TOLERANCE
+from orarl.teachers.served import ServedTeachers
 from orarl.training.instructions import Instructions
 from orarl.training.placement import Placement
 from orarl.training.post_selection import token_sum
@@ -42,12 +45,14 @@ class Step:
         self._groups = Groups(list(names), rows.prompt_of_row, is_oracle)
         self._scores = self._groups.finite_column("rewards", rows.scores)
         lowest, highest = np.array([prompt.reward_range for prompt in rows.prompts], float)[rows.prompt_of_row].T
+        is_success = ~is_oracle & (self._scores >= highest - SCORE_TOLERANCE)
+        has_range = np.isfinite(lowest)
+        lowest, highest = np.where(has_range, [lowest, highest], self._groups.span(self._scores))
         self._is_usable = np.ones(len(is_oracle), bool)
         metrics["orarl/rollouts_per_prompt"] = len(self.rollouts) / len(rows.prompts)
         if run.uses_oracles:
-            is_success = ~is_oracle & (self._scores >= highest - SCORE_TOLERANCE)
             self._screen(rows, to_unit_range(self._scores, lowest, highest), is_success)
-            lowest -= run.max_penalty
+            lowest -= run.max_penalty * has_range
         # The plan's rewards are normalised here, once. Each group may have its own range.
         self._rewards = to_unit_range(self._scores, lowest, highest)
         self._range_widths = highest - lowest
@@ -75,6 +80,10 @@ class Step:
         penalties[self.passed] = coefficient * token_sum(kl, mask)
         self._make_plan(self._groups.finite_column("rewards after the KL penalty", penalties))
 
+    def adopt(self, advantages: Floats) -> None:
+        """Record each row's advantage under the host's own estimator, in a step that keeps every row."""
+        self.plan = replace(self.plan, advantages=advantages, advantages_before_selection=advantages)
+
     @property
     def advantages(self) -> Floats:
         """The advantage that each row trains with, which is 0 for a dropped row."""
@@ -100,9 +109,14 @@ class Step:
         if not len(self.plan.keep):
             logger.warning("orarl: step %d has no usable oracle, so it makes no update.", self._number)
 
-    def instruct(self, placement: Placement) -> Instructions:
-        """Return what the workers need to know to train on the rows of `updates`, placed on the ranks in this way."""
+    def instruct(self, placement: Placement, read_rows: Callable[[Ints], list[TokenRow]] | None = None) -> Instructions:
+        """Return what the workers need to know to train on the rows of `updates`, placed on the ranks in this way.
+
+        A run with teachers at servers needs `read_rows`, which fetches these rows' tokens from the host.
+        """
         note_of_row = self._write_notes()
+        if self._run.served is not None and read_rows is not None:
+            self._ask_servers(self._run.served, note_of_row, read_rows)
         notes = [
             PADDING if is_padding else note_of_row[row]
             for row, is_padding in zip(placement.rows, placement.is_padding, strict=True)
@@ -122,6 +136,21 @@ class Step:
                 rollouts_seen[group] += 1
                 notes.append(RowNote(f"{name}, rollout {rollouts_seen[group]}", RowKind.SAMPLED, teacher_prompt))
         return notes
+
+    def _ask_servers(
+        self, served: ServedTeachers, notes: list[RowNote], read_rows: Callable[[Ints], list[TokenRow]]
+    ) -> None:
+        """Add their teacher's log-probs to the notes of the kept rollouts that have a teacher at a server."""
+        start, tasks = time.perf_counter(), [self._prompts[group].task for group in self._groups.of_row]
+        numbers = [row for row in np.intersect1d(self.plan.keep, self.rollouts) if served.find(tasks[row])]
+        if numbers:
+            rows = [
+                notes[n].as_the_teacher_reads(row) for n, row in zip(numbers, read_rows(np.array(numbers)), strict=True)
+            ]
+            answers = served.read(rows, [tasks[n] for n in numbers], [notes[n].name for n in numbers])
+            for number, log_probs in zip(numbers, answers, strict=True):
+                notes[number] = replace(notes[number], served=log_probs)
+        self.metrics["teacher/server_seconds"] = time.perf_counter() - start
 
     def _screen(self, rows: ScoredRows, rewards: Floats, is_success: Flags) -> None:
         """Judge the oracles, and let the run remember what this step shows of them."""

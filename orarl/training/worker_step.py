@@ -13,9 +13,11 @@ import contextlib
 import time
 from collections import defaultdict
 
+import torch
+
 from orarl.losses.head import Head
 from orarl.models.passes.packing import TokenRow
-from orarl.teachers.scoring import Teacher
+from orarl.teachers.scoring import Teacher, TeacherOutput
 from orarl.training.drift import guard_drift
 from orarl.training.guards import guarded_step
 from orarl.training.instructions import Instructions
@@ -40,6 +42,10 @@ class WorkerStep:
         self._demonstrations = [[demonstration.as_row() for demonstration in share] for share in shares]
         if teacher is not None and (rows or instructions.objective.offline.preferred_weight):
             self._run_teacher(teacher)
+        for row in rows:
+            if row.note.served is not None:  # The anchor may have had the local teacher read this row too.
+                hidden = None if row.teacher is None else row.teacher.hidden
+                row.teacher = TeacherOutput(torch.tensor(row.note.served), torch.full((row.length,), -1), hidden)
 
     def guarding_drift(self, temperature: float) -> contextlib.AbstractContextManager[None]:
         return guard_drift(self._runner, self._instructions, self.rows, temperature, self.metrics)
@@ -101,7 +107,8 @@ class WorkerStep:
             read([row for row in self.rows if row.kind is not RowKind.PADDING], True, [self.rows[0].tokens])
             self._head = head
         elif self.rows and objective.opd.weight:
-            read([row for row in self.rows if row.kind is RowKind.SAMPLED], False, [self.rows[0].tokens])
+            sampled = [row for row in self.rows if row.kind is RowKind.SAMPLED and row.note.served is None]
+            read(sampled, False, [self.rows[0].tokens])
         if objective.offline.preferred_weight:  # in a pass apart, so that no rank skips a vision tower that others call
             read([row for rows in self._demonstrations for row in rows], False, [])
         self.metrics["teacher/seconds"] = time.perf_counter() - start

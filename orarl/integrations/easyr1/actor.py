@@ -10,25 +10,35 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from verl.protocol import DataProto
-from verl.workers.actor.dp_actor import DataParallelPPOActor
 
 from orarl.integrations.easyr1 import patches
-from orarl.integrations.easyr1.passes import ROW, Passes, pad_rows, reshard, split, token_budget
+from orarl.integrations.easyr1.padded_rows import ROW, pad_rows, read_rows, reshard, split, token_budget
+from orarl.integrations.easyr1.passes import Passes
+from orarl.integrations.easyr1.shared_prompts import SharedPrompts, SharingActor
 from orarl.losses.opd import ClippedRatio
+from orarl.losses.reductions import gather_objects
 from orarl.models.passes.packing import TokenRow
 from orarl.teachers.scoring import Teacher
 from orarl.training.instructions import INSTRUCTIONS, Instructions
-from orarl.training.rows import Row, unpad_row
+from orarl.training.rows import Row
 from orarl.training.runner import Batch, Loss, Runner, even_out
 from orarl.training.saved_batch import SAVED_COLUMNS
 from orarl.training.worker_step import WorkerStep
 
 
-class Actor(DataParallelPPOActor, Runner):
-    def __init__(self, config: Any, module: Any, optimizer: Any, group: Any, teacher: Teacher | None) -> None:
+class Actor(SharingActor, Runner):
+    def __init__(
+        self,
+        config: Any,
+        module: Any,
+        optimizer: Any,
+        group: Any,
+        teacher: Teacher | None,
+        shared: SharedPrompts | None,
+    ) -> None:
         """`config` is the section `worker` of EasyR1's config."""
         super().__init__(config.actor, module, optimizer)
-        self.passes, self.teacher = Passes(config.actor, module), teacher
+        self.passes, self.teacher, self.shared = Passes(config.actor, module, shared), teacher, shared
         self.model_config, self.rollout_config = module.config, config.rollout
         self.optimizer, self.optimizer_step = optimizer, lambda: self._optimizer_step().item()
         self.device = torch.device(torch.cuda.current_device())
@@ -49,6 +59,9 @@ class Actor(DataParallelPPOActor, Runner):
                 for start in range(0, len(data), size):
                     batch = _UpdateBatch(self, data[start : start + size], step.rows[start : start + size])
                     batch.run(step.begin_update(batch, clip, config.ppo_epochs))
+                    if self.shared is not None and self.shared.computed_tokens:
+                        tokens = gather_objects(self.shared.computed_tokens, self.group)
+                        step.metrics["speed/computed_tokens"] += sum(tokens)
                     metrics["actor/grad_norm"].append(step.finish_update())
                     for name, value in step.reduce_update_metrics().items():
                         metrics[name].append(value)
@@ -79,12 +92,10 @@ class _UpdateBatch(Batch):
         self.columns = {name: renamed[name] for name in SAVED_COLUMNS if name in renamed}
 
     def run(self, loss: Loss, one_row_at_a_time: bool = False) -> None:
-        config, passes = self._actor.config, self._actor.passes
+        passes = self._actor.passes
+        metrics = passes.run_update(self._data, self.rows, loss, one_row_at_a_time)
         if one_row_at_a_time:
-            passes.run_update(self._data, self.rows, loss, 1, is_dynamic=False)
             return
-        size = config.micro_batch_size_per_device_for_update
-        metrics = passes.run_update(self._data, self.rows, loss, size, config.dynamic_batching)
         del metrics["actor/grad_norm"]
         self.metrics = {}  # without the micro-batches of padding, each of which would count as a 0
         for name, values in metrics.items():
@@ -127,7 +138,5 @@ class _OwnBatch(Batch):
 
 
 def _read_rows(data: DataProto) -> list[TokenRow]:
-    columns = data.batch.select("input_ids", "attention_mask", "position_ids").cpu()
-    prompt_width = columns["input_ids"].shape[1] - data.batch["responses"].shape[1]
-    media = data.non_tensor_batch.get("multi_modal_inputs", [None] * len(data))
-    return [unpad_row(row, prompt_width, inputs) for row, inputs in zip(columns, media, strict=True)]
+    columns = data.batch.select("input_ids", "attention_mask", "position_ids", "responses").cpu()
+    return read_rows({**columns, **data.non_tensor_batch})

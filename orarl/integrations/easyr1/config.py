@@ -105,8 +105,6 @@ class Config(PPOConfig):
         algorithm, actor, objective = self.algorithm, self.worker.actor, settings.objective
         if algorithm.adv_estimator not in ("grpo", ESTIMATOR):
             yield f"algorithm.adv_estimator={algorithm.adv_estimator} has no {PREFIX}. Set it to grpo or {ESTIMATOR}."
-        if algorithm.online_filtering:
-            yield "algorithm.online_filtering drops the groups that only an oracle or a teacher can teach. Turn it off."
         if actor.ulysses_size > 1 and objective.needs_whole_logits:
             yield (
                 "The anchor, offline.preferred_weight and guards.kl_every need whole rows of logits. "

@@ -1,75 +1,21 @@
 """Runs our losses through EasyR1's own forward pass and its own loss, neither of which has a hook for them."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 from verl.protocol import DataProto
-from verl.utils.seqlen_balancing import prepare_dynamic_batch
 from verl.workers.actor.dp_actor import DataParallelPPOActor
 
 from orarl.integrations.easyr1 import patches
-from orarl.models.passes.packing import TokenRow
+from orarl.integrations.easyr1.padded_rows import ROW, Inputs, response_mask, response_places
+from orarl.integrations.easyr1.shared_prompts import SharedPrompts
+from orarl.losses.softmax import token_log_probs
 from orarl.training.rows import Row
-from orarl.training.runner import Loss, Values, position_ids
-
-ROW = "orarl_row"  # a column that numbers a batch's rows, so that they can be recognised in its micro-batches
-
-Inputs = dict[str, Any]  # the columns of one micro-batch
-
-
-def pad_rows(rows: Sequence[TokenRow], model_config: Any) -> DataProto:
-    """Lay rows out as EasyR1 does, with the prompts padded on the left and the responses on the right."""
-    prompt_width, width = max(len(row.prompt) for row in rows), max(len(row.response) for row in rows)
-
-    def stack(read: Callable[[TokenRow], Tensor]) -> Tensor:
-        padded = [pad(read(row).cpu(), (prompt_width - len(row.prompt), width - len(row.response))) for row in rows]
-        return torch.stack(padded)
-
-    columns = {"input_ids": stack(lambda row: row.tokens), ROW: torch.arange(len(rows))}
-    columns["responses"] = columns["input_ids"][:, -width:]
-    columns["attention_mask"] = stack(lambda row: torch.ones_like(row.tokens))
-    columns["position_ids"] = stack(lambda row: position_ids(row, model_config))
-    media = np.array([row.media or {} for row in rows], object)
-    return DataProto.from_dict(columns, {"multi_modal_inputs": media}).to(torch.cuda.current_device())
-
-
-def split(data: DataProto, size: int, budget: int | None = None) -> Iterator[Inputs]:
-    """Yield micro-batches of `size` rows or, given a budget, of about that many tokens."""
-    if budget is None:
-        parts = data.split(size)
-    else:
-        parts, _ = prepare_dynamic_batch(data, max(budget, data.batch["input_ids"].shape[1]))
-    return ({**part.batch, **part.non_tensor_batch} for part in parts)
-
-
-def token_budget(config: Any, size: int, rollout: Any) -> int | None:
-    """With dynamic batching, EasyR1 reads a micro-batch's size as the tokens of that many rows of the full length."""
-    return size * (rollout.prompt_length + rollout.response_length) if config.dynamic_batching else None
-
-
-def response_mask(inputs: Inputs) -> Tensor:
-    return inputs["attention_mask"][:, -inputs["responses"].shape[1] :].bool()
-
-
-def response_places(inputs: Inputs, is_packed: bool) -> Tensor:
-    """Return the positions that predict response tokens, in the model's rows laid end to end.
-
-    With `.` for padding, the rows `. a b x y` and `c d e z .` give [2, 3, 7], or [1, 2, 6] once they are packed.
-    """
-    is_token = inputs["attention_mask"].bool()
-    predicts = pad(response_mask(inputs), (is_token.shape[1] - inputs["responses"].shape[1] - 1, 1))
-    return (predicts[is_token] if is_packed else predicts.flatten()).nonzero()[:, 0]
-
-
-def reshard(module: Any) -> None:
-    """FSDP leaves its root whole after a pass that has no backward half."""
-    if torch.distributed.get_world_size() > 1:
-        module._handle.reshard(True)
+from orarl.training.runner import Loss, Values
 
 
 class _KeepingRowNumbers(DataProto):
@@ -80,13 +26,18 @@ class _KeepingRowNumbers(DataProto):
 class Passes(DataParallelPPOActor):
     """A second view of the actor's model, with a config of its own. It computes gradients, and never steps."""
 
-    def __init__(self, config: Any, module: Any) -> None:
+    def __init__(self, config: Any, module: Any, shared: SharedPrompts | None) -> None:
         super().__init__(copy.copy(config), module)
+        self._sizes, self._shared = config, shared  # The driver changes the sizes in the actor's own config.
         self._waiting: tuple[Tensor, list[Row], Values] | None = None
 
     def forward(self, inputs: Inputs, temperature: float, rows: Sequence[Row], loss: Loss) -> Values:
         """Return a micro-batch's log-probs, and whatever `loss` reads from its logits."""
         values, mask, stock = {}, response_mask(inputs), self.log_probs_from_logits
+        if self._shared is not None and self._shared.is_on:
+            logits, tokens = self._shared.logits(inputs, temperature), inputs["responses"][mask]
+            read = loss.reader(rows)(logits, slice(None)) if loss.reads_logits else {}
+            return read | {"log_probs": token_log_probs(logits[None], tokens[None], overwrites=not read)[0][0]}
 
         def read_logits(logits: Tensor, labels: Tensor) -> Tensor:
             if loss.reads_logits:  # without packing, EasyR1 has already cut the logits to the responses' width
@@ -98,7 +49,7 @@ class Passes(DataParallelPPOActor):
             values["log_probs"] = super()._forward_micro_batch(inputs, temperature)[mask]
         return values
 
-    def run_update(self, data: DataProto, rows: Sequence[Row], loss: Loss, size: int, is_dynamic: bool) -> Any:
+    def run_update(self, data: DataProto, rows: Sequence[Row], loss: Loss, one_row_at_a_time: bool) -> Any:
         """Add the gradient of one update to the weights', and return EasyR1's metrics for each micro-batch.
 
         EasyR1's loop gets detached log-probs, so its backward pass ends at them and leaves there the gradient `g` of
@@ -110,8 +61,13 @@ class Passes(DataParallelPPOActor):
         columns = data.batch.clone(recurse=False)
         if self._own_is_old:
             columns["old_log_probs"] = torch.zeros_like(columns["advantages"])
-        sizes = {"global_batch_size_per_device": len(data), "micro_batch_size_per_device_for_update": size}
-        with patches.MICRO_BATCH_SIZES.during(self.config, **sizes, dynamic_batching=is_dynamic, ppo_epochs=1):
+        sizes = {"global_batch_size_per_device": len(data), "ppo_epochs": 1}
+        size = 1 if one_row_at_a_time else self._sizes.micro_batch_size_per_device_for_update
+        sizes["micro_batch_size_per_device_for_update"] = size
+        sizes["dynamic_batching"] = self._sizes.dynamic_batching and not one_row_at_a_time
+        with patches.MICRO_BATCH_SIZES.during(self.config, **sizes), contextlib.ExitStack() as sharing:
+            if self._shared is not None and not one_row_at_a_time:
+                sharing.enter_context(self._shared.passing(self, data, trains=True))
             metrics = self.update_policy(_KeepingRowNumbers(columns, data.non_tensor_batch, data.meta_info))
         del self._rows, self._loss  # they hold the teacher's last layer
         return metrics

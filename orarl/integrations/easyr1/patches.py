@@ -1,5 +1,7 @@
 """The index of the patches to EasyR1. Only a run that `python -m orarl.easyr1` selects gets any of them."""
 
+from dataclasses import replace
+
 from orarl.integrations.patching import Patch
 
 _WORKER = "verl.workers.fsdp_workers:FSDPWorker"
@@ -37,6 +39,13 @@ ADVANTAGES = Patch(
     reason="The advantages are planned before the log-prob passes, so this stage only hands them to the metrics.",
     remove_when=WORKER_CALLS.remove_when,
 )
+FILTER_KEY = Patch(
+    target="verl.trainer.config:AlgorithmConfig",
+    members=("filter_key",),
+    reason="Online filtering has no hook, so it is given a column in which a group that its oracle saves passes.",
+    remove_when="Choosing the groups to keep is a method of the trainer.",
+)
+FILTER_SCORES = replace(FILTER_KEY, target="verl.trainer.ray_trainer:RayPPOTrainer", members=("reward_fn",))
 
 # The worker
 
@@ -51,6 +60,12 @@ MICRO_BATCH_SIZES = Patch(
     ),
     reason="The actor reads its sizes from its config, and the user's sizes need not divide the kept rows.",
     remove_when="A batch can carry its own sizes.",
+)
+WHOLE_GROUPS = Patch(
+    target="verl.workers.actor.dp_actor",
+    members=("prepare_dynamic_batch",),
+    reason="It balances rows by their tokens, and a prompt can be shared only within one micro-batch.",
+    remove_when="The actor takes the function that makes its micro-batches.",
 )
 BUILD_TEACHER = Patch(
     target=_WORKER,
@@ -67,6 +82,7 @@ READ_LOGITS = Patch(
 MODEL_HOOKS = Patch(
     target="torch.nn:Module",
     members=("forward",),
-    reason="The terms read the input of the teacher's last layer, and a guard reads the gradient of the embeddings.",
+    reason="The terms read the input of the teacher's last layer, a shared prompt gives the last layer only the "
+    "positions that predict responses, and a guard reads the gradient of the embeddings.",
     remove_when="The forward pass can return hidden states, and a micro-batch's own gradient.",
 )

@@ -1,4 +1,4 @@
-"""Works out what an EasyR1 run needs before any weights load: its teacher, its oracles and its fast path."""
+"""Works out what an EasyR1 run needs before any weights load: its teacher, its oracles and its fast paths."""
 
 import functools
 import logging
@@ -17,8 +17,8 @@ from orarl.errors import OraRLError
 from orarl.integrations.easyr1.config import Config
 from orarl.integrations.easyr1.dataset import Dataset
 from orarl.integrations.easyr1.oracle_rows import call_reward_manager
-from orarl.integrations.easyr1.worker import TEACHER_KEY
-from orarl.models.passes.architectures import why_random
+from orarl.integrations.easyr1.worker import SPEED_KEY, TEACHER_KEY
+from orarl.models.passes.architectures import why_not_shared, why_random
 from orarl.models.turns import read_generation_config
 from orarl.oracles.finding import check_oracle_key
 from orarl.oracles.oracle import refuse_mostly_bad
@@ -38,7 +38,7 @@ class Setup:
         settings, data, model = config.settings, config.data, config.worker.actor.model
         student = _describe_model(model.model_path, model.trust_remote_code, tokenizer, processor)
         student.hf_config.update(model.override_config)
-        teacher, self.demonstrations, findings = check_objective(
+        teacher, teacher_prompts, self.demonstrations, findings = check_objective(
             settings.objective,
             student,
             functools.partial(_read_teacher, config.worker.actor),
@@ -46,6 +46,7 @@ class Setup:
             lengths=(data.max_prompt_length, data.max_response_length),
             prompts_per_step=data.rollout_batch_size,
             seed=data.seed if data.shuffle else None,
+            temperature=config.worker.rollout.temperature,
         )
         log_findings(findings)
         if teacher is not None:  # the workers read this from their copy of the config
@@ -66,16 +67,19 @@ class Setup:
             max_tokens=data.max_response_length,
             template_options={},
             uses_oracles=config.uses_oracles,
-            teacher=teacher.prompts if teacher else None,
+            teacher=teacher_prompts,
         )
-        self.memory = self._builder.memory
+        self.memory, self.served = self._builder.memory, self._builder.served
         self._check_data(config, dataset)
 
-        reason = next(filter(None, _against_skipping(config, student.hf_config)), None)
-        self.skips_old_pass = reason is None
+        against = {"skip_old_pass": _against_skipping, "shared_prompt": _against_sharing}
+        reasons = {path: next(filter(None, find(config, student.hf_config)), None) for path, find in against.items()}
+        self.speed = settings.speed.only(*(path for path, reason in reasons.items() if reason is None))
+        setattr(config.worker, SPEED_KEY, self.speed)
         rollouts = config.worker.rollout.n
         _, groups = describe_kept_rows(settings.method, data.rollout_batch_size, rollouts, config.uses_oracles)
-        logger.info("orarl: %s. skip_old_pass is %s.", groups, "on" if reason is None else f"off, because {reason}")
+        states = (f"{path} is on" if why is None else f"{path} is off, because {why}" for path, why in reasons.items())
+        logger.info("orarl: %s. %s.", groups, "; ".join(states))
         if config.uses_oracles and settings.sampling.adaptive:
             logger.warning(
                 f"orarl: {PREFIX}.sampling.adaptive has no effect, because EasyR1 samples a step in one call. Every "
@@ -126,3 +130,18 @@ def _against_skipping(config: Config, model: Any) -> Iterator[str | None]:
         actor.ppo_epochs, config.data.rollout_batch_size, actor.global_batch_size, config.has_kl_in_reward
     )
     yield why_random(model)
+
+
+def _against_sharing(config: Config, model: Any) -> Iterator[str | None]:
+    actor = config.worker.actor
+    if not config.settings.speed.shared_prompt:
+        yield f"{PREFIX}.speed.shared_prompt=false"
+    if actor.ulysses_size > 1:
+        yield "it is not proven exact under sequence parallelism"
+    if actor.loss_avg_mode == "seq":
+        yield "with loss_avg_mode=seq, EasyR1's gradient depends on which rows share a micro-batch"
+    if actor.fsdp.enable_cpu_offload:
+        yield "worker.actor.fsdp.enable_cpu_offload allows one micro-batch in an update"
+    if model.model_type not in SUPPORTED_MODEL_TYPE:
+        yield f"it is not proven exact for {model.model_type} models under EasyR1"
+    yield why_not_shared(model)

@@ -24,13 +24,15 @@ from orarl.algorithm.groups import Ints
 from orarl.integrations.easyr1 import patches
 from orarl.integrations.easyr1.config import Config
 from orarl.integrations.easyr1.dataset import NUMBER
+from orarl.integrations.easyr1.group_filter import COLUMN, GroupFilter
 from orarl.integrations.easyr1.oracle_rows import as_rows
 from orarl.integrations.easyr1.run_setup import Setup
+from orarl.models.passes.packing import TokenRow
 from orarl.training.group_log import EASYR1_LOG, GroupLog
 from orarl.training.instructions import INSTRUCTIONS
-from orarl.training.placement import Placement, Split, place_rows
+from orarl.training.placement import Placement, SharedRows, Split, place_rows
 from orarl.training.post_selection import spread_over_tokens
-from orarl.training.rows import RowKind, ScoredRows
+from orarl.training.rows import Prompt, RowKind, ScoredRows, unpad_row
 from orarl.training.run import TrainingRun
 from orarl.training.step import Step
 
@@ -55,6 +57,7 @@ class Trainer(ray_trainer.RayPPOTrainer):
             prompts_per_update=config.worker.actor.global_batch_size,
             nonfinite_folder=os.path.abspath(os.path.join(folder, "nonfinite")),
             memory=self._setup.memory,
+            served=self._setup.served,
             grpo=compute_grpo_outcome_advantage,
             uses_oracles=config.uses_oracles,
             has_kl_in_reward=config.has_kl_in_reward,
@@ -89,13 +92,32 @@ class Trainer(ray_trainer.RayPPOTrainer):
     def _checkpoint_folder(self) -> Path:
         return Path(self.config.trainer.save_checkpoint_path, f"global_step_{self.global_step}")
 
+    def _make_batch_data(self, metrics: dict[str, Any]) -> DataProto:
+        self._saved: dict[str, Prompt] = {}
+        if not (self.config.algorithm.online_filtering and self.config.uses_oracles):
+            return super()._make_batch_data(metrics)
+        groups = GroupFilter(self.reward_fn, self.config, self._setup.read_prompts)
+        with (
+            patches.FILTER_SCORES.during(self, reward_fn=groups),
+            patches.FILTER_KEY.during(self.config.algorithm, filter_key=COLUMN),
+        ):
+            batch = super()._make_batch_data(metrics)
+        del metrics[f"reward/{COLUMN}"]
+        self._saved = groups.saved
+        metrics["orarl/groups_saved"] = float(len(groups.saved.keys() & set(batch.non_tensor_batch["uid"])))
+        return batch
+
     def _balance_batch(self, batch: DataProto, metrics: dict[str, Any], **_: Any) -> None:
         """Score, add the oracles and drop rows. This is the first call after vLLM has left the GPUs."""
         started, n = time.perf_counter(), self.config.worker.rollout.n
-        scoring = self.reward_fn.compute_reward.remote(batch)
-        prompts = self._setup.read_prompts(batch.non_tensor_batch[NUMBER][::n])
-        batch.batch["token_level_scores"], parts = ray.get(scoring)
-        metrics |= {f"reward/{name}": value for name, value in reduce_metrics(parts).items()}
+        is_scored = "token_level_scores" in batch.batch  # Online filtering has needed the scores already.
+        scoring = None if is_scored else self.reward_fn.compute_reward.remote(batch)
+        numbers = dict(zip(*(batch.non_tensor_batch[name][::n] for name in ("uid", NUMBER)), strict=True))
+        unread = self._setup.read_prompts(number for uid, number in numbers.items() if uid not in self._saved)
+        prompts = [self._saved.get(uid) or unread.pop(0) for uid in numbers]
+        if scoring is not None:
+            batch.batch["token_level_scores"], parts = ray.get(scoring)
+            metrics |= {f"reward/{name}": value for name, value in reduce_metrics(parts).items()}
         metrics["timing_s/reward"] = time.perf_counter() - started
 
         self._rows = rollouts = batch.select(_TOKEN_COLUMNS, ["uid", "multi_modal_data"])
@@ -112,10 +134,12 @@ class Trainer(ray_trainer.RayPPOTrainer):
             self._rows.batch["attention_mask"].sum(-1).numpy(),
             self._read_responses,
         )
+        prompt_lengths = rows.lengths - self._rows.batch["response_mask"].sum(-1).numpy()
+        self._shared_rows = SharedRows(rows.prompt_of_row, prompt_lengths) if self._setup.speed.shared_prompt else None
         self._step = Step(self._run, self.global_step, rows, metrics)
 
     def _old_pass(self, batch: DataProto) -> DataProto:
-        if self._setup.skips_old_pass:  # the workers then get no such column, and use the update's own log-probs
+        if self._setup.speed.skip_old_pass:  # the workers then get no such column, and use the update's own log-probs
             return DataProto.from_dict({"old_log_probs": torch.zeros(batch.batch["responses"].shape)})
         return self._pass("old_log_probs", self._compute_log_probs)
 
@@ -142,7 +166,7 @@ class Trainer(ray_trainer.RayPPOTrainer):
         advantages = step.advantages * self._run.settings.objective.opd.task_weight  # EasyR1's losses scale with them
         columns["advantages"] = spread_over_tokens(advantages, torch.empty(0), columns["response_mask"])
         placement, rows = self._place(updates)
-        rows.meta_info[INSTRUCTIONS] = step.instruct(placement)
+        rows.meta_info[INSTRUCTIONS] = step.instruct(placement, self._read_token_rows)
         return self._update_actor(rows)
 
     def _pass(self, name: str, compute: Callable[[DataProto], DataProto]) -> DataProto:
@@ -159,7 +183,8 @@ class Trainer(ray_trainer.RayPPOTrainer):
     def _place(self, updates: list[Ints]) -> tuple[Placement, DataProto]:
         """Place the rows on the ranks, and give the workers micro-batch sizes that divide them."""
         actor, data, ranks = self.config.worker.actor, self.config.data, self.config.ranks
-        placement = place_rows(seqlen_balancing, updates, self._step.lengths, Split(ranks, actor.ulysses_size), True)
+        split = Split(ranks, actor.ulysses_size)
+        placement = place_rows(seqlen_balancing, updates, self._step.lengths, split, True, self._shared_rows)
         if not actor.dynamic_batching:  # with it, a micro-batch's size is only a budget of tokens
             split = Split(ranks)  # the GPUs of one rank gather its rows before they cut them
             self.actor_rollout_ref_wg.set_micro_batch_sizes(
@@ -178,6 +203,10 @@ class Trainer(ray_trainer.RayPPOTrainer):
 
     def _decode_responses(self, numbers: Ints) -> list[str]:
         return list(self.tokenizer.batch_decode(self._read_responses(numbers), skip_special_tokens=True))
+
+    def _read_token_rows(self, numbers: Ints) -> list[TokenRow]:
+        rows = self._rows.batch[torch.as_tensor(numbers)]
+        return [unpad_row(row, len(row["input_ids"]) - len(row["responses"]), None) for row in rows]
 
     def _read_responses(self, numbers: Ints) -> list[list[int]]:
         rows = self._rows.batch[torch.as_tensor(numbers)]

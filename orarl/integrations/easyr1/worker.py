@@ -18,7 +18,8 @@ from orarl.teachers.scoring import Teacher, TeacherSpec
 from orarl.training.instructions import Instructions
 from orarl.training.worker_step import WorkerStep
 
-TEACHER_KEY = "orarl_teacher"  # workers get only the section `worker`, so the driver puts its `TeacherSpec` there
+# Workers get only the section `worker`, so the driver puts there its `TeacherSpec` and its `SpeedSettings`.
+TEACHER_KEY, SPEED_KEY = "orarl_teacher", "orarl_speed"
 
 
 class _Colocated(Worker):
@@ -31,11 +32,23 @@ class OraRLWorker(_Colocated, FSDPWorker):
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def init_model(self) -> None:
         from orarl.integrations.easyr1.actor import Actor
+        from orarl.integrations.easyr1.shared_prompts import SharedPrompts, SharingActor
 
         mesh = self.ulysses_device_mesh
         self._data_parallel_group = None if mesh is None else mesh["dp"].get_group()  # None stands for all ranks
         super().init_model()
-        self.actor = Actor(self.config, self.fsdp_module, self.optimizer, self._data_parallel_group, self._teacher)
+        speed, shared = getattr(self.config, SPEED_KEY), None
+        if speed.shared_prompt:
+            shared = SharedPrompts("actor", self.fsdp_module, self.config.actor, speed.self_check)
+        group = self._data_parallel_group
+        self.actor = Actor(self.config, self.fsdp_module, self.optimizer, group, self._teacher, shared)
+        if speed.shared_prompt and self._has_ref:
+            module = self.ref_fsdp_module  # With LoRA, this is the actor's own.
+            self.ref_policy = SharingActor(self.config.ref, module)
+            is_apart = module is not self.fsdp_module
+            self.ref_policy.shared = (
+                SharedPrompts("reference", module, self.config.ref, speed.self_check) if is_apart else shared
+            )
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def set_micro_batch_sizes(self, for_update: int, for_pass: int) -> None:

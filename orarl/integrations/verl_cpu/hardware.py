@@ -12,7 +12,7 @@ import psutil
 from omegaconf import DictConfig, OmegaConf
 from verl.trainer.ppo.utils import need_reference_policy
 
-from orarl.integrations.verl_cpu import ROLLOUT
+from orarl.integrations.verl_cpu import FROZEN_ROLLOUT, ROLLOUT
 from orarl.integrations.verl_plugin.switch import SEQUENCE_RANKS
 
 Values = dict[str, Any]  # The values of settings, under their dotted keys.
@@ -29,6 +29,7 @@ _ROLLOUT = {
     "pipeline_model_parallel_size": 1,
     "expert_parallel_size": 1,
 }
+_FROZEN = _ROLLOUT | {"name": FROZEN_ROLLOUT}
 _QUICK_MODEL = {
     _ATTENTION: "sdpa",
     "use_remove_padding": False,
@@ -85,6 +86,13 @@ def describe_stand_ins(config: DictConfig) -> list[str]:
     return notes
 
 
+def count_further_gpus(config: DictConfig) -> int:
+    """Return the GPUs that verl will reserve for teachers and for a reward model, beside those that train."""
+    pools = [config.distillation] if config.distillation.enabled else []
+    pools += [config.reward.reward_model] if config.reward.reward_model.enable_resource_pool else []
+    return sum(pool.nnodes * pool.n_gpus_per_node for pool in pools)
+
+
 def count_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return int(min(cores, psutil.cpu_count(logical=False) or cores))
@@ -105,6 +113,17 @@ def _rollout_values(config: DictConfig) -> Values:
     values = _under(f"{_ROLES}.rollout", _ROLLOUT)
     if config.actor_rollout_ref.model.lora_rank > 0:  # The rollout server takes whole weights, not adapters.
         values[f"{_ROLES}.model.lora.merge"] = True
+    if config.reward.reward_model.enable:
+        values |= _under("reward.reward_model.rollout", _FROZEN)
+        if config.reward.reward_model.enable_resource_pool:
+            values |= _under("reward.reward_model", {"nnodes": 1, "n_gpus_per_node": 1})
+    if config.distillation.enabled:
+        names = list(config.distillation.teacher_models)
+        for name in names:
+            values[f"distillation.teacher_models.{name}.num_replicas"] = 1
+            values |= _under(f"distillation.teacher_models.{name}.inference", _FROZEN)
+        # verl ignores its first entry as soon as there is another.
+        values |= _under("distillation", {"nnodes": 1, "n_gpus_per_node": max(len(names) - 1, 1)})
     return values
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from orarl.integrations.patching import Patch, when_imported
-from orarl.integrations.verl_cpu import PLATFORM, REHEARSAL, ROLLOUT, SAMPLE_NUMBER, do_nothing
+from orarl.integrations.verl_cpu import FROZEN_ROLLOUT, PLATFORM, REHEARSAL, ROLLOUT, SAMPLE_NUMBER, do_nothing
 from orarl.integrations.verl_plugin.switch import GROUP_COLUMN
 from orarl.models.cpu.flash_attention import flash_attn_func, flash_attn_varlen_func
 from orarl.models.cpu.matrix_products import sum_in_float32
@@ -168,7 +168,9 @@ def _register_engines(module: Any) -> None:
 
 
 def _register_replica(module: Any) -> None:
-    module.RolloutReplicaRegistry.register(ROLLOUT, lambda: pkgutil.resolve_name(f"{__package__}.rollout:Replica"))
+    for name, kind in {ROLLOUT: "Replica", FROZEN_ROLLOUT: "FrozenReplica"}.items():
+        load = functools.partial(pkgutil.resolve_name, f"{__package__}.rollout:{kind}")
+        module.RolloutReplicaRegistry.register(name, load)
 
 
 def _with_defaults(**defaults: Any) -> Callable[..., Any]:

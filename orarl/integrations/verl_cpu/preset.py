@@ -14,11 +14,6 @@ logger = logging.getLogger(__name__)
 
 _RAY_INIT = "ray_kwargs.ray_init"
 _ENVIRONMENT = f"{_RAY_INIT}.runtime_env.env_vars"
-_NEEDS_A_GPU = {
-    "trainer.v1.trainer_mode": "sync",
-    "reward.reward_model.enable": False,
-    "distillation.enabled": False,
-}
 
 
 def is_requested(config: DictConfig) -> bool:
@@ -44,9 +39,8 @@ def activate(config: DictConfig) -> None:
 def replace_hardware(config: DictConfig) -> list[str]:
     """Replace the settings that describe GPUs, and return each change as `key=value`."""
     name = "+orarl=rehearsal" if _is_rehearsal(config) else "+orarl=cpu"
-    for key, value in _NEEDS_A_GPU.items():
-        if OmegaConf.select(config, key) != value:
-            raise OraRLError(f"{name} cannot run {key}={OmegaConf.select(config, key)}. Set it to {value}.")
+    if config.trainer.use_v1 and config.trainer.v1.trainer_mode == "separate_async":
+        raise OraRLError(f"{name} has no sampler apart from its ranks. Set trainer.v1.trainer_mode=colocate_async.")
     if OmegaConf.select(config, "actor_rollout_ref.actor.fsdp_config") is None:
         raise OraRLError(f"{name} trains with verl's FSDP engines. Remove model_engine and its overrides.")
 
@@ -95,9 +89,9 @@ def _size_ray(config: DictConfig, ranks: int) -> None:
             )
         storage_units = config.transfer_queue.backend.SimpleStorage.num_data_storage_units
         helpers = config.reward.num_workers + config.actor_rollout_ref.rollout.agent.num_workers + storage_units
-        # These are only Ray's slots. verl reserves a GPU and 3 CPUs for each rank, and a CPU for each other actor.
-        defaults[f"{_RAY_INIT}.num_gpus"] = ranks
-        defaults[f"{_RAY_INIT}.num_cpus"] = 3 * ranks + helpers + 4
+        # These are only Ray's slots. verl reserves 3 CPUs with each GPU, and a CPU for each other actor.
+        defaults[f"{_RAY_INIT}.num_gpus"] = gpus = ranks + hardware.count_further_gpus(config)
+        defaults[f"{_RAY_INIT}.num_cpus"] = 3 * gpus + helpers + 4
         defaults[f"{_RAY_INIT}.address"] = "local"
         defaults[f"{_RAY_INIT}.include_dashboard"] = False
     for key, value in defaults.items():

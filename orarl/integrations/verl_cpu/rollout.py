@@ -1,4 +1,4 @@
-"""Connects one rollout server to each training rank, through verl's two rollout interfaces."""
+"""Connects the CPU's servers to verl through its two rollout interfaces. Each training rank has a rollout server."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -26,6 +26,31 @@ class Replica(RolloutReplica):
             name=self._server_address, num_cpus=0, max_concurrency=self.max_concurrency
         )
         self._server_handle = server.remote(self.config, self.model_config)
+
+    async def abort_all_requests(self, reject_request: bool = False) -> None:
+        await self._server_handle.abort_all_requests.remote()
+
+    async def resume_generation(self) -> None:
+        await self._server_handle.resume_generation.remote()
+
+
+class FrozenReplica(RolloutReplica):
+    """Starts a teacher or a reward model. verl allows those only under an engine's name, so this one has vLLM's."""
+
+    async def init_colocated(self, resource_pool: Any) -> None:
+        """The server needs none of the workers that verl would start on the pool."""
+        await self.launch_servers()
+
+    async def launch_servers(self) -> None:
+        from orarl.integrations.verl_cpu.frozen_servers import RewardServer, TeacherServer
+
+        kind = RewardServer if self.is_reward_model else TeacherServer
+        self._server_handle = ray.remote(kind).options(num_cpus=0).remote(self.model_config)
+        if self.is_reward_model:
+            self._server_address = await self._server_handle.start.remote()
+        else:
+            self._server_address = f"orarl_cpu_teacher{self.name_suffix}_{self.replica_rank}"
+            await self._server_handle.__ray_ready__.remote()
 
 
 class WeightSender(BaseRollout):

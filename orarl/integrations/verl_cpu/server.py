@@ -19,6 +19,16 @@ from orarl.models.cpu.generation import Request, Response, Sampler, Sampling
 from orarl.models.turns import find_stop_ids
 
 
+def load_model(model_config: Any) -> Any:
+    return get_hf_auto_model_class(model_config.hf_config).from_pretrained(
+        model_config.local_path,
+        config=model_config.hf_config,
+        dtype=torch.float32,
+        attn_implementation=None,  # transformers' default for the model, whichever the trainer has
+        trust_remote_code=model_config.trust_remote_code,
+    )
+
+
 class RolloutServer:
     def __init__(self, config: Any, model_config: Any) -> None:
         model_config = omega_conf_to_dataclass(model_config)
@@ -26,20 +36,16 @@ class RolloutServer:
         self._stop_ids = find_stop_ids(model_config.tokenizer, model_config.generation_config)
         self._banned_ids = tuple(get_vision_placeholder_token_ids(model_config.processor))
         self._media = MediaReader(model_config.processor)
-        self._model = get_hf_auto_model_class(model_config.hf_config).from_pretrained(
-            model_config.local_path,
-            config=model_config.hf_config,
-            dtype=torch.float32,
-            attn_implementation=None,  # transformers' default for the model, whichever the trainer has
-            trust_remote_code=model_config.trust_remote_code,
-        )
-        self._weights = self._model.eval().state_dict()
+        self._model = load_model(model_config)
+        self._weights = self._model.state_dict()
         self._loaded: set[str] = set()
         self._version = 0
         self._times_asked: Counter[tuple[tuple[int, ...], int]] = Counter()
         self._sampler = Sampler(self._model, config.max_num_seqs)
-        self._callers: dict[Response, asyncio.Future[None]] = {}
+        self._callers: dict[Response, asyncio.Future[str]] = {}
         self._serving: asyncio.Task[None] | None = None
+        self._is_open = asyncio.Event()  # Requests wait while the asynchronous trainer updates the weights.
+        self._is_open.set()
 
     async def load_weights(self, weights: dict[str, np.ndarray]) -> None:
         for name, value in weights.items():
@@ -56,9 +62,23 @@ class RolloutServer:
         self._times_asked.clear()
         self._sampler = Sampler(self._model, self._config.max_num_seqs)
 
+    async def abort_all_requests(self) -> None:
+        """Return each response as far as it has got. verl asks for the rest after `resume_generation`."""
+        self._is_open.clear()
+        if self._serving is not None:
+            await self._serving
+        self._sampler = Sampler(self._model, self._config.max_num_seqs)
+        while self._callers:
+            self._callers.popitem()[1].set_result("aborted")
+
+    async def resume_generation(self) -> None:
+        self._is_open.set()
+
     async def generate(
         self, request_id: str, prompt_ids: list[int], sampling_params: dict[str, Any], **media: Any
     ) -> TokenOutput:
+        while not self._is_open.is_set():
+            await self._is_open.wait()
         if media.get("audio_data"):
             raise OraRLError("The CPU rollout reads no audio. Train on it with a GPU.")
         seen = self._media.read(prompt_ids, *map(media.get, ("image_data", "video_data", "mm_processor_kwargs")))
@@ -70,11 +90,11 @@ class RolloutServer:
         self._sampler.waiting.append(response)
         if self._serving is None or self._serving.done():
             self._serving = asyncio.create_task(self._serve())
-        await answered
+        stop_reason = await answered
         return TokenOutput(
             token_ids=response.token_ids,
             log_probs=response.log_probs if wants_log_probs else None,
-            stop_reason="completed",
+            stop_reason=stop_reason,
             extra_fields={"global_steps": self._version},
         )
 
@@ -102,10 +122,10 @@ class RolloutServer:
         return Sampling(**options, stop_ids=stop_ids, banned_ids=self._banned_ids, raw_logprobs=is_raw)
 
     async def _serve(self) -> None:
-        while self._callers:
+        while self._callers and self._is_open.is_set():
             try:
                 for response in await asyncio.to_thread(self._sampler.advance):
-                    self._callers.pop(response).set_result(None)
+                    self._callers.pop(response).set_result("completed")
             except Exception as error:  # Every caller must get it, or the trainer would wait for ever.
                 self._sampler = Sampler(self._model, self._config.max_num_seqs)
                 while self._callers:

@@ -10,6 +10,7 @@ from orarl.errors import OraRLError
 ESTIMATOR = "orarl"
 OPD_LOSS = "opd"
 ORACLE_LOOP = "orarl_oracle"
+DIALOGUE_LOOP = "orarl_dialogue"
 SINGLE_TURN_LOOP = "single_turn_agent"
 SUPPORTED_VERSION = "0.9.1"
 LOWEST_TEMPERATURE = 1e-8  # verl divides the student's logits by no less
@@ -20,7 +21,7 @@ FSDP_ENGINES = ("fsdp", "fsdp2")
 LOSSES_BY_MICRO_BATCH = ("clip_cov", "kl_cov")
 # Under this key of its output's `multi_modal_data`, our agent loop hands on a row's finished `multi_modal_inputs`.
 ROW_INPUTS = "orarl_row_inputs"
-GROUP_COLUMN = "orarl_group"  # the column that holds each prompt's `oracle_loop.Group`
+GROUP_COLUMN = "orarl_group"  # the column that holds each prompt's `replay.Group`
 CLIP_MARK = "orarl_clip"  # This is `orarl.data.clips.CLIP_MARK`, whose module is too heavy to import here.
 SEQUENCE_RANKS = "ulysses_sequence_parallel_size"
 _ENTRY = "orarl.integrations.verl_plugin.entry"

@@ -1,12 +1,16 @@
 """Micro-batches of whole groups, which are measured by the memory that they take and not by their rows."""
 
+import itertools
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from orarl.models.passes.footprint import Footprint
 from orarl.models.passes.packing import TokenRow, find_firsts
 
 Rows = list[int]
+
+_MOST_REPEATED = 1.5  # If cutting the groups multiplies the computed tokens by more than this, the user is told.
 
 
 def tokens_of_micro_batch(rows: Sequence[TokenRow], size: int) -> int:
@@ -25,6 +29,8 @@ class MicroBatcher:
         for number, first in enumerate(self._firsts):
             groups.setdefault(first.prompt, []).append(number)
         pieces = [piece for group in groups.values() for piece in self._cut(group)]
+        self.repeats = sum(map(self.tokens, pieces)) / sum(map(self.tokens, groups.values()))
+        self.budget_of_whole_groups = math.ceil(max(map(self._memory, groups.values())))
 
         self.batches: list[Rows] = []
         room: list[float] = []
@@ -36,6 +42,11 @@ class MicroBatcher:
                 room.append(budget)
             self.batches[place] += piece
             room[place] -= size
+
+    @property
+    def loses_the_gain(self) -> bool:
+        """Whether so many groups were cut, with each piece computing the prompt again, that the user should know."""
+        return self.repeats > _MOST_REPEATED
 
     def spread(self, count: int) -> list[Rows]:
         """Return `count` micro-batches, because all ranks must run as many. A group is cut only as a last resort.
@@ -73,3 +84,16 @@ class MicroBatcher:
     def _bounds(self, batch: Rows) -> list[int]:
         prompts = [self._firsts[row].prompt for row in batch]
         return [place for place in range(1, len(batch)) if prompts[place] != prompts[place - 1]]
+
+
+def describe_cut_groups(batcher: MicroBatcher, key: str, budget_of: Callable[[int], int] | None = None) -> str:
+    """Tell the user which value of the setting `key` keeps the groups whole.
+
+    If the setting counts rows and not tokens, `budget_of` turns it into the batcher's budget.
+    """
+    needed = batcher.budget_of_whole_groups
+    value = needed if budget_of is None else next(size for size in itertools.count(1) if budget_of(size) >= needed)
+    return (
+        f"a group does not fit in one micro-batch, so shared_prompt computes {batcher.repeats:.1f} times the tokens "
+        f"that it could. If the memory allows, set {key}={value}."
+    )

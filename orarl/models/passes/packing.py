@@ -9,7 +9,7 @@ A response's last token predicts nothing, so it is left out.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +24,7 @@ class TokenRow:
     response: Tensor
     positions: Tensor | None = None  # (..., tokens); None counts from 0
     media: dict[str, Any] | None = None
+    is_alone: bool = False  # Some of its media stand in its response, so no other row can share its prompt.
 
     @property
     def tokens(self) -> Tensor:
@@ -45,13 +46,20 @@ class Pack(NamedTuple):
     places: Tensor  # the position that predicts each response token, for the rows in their order
 
 
+def mark_if_alone(row: TokenRow, config: Any) -> TokenRow:
+    """Mark a row to which a tool has returned an image. `config` is the model's config in transformers."""
+    placeholders = (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video"))
+    is_alone = row.media and any((row.response == token).any() for token in placeholders if token is not None)
+    return replace(row, is_alone=True) if is_alone else row
+
+
 def find_firsts(rows: Sequence[TokenRow]) -> list[Firsts]:
     """Compare rows by their tokens and their media, since different videos can have the same placeholder tokens."""
     prompts: dict[bytes, list[int]] = {}
     responses: dict[tuple[int, bytes], int] = {}
     firsts = []
     for number, row in enumerate(rows):
-        alike = prompts.setdefault(_as_bytes(row.prompt), [])
+        alike = [] if row.is_alone else prompts.setdefault(_as_bytes(row.prompt), [])
         first = next((other for other in alike if _same_media(rows[other].media or {}, row.media or {})), number)
         if first == number:
             alike.append(number)

@@ -20,16 +20,16 @@ async def wait_for_third_round(prompt):
 
 
 async def replay(run, loop, args, row):
-    from orarl.integrations.verl_plugin.rollout.oracle_loop import _Replay
+    from orarl.integrations.verl_plugin.rollout.replay import Replay
 
-    if not isinstance(loop.server_manager, _Replay):  # An oracle's is one already.
+    if not isinstance(loop.server_manager, Replay):  # An oracle's is one already.
         prompt = row["raw_prompt"][0]["content"]
         queue = json.loads(Path(os.environ["PROBE_DIR"], "queues.json").read_text())[prompt]
         text, _, awaited = queue[ASKED[prompt]].partition("|")
         ASKED[prompt] += 1
         if awaited:
             await asyncio.wait_for(wait_for_third_round(awaited), 300)
-        loop.server_manager = _Replay([*loop.tokenizer.encode(text), loop.tokenizer.eos_token_id], 0)
+        loop.server_manager = Replay([[*loop.tokenizer.encode(text), loop.tokenizer.eos_token_id]], 0)
     return await run(*args, **row)
 
 

@@ -8,12 +8,12 @@ import wrapt
 
 
 def replay(run, loop, args, row):
-    from orarl.integrations.verl_plugin.rollout.oracle_loop import _Replay
+    from orarl.integrations.verl_plugin.rollout.replay import Replay
 
     responses = json.loads(Path(os.environ["PROBE_DIR"], "script.json").read_text())[row["raw_prompt"][0]["content"]]
     if row["session_id"] < len(responses):
         tokens = [*loop.tokenizer.encode(responses[row["session_id"]]), loop.tokenizer.eos_token_id]
-        loop.server_manager = _Replay(tokens, 0)
+        loop.server_manager = Replay([tokens], 0)
     return run(*args, **row)
 
 

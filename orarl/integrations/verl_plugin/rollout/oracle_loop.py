@@ -6,35 +6,13 @@ scores the oracle exactly as it does a rollout.
 
 import asyncio
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypedDict
+from typing import Any, ClassVar
 
 from verl.experimental.agent_loop.single_turn_agent_loop import SingleTurnAgentLoop
-from verl.workers.rollout.replica import TokenOutput
 
 from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.rollout import pixels
-
-
-class Group(TypedDict):
-    sessions: int  # how many rows the group has; all of them run on one agent worker
-    oracle_ids: list[int]  # the tokens that the last session replays; if there are none, it samples like the others
-    earlier_rounds: int  # how many rounds the prompt has had in this step; the CPU sampler's seeds depend on it
-    stores_pixels: bool  # whether to store the pixels once, because TransferQueue would keep a copy for each row
-
-
-@dataclass(frozen=True)
-class _Replay:
-    token_ids: list[int]
-    weights_version: int
-
-    async def generate(self, sampling_params: dict[str, Any], **_: Any) -> TokenOutput:
-        return TokenOutput(
-            token_ids=self.token_ids,
-            # All rows of a batch need the same fields. The trainer never reads these zeros.
-            log_probs=[0.0] * len(self.token_ids) if sampling_params.get("logprobs") else None,
-            stop_reason="completed",
-            extra_fields=dict.fromkeys(("global_steps", "min_global_steps", "max_global_steps"), self.weights_version),
-        )
+from orarl.integrations.verl_plugin.rollout.replay import Replay
 
 
 @dataclass(frozen=True)
@@ -61,15 +39,17 @@ class OracleLoop(SingleTurnAgentLoop):
             self._begun[uid] = task, sessions + 1
         self._prompt = await task
 
-        is_oracle = bool(group["oracle_ids"]) and row.get("session_id") == group["sessions"] - 1
-        if is_oracle:
-            self.server_manager = _Replay(group["oracle_ids"], int(row["global_steps"]) - 1)
+        if (replay := Replay.of_row(row)) is not None:
+            self.server_manager = replay
         output = await super().run(sampling_params, **row)
-        output.mm_processor_output = None  # only SGLang needed these pixels, and the V1 trainer would store them
+        has_teacher = self.config.distillation.enabled  # verl's own teachers are shown the media after this.
+        if not has_teacher:
+            output.mm_processor_output = None  # only SGLang needed these pixels, and the V1 trainer would store them
         inputs = self._prompt.row_inputs
         if inputs is not None:
+            media = output.multi_modal_data if has_teacher else {}
             # The oracle returns without pixels. Under RayPPOTrainer it comes alone, and then shares its group's.
-            output.multi_modal_data = {switch.ROW_INPUTS: pixels.split(inputs)[1] if is_oracle else inputs}
+            output.multi_modal_data = media | {switch.ROW_INPUTS: pixels.split(inputs)[1] if replay else inputs}
         return output
 
     async def process_multi_modal_info(self, messages: list[Any]) -> dict[str, Any]:

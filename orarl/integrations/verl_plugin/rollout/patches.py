@@ -28,8 +28,9 @@ TIMES_OF_A_CLIP = Patch(
 
 
 def install() -> None:
-    loop = {switch.ORACLE_LOOP: {"_target_": f"{__package__}.oracle_loop.OracleLoop"}}
-    ORACLE_LOOP.on_import(lambda module: module._agent_loop_registry.update(loop))
+    classes = {switch.ORACLE_LOOP: "oracle_loop.OracleLoop", switch.DIALOGUE_LOOP: "dialogue_loop.DialogueLoop"}
+    loops = {name: {"_target_": f"{__package__}.{path}"} for name, path in classes.items()}
+    ORACLE_LOOP.on_import(lambda module: module._agent_loop_registry.update(loops))
     REUSE_ROW_INPUTS.wrap_on_import(_compute_multi_modal_inputs=_reuse_or_compute)
     TIMES_OF_A_CLIP.wrap_on_import(fetch_video=_fetch_clip)
 

@@ -5,7 +5,7 @@ so they are stored once, and each row holds their key until it reaches a trainin
 """
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -60,6 +60,7 @@ def restore_inputs(rows: Iterable[Inputs | None]) -> None:
             inputs.update(fetch(inputs.pop(_KEY)))
 
 
-def clear() -> None:
-    if keys := list(tq.kv_list(PARTITION).get(PARTITION, ())):
+def keep_only(uids: Collection[str]) -> None:
+    """Clear the pixels of all requests but these."""
+    if keys := [uid for uid in tq.kv_list(PARTITION).get(PARTITION, ()) if uid not in uids]:
         tq.kv_clear(keys=keys, partition_id=PARTITION)

@@ -8,7 +8,7 @@ from omegaconf import DictConfig
 from verl.trainer.ppo.utils import create_rl_sampler
 
 from orarl.config import Settings
-from orarl.data.samples import Sample, describe
+from orarl.data.samples import Sample
 from orarl.data.schema import is_prepared
 from orarl.errors import OraRLError
 from orarl.integrations.verl_plugin.startup.media_check import check_media, require_processor
@@ -52,7 +52,6 @@ class VerlPrompts(PromptBuilder):
         samples = [read_sample(dataset, number) for number in range(min(len(dataset), SAMPLES_CHECKED))]
         # The schema counts too, because a sample whose extra_info is null lacks that column's fields.
         check_oracle_key([samples[0], getattr(table, "features", {})], self._settings.oracle)
-        _check_agent(samples[0])
         self._check_reward_function(samples)
         check_media(samples, dataset, self._model, self._config)
         if not self._config.trainer.val_only:
@@ -68,13 +67,14 @@ class VerlPrompts(PromptBuilder):
             prompts += self.build_scored(samples, self._managed.call_manager)
         return prompts
 
-    def build(self, sample: Sample) -> Prompt:
-        _check_agent(sample)
-        return super().build(sample)
+    def find_loop(self, sample: Sample) -> str:
+        name = sample.get("agent_name") or self._config.actor_rollout_ref.rollout.agent.default_agent_loop
+        return "" if name == SINGLE_TURN_LOOP else str(name)
 
     def _check_reward_function(self, samples: list[Sample]) -> None:
         is_rewarded = self._uses_oracles or self._settings.objective.opd.task_weight
-        if is_rewarded and any(map(is_prepared, samples)) and not self._config.reward.custom_reward_function.path:
+        has_own_reward = self._config.reward.custom_reward_function.path or self._config.reward.reward_model.enable
+        if is_rewarded and any(map(is_prepared, samples)) and not has_own_reward:
             raise OraRLError(
                 "The data comes from `orarl data prepare`, and verl's own reward function cannot score it. "
                 "Add +orarl=tasks, or with other presets +orarl=[tasks,NAME]."
@@ -94,11 +94,3 @@ def read_sample(dataset: Any, number: int) -> Sample:
 def _names_media(dataset: Any) -> bool:
     first = dataset.dataframe[:SAMPLES_CHECKED]
     return any(any(first.get(getattr(dataset, key, None)) or ()) for key in ("image_key", "video_key"))
-
-
-def _check_agent(sample: Sample) -> None:
-    if sample.get("agent_name") not in (None, SINGLE_TURN_LOOP):
-        raise OraRLError(
-            f"[{describe(sample)}] has agent_name={sample['agent_name']}, but an oracle is a single turn. "
-            f"Remove that column, or set it to {SINGLE_TURN_LOOP}."
-        )

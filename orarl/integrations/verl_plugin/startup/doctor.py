@@ -80,18 +80,20 @@ def check_run(config: DictConfig, samples: int | None) -> Iterator[Finding]:
     from verl.utils.config import omega_conf_to_dataclass, validate_config
 
     from orarl.integrations.verl_plugin.startup.overrides import adjust_config, adjust_for_objective
-    from orarl.integrations.verl_plugin.startup.preflight import check_config
+    from orarl.integrations.verl_plugin.startup.preflight import check_config, find_warnings
     from orarl.integrations.verl_plugin.startup.run_setup import Setup
 
     if not switch.is_selected(config):
         raise OraRLError(
             f"These overrides do not select the method. Add algorithm.adv_estimator={switch.ESTIMATOR}, or +orarl=opd."
         )
+    logging.getLogger(find_warnings.__module__).setLevel(logging.ERROR)  # its warnings become findings
     validate_config(config, use_reference_policy=need_reference_policy(config), use_critic=False)
     OmegaConf.resolve(config)
     omega_conf_to_dataclass(config.actor_rollout_ref.rollout)  # this dataclass checks its own fields
     settings = check_config(config)
     yield "ok", "Settings: verl and the method accept them."
+    yield from (("warn", warning) for warning in find_warnings(config))
     logging.getLogger("orarl").setLevel(logging.WARNING)  # the findings say what the trainer would log
     changes = [*adjust_config(config), *adjust_for_objective(config, settings.objective)]
     setup = Setup(config, settings)
@@ -130,10 +132,14 @@ def check_run(config: DictConfig, samples: int | None) -> Iterator[Finding]:
 def _describe_oracles(prompts: Sequence[Prompt], total: int) -> Iterator[Finding]:
     good = [prompt for prompt in prompts if prompt.oracle.fault is None]
     bad = [prompt.oracle for prompt in prompts if prompt.oracle.fault not in (None, Fault.BARE)]
-    scores = [prompt.oracle.score or 0.0 for prompt in good]
+    scored = [prompt for prompt in good if prompt.oracle.score is not None]
+    scores = [prompt.oracle.score or 0.0 for prompt in scored]
     checked = f"all {total}" if len(prompts) == total else f"the first {len(prompts)} (--samples all checks {total})"
     if good:
-        yield "ok", f"Oracles: {len(good)} of {checked} are usable, with a mean score of {fmean(scores):.3g}."
+        mean = f", with a mean score of {fmean(scores):.3g}" if scores else ""
+        yield "ok", f"Oracles: {len(good)} of {checked} are usable{mean}."
+        if unscored := len(good) - len(scored):
+            yield "ok", f"{unscored} of them need the run's tools or reward model, so only the run will score them."
         yield "ok", f"For example, {good[0].oracle}."
     else:
         yield "warn", f"Oracles: none of {checked} will train."
@@ -149,7 +155,7 @@ def _describe_oracles(prompts: Sequence[Prompt], total: int) -> Iterator[Finding
             lines.append(f"... and {len(bad) - _BAD_ORACLES_SHOWN} more.")
         yield "warn", "\n- ".join([f"{len(bad)} of the groups will train without an oracle ({faults}):", *lines])
     low, high = [], []
-    for prompt, score in zip(good, scores, strict=True):
+    for prompt, score in zip(scored, scores, strict=True):
         if score < prompt.reward_range[1] - SCORE_TOLERANCE:
             low.append(prompt.oracle)
         elif score > prompt.reward_range[1] + SCORE_TOLERANCE:

@@ -46,6 +46,10 @@ def _against_skipping(config: DictConfig, settings: Settings, model: Any) -> Rea
             yield "rollout_is_batch_normalize needs the whole batch's log-probs first"
         if correction.get("rollout_rs") and (settings.objective.opd.weight or settings.objective.anchor.weight):
             yield "the teacher's terms divide by the tokens that rollout_rs leaves"
+        if correction.get("rollout_rs") and config.algorithm.adv_estimator not in ("grpo", switch.ESTIMATOR):
+            yield f"{config.algorithm.adv_estimator} may read the tokens that rollout_rs leaves"
+    if actor.get("calculate_sum_pi_squared"):
+        yield "calculate_sum_pi_squared needs that pass"
     if switch.uses_oracles(config) and not trains_rollouts(settings.method):
         yield "advantages=sft trains no rollout, so only that pass measures their entropy"
     if actor.strategy not in switch.FSDP_ENGINES:

@@ -33,21 +33,27 @@ def adjust_config(config: DictConfig) -> list[str]:
         if prompts % rollout.agent.num_workers:  # a group's sessions share their prompt, so they run on one worker
             workers = max(count for count in range(1, rollout.agent.num_workers) if prompts % count == 0)
             change("rollout.agent.num_workers", workers, f"RayPPOTrainer needs it to divide a step's {prompts} prompts")
+    loss = config.distillation.distillation_loss
+    if switch.uses_oracles(config) and config.distillation.enabled and not loss.use_task_rewards:
+        loss.use_task_rewards = True
+        changes.append(
+            "distillation.distillation_loss.use_task_rewards=True, because only that loss trains on oracles."
+        )
     return changes
 
 
 def adjust_for_objective(config: DictConfig, objective: Objective) -> list[str]:
     """Tell the workers of the teacher, and make rewards optional if they train nothing. Describe each change."""
     roles, teacher = config.actor_rollout_ref, objective.teacher
-    if objective.teacher_weights:
+    if objective.loads_teacher:
         temperature = teacher.temperature or max(roles.rollout.temperature, switch.LOWEST_TEMPERATURE)
         values = {"path": teacher.path, "temperature": temperature, "offload": teacher.offload}
         OmegaConf.update(roles, switch.TEACHER_KEY, values, force_add=True)
 
     manager = config.reward.reward_manager
     has_stock_manager = manager.source == "register" and manager.name == "naive"
-    has_own_reward = config.reward.custom_reward_function.path or not has_stock_manager
-    if objective.opd.task_weight or switch.uses_oracles(config) or has_own_reward:
+    has_own_reward = config.reward.custom_reward_function.path or config.reward.reward_model.enable
+    if objective.opd.task_weight or switch.uses_oracles(config) or has_own_reward or not has_stock_manager:
         return []
     manager.source = "importlib"
     manager.name = "OptionalReward"

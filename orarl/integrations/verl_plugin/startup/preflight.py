@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+from collections.abc import Iterator
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -32,10 +33,23 @@ def prepare_launch(config: DictConfig) -> bool:
         preset.activate(config)
     if is_selected:
         check_config(config)
-        loss = config.actor_rollout_ref.actor.policy_loss.loss_mode
-        if loss in switch.LOSSES_BY_MICRO_BATCH:
-            logger.warning("orarl: the %s loss picks tokens within a micro-batch, so it depends on their size.", loss)
+        for warning in find_warnings(config):
+            logger.warning("orarl: %s", warning)
     return is_selected or preset.is_requested(config)
+
+
+def find_warnings(config: DictConfig) -> Iterator[str]:
+    """Yield a sentence for each setting that is accepted, but that may not do what its user expects."""
+    actor = config.actor_rollout_ref.actor
+    if actor.strategy not in switch.FSDP_ENGINES:
+        yield (
+            f"The plugin has never run on the engine {actor.strategy}, which also gets none of its fast paths. Watch "
+            "the first steps, and see docs/status.md#status."
+        )
+    if actor.policy_loss.loss_mode in switch.LOSSES_BY_MICRO_BATCH:
+        yield f"The {actor.policy_loss.loss_mode} loss picks tokens within a micro-batch, so it depends on their size."
+    if OmegaConf.select(config, "algorithm.filter_groups.enable") and not config.trainer.use_v1:
+        yield "algorithm.filter_groups has no effect, because RayPPOTrainer filters no groups. Set trainer.use_v1=true."
 
 
 def fit_reward_to_template(config: DictConfig) -> None:

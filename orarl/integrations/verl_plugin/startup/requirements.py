@@ -8,7 +8,6 @@ from omegaconf import DictConfig, OmegaConf
 
 from orarl.config import PREFIX, OraRLConfig, Settings
 from orarl.integrations.verl_plugin import switch
-from orarl.integrations.verl_plugin.switch import SINGLE_TURN_LOOP
 
 _ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 
@@ -21,19 +20,13 @@ class Requirement:
 
 
 ALWAYS = (
-    Requirement("trainer.v1.trainer_mode", "sync", "the asynchronous trainers add no oracle rows"),
     Requirement("trainer.v1.sync.parameter_sync_step", 1, "all prompts of a step are planned together"),
+    Requirement("trainer.v1.colocate_async.parameter_sync_step", 1, "all prompts of a step are planned together"),
     Requirement(
         "trainer.v1.sampler.custom_sampler.path", None, "a custom sampler may separate a group from its oracle"
     ),
-    Requirement("trainer.v1.sampler.sync_refill_failed_groups", False, "an oracle would hide that its group failed"),
-    Requirement("algorithm.filter_groups.enable", False, "it drops the groups that only an oracle can teach"),
     Requirement("critic.enable", False, "the method uses no critic"),
-    Requirement("reward.reward_model.enable", False, "only a reward function can score the oracles"),
-    Requirement("distillation.enabled", False, "it would distil on the oracle rows, which the student did not sample"),
     Requirement("skip.rollout_tq.enable", False, "cached rollouts come without their oracles"),
-    Requirement(f"{_ROLLOUT}.multi_turn.enable", False, "an oracle is a single turn"),
-    Requirement(f"{_ROLLOUT}.agent.default_agent_loop", SINGLE_TURN_LOOP, "an oracle is a single turn"),
     Requirement(f"{_ROLLOUT}.agent.agent_loop_manager_class", None, "it may not run the oracle's loop"),
     Requirement(f"{_ROLLOUT}.enable_rollout_routing_replay", False, "an oracle has no recorded routes"),
 )
@@ -45,17 +38,21 @@ def find_unmet(config: DictConfig, settings: Settings) -> Iterator[str]:
     if not switch.uses_oracles(config):
         because = "the trainer that adds the objective's terms and the fast paths lacks it"
         general = [replace(requirement, because=because) for requirement in general]
-        if config.algorithm.adv_estimator != "grpo":
+        if config.algorithm.adv_estimator == "gae":
             yield (
-                f"algorithm.adv_estimator={config.algorithm.adv_estimator} is not supported beside the objective's "
-                f"terms or the fast paths. Set it to grpo or {switch.ESTIMATOR}."
+                "algorithm.adv_estimator=gae is not supported beside the objective's terms or the fast paths, because "
+                f"it needs a critic. Set it to {switch.ESTIMATOR}, grpo or another estimator without one."
             )
+        elif settings.objective.scaling.per_task:
+            because = f"{PREFIX}.scaling.per_task scales only the advantages of that estimator and of ours"
+            general.append(Requirement("algorithm.adv_estimator", "grpo", because))
     for requirement in (*general, *_required_by_objective(config, settings)):
         value = OmegaConf.select(config, requirement.key, default=requirement.value)
         if (value or None) != (requirement.value or None):  # false and null both mean off
             fix = "null" if requirement.value is None else requirement.value
             yield f"{requirement.key}={value} is not supported: {requirement.because}. Set it to {fix}."
-    if switch.uses_opd_loss(config) and settings.objective.teacher.path is None:
+    teacher = settings.objective.teacher
+    if switch.uses_opd_loss(config) and teacher.path is None and not teacher.is_served:
         yield f"The policy loss {switch.OPD_LOSS} needs a teacher. Set {PREFIX}.teacher.path to a Hugging Face model."
 
 
@@ -67,7 +64,7 @@ def _required_by_objective(config: DictConfig, settings: Settings) -> Iterator[R
     if actor.strategy not in switch.FSDP_ENGINES:
         yield Requirement(f"{PREFIX}.guards.on_nonfinite", "stop", f"{actor.strategy} may step before it reports a NaN")
 
-    adds_passes = objective.teacher_weights or objective.offline.path or objective.guards.kl_every
+    adds_passes = objective.loads_teacher or objective.offline.path or objective.guards.kl_every
     if adds_passes and actor.strategy not in switch.FSDP_ENGINES:
         yield Requirement(f"{_ACTOR}.strategy", "fsdp2", "a teacher, demonstrations and guards.kl_every need FSDP")
     elif objective.needs_whole_logits:
@@ -80,6 +77,9 @@ def _required_by_objective(config: DictConfig, settings: Settings) -> Iterator[R
 
 def _required_by_other_settings(config: DictConfig, method: OraRLConfig) -> Iterator[Requirement]:
     actor = config.actor_rollout_ref.actor
+    if config.trainer.use_v1 and config.trainer.v1.trainer_mode != "sync":
+        because = "it trains on parts of a step as they arrive, and all prompts of a step are planned together"
+        yield Requirement("trainer.v1.trainer_mode", "colocate_async", because)
     if not config.trainer.use_v1:
         yield Requirement("skip.rollout.enable", False, "cached rollouts may answer other prompts than the oracles")
         key = f"{_ACTOR}.{actor.strategy}.router_replay.mode"

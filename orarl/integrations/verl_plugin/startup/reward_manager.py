@@ -27,7 +27,8 @@ class ManagedRewardFunction(RewardFunction):
     def __init__(self, config: DictConfig, tokenizer: Any) -> None:
         """Load the user's file, which also runs its `register_task` calls in this process."""
         custom = config.reward.custom_reward_function
-        super().__init__(load_extern_object(custom.path, custom.name) if custom.path else default_compute_score)
+        function = load_extern_object(custom.path, custom.name) if custom.path else default_compute_score
+        super().__init__(function, needs_reward_model=bool(config.reward.reward_model.enable))
         self._config = config
         self._tokenizer = tokenizer
 

@@ -17,7 +17,7 @@ class Setup:
         """Raise for a wrong teacher or file of demonstrations, and fit the config to the model."""
         data, roles = config.data, config.actor_rollout_ref
         self.model = omega_conf_to_dataclass(roles.model)  # reads the tokenizer and the configs, and no weights
-        teacher, self.demonstrations, objective_findings = check_objective(
+        teacher, teacher_prompts, self.demonstrations, objective_findings = check_objective(
             settings.objective,
             self.model,
             lambda path: read_teacher_config(path, roles.model),
@@ -25,10 +25,11 @@ class Setup:
             lengths=(roles.rollout.prompt_length, roles.rollout.response_length),
             prompts_per_step=data.train_batch_size,
             seed=(data.seed or 0) if data.shuffle else None,
+            temperature=roles.rollout.temperature,
         )
         architecture = self.model.hf_config
         self.changes = adjust_for_model(config, architecture)
         self.speed, paths = choose_fast_paths(config, settings, architecture, teacher.config if teacher else None)
         batches = describe_step(config, settings, self.speed.shared_prompt)
         self.findings = [("ok", f"Batches: {batches}"), ("ok", paths), *objective_findings]
-        self.builder = VerlPrompts(config, settings, self.model, teacher.prompts if teacher else None)
+        self.builder = VerlPrompts(config, settings, self.model, teacher_prompts)

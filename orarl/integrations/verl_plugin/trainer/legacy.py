@@ -20,7 +20,7 @@ from verl.trainer.ppo.reward import extract_reward
 from orarl.algorithm.groups import Ints
 from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.rollout import pixels
-from orarl.integrations.verl_plugin.rollout.oracle_loop import Group
+from orarl.integrations.verl_plugin.rollout.replay import describe_group, name_loop
 from orarl.integrations.verl_plugin.startup.overrides import overridden
 from orarl.integrations.verl_plugin.trainer import patches
 from orarl.integrations.verl_plugin.trainer.legacy_sampling import Round, add_rounds, choose_worker, sample_in_rounds
@@ -29,6 +29,7 @@ from orarl.integrations.verl_plugin.worker.batch_keys import COUNTED_TOKENS, SAM
 from orarl.models.passes.packing import TokenRow
 from orarl.training.placement import Placement
 from orarl.training.post_selection import spread_over_tokens
+from orarl.training.rounds import Rounds
 from orarl.training.rows import RowKind, ScoredRows, unpad_row
 
 logger = logging.getLogger(__name__)
@@ -47,6 +48,7 @@ class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
 
     def fit(self) -> None:
         self._sample_whole_batch = self.async_rollout_manager.generate_sequences
+        self._verl_s_estimator = ray_trainer.compute_advantage
         with (
             patches.LEGACY_ROUNDS.during(self.async_rollout_manager, generate_sequences=self._sample),
             patches.LEGACY_ADVANTAGES.during(ray_trainer, compute_advantage=self._compute_advantage),
@@ -73,16 +75,15 @@ class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
         samples = super()._get_gen_batch(batch)
         if self._is_validating:
             return samples
-        self._build_prompts(samples[number].non_tensor_batch for number in range(len(samples)))
+        self._prompts = [self._builder.build(samples[number].non_tensor_batch) for number in range(len(samples))]
+        self._rounds = Rounds(self._sampling_settings, self.config.actor_rollout_ref.rollout.n, self._prompts)
         workers, n = self.async_rollout_manager.agent_loop_workers, self._rounds.size
-        oracles = [prompt.oracle.token_ids for prompt in self._prompts]
-        groups = [
-            Group(sessions=n + bool(ids), oracle_ids=ids, earlier_rounds=0, stores_pixels=False) for ids in oracles
-        ]
-        samples.non_tensor_batch[switch.GROUP_COLUMN] = np.array(groups, dtype=object)
-        samples.non_tensor_batch["agent_name"] = np.full(len(samples), switch.ORACLE_LOOP, dtype=object)
+        groups = [describe_group(prompt, n, stores_pixels=False) for prompt in self._prompts]
+        if self.config.algorithm.adv_estimator != "remax":  # Its greedy row runs apart from its group.
+            samples.non_tensor_batch[switch.GROUP_COLUMN] = np.array(groups, dtype=object)
+            samples.non_tensor_batch["agent_name"] = np.array([name_loop(group) for group in groups], dtype=object)
         self._replays = {}
-        for number in (number for number, ids in enumerate(oracles) if ids):
+        for number in (number for number, group in enumerate(groups) if group["oracle_turns"]):
             row = samples.select_idxs([number])
             values = {"session_id": n, "global_steps": self.global_steps}
             row.non_tensor_batch |= {name: np.array([value], dtype=object) for name, value in values.items()}
@@ -109,12 +110,15 @@ class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
         groups = [*range(len(self._prompts)), *(further.group for further in self._further_rounds)]
         if self._further_rounds:
             add_rounds(batch, self._further_rounds, n)
-        self._rollouts = DataProto(batch.batch, batch.non_tensor_batch, dict(batch.meta_info))
         oracles = self._collect_oracles()
+        if "rm_scores" not in batch.batch:
+            self._ask_reward_model(batch, oracles)
+        self._rollouts = DataProto(batch.batch, batch.non_tensor_batch, dict(batch.meta_info))
         prompt_of_row = np.array([*np.repeat(groups, n), *oracles])
         for number, oracle in oracles.items():
-            shared, _ = pixels.split(batch.non_tensor_batch["multi_modal_inputs"][number * n])
-            oracle.non_tensor_batch["multi_modal_inputs"][0].update(shared)
+            if not self._prompts[number].loop:  # The user's own loop returns the oracle with its pixels.
+                shared, _ = pixels.split(batch.non_tensor_batch["multi_modal_inputs"][number * n])
+                oracle.non_tensor_batch["multi_modal_inputs"][0].update(shared)
         parts = [batch, *oracles.values()]
         names = [name for name in batch.batch.keys() if name in parts[-1].batch]  # noqa: SIM118 (not a dict)
         self._rows = DataProto.concat([part.select(names, ["multi_modal_inputs"], []) for part in parts])
@@ -150,7 +154,7 @@ class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
             self._plan_with_kl(self._read(self._step.passed, *KL_FIELDS).batch)
         return self._read(self._step.passed_rollouts, "ref_log_prob")
 
-    def _compute_advantage(self, batch: DataProto, **_: Any) -> DataProto:
+    def _compute_advantage(self, batch: DataProto, **options: Any) -> DataProto:
         """Take over verl's rollout correction. Return every rollout, so that its metrics and dumps are GRPO's."""
         step, columns = self._step, self._rows.batch
         columns[COUNTED_TOKENS] = columns["response_mask"].clone()
@@ -162,6 +166,11 @@ class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
                 columns["rollout_is_weights"] = columns["response_mask"].float()  # an oracle's weights stay 1
             corrected = {name: batch.batch[name] for name in ("response_mask", "rollout_is_weights") if name in columns}
             self._write(step.passed_rollouts, corrected)
+        if not self._plans_advantages:
+            batch = self._verl_s_estimator(batch, **options)
+            columns["advantages"] = batch.batch["advantages"]
+            self._adopt_advantages(columns)
+            return batch
         columns["advantages"] = spread_over_tokens(step.advantages, columns["rm_scores"], columns["response_mask"])
 
         shown = self._rollouts.batch
@@ -192,6 +201,15 @@ class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
             except ray.exceptions.RayTaskError:
                 logger.exception("orarl: the oracle of [%s] failed.", self._prompts[number].oracle.sample)
         return oracles
+
+    def _ask_reward_model(self, rollouts: DataProto, oracles: Mapping[int, DataProto]) -> None:
+        """Score all rows, in place. A reward model on the training GPUs wakes once, and verl would wake it later."""
+        rows = DataProto(rollouts.batch, rollouts.non_tensor_batch)
+        add_rounds(rows, [Round(*pair) for pair in oracles.items()], self._rounds.size)
+        scores = self._compute_reward_colocate(rows)
+        rollouts.union(scores[: len(rollouts)])
+        for oracle, of_oracle in zip(oracles.values(), scores.batch["rm_scores"][len(rollouts) :], strict=True):
+            oracle.batch["rm_scores"] = of_oracle[None]
 
     def _run_old_pass(self, rows: Ints) -> tuple[list[str], float]:
         """Return the names of the columns that it wrote, and verl's utilisation figure."""

@@ -7,9 +7,8 @@ import numpy as np
 import ray
 from verl import DataProto
 
-from orarl.integrations.verl_plugin.rollout.oracle_loop import Group
 from orarl.integrations.verl_plugin.switch import GROUP_COLUMN
-from orarl.training.rounds import Rounds
+from orarl.training.rounds import UNSCORED, Rounds
 
 
 class Round(NamedTuple):
@@ -35,7 +34,8 @@ def sample_in_rounds(manager: Any, first_rounds: DataProto, rounds: Rounds) -> t
     def begin(group: int) -> None:
         rows = first_rounds.select_idxs(np.arange(rounds.size) + group * rounds.size)
         if earlier := len(ended[group]):
-            without_oracle = Group(sessions=rounds.size, oracle_ids=[], earlier_rounds=earlier, stores_pixels=False)
+            changes = {"sessions": rounds.size, "oracle_turns": [], "earlier_rounds": earlier}
+            without_oracle = rows.non_tensor_batch[GROUP_COLUMN][0] | changes
             rows.non_tensor_batch[GROUP_COLUMN] = np.array([without_oracle] * rounds.size, dtype=object)
             rows.non_tensor_batch["priority"] += earlier * len(first_rounds)  # It may serve as a request's id.
         running[choose_worker(manager.agent_loop_workers, group, groups).generate_sequences.remote(rows)] = group
@@ -46,7 +46,8 @@ def sample_in_rounds(manager: Any, first_rounds: DataProto, rounds: Rounds) -> t
         [call], _ = ray.wait(list(running))
         group, output = running.pop(call), ray.get(call)
         ended[group].append(output)
-        rounds.end(group, output.batch["rm_scores"].sum(-1).tolist())
+        is_scored = "rm_scores" in output.batch
+        rounds.end(group, output.batch["rm_scores"].sum(-1).tolist() if is_scored else [UNSCORED] * len(output))
         for granted in rounds.begin_next():
             begin(granted)
 
@@ -62,7 +63,7 @@ def add_rounds(batch: DataProto, further: Sequence[Round], size: int) -> None:
     for group, rollouts in further:
         rows = batch.select_idxs([group * size] * len(rollouts))
         rows.batch.update(rollouts.batch)
-        rows.non_tensor_batch |= rollouts.non_tensor_batch
+        rows.non_tensor_batch |= {k: v for k, v in rollouts.non_tensor_batch.items() if k in rows.non_tensor_batch}
         parts.append(rows)
     joined = DataProto.concat([DataProto(part.batch, part.non_tensor_batch) for part in parts])
     batch.batch, batch.non_tensor_batch = joined.batch, joined.non_tensor_batch

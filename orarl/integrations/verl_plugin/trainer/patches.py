@@ -14,6 +14,9 @@ CHOOSE_V1_TRAINER = Patch(
     "asynchronous. Changing only `__new__` leaves the class in place for every other run.",
     remove_when="An estimator can choose its trainer.",
 )
+CHOOSE_ASYNC_TRAINER = replace(
+    CHOOSE_V1_TRAINER, target="verl.trainer.ppo.v1.trainer_colocate_async:PPOTrainerColocateAsync"
+)
 CHOOSE_LEGACY_TRAINER = replace(CHOOSE_V1_TRAINER, target="verl.trainer.ppo.ray_trainer:RayPPOTrainer")
 LEGACY_ADVANTAGES = Patch(
     target="verl.trainer.ppo.ray_trainer",
@@ -40,10 +43,18 @@ POLL_OFTEN = Patch(
     reason="It looks for finished rollouts every 2 s, which idles every step for 1 s on average.",
     remove_when="The interval is a setting.",
 )
+FILTER_ROLLOUTS = Patch(
+    target="verl.trainer.ppo.v1.replay_buffer:ReplayBuffer",
+    members=("_terminal_eviction_reasons",),
+    reason="It would take the oracle for a rollout when it looks for groups that are alike or have failed. A custom "
+    "sampler is no way out, because verl gives that none of the filter's settings.",
+    remove_when="A row can be marked as not sampled.",
+)
 
 
 def install() -> None:
     _choose_trainer(CHOOSE_V1_TRAINER, f"{__package__}.v1:V1Trainer")
+    _choose_trainer(CHOOSE_ASYNC_TRAINER, f"{__package__}.v1_async:AsyncTrainer")
     _choose_trainer(CHOOSE_LEGACY_TRAINER, f"{__package__}.legacy:LegacyTrainer")
 
 

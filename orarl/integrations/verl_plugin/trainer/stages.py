@@ -19,7 +19,6 @@ from verl.utils.checkpoint.checkpoint_manager import find_latest_ckpt_path
 
 from orarl.algorithm.groups import Ints
 from orarl.config import SamplingSettings, Settings
-from orarl.data.samples import Sample
 from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.startup.batch_sizes import split_of_role
 from orarl.integrations.verl_plugin.startup.overrides import adjust_config, adjust_for_objective, overridden
@@ -28,14 +27,14 @@ from orarl.integrations.verl_plugin.startup.reward_manager import max_length_pen
 from orarl.integrations.verl_plugin.startup.run_setup import Setup
 from orarl.integrations.verl_plugin.worker.batch_keys import OWN_METRICS, SKIPPED_PASS, WHOLE_NAME, SkippedPass
 from orarl.integrations.verl_plugin.worker.ray_worker import OraRLWorker
-from orarl.models.passes.packing import TokenRow
+from orarl.models.passes.packing import TokenRow, mark_if_alone
 from orarl.oracles.oracle import refuse_mostly_bad
 from orarl.teachers.compatibility import log_findings
 from orarl.training.group_log import GroupLog
 from orarl.training.instructions import INSTRUCTIONS, Instructions
 from orarl.training.placement import Placement, SharedRows, Split, place_rows
+from orarl.training.post_selection import token_sum
 from orarl.training.prompt_builder import SAMPLES_CHECKED
-from orarl.training.rounds import Rounds
 from orarl.training.rows import ScoredRows
 from orarl.training.run import TrainingRun
 from orarl.training.self_check import choose_rows
@@ -77,6 +76,9 @@ class OraRLStages:
         log_findings(setup.findings)
         self._run = _describe_run(self.config, self._settings, setup)
         self._sampling_settings = self._settings.sampling if self._run.uses_oracles else SamplingSettings()
+        # Without oracles the advantages are those of verl's own estimator, unless they are to be scaled.
+        self._plans_advantages = self._run.uses_oracles or self._settings.objective.scaling.per_task
+        self._model_config = setup.model.hf_config
         self._speed, self._has_checked_a_group = setup.speed, False
         self._self_check_metrics: Metrics = {}
         self._builder = setup.builder
@@ -115,10 +117,6 @@ class OraRLStages:
         self._run.memory.save(Path(self.config.trainer.default_local_dir, f"global_step_{self.global_steps}", "actor"))
         super()._save_checkpoint()  # type: ignore[misc]  # verl's trainer is the subclass's next base
 
-    def _build_prompts(self, samples: Iterable[Sample]) -> None:
-        self._prompts = [self._builder.build(sample) for sample in samples]
-        self._rounds = Rounds(self._sampling_settings, self.config.actor_rollout_ref.rollout.n, self._prompts)
-
     def _begin_step(self, rows: ScoredRows, prompt_lengths: Ints, metrics: Metrics) -> None:
         if not self._has_checked_a_group:
             longest_group = np.flatnonzero(rows.prompt_of_row == rows.prompt_of_row[prompt_lengths.argmax()])
@@ -133,7 +131,8 @@ class OraRLStages:
         if not (self._speed.self_check and self._speed.paths):
             return
         start, metrics = time.perf_counter(), self._self_check_metrics
-        verdicts = self.actor_rollout_wg.check_fast_paths(choose_rows(list(group)))[0]
+        rows = [mark_if_alone(row, self._model_config) for row in group]
+        verdicts = self.actor_rollout_wg.check_fast_paths(choose_rows(rows))[0]
         self._speed = verdicts[0].speed
         for verdict in verdicts:
             verdict.log()
@@ -145,6 +144,11 @@ class OraRLStages:
         old, reference, mask = (passed[name] for name in KL_FIELDS)
         kl = kl_penalty(old, reference, self.config.algorithm.kl_penalty)
         self._step.plan_with_kl(kl, mask, self.kl_ctrl_in_reward.value)
+
+    def _adopt_advantages(self, rows: Mapping[str, Tensor]) -> None:
+        """Give the group log the mean advantage of each row's tokens, as verl's own estimator computed them."""
+        mask = rows["response_mask"]
+        self._step.adopt(token_sum(rows["advantages"], mask) / mask.sum(1).clamp(min=1).numpy())
 
     @property
     def _bypasses_old_pass(self) -> bool:
@@ -163,7 +167,7 @@ class OraRLStages:
         if not (updates := self._step.updates()):
             return None
         placement, options = self._place(updates, self._actor, "actor.ppo_micro_batch_size_per_gpu")
-        options[INSTRUCTIONS] = self._step.instruct(placement)
+        options[INSTRUCTIONS] = self._step.instruct(placement, self._read_token_rows)
         if self._speed.skip_old_pass:
             correction: Any = self.config.algorithm.get("rollout_correction")
             options[SKIPPED_PASS] = SkippedPass(None if correction is None else dict(correction))
@@ -177,6 +181,10 @@ class OraRLStages:
 
     def _read_token_row(self, number: int) -> TokenRow:
         raise NotImplementedError
+
+    def _read_token_rows(self, numbers: Ints) -> list[TokenRow]:
+        """Read many rows, of which only the tokens are needed."""
+        return list(map(self._read_token_row, numbers.tolist()))
 
     @staticmethod
     def _name_own_metrics(metrics: Metrics) -> None:
@@ -225,6 +233,7 @@ def _describe_run(config: DictConfig, settings: Settings, setup: Setup) -> Train
         prompts_per_update=config.actor_rollout_ref.actor.ppo_mini_batch_size,
         nonfinite_folder=os.path.abspath(os.path.join(config.trainer.default_local_dir, "nonfinite")),
         memory=setup.builder.memory,
+        served=setup.builder.served,
         grpo=grpo,
         uses_oracles=switch.uses_oracles(config),
         has_kl_in_reward=bool(config.algorithm.use_kl_in_reward),

@@ -10,6 +10,14 @@ from tensordict import NonTensorData, TensorDict
 from transfer_queue import KVBatchMeta
 from verl.utils.tensordict_utils import list_of_dict_to_tensordict
 
+TRAINING = "train"  # the partition
+
+
+def list_requests() -> list[str]:
+    """Return the uids of the prompts that verl is sampling, or that wait for a step. The oldest come first."""
+    tags = (tq.kv_list(TRAINING) or {}).get(TRAINING, {})
+    return sorted((uid for uid in tags if tags[uid].get("is_prompt")), key=lambda uid: tags[uid]["global_steps"])
+
 
 def split_key(key: str) -> tuple[str, int]:
     """Return the uid of a row's prompt, and the number of the row's session."""
@@ -39,6 +47,12 @@ def read(batch: KVBatchMeta, *fields: str) -> TensorDict:
 
 def read_scores(batch: KVBatchMeta) -> list[float]:
     return [row.sum().item() for row in read(batch, "rm_scores")["rm_scores"]]
+
+
+def read_reward_extra(batch: KVBatchMeta, name: str) -> list[float]:
+    """Return one of the further values that the reward function gave each row, or NaN where it gave none."""
+    fields = (getattr(row, "data", row) for row in read(batch, "extra_fields")["extra_fields"])
+    return [float(row.get("reward_extra_info", {}).get(name, "nan")) for row in fields]
 
 
 def read_whole(batch: KVBatchMeta, number: int) -> dict[str, Any]:

@@ -12,25 +12,31 @@ import ray
 from omegaconf import DictConfig
 from tensordict import TensorDict
 from transfer_queue import KVBatchMeta
+from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 from verl.utils.debug import marked_timer
 
 from orarl.algorithm.groups import Ints
+from orarl.errors import OraRLError
 from orarl.integrations.verl_plugin.rollout import pixels
 from orarl.integrations.verl_plugin.startup.overrides import overridden
 from orarl.integrations.verl_plugin.trainer import patches, stored_rows
+from orarl.integrations.verl_plugin.trainer.group_filter import GroupFilter
 from orarl.integrations.verl_plugin.trainer.stages import KL_FIELDS, Metrics, OraRLStages, WorkerOptions
 from orarl.integrations.verl_plugin.trainer.v1_sampling import V1Sampling
 from orarl.integrations.verl_plugin.trainer.watchdog import watching
 from orarl.integrations.verl_plugin.worker.own_log_probs import describe_sampler
 from orarl.models.passes.packing import TokenRow
 from orarl.training.placement import Placement
+from orarl.training.rounds import Rounds
 from orarl.training.rows import ScoredRows
 
 _POLL_SECONDS = 0.1  # how often the trainer looks for finished rollouts
 
 
-class V1Trainer(OraRLStages, PPOTrainerSync):
+class V1Stages(OraRLStages, PPOTrainer):
+    """What the synchronous and the asynchronous trainer have in common."""
+
     _rows: KVBatchMeta  # all rows of the step, as `_step` numbers them
 
     def __init__(self, config: DictConfig) -> None:
@@ -38,6 +44,9 @@ class V1Trainer(OraRLStages, PPOTrainerSync):
         super().__init__(config)
         interval = min(self.replay_buffer.poll_interval, _POLL_SECONDS)
         patches.POLL_OFTEN.set(self.replay_buffer, poll_interval=interval)
+        self._filters = self.replay_buffer.filter_groups_metric is not None
+        # If verl may replace a group, it decides that as soon as the group ends, so there can be no further rounds.
+        self._refills = self._filters or self.replay_buffer.sync_refill_failed_groups or self.trainer_mode != "sync"
 
     def _init_dataloader(self) -> None:
         super()._init_dataloader()
@@ -50,44 +59,64 @@ class V1Trainer(OraRLStages, PPOTrainerSync):
     def fit(self, agent_loop_manager: Any) -> None:
         helpers = {
             "agent loop worker": agent_loop_manager.agent_loop_workers,
-            "reward worker": self.get_reward_handles(),
+            "reward worker": self.reward_loop_manager.reward_loop_workers,
             "TransferQueue controller": [ray.get_actor("TransferQueueController", namespace="transfer_queue")],
         }
+        self._sampling = V1Sampling(super()._submit_batch_to_rollout, agent_loop_manager)
+        if self._refills and self._run.uses_oracles:
+            self._filter = GroupFilter(self.replay_buffer, self._sampling)
         with watching(helpers):  # the death of any other actor fails a call
             super().fit(agent_loop_manager)
 
     def _submit_batch_to_rollout(self, batch: TensorDict) -> int:
         """Add one session to each prompt that has an oracle. Validation does not come through here."""
         samples, n = stored_rows.unbind(batch), self.config.actor_rollout_ref.rollout.n
-        self._build_prompts(samples)
-        rollouts = [int(sample.get("__rollout_n__", n)) for sample in samples]
-        if self._sampling_settings.adaptive:
-            rollouts = [min(count, self._rounds.size) for count in rollouts]
-        self._sampling = V1Sampling(batch, super()._submit_batch_to_rollout, self.agent_loop_manager)
-        self._sampling.begin(rollouts, [prompt.oracle.token_ids for prompt in self._prompts])
+        prompts, settings, rollouts = [self._builder.build(sample) for sample in samples], self._sampling_settings, []
+        for sample, prompt in zip(samples, prompts, strict=True):
+            count = int(sample.get("__rollout_n__", n))
+            starts_small = settings.adaptive and not (self._refills and prompt.oracle.fault)
+            rollouts.append(min(count, settings.first_round(n)) if starts_small else count)
+        self._sampling.begin(batch, prompts, rollouts)
         return len(batch)
 
     def _step_once(self, metrics: Metrics, timing_raw: dict[str, float], sample_batch_size: int) -> KVBatchMeta:
         """Return every rollout, not the trained rows: verl's metrics, dumps and clean-up then see what GRPO's do."""
-        if self._rounds.has_further_rounds:
-            with marked_timer("gen", timing_raw):
-                self._sampling.add_rounds(self._rounds, self.replay_buffer.poll_interval)
-        further_rounds = len(self._sampling.requests) - len(self._prompts)  # verl takes each for a group
+        sampling = self._sampling
+        if not self._refills:
+            prompts = list(sampling.prompts.values())
+            rounds = Rounds(self._sampling_settings, self.config.actor_rollout_ref.rollout.n, prompts)
+            if rounds.has_further_rounds:
+                with marked_timer("gen", timing_raw):
+                    sampling.add_rounds(rounds, self.replay_buffer.poll_interval, bool(self.get_reward_handles()))
+        further_rounds = len(sampling.requests) - len(sampling.prompts)  # verl takes each for a group
         super()._step_once(metrics, timing_raw, sample_batch_size + further_rounds)
         step, rollouts = self._step, stored_rows.take(self._rows, self._step.rollouts)
         stored_rows.clear(stored_rows.take(self._rows, step.oracles))
-        pixels.clear()
-        stored_rows.write_per_token(rollouts, step.rollout_advantages, "advantages", "returns")
+        waiting = set(stored_rows.list_requests())
+        sampling.keep_only(waiting)
+        pixels.keep_only(waiting)
+        if self._plans_advantages:
+            stored_rows.write_per_token(rollouts, step.rollout_advantages, "advantages", "returns")
         return rollouts
 
     def _balance_batch(self, batch: KVBatchMeta, metrics: Metrics, **kwargs: Any) -> KVBatchMeta:
         """Begin the step and drop rows. This is verl's first call after the rewards, before any log-prob pass."""
+        sampling = self._sampling
+        if self._plans_advantages and not all(key.endswith("_0") for key in batch.keys):
+            raise OraRLError(
+                "The agent loop returned several rows for one rollout, and the method can rank only one. Make it "
+                "return one AgentLoopOutput, or train with algorithm.adv_estimator=grpo +orarl=fast."
+            )
         # Rows arrive as they finish. Ties in the selection go to the earlier row, and must not favour quick ones.
-        self._rows = batch.select_keys(sorted(batch.keys, key=self._sampling.place))
+        self._rows = batch.select_keys(sorted(batch.keys, key=sampling.place))
+        groups = [sampling.group(key) for key in self._rows.keys]
+        numbers = {uid: n for n, uid in enumerate(dict.fromkeys(groups) if self._refills else sampling.prompts)}
+        if self._filters and self._run.uses_oracles:
+            metrics["orarl/groups_saved"] = float(sum(self._filter.is_saved.get(uid, False) for uid in numbers))
         scored = ScoredRows(
-            self._prompts,
-            np.array([self._sampling.place(key)[0] for key in self._rows.keys]),
-            [self._sampling.kind(key) for key in self._rows.keys],
+            [sampling.prompts[uid] for uid in numbers],
+            np.array([numbers[uid] for uid in groups]),
+            [sampling.kind(key) for key in self._rows.keys],
             np.array(stored_rows.read_scores(self._rows)),
             np.array([tag["seq_len"] for tag in self._rows.tags]),
             self._read_responses,
@@ -121,6 +150,8 @@ class V1Trainer(OraRLStages, PPOTrainerSync):
 
     def _compute_advantage(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
         """Write the planned advantages. verl's method runs for its KL controller and its rollout correction."""
+        if not self._plans_advantages:
+            return self._use_verl_s_estimator(batch, metrics)
         plan, oracles = self._step.plan, stored_rows.take(self._rows, self._step.passed_oracles)
         if not self._speed.skip_old_pass:
             with overridden(self.config, {"algorithm.adv_estimator": "grpo"}):  # its advantages are replaced below
@@ -138,6 +169,14 @@ class V1Trainer(OraRLStages, PPOTrainerSync):
             with self._placed(*placed) as kept, self._updates_of(placed[0]):
                 super()._update_actor(kept, metrics)
             self._name_own_metrics(metrics)
+        return batch
+
+    def _use_verl_s_estimator(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
+        """Without an old pass the update makes the rollout correction, which bypass mode keeps verl from making."""
+        corrects_later = self._speed.skip_old_pass and self.config.algorithm.get("rollout_correction") is not None
+        with overridden(self.config, {"algorithm.rollout_correction.bypass_mode": True} if corrects_later else {}):
+            super()._compute_advantage(batch, metrics)
+        self._adopt_advantages(stored_rows.read(batch, "advantages", "response_mask").to_padded_tensor())
         return batch
 
     @contextlib.contextmanager
@@ -161,8 +200,16 @@ class V1Trainer(OraRLStages, PPOTrainerSync):
         row = stored_rows.read_whole(self._rows, number)
         return TokenRow(row["prompts"], row["responses"], row["position_ids"], row.get("multi_modal_inputs") or None)
 
+    def _read_token_rows(self, numbers: Ints) -> list[TokenRow]:
+        columns = stored_rows.read(stored_rows.take(self._rows, numbers), "prompts", "responses")
+        return list(map(TokenRow, columns["prompts"].unbind(), columns["responses"].unbind()))
+
     def _describe_sampler(self, rollouts: KVBatchMeta) -> Metrics:
         roles, fields = self.config.actor_rollout_ref, ["entropy", "response_mask"]
         if roles.rollout.calculate_log_probs:
             fields += ["responses", "old_log_probs", "rollout_log_probs"]
         return describe_sampler(stored_rows.read(rollouts, *fields).to_padded_tensor(), roles.actor)
+
+
+class V1Trainer(V1Stages, PPOTrainerSync):
+    """The synchronous trainer, which is verl's default."""

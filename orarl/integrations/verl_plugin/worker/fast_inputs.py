@@ -1,5 +1,7 @@
 """The inputs of verl's FSDP engine: micro-batches of whole groups, in which each prompt is computed once."""
 
+import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -16,8 +18,10 @@ from orarl.integrations.verl_plugin.worker import patches
 from orarl.integrations.verl_plugin.worker.token_rows import read_rows, response_places
 from orarl.models.passes.attention import BranchingAttention
 from orarl.models.passes.footprint import estimate_footprint
-from orarl.models.passes.micro_batches import MicroBatcher, tokens_of_micro_batch
-from orarl.models.passes.packing import pack
+from orarl.models.passes.micro_batches import MicroBatcher, describe_cut_groups, tokens_of_micro_batch
+from orarl.models.passes.packing import TokenRow, mark_if_alone, pack
+
+logger = logging.getLogger(__name__)
 
 ONE_ROW_AT_A_TIME = "orarl_one_row_at_a_time"  # A batch with this option gets a micro-batch for each row.
 _PLACES = "orarl_places"
@@ -40,8 +44,10 @@ class SharedPrompts:
 
     is_on = True  # Change this only between passes.
 
-    def __init__(self, engine: Any) -> None:
-        self._engine = engine
+    def __init__(self, engine: Any, role: str = "rollout") -> None:
+        """`role` is the section of verl's config that sizes this model's log-prob passes."""
+        self._engine, self._role = engine, role
+        self._warned: set[str] = set()  # the settings that a warning has named
         self.computed_tokens = 0  # in the latest batch on this rank
         patches.SHARED_PROMPTS.wrap(
             engine, _build_module=self._build, forward_backward_batch=self._run, prepare_model_inputs=self._inputs
@@ -71,7 +77,7 @@ class SharedPrompts:
 
     def _plan_micro_batches(self, data: TensorDict, trains: bool) -> list[list[int]]:
         """Return the row numbers of each micro-batch. Every rank gets the same number of micro-batches."""
-        rows = read_rows(data)
+        rows = self._read_rows(data)
         model = self._engine.model_config
         footprint = estimate_footprint(
             model.hf_config,
@@ -83,6 +89,8 @@ class SharedPrompts:
             batcher = MicroBatcher(rows, data["max_token_len_per_gpu"], footprint)
         else:
             batcher = MicroBatcher(rows, tokens_of_micro_batch(rows, data["micro_batch_size_per_gpu"]), footprint)
+        if batcher.loses_the_gain and not tensordict_utils.get(data, ONE_ROW_AT_A_TIME):
+            self._warn_of_cut_groups(batcher, rows, data["use_dynamic_bsz"], trains)
         needed = len(rows) if tensordict_utils.get(data, ONE_ROW_AT_A_TIME) else len(batcher.batches)
         count = torch.tensor(needed).to(get_device_id())
         dist.all_reduce(count, dist.ReduceOp.MAX, self._engine.get_data_parallel_group())
@@ -90,10 +98,21 @@ class SharedPrompts:
         self.computed_tokens = sum(map(batcher.tokens, batches))
         return batches
 
+    def _warn_of_cut_groups(self, batcher: MicroBatcher, rows: list[TokenRow], is_dynamic: bool, trains: bool) -> None:
+        role = "actor.ppo" if trains else f"{self._role}.log_prob"
+        key = f"actor_rollout_ref.{role}_{'max_token_len' if is_dynamic else 'micro_batch_size'}_per_gpu"
+        if key not in self._warned:
+            self._warned.add(key)
+            budget_of = None if is_dynamic else functools.partial(tokens_of_micro_batch, rows)
+            logger.warning("orarl: %s", describe_cut_groups(batcher, key, budget_of))
+
+    def _read_rows(self, data: TensorDict) -> list[TokenRow]:
+        return [mark_if_alone(row, self._engine.model_config.hf_config) for row in read_rows(data)]
+
     def _inputs(self, stock: Callable[..., Any], micro_batch: TensorDict) -> tuple[dict[str, Any], dict[str, Any]]:
         if not self.is_on:
             return stock(micro_batch=micro_batch)
-        packed = pack(read_rows(micro_batch))
+        packed = pack(self._read_rows(micro_batch))
         self._attention.branches = packed.branches
         inputs = {"input_ids": packed.input_ids, "attention_mask": None, "position_ids": packed.position_ids}
         return inputs | extract_multi_modal_inputs(packed.media), {_PLACES: packed.places}

@@ -32,7 +32,8 @@ class FsdpPasses:
         if engine.model_config.enable_activation_offload:
             reset_offload_between_passes(engine)
         add_plain_entropy(engine)
-        self._shared = SharedPrompts(engine) if speed.shared_prompt else None
+        role = "ref" if engine.engine_config.forward_only else "rollout"
+        self._shared = SharedPrompts(engine, role) if speed.shared_prompt else None
         selects = speed.shared_prompt or speed.response_logits
         self._outputs = ResponseOutputs(engine, trains_entropy) if selects else None
         call_tower_once(engine)

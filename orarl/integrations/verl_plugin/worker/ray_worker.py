@@ -26,6 +26,7 @@ from orarl.integrations.verl_plugin.worker.own_log_probs import OwnLogProbs
 from orarl.integrations.verl_plugin.worker.teacher import EngineTeacher, read_teacher_config
 from orarl.integrations.verl_plugin.worker.token_rows import ROW, find_device, read_rows
 from orarl.integrations.verl_plugin.worker.update_loss import UpdateLoss
+from orarl.integrations.verl_plugin.worker.verl_distillation import VerlDistillation
 from orarl.integrations.verl_plugin.worker.vision import freeze_vision_tower, repair_position_ids
 from orarl.losses.reductions import gather_objects
 from orarl.models.passes.packing import TokenRow
@@ -99,6 +100,7 @@ class Actor(Model):
         rows = [self._step.rows[number] for number in data[ROW].tolist()]
         data[ROW] = torch.arange(len(rows))
         self._count_without_padding(data)
+        settings = getattr(self._stock_loss, "keywords", {}).get("distillation_config")  # verl binds them to its loss.
         self._policy = UpdateLoss(
             self._stock_loss,
             self._actor_config,
@@ -107,6 +109,7 @@ class Actor(Model):
             own=None if self._skipped_pass is None else OwnLogProbs(self._skipped_pass, data),
             # In this mode of Megatron the engine, and not a group of ranks, gathers the micro-batches' metrics.
             reduces_metrics=not getattr(self.engine_config, "dynamic_context_parallel", False),
+            distillation=settings and VerlDistillation(self._actor_config, settings, rows, self.runner),
         )
         batch = EngineBatch(self.engine, data, rows, trains=True, policy=self._policy)
         terms = self._step.begin_update(

@@ -14,6 +14,7 @@ from verl.utils.metric import AggregationType, Metric
 
 from orarl.integrations.verl_plugin.worker.batch_keys import WHOLE_NAME
 from orarl.integrations.verl_plugin.worker.own_log_probs import OwnLogProbs
+from orarl.integrations.verl_plugin.worker.verl_distillation import VerlDistillation
 from orarl.losses.reductions import distributed_masked_mean, distributed_mean_max_min_std, gather_objects
 from orarl.training.rows import Row, join_responses
 from orarl.training.runner import Runner, Values
@@ -36,11 +37,13 @@ class UpdateLoss:
         task_weight: float,
         own: OwnLogProbs | None,
         reduces_metrics: bool,
+        distillation: VerlDistillation | None = None,
     ) -> None:
         """`stock` is verl's loss function, and `actor` its config. `own` stands in for an old pass that was skipped."""
         self._stock, self._actor, self._runner = stock, actor, runner
         self._task_weight, self._own, self._reduces_metrics = task_weight, own, reduces_metrics
         self._micro_batches: list[_MicroBatch] = []
+        self.distillation = distillation
 
     def __call__(
         self, model_output: dict[str, Tensor], data: TensorDict, rows: Sequence[Row]
@@ -49,7 +52,7 @@ class UpdateLoss:
         if self._own is not None:
             data = self._own.fill(model_output, data, rows)
         values = {name: join_responses(data[name].unbind(), rows) for name in _TERMS_READ if name in data}
-        values["policy"], metrics = self._compute(model_output, data)
+        values["policy"], metrics = self._compute(model_output, data, rows)
         if self._reduces_metrics:
             self._micro_batches.append(_MicroBatch(int(values["response_mask"].sum()), metrics))
             return values, {}
@@ -76,7 +79,9 @@ class UpdateLoss:
             reduced |= {WHOLE_NAME + name: value for name, value in self._own.describe(self._actor, group).items()}
         return reduced
 
-    def _compute(self, model_output: dict[str, Tensor], data: TensorDict) -> tuple[Tensor, dict[str, Any]]:
+    def _compute(
+        self, model_output: dict[str, Tensor], data: TensorDict, rows: Sequence[Row]
+    ) -> tuple[Tensor, dict[str, Any]]:
         if not data["loss_mask"].sum():  # all padding, which some of verl's losses refuse
             return (0 * model_output["log_probs"].values()).sum(), {}  # in this order, for a contiguous gradient
         # PPO's loss is proportional to the advantages, and verl adds its entropy and KL terms in the same function.
@@ -85,6 +90,8 @@ class UpdateLoss:
             scale *= len(data) * data["dp_size"] / data["global_batch_size"]
         if scale != 1:
             data = data.clone(recurse=False).set("advantages", data["advantages"] * scale)
+        if self.distillation is not None:
+            return self.distillation(model_output, data, rows)
         return self._stock(model_output=model_output, data=data, dp_group=self._runner.group)
 
 
