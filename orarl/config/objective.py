@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -34,7 +34,13 @@ class ServerSettings(Validated):
     model: _Name | None = None  # None means the server's only model.
 
 
-_Address = Annotated[ServerSettings, BeforeValidator(lambda v: {"server": v} if isinstance(v, str) else v)]
+def _as_fields(address: Any) -> Any:
+    if isinstance(address, str):
+        return {"server": address}
+    return dict(address) if isinstance(address, Mapping) else address  # A host's config is no dictionary.
+
+
+_Address = Annotated[ServerSettings, BeforeValidator(_as_fields)]
 _Servers = Annotated[
     Mapping[_Origin, _Address],
     must("map data sources to URLs, as in {math:http://a:8000/v1,code:{server:http://b:8000/v1,model:NAME}}"),

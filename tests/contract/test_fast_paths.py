@@ -39,6 +39,8 @@ def choose(*overrides, kind="llama", teacher=None, **changes):
         (["algorithm.use_kl_in_reward=true"], {OLD}, "before rows are chosen"),
         ([f"{CORRECTION}.rollout_is=token", f"{CORRECTION}.rollout_is_batch_normalize=true"], {OLD}, "whole batch"),
         ([f"{CORRECTION}.rollout_rs=token_k1", TEACHER], {OLD}, "rollout_rs leaves"),
+        ([f"{CORRECTION}.rollout_rs=token_k1", "+orarl=fast", "algorithm.adv_estimator=rloo"], {OLD}, "rloo may read"),
+        ([f"{ACTOR}.calculate_sum_pi_squared=true"], {OLD}, "needs that pass"),
         (["++algorithm.orarl.speed.response_logits=false"], {LOGITS}, "speed.response_logits=false"),
         ([f"{ACTOR}.ulysses_sequence_parallel_size=2"], {LOGITS, SHARED}, "sequence parallelism"),
         (["model_engine=megatron"], {OLD, LOGITS, SHARED}, "not for megatron"),

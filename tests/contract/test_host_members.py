@@ -70,6 +70,7 @@ CONTRACT = {
     },
     "verl.plugin.platform.platform_base:PlatformBase": {"is_platform_available": "use_smi_check="},
     "verl.single_controller.base.worker:Worker": {"_query_dispatch_info": "mesh_name"},
+    "verl.tools.function_tool": {"FUNCTION_TOOL_REGISTRY": EXISTS},
     "verl.trainer.ppo.ray_trainer": {
         "compute_advantage": "data, adv_estimator, gamma=, lam=, num_repeat=, norm_adv_by_std_in_grpo=, config="
     },
@@ -77,6 +78,7 @@ CONTRACT = {
         "_balance_batch": "batch, metrics, logging_prefix=, keep_minibatch=",
         "_compute_old_log_prob": "batch",
         "_compute_ref_log_prob": "batch",
+        "_compute_reward_colocate": "batch",
         "_get_gen_batch": "batch",
         "_load_checkpoint": "",
         "_save_checkpoint": "",
@@ -89,6 +91,8 @@ CONTRACT = {
         "__init__": "trainer_mode, trainer_config, max_off_policy_threshold, max_off_policy_strategy, sampler_kwargs, "
         "poll_interval=, refill_fn=, filter_groups_metric=, train_batch_size=, gen_batch_size=, "
         "max_inflight_gen_batches=, sync_refill_failed_groups=",
+        "_dapo_classification_cache": EXISTS,
+        "_terminal_eviction_reasons": "global_steps, partition_id",
         "poll_interval": EXISTS,
     },
     "verl.trainer.ppo.v1.trainer_base:PPOTrainer": {
@@ -100,6 +104,7 @@ CONTRACT = {
         "_init_resource_pool_mgr": "",
         "_load_checkpoint": "",
         "_save_checkpoint": "",
+        "_reissue_inflight_prompts": "partition_id=",
         "_step_once": "metrics, timing_raw, sample_batch_size",
         "_submit_batch_to_rollout": "batch",
         "_update_actor": "batch, metrics",
@@ -154,7 +159,13 @@ CONTRACT = {
         "train_mini_batch": "data",
     },
     "verl.workers.rollout.base": {"_ROLLOUT_REGISTRY": EXISTS},
-    "verl.workers.rollout.replica:RolloutReplica": {"_server_address": EXISTS, "_server_handle": EXISTS},
+    "verl.workers.rollout.replica:RolloutReplica": {
+        "_server_address": EXISTS,
+        "_server_handle": EXISTS,
+        "abort_all_requests": "async reject_request=",
+        "init_colocated": "async resource_pool",
+        "resume_generation": "async ",
+    },
 }
 
 

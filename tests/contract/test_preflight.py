@@ -24,6 +24,10 @@ ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
         (*SELECTED, "trainer.use_v1=false", "algorithm.use_kl_in_reward=true"),
         (*SELECTED, "trainer.use_v1=false", "model_engine=megatron"),
         (*SELECTED, "actor_rollout_ref.rollout.n=1"),
+        (*SELECTED, "++algorithm.filter_groups={enable:true,metric:acc}", "trainer.v1.trainer_mode=colocate_async"),
+        (*SELECTED, "reward.reward_model.enable=true", "distillation.enabled=true"),
+        (*SELECTED, f"{ROLLOUT}.multi_turn.enable=true", f"{ROLLOUT}.agent.default_agent_loop=tool_agent"),
+        ("+orarl=fast", "algorithm.adv_estimator=reinforce_plus_plus"),
     ],
 )
 def test_a_sound_config_is_left_as_it_is(overrides):
@@ -40,13 +44,14 @@ def test_every_unsupported_option_is_a_key_of_verl_and_all_are_named_at_once():
         OmegaConf.update(config, requirement.key, value, force_add=unset_in_yaml)
     with pytest.raises(OraRLError) as error:
         prepare_launch(config)
-    assert len(ALWAYS) == 13  # the expected keys come from this list, so an option that left it would go unnoticed
+    assert len(ALWAYS) == 7  # the expected keys come from this list, so an option that left it would go unnoticed
     assert [line[2:].partition("=")[0] for line in str(error.value).splitlines()[1:]] == [r.key for r in ALWAYS]
 
 
 @pytest.mark.parametrize(
     ("override", "message"),
     [
+        ("trainer.v1.trainer_mode=separate_async", "parts of a step as they arrive.*Set it to colocate_async"),
         ("++algorithm.orarl.keep_positiv=1", r"keep_positiv is not a setting.*keep_positive"),
         ("++algorithm.orarl.rms_min_scale=2", r"algorithm\.orarl\.rms_min_scale must be"),
         ("algorithm.adv_estimator=OraRL", "lower case"),
@@ -87,15 +92,24 @@ def test_what_the_user_left_open_is_set_and_said_once(overrides, key, value):
     assert adjust_config(config) == []
 
 
-def test_a_loss_that_depends_on_the_micro_batches_is_pointed_out(caplog):
-    prepare_launch(verl_config(*SELECTED, f"{ACTOR}.policy_loss.loss_mode=kl_cov"))
-    assert "the kl_cov loss picks tokens within a micro-batch" in caplog.text
+@pytest.mark.parametrize(
+    ("overrides", "warning"),
+    [
+        (f"{ACTOR}.policy_loss.loss_mode=kl_cov", "The kl_cov loss picks tokens within a micro-batch"),
+        ("model_engine=megatron", "has never run on the engine megatron"),
+        ("model_engine=veomni", "has never run on the engine veomni"),
+        ("trainer.use_v1=false ++algorithm.filter_groups.enable=true", "RayPPOTrainer filters no groups"),
+    ],
+)
+def test_what_may_surprise_is_pointed_out_at_launch(caplog, overrides, warning):
+    prepare_launch(verl_config(*SELECTED, *overrides.split()))
+    assert warning in caplog.text
 
 
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("reward.reward_model.enable=true", "reward_model.enable=True"),
+        ("trainer.v1.trainer_mode=separate_async", "no sampler apart from its ranks"),
         ("trainer.nnodes=2", "trainer.nnodes=1"),
         ("model_engine=megatron", "Remove model_engine"),
     ],

@@ -18,10 +18,11 @@ from orarl.integrations.verl_plugin.startup.doctor import compose_config
 from orarl.integrations.verl_plugin.startup.preflight import check_config
 from orarl.tasks.registry import BUILT_IN
 from tests.conftest import ROOT
+from tests.tiny_model import save_tiny_model
 from tests.verl_config import PRESETS, launch_arguments, verl_config
 
 OPD_ALONE = ["opd", "opd_cpu", "self_teaching"]
-RECIPES = sorted(path.stem for path in ROOT.glob("recipes/*.yaml") if path.stem not in OPD_ALONE)
+RECIPES = sorted(path.stem for path in ROOT.glob("recipes/*.yaml") if path.stem not in (*OPD_ALONE, "calculator"))
 NEEDS = {
     "fast": ["algorithm.adv_estimator=orarl"],
     "tasks": ["algorithm.adv_estimator=orarl"],
@@ -99,6 +100,16 @@ def test_a_recipe_of_opd_alone_samples_from_the_whole_distribution_in_one_update
     assert (objective.opd.weight, objective.opd.task_weight, roles.rollout.top_p) == (1, 0, 1)
     assert roles.actor.ppo_mini_batch_size == config.data.train_batch_size
     assert (objective.teacher.path == roles.model.path) == bool(objective.teacher.template) == (name == "self_teaching")
+
+
+def test_the_calculator_recipe_brings_its_tool_and_its_oracles_pass_the_doctor(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["recipes", "calculator", "--out", "."]) == 0
+    subprocess.run([sys.executable, "calculator.py"], check=True)
+    model = f"actor_rollout_ref.model.path={save_tiny_model(tmp_path / 'model')}"
+    sizes = "data.max_response_length=200", "actor_rollout_ref.model.use_remove_padding=false"
+    assert main(["doctor", "--config-name", "calculator", model, *sizes]) == 0
+    assert "of them need the run's tools or reward model" in capsys.readouterr().out
 
 
 def test_the_seven_task_mixture_is_valid_once_its_files_exist(tmp_path):

@@ -52,6 +52,25 @@ def test_a_seed_repeats_its_samples_and_they_end_with_the_turn(make_server):
     assert min(map(len, samples)) < 300
 
 
+def test_an_abort_returns_what_exists_and_later_requests_wait_for_the_resume(make_server):
+    server, endless = make_server(), {"ignore_eos": True, "temperature": 0}
+
+    async def abort_and_resume():
+        running = asyncio.create_task(server.generate("id", PROMPT, endless))
+        await asyncio.sleep(0)
+        await asyncio.sleep(0)  # The sampler has now begun its first token.
+        await server.abort_all_requests()
+        start = await running
+        waiting = asyncio.create_task(server.generate("id", PROMPT + start.token_ids, endless | {"max_tokens": 5}))
+        assert (await asyncio.wait([waiting], timeout=0.2))[1] == {waiting}
+        await server.resume_generation()
+        return start, await waiting
+
+    start, rest = asyncio.run(abort_and_resume())
+    assert (start.stop_reason, len(start.token_ids), rest.stop_reason) == ("aborted", 1, "completed")
+    assert [start.token_ids + rest.token_ids] == ask(make_server(), endless | {"max_tokens": 6})
+
+
 def test_what_it_cannot_honour_is_an_error(make_server):
     server = make_server()
     with pytest.raises(OraRLError, match="min_p"):

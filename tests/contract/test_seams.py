@@ -6,16 +6,21 @@ import sys
 
 import pytest
 from verl.trainer.ppo.ray_trainer import RayPPOTrainer
+from verl.trainer.ppo.v1.trainer_colocate_async import PPOTrainerColocateAsync
 from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 
 from orarl.integrations.verl_plugin.startup.batch_sizes import split_of_role
 from orarl.integrations.verl_plugin.trainer.legacy import LegacyTrainer
 from orarl.integrations.verl_plugin.trainer.v1 import V1Trainer
+from orarl.integrations.verl_plugin.trainer.v1_async import AsyncTrainer
 from orarl.training.placement import Split
 from tests.verl_config import verl_config
 
 
-@pytest.mark.parametrize(("stock", "ours"), [(PPOTrainerSync, V1Trainer), (RayPPOTrainer, LegacyTrainer)])
+@pytest.mark.parametrize(
+    ("stock", "ours"),
+    [(PPOTrainerSync, V1Trainer), (PPOTrainerColocateAsync, AsyncTrainer), (RayPPOTrainer, LegacyTrainer)],
+)
 def test_only_the_switch_chooses_our_trainer(stock, ours):
     configs = [verl_config(f"algorithm.adv_estimator={estimator}") for estimator in ("grpo", "orarl")]
     assert [type(stock.__new__(stock, config=config)) for config in configs] == [stock, ours]

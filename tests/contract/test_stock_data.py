@@ -112,9 +112,9 @@ def test_the_range_of_a_user_s_reward_function_is_not_guessed_from_the_data_sour
     assert build(row("math_dapo", "?", "4")).reward_range == (0, 1)
 
 
-def test_a_row_for_another_agent_loop_is_refused(build):
-    with pytest.raises(OraRLError, match=r"index 3.*agent_name=tool_agent"):
-        build(row("openai/gsm8k", "?", "4", index=3) | {"agent_name": "tool_agent"})
+def test_a_row_for_another_agent_loop_never_gets_a_written_answer(build):
+    prompt = build(STOCK_ROWS[0][0] | {"agent_name": "tool_agent"})
+    assert (prompt.loop, prompt.oracle.turns, prompt.is_withheld) == ("tool_agent", [], True)
 
 
 def test_the_oracle_s_column_may_be_missing_from_one_of_the_files(tmp_path):

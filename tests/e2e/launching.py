@@ -63,11 +63,11 @@ class Run:
             seen[row["input"]] += 1
         return rows
 
-    def calls(self, kind, step):
-        """The rows of each `infer` or `train` call to the engine, on all ranks together."""
+    def calls(self, kind, step=None):
+        """The rows of each `infer` or `train` call to the engine, on all ranks together. None takes every step."""
         ranks = [read_json_lines(path) for path in sorted(self.folder.glob(f"{kind}-*.jsonl"))]
         calls = [[row for share in shares for row in share] for shares in zip(*ranks, strict=True)]
-        calls, tokenizer = [rows for rows in calls if rows[0]["step"] == step], make_tokenizer()
+        calls, tokenizer = [rows for rows in calls if step in (None, rows[0]["step"])], make_tokenizer()
         for rows in calls:
             unclaimed = self.rollouts(step) if rows[0]["session"] is None else {}
             for row in rows:
@@ -80,9 +80,9 @@ class Run:
                     del unclaimed[row["key"]]
         return calls
 
-    def gradients(self, step):
+    def gradients(self, step=None):
         """Each update's gradient, as one vector."""
-        return [torch.tensor(line["gradient"]) for line in self.read("gradients.jsonl") if line["step"] == step]
+        return [torch.tensor(line["gradient"]) for line in self.read("gradients.jsonl") if step in (None, line["step"])]
 
 
 def probe_variables(folder):

@@ -14,7 +14,7 @@ CONTRACT = {
         "compute_ref_log_probs": "data",
         "update_actor": "data",
     },
-    "verl.trainer.config:AlgorithmConfig": {"adv_estimator": EXISTS},
+    "verl.trainer.config:AlgorithmConfig": {"adv_estimator": EXISTS, "filter_key": EXISTS},
     "verl.trainer.config:PPOConfig": {"deep_post_init": ""},
     "verl.trainer.data_loader": {"RLHFDataset": EXISTS},
     "verl.trainer.main": {
@@ -28,8 +28,10 @@ CONTRACT = {
     "verl.trainer.ray_trainer:RayPPOTrainer": {
         "_balance_batch": "batch, metrics, logging_prefix=",
         "_load_checkpoint": "",
+        "_make_batch_data": "metrics",
         "_save_checkpoint": "",
         "fit": "",
+        "reward_fn": EXISTS,
     },
     "verl.utils.dataset:RLHFDataset": {"_build_messages": "example"},
     "verl.workers.actor.config:ActorConfig": {
@@ -39,15 +41,18 @@ CONTRACT = {
         "micro_batch_size_per_device_for_update": EXISTS,
         "ppo_epochs": EXISTS,
     },
+    "verl.workers.actor.dp_actor": {"prepare_dynamic_batch": "data, max_token_len"},
     "verl.workers.actor.dp_actor:DataParallelPPOActor": {
         "_forward_micro_batch": "micro_batch, temperature",
         "_optimizer_step": "",
+        "compute_log_prob": "data",
         "log_probs_from_logits": EXISTS,
     },
     "verl.workers.fsdp_workers:FSDPWorker": {
         "_build_model_optimizer": "model_config, fsdp_config, optim_config, padding_free, role",
         "_build_rollout": "",
         "_cache": EXISTS,
+        "_has_ref": EXISTS,
         "_process_multi_modal_inputs": "data",
         "_use_optimizer_offload": EXISTS,
         "_use_param_offload": EXISTS,

@@ -51,7 +51,6 @@ def read(tmp_path, monkeypatch, examples):
         (f"{OURS}=3", "is a section"),
         ("+orarl=sparse", "presets of \\+orarl are verl's"),
         ("algorithm.adv_estimator=OraRL", "lower case"),
-        ("algorithm.online_filtering=true", "drops the groups that only an oracle"),
         (f"{OURS}.guards.kl_every=1 worker.actor.ulysses_size=2", "need whole rows of logits"),
         (f"{OURS}.offline.path=a worker.actor.fsdp.enable_cpu_offload=true", "demonstrations add their own"),
         (f"{OURS}.opd.weight=1", "needs a teacher"),

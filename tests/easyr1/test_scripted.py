@@ -79,6 +79,13 @@ def test_only_kept_rows_get_the_reference_pass_and_none_the_old_one(run):
     assert "skip_old_pass is on" in run.log
 
 
+def test_each_group_s_prompt_is_computed_once(run):
+    [rows] = run.updates()
+    tokens = sum(map(len, {tuple(row["prompt"]) for row in rows})) + sum(len(row["response"]) for row in rows)
+    assert (run.steps[1]["speed/computed_tokens"], "shared_prompt is on" in run.log) == (tokens, True)
+    assert "the self-check turned" not in run.log
+
+
 def test_the_gradient_is_the_whole_batch_s(run):
     model, [rows] = make_model(), run.updates()
     loss = torch.cat([(1e-3 - row["advantage"]) * log_probs(model, row) for row in rows]).mean()  # with the KL loss

@@ -1,6 +1,8 @@
 """How rows are shared out over micro-batches."""
 
+import functools
 import itertools
+from types import SimpleNamespace
 
 import torch
 from hypothesis import given
@@ -8,8 +10,8 @@ from hypothesis import strategies as st
 from transformers import MistralConfig, Qwen3Config
 
 from orarl.models.passes.footprint import Footprint, estimate_footprint
-from orarl.models.passes.micro_batches import MicroBatcher, tokens_of_micro_batch
-from orarl.models.passes.packing import TokenRow, pack
+from orarl.models.passes.micro_batches import MicroBatcher, describe_cut_groups, tokens_of_micro_batch
+from orarl.models.passes.packing import TokenRow, find_firsts, mark_if_alone, pack
 
 # Of a model with the sizes of Qwen3-0.6B, whose logits take far more than a layer does.
 SMALL = Qwen3Config(hidden_size=1024, intermediate_size=3072, num_hidden_layers=28, num_attention_heads=16)
@@ -61,3 +63,21 @@ def test_without_checkpointing_or_with_fused_kernels_there_is_little_room_to_bor
     assert ROOMY.in_layer < 0.6
     assert estimate_footprint(SMALL, trains=True, is_checkpointed=False).in_layer > 0.85
     assert estimate_footprint(SMALL, trains=True, is_checkpointed=True, has_logits=False).in_layer == 1
+
+
+def test_the_size_that_the_warning_names_keeps_the_groups_whole_and_no_smaller_one_does():
+    rows = [TokenRow(torch.full((100,), group), torch.full((40,), n)) for group in range(2) for n in range(5)]
+
+    def batcher(size):
+        return MicroBatcher(rows, tokens_of_micro_batch(rows, size), Footprint())
+
+    warning = describe_cut_groups(batcher(1), "size", functools.partial(tokens_of_micro_batch, rows))
+    assert (batcher(1).loses_the_gain, "2.3 times" in warning, warning.endswith("set size=3.")) == (True, True, True)
+    assert (batcher(2).repeats > 1, batcher(3).repeats, batcher(3).loses_the_gain) == (True, 1, False)
+    assert describe_cut_groups(batcher(1), "tokens").endswith("set tokens=300.")
+
+
+def test_a_row_to_which_a_tool_returned_an_image_shares_its_prompt_with_no_other():
+    config, media = SimpleNamespace(image_token_id=7), {"pixel_values": torch.ones(1)}
+    rows = [TokenRow(torch.tensor([1, 2]), torch.tensor(own), media=media) for own in ([7, 3], [7, 4], [5], [6])]
+    assert [first.prompt for first in find_firsts([mark_if_alone(row, config) for row in rows])] == [0, 1, 2, 2]

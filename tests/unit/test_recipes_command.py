@@ -19,7 +19,7 @@ def test_every_recipe_is_listed_with_a_sentence_and_can_be_printed_and_copied(tm
         assert (main(["recipes", name]), capsys.readouterr().out) == (0, text)
         assert main(["recipes", f"{name}.yaml", "--out", str(tmp_path / name)]) == 0
         assert (tmp_path / name / f"{name.rpartition('/')[2]}.yaml").read_text() == text
-        assert ("+orarl=cpu" in capsys.readouterr().out.partition("After editing, run: ")[2]) == name.endswith("cpu")
+        assert ("+orarl=cpu" in capsys.readouterr().out.partition("After editing, run: ")[2]) == ("+orarl=cpu" in text)
 
 
 def test_a_copy_brings_what_it_builds_on_and_overwrites_nothing(tmp_path, capsys):

@@ -8,7 +8,7 @@ from verl.utils import seqlen_balancing
 from orarl import OraRLConfig, OraRLError, plan_step
 from orarl.models.passes.packing import TokenRow
 from orarl.training.placement import Split, place_rows
-from orarl.training.rows import Row, RowKind, RowNote
+from orarl.training.rows import NO_RANGE, Row, RowKind, RowNote
 from tests.stepping import make_step
 
 GOOD = ([0.1, 0.9, 0.4, 0.2], 1.0)
@@ -71,6 +71,13 @@ def test_each_group_has_its_own_range():
     signed = ([2 * score - 1 for score in GOOD[0]], 1.0)
     expected = plan(GOOD, GOOD).advantages
     assert plan(GOOD, signed, ranges=[(0, 1), (-1, 1)]).advantages == pytest.approx(expected)
+
+
+def test_without_a_range_no_scale_or_offset_of_a_group_s_scores_matters():
+    expected = plan(([0, 0.5, 0.25], 1.0), ([0.0, 1.0, 0.5], 0.25), ([0, 0], 0.5)).advantages[:8]
+    result = plan(([-9, -7, -8], -5.0), ([100, 300, 200], 150.0), ([3, 3], 3.0), ranges=[NO_RANGE] * 3, max_penalty=1)
+    assert result.advantages[[0, 1, 2, 3, 4, 5]] == pytest.approx(expected[:6])
+    assert (result.advantages[[6, 7, 10]].tolist(), result.metrics["orarl/oracles_rejected"]) == ([0, 0, 0], 0)
 
 
 def test_a_kl_penalty_moves_the_rewards_within_their_range_and_rejects_no_oracle():

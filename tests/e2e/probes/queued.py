@@ -1,6 +1,7 @@
 """Loaded as `model.external_lib`, it gives each rollout the next response that queues.json lists for its prompt.
 
-A response such as `9 late|Other.` is held back until the prompt `Other.` has been asked for its ninth rollout.
+A response such as `9 late|Other.` is held back until the prompt `Other.` has been asked for its ninth rollout. In the
+tool loop, a response is a list of turns.
 """
 
 import asyncio
@@ -12,6 +13,7 @@ from pathlib import Path
 import wrapt
 
 ASKED = Counter()
+LOOPS = {"single_turn_agent_loop": "SingleTurnAgentLoop", "tool_agent_loop": "ToolAgentLoop"}
 
 
 async def wait_for_third_round(prompt):
@@ -25,15 +27,19 @@ async def replay(run, loop, args, row):
     if not isinstance(loop.server_manager, Replay):  # An oracle's is one already.
         prompt = row["raw_prompt"][0]["content"]
         queue = json.loads(Path(os.environ["PROBE_DIR"], "queues.json").read_text())[prompt]
-        text, _, awaited = queue[ASKED[prompt]].partition("|")
+        turns = queue[ASKED[prompt] % len(queue)]
         ASKED[prompt] += 1
-        if awaited:
-            await asyncio.wait_for(wait_for_third_round(awaited), 300)
-        loop.server_manager = Replay([[*loop.tokenizer.encode(text), loop.tokenizer.eos_token_id]], 0)
+        if isinstance(turns, str):
+            text, _, awaited = turns.partition("|")
+            turns = [text]
+            if awaited:
+                await asyncio.wait_for(wait_for_third_round(awaited), 300)
+        loop.server_manager = Replay([[*loop.tokenizer.encode(turn), loop.tokenizer.eos_token_id] for turn in turns], 0)
     return await run(*args, **row)
 
 
-wrapt.register_post_import_hook(
-    lambda module: wrapt.wrap_function_wrapper(module.SingleTurnAgentLoop, "run", replay),
-    "verl.experimental.agent_loop.single_turn_agent_loop",
-)
+for file, name in LOOPS.items():
+    wrapt.register_post_import_hook(
+        lambda module, name=name: wrapt.wrap_function_wrapper(getattr(module, name), "run", replay),
+        f"verl.experimental.agent_loop.{file}",
+    )

@@ -21,6 +21,10 @@ def compute_score(solution_str, **_):
     return int(solution_str[0]) / 9
 
 
+def compute_accuracy(solution_str, **_):
+    return {"score": compute_score(solution_str), "acc": int(solution_str[0])}
+
+
 if __name__ == "script":
     wrapt.register_post_import_hook(
         lambda module: wrapt.wrap_function_wrapper(module.SingleTurnAgentLoop, "run", replay),

@@ -20,6 +20,13 @@ CHECK_NODES = Patch(
     "would run to say so.",
     remove_when="verl calls a plugin between connecting to Ray and starting the trainer.",
 )
+TOOLS_APART = Patch(
+    target="verl.tools.function_tool",
+    members=("FUNCTION_TOOL_REGISTRY",),
+    reason="It refuses a tool that is defined twice in a process. The reward function's file may define the tools too, "
+    "and the driver loads that file again to try the oracles.",
+    remove_when="A file can be loaded twice.",
+)
 
 
 def install_launch_check() -> None:

@@ -1,8 +1,10 @@
 """Runs the reward function behind verl's reward manager in the driver, without Ray, a GPU or the model's weights."""
 
 import asyncio
+import contextlib
 import copy
 import functools
+import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +19,7 @@ from verl.utils.reward_score import default_compute_score
 
 from orarl.data.samples import Sample, message_text
 from orarl.integrations.verl_plugin.startup.overrides import overridden
+from orarl.integrations.verl_plugin.startup.patches import TOOLS_APART
 from orarl.oracles.oracle import Oracle
 from orarl.rewards.reward_function import RewardFunction, shared_event_loop
 
@@ -27,7 +30,8 @@ class ManagedRewardFunction(RewardFunction):
     def __init__(self, config: DictConfig, tokenizer: Any) -> None:
         """Load the user's file, which also runs its `register_task` calls in this process."""
         custom = config.reward.custom_reward_function
-        function = load_extern_object(custom.path, custom.name) if custom.path else default_compute_score
+        with _tools_apart():
+            function = load_extern_object(custom.path, custom.name) if custom.path else default_compute_score
         super().__init__(function, needs_reward_model=bool(config.reward.reward_model.enable))
         self._config = config
         self._tokenizer = tokenizer
@@ -54,7 +58,7 @@ class ManagedRewardFunction(RewardFunction):
     def _manager(self) -> Any:
         """Read this only inside the event loop, because a manager keeps the loop in which it was built."""
         is_remote = self._config.reward.reward_manager.name == "remote"  # the `naive` one, in Ray actors of its own
-        with overridden(self._config, {"reward.reward_manager.name": "naive"} if is_remote else {}):
+        with overridden(self._config, {"reward.reward_manager.name": "naive"} if is_remote else {}), _tools_apart():
             return load_reward_manager(
                 self._config, self._tokenizer, reward_router_address=None, reward_model_tokenizer=None
             )
@@ -65,6 +69,10 @@ def max_length_penalty(config: DictConfig) -> float:
     buffer = OmegaConf.select(config, "reward.reward_kwargs.overlong_buffer_cfg")
     applies = config.reward.reward_manager.name == "dapo" and buffer is not None and buffer.enable
     return float(buffer.penalty_factor) if applies else 0.0
+
+
+def _tools_apart() -> contextlib.AbstractContextManager[None]:
+    return TOOLS_APART.during(importlib.import_module(TOOLS_APART.target), FUNCTION_TOOL_REGISTRY={})
 
 
 def _as_rollout(sample: Sample, response_ids: list[int], tokenizer: Any) -> DataProto:
