@@ -16,7 +16,8 @@ from tests.verl_config import launch_arguments
 from tests.verl_data import STOCK_ROWS, row
 
 FILES = "actor_rollout_ref.model.path=model", "data.train_files=train.parquet", "data.val_files=val.parquet"
-RUN = (*launch_arguments("gsm8k"), *FILES, "data.train_batch_size=2", "data.shuffle=false")
+SMALL = (*FILES, "data.train_batch_size=2", "data.shuffle=false")
+RUN = (*launch_arguments("gsm8k"), *SMALL)
 
 
 def samples(*oracles):
@@ -137,7 +138,7 @@ def test_the_user_s_reward_range_replaces_that_of_verl_s_reward_function(doctor)
         ("++algorithm.orarl.prun=false", "Did you mean prune?"),
         ("trainer.nnode=2", "trainer.nnode"),
         ("+orarl=papr", "Could not find 'orarl/papr'"),
-        ("algorithm.filter_groups.enable=true", "filter_groups.enable=True is not supported"),
+        ("critic.enable=true", "critic.enable=True is not supported"),
         ("actor_rollout_ref.actor.ppo_mini_batch_size=4", "train_batch_size (2) must be >= actor.ppo_mini_batch_size"),
         ("actor_rollout_ref.actor.loss_agg_mode=mean", "Invalid loss_agg_mode"),
         ("data.train_batch_size=4", "data.train_batch_size=4 exceeds the 3 training samples"),
@@ -176,7 +177,7 @@ def test_the_teacher_and_the_demonstrations_are_checked_without_weights(doctor, 
     save_tiny_model("teacher", make_teacher(), make_tokenizer(**teacher))
     Path("teacher/model.safetensors").unlink()
     Path("a.csv").write_text("prompt,response\n?,a\n")
-    command = *launch_arguments("opd"), *RUN[4:], "algorithm.orarl.teacher.path=teacher", *overrides
+    command = *launch_arguments("opd"), *SMALL, "algorithm.orarl.teacher.path=teacher", *overrides
     found, report = doctor([{"prompt": [{"role": "user", "content": "?"}]}] * 2, *command)
     assert (found, message in report) == (status, True), report
 

@@ -26,12 +26,18 @@ ALLOWED = {
     "integrations/verl_plugin/worker/isolation.py": {"setattr(module)", "setattr(cls)", "delattr(cls)"},
     # These adapt the transformers model that they are given. The index has them as SHARED_PROMPTS and RESPONSE_OUTPUTS.
     "models/passes/attention.py": {"self._config._attn_implementation", "decoder.register_forward_pre_hook"},
+    "models/passes/recurrence.py": {
+        "self._layer.causal_conv1d_fn",
+        "self._layer.chunk_gated_delta_rule",
+        "decoder_layer.register_forward_pre_hook",
+    },
     "models/passes/response_head.py": {"self._module.forward"},
     # The CPU back end's index has this as PYAV_READER.
     "models/video.py": {"vision_process.FORCE_QWENVL_VIDEO_READER", "vision_process.VIDEO_READER_BACKENDS[]"},
     # These change objects that they made themselves, and that no host sees.
     "models/cpu/contexts.py": {"copied.layers", "setattr(layer)"},
     "integrations/think_block.py": {"tokenizer.chat_template"},
+    "models/turns.py": {"tokenizer.chat_template"},
     "inference/local_model.py": {"model.generation_config"},
     # This registers the user's reward file as a module.
     "rewards/reward_function.py": {"sys.modules[]"},

@@ -102,6 +102,7 @@ def test_what_the_user_left_open_is_set_and_said_once(overrides, key, value):
     ],
 )
 def test_what_may_surprise_is_pointed_out_at_launch(caplog, overrides, warning):
+    caplog.set_level("WARNING", prepare_launch.__module__)  # The doctor, in other tests, turns this logger down.
     prepare_launch(verl_config(*SELECTED, *overrides.split()))
     assert warning in caplog.text
 

@@ -16,9 +16,9 @@ from orarl.integrations.verl_cpu.vision import MediaReader
 
 
 class TeacherServer:
-    def __init__(self, model_config: Any) -> None:
-        model_config.override_config = {"attn_implementation": "sdpa"}
-        model_config = omega_conf_to_dataclass(model_config)
+    def __init__(self, config: Any) -> None:
+        config.override_config = {"attn_implementation": "sdpa"}
+        model_config = omega_conf_to_dataclass(config)
         self._model, self._media = load_model(model_config), MediaReader(model_config.processor)
 
     @torch.inference_mode()

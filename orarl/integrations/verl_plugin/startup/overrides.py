@@ -35,7 +35,7 @@ def adjust_config(config: DictConfig) -> list[str]:
             change("rollout.agent.num_workers", workers, f"RayPPOTrainer needs it to divide a step's {prompts} prompts")
     loss = config.distillation.distillation_loss
     if switch.uses_oracles(config) and config.distillation.enabled and not loss.use_task_rewards:
-        loss.use_task_rewards = True
+        config.distillation.distillation_loss.use_task_rewards = True
         changes.append(
             "distillation.distillation_loss.use_task_rewards=True, because only that loss trains on oracles."
         )
@@ -84,7 +84,7 @@ def adjust_for_model(config: DictConfig, architecture: Any) -> list[str]:
     changes = [f"actor_rollout_ref.model.{name}=False, because {reasons[name]}." for name in changed]
     saves_views = is_recurrent(architecture) or find_window(architecture)
     if saves_views and roles.model.enable_activation_offload and not roles.model.enable_gradient_checkpointing:
-        roles.model.enable_gradient_checkpointing = True
+        config.actor_rollout_ref.model.enable_gradient_checkpointing = True
         changes.append(
             "actor_rollout_ref.model.enable_gradient_checkpointing=True, because activation offload alone would mix "
             f"up the views of one tensor that the layers of {kind} models save."
