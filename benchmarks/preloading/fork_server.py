@@ -4,7 +4,7 @@
 
 Most of the cost of a short launch is the import of the same libraries in seven processes. Starting Ray is a small part,
 so sharing one Ray would save little. Only the libraries are loaded here. Each fork imports verl, Ray and orarl itself,
-under its own environment, and computes what a fresh process would.
+under its own environment, and computes what a fresh process would. A Python of another environment is left alone.
 """
 
 import contextlib
@@ -60,7 +60,8 @@ def serve(command: list[str]) -> socket.socket:
         server.listen(64)
         server.settimeout(0.5)
         paths = os.pathsep.join(filter(None, [str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH")]))
-        process = subprocess.Popen(command, env=os.environ | {"PRELOAD_SOCKET": address, "PYTHONPATH": paths})
+        variables = {"PRELOAD_SOCKET": address, "PRELOAD_BIN": os.path.dirname(sys.executable), "PYTHONPATH": paths}
+        process = subprocess.Popen(command, env=os.environ | variables)
         while True:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] == process.pid:

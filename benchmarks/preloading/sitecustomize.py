@@ -9,7 +9,7 @@ if arguments[:1] == ["-u"]:
 is_launcher = arguments[:2] == ["-m", "verl.trainer.main_ppo"]
 is_worker = bool(arguments) and arguments[0].endswith("/default_worker.py")
 
-if (is_launcher or is_worker) and "PRELOAD_SOCKET" in os.environ:
+if (is_launcher or is_worker) and os.environ.get("PRELOAD_BIN") == os.path.dirname(sys.executable):
     import json
     import socket
 

@@ -197,7 +197,7 @@ def test_without_a_rate_for_sft_the_second_stage_is_left_out(launches, capsys):
     ("arguments", "message"),
     [
         (["--methods", "grpo,boost"], "Did you mean boosted?"),
-        (["critic.enable=true"], "With the method orarl, this run cannot start"),
+        (["critic.enable=true"], "With the method grpo, this run cannot start"),
         (["trainer.steps=2"], "verl cannot read the overrides"),
         (["--lrs", "gpro=1e-4"], "Did you mean grpo?"),
         (["--lrs", "grpo=0"], "must be numbers above 0"),

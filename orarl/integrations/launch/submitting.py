@@ -41,7 +41,7 @@ def submit(words: Sequence[str], program: str) -> int:
     with tempfile.TemporaryDirectory() as folder:
         if wheel is not None:
             options += ["--runtime-env-json", json.dumps({"py_modules": _unpack(wheel, Path(folder))})]
-        ray = shutil.which("ray", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]))
+        ray = shutil.which("ray", path=os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)]))
         if ray is None:
             raise OraRLError("Submitting a job needs the command `ray`. Run: pip install 'ray[default]'")
         return subprocess.run([ray, "job", "submit", *options, "--", *make_entrypoint(words[end + 1 :])]).returncode
