@@ -13,7 +13,7 @@ from orarl.cli.main import main
 from orarl.models.video import read_video
 from orarl.tasks import registry
 from tests.annotated import RECORDS, write_media, write_records
-from tests.e2e.launching import KEEP_BARE, LEGACY, PROBES, TEMPERATURE, TINY_RUN, V1, run_verl
+from tests.e2e.launching import KEEP_BARE, LEGACY, PROBES, TEMPERATURE, TINY_RUN, V1, probe_variables, run_verl
 from tests.e2e.probes import shouting
 from tests.e2e.reference import real
 from tests.tiny_vision import IMAGE, VIDEO, make_model, make_processor, save_model, write_video
@@ -68,7 +68,7 @@ def run(case, kind, tmp_path_factory):
         )
     finally:
         del registry.TASKS["shout"]
-    options = {"PYTHONPATH": f"{PROBES}{os.pathsep}{folder / 'site'}"}
+    options = {"PYTHONPATH": os.pathsep.join([probe_variables(folder)["PYTHONPATH"], str(folder / "site")])}
     if case == "legacy":
         options["program"] = [PROBES / "shouting.py"]
     else:

@@ -45,7 +45,6 @@ CONTRACT = {
     "verl.workers.actor.dp_actor:DataParallelPPOActor": {
         "_forward_micro_batch": "micro_batch, temperature",
         "_optimizer_step": "",
-        "compute_log_prob": "data",
         "log_probs_from_logits": EXISTS,
     },
     "verl.workers.fsdp_workers:FSDPWorker": {

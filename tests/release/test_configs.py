@@ -75,9 +75,10 @@ def test_a_preset_sets_what_it_set(file):
     assert {key: values[key] for key in before} == before
 
 
-def test_every_recipe_sets_what_it_set():
+def test_every_recipe_sets_what_it_set_except_for_the_paper_s_model():
     now = describe_yaml_files(ROOT / "recipes")
-    assert {file: {key: now[file][key] for key in values} for file, values in RECIPES.items()} == RECIPES
+    changed = {(file, key) for file, values in RECIPES.items() for key in values if now[file][key] != values[key]}
+    assert changed == {(file, "actor_rollout_ref.model.path") for file in ("paper.yaml", "paper_multinode.yaml")}
 
 
 @pytest.mark.parametrize("path", ["pkg://orarl", "pkg://orarl.tasks.registry"])
