@@ -15,6 +15,7 @@ COMMAND = (
     "data.rollout_batch_size=2",  # An epoch has three steps.
     f"{ACTOR}.global_batch_size=1",
     f"{ACTOR}.micro_batch_size_per_device_for_update=6",
+    f"{ACTOR}.micro_batch_size_per_device_for_experience=2",
     f"{ACTOR}.optim.lr_warmup_steps=4",
     f"{OURS}.oracle.bare=always",
     "algorithm.use_kl_loss=true",

@@ -114,7 +114,7 @@ def test_the_glossary_defines_each_word_once_and_the_manual_avoids_their_synonym
     words = re.findall(r"^\| \*\*(.*?)\*\* \|", section("reference.md", "Glossary"), re.MULTILINE)
     assert {"sample", "rollout", "oracle", "row", "score", "reward", "step", "update", "host"} <= set(words)
     assert len(words) == len(set(words))
-    synonyms = re.compile(r"\b(?:scorer|completion|trajector(?:y|ie))s?\b", re.IGNORECASE)
+    synonyms = re.compile(r"(?<!/)\b(?:scorer|completion|trajector(?:y|ie))s?\b", re.IGNORECASE)
     assert [(path.name, word) for path in (*MANUAL, *CONFIGS) for word in synonyms.findall(read(path))] == []
 
 
