@@ -6,6 +6,7 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 
@@ -41,7 +42,7 @@ def test_submit_passes_ray_s_options_and_the_trainer_s_arguments_on(submit):
     words = json.loads(submit("--no-wait", "--working-dir", ".", "--", "+orarl=paper", "a=b c").stdout)
     assert words[:6] == ["job", "submit", "--no-wait", "--working-dir", ".", "--"]
     assert "verl.trainer.main_ppo" in " ".join(words[6:-2])
-    assert words[-2:] == ["+orarl=paper", "a=b c"]
+    assert list(map(unquote, words[-2:])) == ["+orarl=paper", "a=b c"]  # The job decodes them so.
 
 
 @pytest.mark.parametrize("flag", [["--wheel", "orarl.whl"], ["--wheel=orarl.whl"]])
