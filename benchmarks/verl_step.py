@@ -6,6 +6,7 @@ It starts a private Ray for each method, and takes about a quarter of an hour on
 """
 
 import argparse
+import os
 import random
 import tempfile
 import zlib
@@ -56,6 +57,7 @@ def write_inputs(folder: Path, model: Any, prompt: int, response: int) -> list[s
         for _ in range(PROMPTS * STEPS)
     ]
     pandas.DataFrame(rows).to_parquet(folder / "train.parquet")
+    paths = [str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH")]
     settings = {
         "data.train_files": f"'{folder}/train.parquet'",
         "data.val_files": "${data.train_files}",
@@ -67,7 +69,7 @@ def write_inputs(folder: Path, model: Any, prompt: int, response: int) -> list[s
         "actor_rollout_ref.rollout.n": 8,
         "actor_rollout_ref.rollout.ignore_eos": True,
         "actor_rollout_ref.actor.ppo_mini_batch_size": PROMPTS,
-        "+ray_kwargs.ray_init.runtime_env.env_vars.PYTHONPATH": f"'{Path(__file__).resolve().parent}'",
+        "+ray_kwargs.ray_init.runtime_env.env_vars.PYTHONPATH": f"'{os.pathsep.join(filter(None, paths))}'",
         "trainer.total_training_steps": STEPS,
         "trainer.val_before_train": False,
         "trainer.logger": "[file]",

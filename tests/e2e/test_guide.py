@@ -33,6 +33,7 @@ def write_charades(folder):
     (folder / "charades_sta_train.txt").write_text("\n".join(lines) + "\n")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs several loopback addresses")
 def test_its_commands_lead_from_charades_sta_to_a_job_and_an_evaluation(tmp_path, wheel):
     shared, python = tmp_path / "shared", make_environment(tmp_path / "installed", wheel)

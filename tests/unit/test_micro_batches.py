@@ -4,6 +4,7 @@ import functools
 import itertools
 from types import SimpleNamespace
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -75,6 +76,16 @@ def test_the_size_that_the_warning_names_keeps_the_groups_whole_and_no_smaller_o
     assert (batcher(1).loses_the_gain, "2.3 times" in warning, warning.endswith("set size=3.")) == (True, True, True)
     assert (batcher(2).repeats > 1, batcher(3).repeats, batcher(3).loses_the_gain) == (True, 1, False)
     assert describe_cut_groups(batcher(1), "tokens").endswith("set tokens=300.")
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_a_pass_without_a_gradient_keeps_a_group_whole_in_the_memory_that_the_update_takes(is_checkpointed):
+    options = {"is_checkpointed": is_checkpointed, "has_logits": False}
+    reading, training = (estimate_footprint(SMALL, trains=trains, **options) for trains in (False, True))
+    short, long = (plain_rows([(1000, response, token) for token in range(6, 10)]) for response in (16, 400))
+    assert len(MicroBatcher(short, 1016, reading).batches) == 4
+    assert MicroBatcher(short, 1016, reading, training).batches == [[0, 1, 2, 3]]
+    assert (len(MicroBatcher(long, 1400, reading, training).batches) > 1) == is_checkpointed
 
 
 def test_a_row_to_which_a_tool_returned_an_image_shares_its_prompt_with_no_other():

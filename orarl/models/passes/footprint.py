@@ -20,6 +20,7 @@ class Footprint(NamedTuple):
     state: float = 0  # what a further response takes for its copy of the prompt's recurrent state
     borrowed_key: float = 0  # what it takes for each token of the prompt that its sliding window covers
     window: int = 0
+    peak: float = 1  # The unit of the shares above, in numbers of the model's precision.
 
     def tokens(self, computed: int, scored: int, borrowed: Sequence[int] = ()) -> float:
         """Return the memory in plain tokens. `scored` includes the tokens of repeated rows, which are not computed.
@@ -61,7 +62,8 @@ def estimate_footprint(config: Any, *, trains: bool, is_checkpointed: bool, has_
     borrowed_key = (4 * text.num_key_value_heads + 2 * text.num_attention_heads) * size
     peak = kept + max(layer, logits)
     window = find_window(config) or 0
-    return Footprint((kept + layer) / peak, kept / peak, logits / peak, state / peak, borrowed_key / peak, window)
+    shares = (size / peak for size in (kept + layer, kept, logits, state, borrowed_key))
+    return Footprint._make((*shares, window, peak))
 
 
 def _estimate_recurrence(text: Any) -> tuple[float, float]:

@@ -20,11 +20,18 @@ def tokens_of_micro_batch(rows: Sequence[TokenRow], size: int) -> int:
 
 
 class MicroBatcher:
-    def __init__(self, rows: Sequence[TokenRow], budget: int, footprint: Footprint) -> None:
-        """`budget` is in tokens of the plain path. Only a lone group may compute more, where its footprint allows."""
+    def __init__(
+        self, rows: Sequence[TokenRow], budget: int, footprint: Footprint, update: Footprint | None = None
+    ) -> None:
+        """`budget` is in tokens of the plain path. Only a lone group may compute more, where its footprint allows.
+
+        For a pass without a gradient, `update` is the footprint of training the same model on the same device. Training
+        must hold the longest row, so a lone group may take that much memory without raising the step's peak.
+        """
         self._rows = rows
         self._firsts = find_firsts(rows)
-        self._budget, self._footprint = budget, footprint
+        spare = 0 if update is None else tokens_of_micro_batch(rows, 1) * update.peak / footprint.peak
+        self._most_for_a_group, self._footprint = max(budget, spare), footprint
         groups: dict[int, Rows] = {}
         for number, first in enumerate(self._firsts):
             groups.setdefault(first.prompt, []).append(number)
@@ -75,7 +82,7 @@ class MicroBatcher:
     def _cut(self, group: Rows) -> list[Rows]:
         pieces: list[Rows] = []
         for row in sorted(group, key=lambda row: self._firsts[row].response):  # a repeat follows its first
-            if pieces and self._memory([*pieces[-1], row]) <= self._budget:
+            if pieces and self._memory([*pieces[-1], row]) <= self._most_for_a_group:
                 pieces[-1].append(row)
             else:
                 pieces.append([row])

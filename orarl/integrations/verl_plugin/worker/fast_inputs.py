@@ -44,9 +44,9 @@ class SharedPrompts:
 
     is_on = True  # Change this only between passes.
 
-    def __init__(self, engine: Any, role: str = "rollout") -> None:
+    def __init__(self, engine: Any, role: str = "rollout", is_teacher: bool = False) -> None:
         """`role` is the section of verl's config that sizes this model's log-prob passes."""
-        self._engine, self._role = engine, role
+        self._engine, self._role, self._is_teacher = engine, role, is_teacher
         self._warned: set[str] = set()  # the settings that a warning has named
         self.computed_tokens = 0  # in the latest batch on this rank
         patches.SHARED_PROMPTS.wrap(
@@ -79,16 +79,16 @@ class SharedPrompts:
         """Return the row numbers of each micro-batch. Every rank gets the same number of micro-batches."""
         rows = self._read_rows(data)
         model = self._engine.model_config
-        footprint = estimate_footprint(
-            model.hf_config,
-            trains=trains,
-            is_checkpointed=model.enable_gradient_checkpointing,
-            has_logits=not model.use_fused_kernels,
-        )
+        options = {"is_checkpointed": model.enable_gradient_checkpointing, "has_logits": not model.use_fused_kernels}
+        footprint = estimate_footprint(model.hf_config, trains=trains, **options)
+        # A teacher may be larger than the model that trains, and an offloaded update keeps less than its estimate.
+        may_borrow = not (trains or self._is_teacher or model.enable_activation_offload)
+        update = estimate_footprint(model.hf_config, trains=True, **options) if may_borrow else None
         if data["use_dynamic_bsz"]:
-            batcher = MicroBatcher(rows, data["max_token_len_per_gpu"], footprint)
+            budget = data["max_token_len_per_gpu"]
         else:
-            batcher = MicroBatcher(rows, tokens_of_micro_batch(rows, data["micro_batch_size_per_gpu"]), footprint)
+            budget = tokens_of_micro_batch(rows, data["micro_batch_size_per_gpu"])
+        batcher = MicroBatcher(rows, budget, footprint, update)
         if batcher.loses_the_gain and not tensordict_utils.get(data, ONE_ROW_AT_A_TIME):
             self._warn_of_cut_groups(batcher, rows, data["use_dynamic_bsz"], trains)
         needed = len(rows) if tensordict_utils.get(data, ONE_ROW_AT_A_TIME) else len(batcher.batches)

@@ -85,7 +85,8 @@ class EngineTeacher(Teacher):
         load = functools.partial(_load_frozen, engine)
         patches.TEACHER_ENGINE.set(engine, _build_module=load, use_remove_padding=settings.use_remove_padding)
         patches.TEACHER_ENGINE.wrap(engine, _build_fsdp_module=shard_or_offload)
-        self._shared = SharedPrompts(engine) if shares and why_not_shared(config.hf_config) is None else None
+        can_share = shares and why_not_shared(config.hf_config) is None
+        self._shared = SharedPrompts(engine, is_teacher=True) if can_share else None
         call_tower_once(engine)
         engine._build_model_optimizer()
         patches.TEACHER_ENGINE.set(engine, prepare_model_outputs=self._read_micro_batch)
