@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, LlamaConfig, L
 SIZES = {"vocab_size": 4096, "hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
 SPECIAL = ["<pad>", "<end>", "<turn>"]
+QWEN_TOKENS = ["\n", "<|im_end|>"]  # verl refuses a Qwen model whose tokenizer lacks these.
 _TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}{{ '<turn>' if add_generation_prompt }}"
 
 

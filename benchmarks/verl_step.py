@@ -18,13 +18,13 @@ from typing import Any
 import pandas
 from hardware import describe_cpu
 from measuring import spread
-from small_model import SIZES, SPECIAL, make_hybrid_model, make_model, make_tokenizer
+from small_model import QWEN_TOKENS, SIZES, SPECIAL, make_hybrid_model, make_model, make_tokenizer
 
 from orarl.integrations.launch.local_run import read_json_lines, run_verl
 
 PROMPTS, STEPS = 3, 4  # the first step warms up
 SHAPES = {"long-prompt": (1024, 16), "long-answer": (32, 256)}
-WORDS = [f"w{number}" for number in range(SIZES["vocab_size"] - len(SPECIAL))]
+WORDS = [f"w{number}" for number in range(SIZES["vocab_size"] - len(SPECIAL) - len(QWEN_TOKENS))]
 MODELS: dict[str, Callable[..., Any]] = {"llama": make_model, "qwen3_5": make_hybrid_model}
 METHODS = {
     "GRPO": ["+orarl=cpu", "algorithm.adv_estimator=grpo"],
@@ -47,7 +47,9 @@ def write_inputs(folder: Path, model: Any, prompt: int, response: int) -> list[s
     """Every prompt, rollout and oracle has just these lengths, and no two are alike. Returns the overrides."""
     rng = random.Random(0)
     model.save_pretrained(folder)
-    make_tokenizer(WORDS).save_pretrained(folder)
+    tokenizer = make_tokenizer(WORDS)
+    tokenizer.add_tokens(QWEN_TOKENS)
+    tokenizer.save_pretrained(folder)
     rows = [
         {
             "data_source": "words",

@@ -11,6 +11,7 @@ import av
 import numpy as np
 import pandas
 import torch
+from small_model import QWEN_TOKENS
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from transformers import (
     AutoConfig,
@@ -83,6 +84,7 @@ def make_processor() -> Any:
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=backend, pad_token="<pad>", eos_token="<end>", chat_template=_TEMPLATE
     )
+    tokenizer.add_tokens(QWEN_TOKENS)
     sizes = {"patch_size": PATCH, "size": {"shortest_edge": SIDE**2, "longest_edge": 1 << 20}}
     return Qwen3VLProcessor(
         Qwen2VLImageProcessor(**sizes), tokenizer, Qwen3VLVideoProcessor(**sizes), chat_template=_TEMPLATE
