@@ -4,7 +4,7 @@
 #   python -m verl.trainer.main_ppo --config-name calculator +orarl=cpu [KEY=VALUE ...]
 defaults:
   - ppo_trainer
-  - orarl: auto
+  - orarl/auto
   - _self_
 
 data:
