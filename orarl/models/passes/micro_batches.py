@@ -37,7 +37,7 @@ class MicroBatcher:
             groups.setdefault(first.prompt, []).append(number)
         pieces = [piece for group in groups.values() for piece in self._cut(group)]
         self.repeats = sum(map(self.tokens, pieces)) / sum(map(self.tokens, groups.values()))
-        self.budget_of_whole_groups = math.ceil(max(map(self._memory, groups.values())))
+        self._groups = list(groups.values())
 
         self.batches: list[Rows] = []
         room: list[float] = []
@@ -49,6 +49,10 @@ class MicroBatcher:
                 room.append(budget)
             self.batches[place] += piece
             room[place] -= size
+
+    @property
+    def budget_of_whole_groups(self) -> int:
+        return math.ceil(max(map(self._memory, self._groups)))
 
     @property
     def loses_the_gain(self) -> bool:

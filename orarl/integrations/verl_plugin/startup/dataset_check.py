@@ -12,6 +12,7 @@ from orarl.data.samples import Sample
 from orarl.data.schema import is_prepared
 from orarl.errors import OraRLError
 from orarl.integrations.verl_plugin.startup.media_check import check_media, require_processor
+from orarl.integrations.verl_plugin.startup.overrides import has_own_reward
 from orarl.integrations.verl_plugin.startup.reward_manager import ManagedRewardFunction
 from orarl.integrations.verl_plugin.switch import SINGLE_TURN_LOOP, uses_oracles
 from orarl.oracles.finding import check_oracle_key
@@ -73,8 +74,7 @@ class VerlPrompts(PromptBuilder):
 
     def _check_reward_function(self, samples: list[Sample]) -> None:
         is_rewarded = self._uses_oracles or self._settings.objective.opd.task_weight
-        has_own_reward = self._config.reward.custom_reward_function.path or self._config.reward.reward_model.enable
-        if is_rewarded and any(map(is_prepared, samples)) and not has_own_reward:
+        if is_rewarded and any(map(is_prepared, samples)) and not has_own_reward(self._config):
             raise OraRLError(
                 "The data comes from `orarl data prepare`, and verl's own reward function cannot score it. "
                 "Add +orarl=tasks, or with other presets +orarl=[tasks,NAME]."

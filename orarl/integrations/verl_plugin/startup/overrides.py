@@ -42,6 +42,11 @@ def adjust_config(config: DictConfig) -> list[str]:
     return changes
 
 
+def has_own_reward(config: DictConfig) -> bool:
+    """Return whether the user's reward function or a reward model takes the place of verl's default function."""
+    return bool(config.reward.custom_reward_function.path or config.reward.reward_model.enable)
+
+
 def adjust_for_objective(config: DictConfig, objective: Objective) -> list[str]:
     """Tell the workers of the teacher, and make rewards optional if they train nothing. Describe each change."""
     roles, teacher = config.actor_rollout_ref, objective.teacher
@@ -52,8 +57,7 @@ def adjust_for_objective(config: DictConfig, objective: Objective) -> list[str]:
 
     manager = config.reward.reward_manager
     has_stock_manager = manager.source == "register" and manager.name == "naive"
-    has_own_reward = config.reward.custom_reward_function.path or config.reward.reward_model.enable
-    if objective.opd.task_weight or switch.uses_oracles(config) or has_own_reward or not has_stock_manager:
+    if objective.opd.task_weight or switch.uses_oracles(config) or has_own_reward(config) or not has_stock_manager:
         return []
     manager.source = "importlib"
     manager.name = "OptionalReward"
