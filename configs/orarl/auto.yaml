@@ -4,7 +4,7 @@ algorithm:
   adv_estimator: orarl
   orarl:
     oracle_boost: 4.0
-    boost_weight: shortfall  # an oracle is boosted as far as its group's best rollout falls short of it
+    boost_weight: shortfall  # an oracle is boosted as far as its group's rollouts fall short of it, in the mean
     oracle:
       own_successes: true
     sampling:

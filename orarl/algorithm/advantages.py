@@ -72,15 +72,14 @@ def weigh_boost(groups: Groups, scores: Floats, gap_weight: Floats, name: str) -
 
     rollouts        gap    stuck   shortfall
     0    0    0     1      1       1
-    0    0    1     0.44   0       0
+    0    0    1     0.44   0       0.67
     0.5  0.5  0.5   0.25   0.25    0.5
-    0.1  0.4  0.7   0.36   0       0.3
+    0.1  0.4  0.7   0.36   0       0.6
     """
     if name == "gap":
         return gap_weight
-    rollouts, sampled = groups.policy, scores[~groups.is_oracle]
-    best, worst = rollouts.max(sampled), -rollouts.max(-sampled)
-    shortfall = np.clip(groups.oracle_value(scores) - best, 0.0, 1.0)
+    rollouts, sampled, oracle = groups.policy, scores[~groups.is_oracle], groups.oracle_value(scores)
     if name == "shortfall":
-        return shortfall
-    return np.where((best - worst <= ALIKE_WITHIN + EPS) & (shortfall > EPS), gap_weight, 0.0)
+        return np.clip(oracle - rollouts.mean(sampled), 0.0, 1.0)
+    best, worst = rollouts.max(sampled), -rollouts.max(-sampled)
+    return np.where((best - worst <= ALIKE_WITHIN + EPS) & (oracle - best > EPS), gap_weight, 0.0)
