@@ -11,7 +11,7 @@ from orarl.integrations.verl_plugin.switch import FSDP_ENGINES
 from orarl.integrations.verl_plugin.worker import patches
 from orarl.integrations.verl_plugin.worker.fast_inputs import ONE_ROW_AT_A_TIME
 from orarl.integrations.verl_plugin.worker.logits_loss import LogitsLoss
-from orarl.integrations.verl_plugin.worker.token_rows import find_device, make_batch, read_rows
+from orarl.integrations.verl_plugin.worker.token_rows import copy_columns, find_device, make_batch, read_rows
 from orarl.integrations.verl_plugin.worker.update_loss import UpdateLoss
 from orarl.models.passes.packing import TokenRow
 from orarl.training.rows import Row
@@ -53,7 +53,7 @@ class EngineBatch(Batch):
         self.columns = {name: data[name] for name in SAVED_COLUMNS if name in data}
 
     def run(self, loss: Loss, one_row_at_a_time: bool = False) -> None:
-        data = self._data.clone(recurse=False)
+        data = copy_columns(self._data)
         if one_row_at_a_time:
             options = {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": 1, ONE_ROW_AT_A_TIME: True}
             tensordict_utils.assign_non_tensor(data, **options)

@@ -15,7 +15,7 @@ from verl.utils.model import extract_multi_modal_inputs
 from verl.workers.engine.fsdp import transformer_impl
 
 from orarl.integrations.verl_plugin.worker import patches
-from orarl.integrations.verl_plugin.worker.token_rows import read_rows, response_places
+from orarl.integrations.verl_plugin.worker.token_rows import copy_columns, read_rows, response_places
 from orarl.models.passes.attention import BranchingAttention
 from orarl.models.passes.footprint import estimate_footprint
 from orarl.models.passes.micro_batches import MicroBatcher, describe_cut_groups, tokens_of_micro_batch
@@ -70,7 +70,7 @@ class SharedPrompts:
         def prepare(data: TensorDict, **_: Any) -> tuple[list[TensorDict], list[list[int]]]:
             return [tensordict_utils.index_select_tensor_dict(data, rows) for rows in batches], batches
 
-        data = data.clone(recurse=False)
+        data = copy_columns(data)
         tensordict_utils.assign_non_tensor(data, use_dynamic_bsz=True)  # verl then puts the outputs back in order.
         with patches.WHOLE_GROUPS.during(transformer_impl, prepare_micro_batches=prepare):
             return stock(data, loss_function, forward_only=forward_only)

@@ -18,6 +18,7 @@ from verl.workers.utils.padding import no_padding_2_padding
 
 from orarl.integrations.verl_plugin.worker.batch_keys import SkippedPass
 from orarl.integrations.verl_plugin.worker.plain_entropy import DESCRIBES_ENTROPY
+from orarl.integrations.verl_plugin.worker.token_rows import copy_columns
 from orarl.losses.reductions import gather_objects
 from orarl.training.rows import Row, RowKind
 
@@ -41,7 +42,7 @@ class OwnLogProbs:
         """
         own = no_padding_2_padding(model_output["log_probs"], data).detach().float()
         columns = data.select("response_mask", _SAMPLER, strict=False).to_padded_tensor()
-        data = data.clone(recurse=False)
+        data = copy_columns(data)
         is_sampled = torch.tensor([row.kind is RowKind.SAMPLED for row in rows], device=own.device)
         if self._bypasses:  # the sampler's log-probs serve as the old ones, but an oracle has none
             return data.set("old_log_probs", columns[_SAMPLER].where(is_sampled[:, None], own))

@@ -20,6 +20,11 @@ def find_device() -> torch.device:
     return torch.empty(0, device=get_device_id()).device
 
 
+def copy_columns(data: TensorDict) -> TensorDict:
+    """Return a batch whose columns can be replaced. `clone(recurse=False)` would copy every cell that is no tensor."""
+    return data.select(*data.keys())
+
+
 def read_temperature(data: TensorDict) -> float:
     return float(max(data["temperature"], LOWEST_TEMPERATURE))
 

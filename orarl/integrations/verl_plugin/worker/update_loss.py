@@ -14,6 +14,7 @@ from verl.utils.metric import AggregationType, Metric
 
 from orarl.integrations.verl_plugin.worker.batch_keys import WHOLE_NAME
 from orarl.integrations.verl_plugin.worker.own_log_probs import OwnLogProbs
+from orarl.integrations.verl_plugin.worker.token_rows import copy_columns
 from orarl.integrations.verl_plugin.worker.verl_distillation import VerlDistillation
 from orarl.losses.reductions import distributed_masked_mean, distributed_mean_max_min_std, gather_objects
 from orarl.training.rows import Row, join_responses
@@ -89,7 +90,7 @@ class UpdateLoss:
         if self._actor.policy_loss.loss_mode == "geo_mean":  # it averages over the micro-batch's rows, not the update's
             scale *= len(data) * data["dp_size"] / data["global_batch_size"]
         if scale != 1:
-            data = data.clone(recurse=False).set("advantages", data["advantages"] * scale)
+            data = copy_columns(data).set("advantages", data["advantages"] * scale)
         if self.distillation is not None:
             return self.distillation(model_output, data, rows)
         return self._stock(model_output=model_output, data=data, dp_group=self._runner.group)

@@ -16,7 +16,7 @@ from verl.utils import tensordict_utils
 from verl.utils.metric import AggregationType, Metric
 from verl.workers.utils.losses import ppo_loss
 
-from orarl.integrations.verl_plugin.worker.token_rows import response_places
+from orarl.integrations.verl_plugin.worker.token_rows import copy_columns, response_places
 from orarl.models.passes.response_head import Reader
 from orarl.training.rows import Row, RowKind
 from orarl.training.runner import Runner
@@ -45,7 +45,7 @@ class VerlDistillation:
 
         mask = data.select("response_mask").to_padded_tensor()["response_mask"]
         is_sampled = torch.tensor([row.kind is RowKind.SAMPLED for row in rows], device=mask.device)
-        sampled = data.clone(recurse=False).set("response_mask", mask * is_sampled[:, None])
+        sampled = copy_columns(data).set("response_mask", mask * is_sampled[:, None])
         if not sampled["response_mask"].any():  # verl's metrics refuse that.
             return loss, metrics
         if "rollout_is_weights" in data:
