@@ -1,8 +1,7 @@
-"""Compares five methods on the learning tasks, on the CPU.
+"""Compares five methods on the learning tasks, through `orarl compare` and verl's own command, on the CPU.
 
-    python benchmarks/learning.py verl [TASK ...]     trains through `orarl compare` and verl's own command
-    python benchmarks/learning.py quick [TASK ...]    trains in the quick loop, without verl or Ray
-    python benchmarks/learning.py report verl|quick   prints the tables, and draws the curves
+    python benchmarks/learning.py [TASK ...]   trains
+    python benchmarks/learning.py report       prints the tables, and draws the curves
 
 The lengths and rates come from tuning.py, and the results are measured on test data. They go to outputs/learning. After
 an interruption, the same command keeps the finished runs.
@@ -19,7 +18,6 @@ from typing import Any
 from comparing import run_comparison
 from hardware import describe_cpu
 from learning_inputs import OUT, SETTINGS, TASKS, write_inputs
-from quick_results import run_quickly
 
 from orarl.cli.terminal import show, table
 from orarl.evaluation.report.intervals import estimate_lead, estimate_mean
@@ -30,6 +28,7 @@ from orarl.evaluation.report.tables import tabulate_results, tabulate_tokens
 from orarl.integrations.launch.local_run import quote
 
 HERE = Path(__file__).resolve().parent
+RUNS = OUT / "verl"
 BASELINES = ("grpo", "sft", "sft_grpo")
 METHODS = (*BASELINES, "orarl", "auto")
 VALIDATIONS = 4  # in each run, after the one at its start
@@ -50,6 +49,8 @@ def run_with_verl(name: str, chosen: Mapping[str, Any], out: Path) -> None:
     }
     flags = ["--out", str(out), "--methods", ",".join(METHODS), "--test", str(folder / "test.parquet")]
     flags += ["--lrs", ",".join(f"{method}={chosen['rates'][method]}" for method in METHODS)]
+    if not task.is_pretrained:  # Sharing a prompt of ten tokens costs more than it saves, and the gradient is the same.
+        settings["++algorithm.orarl.speed.shared_prompt"] = "false"
     # The fast paths give GRPO the same gradient, and a pretrained model is too slow without them.
     run_comparison(flags, "[cpu,fast]" if task.is_pretrained else "cpu", settings)
 
@@ -97,12 +98,11 @@ def plot(results: Mapping[str, Sequence[Series]]) -> bytes:
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["report", "verl" | "quick" as way]:
-            report(OUT / way)
-        case ["verl" | "quick" as way, *names] if set(names) <= set(TASKS):
+        case ["report"]:
+            report(RUNS)
+        case names if set(names) <= set(TASKS):
             logging.getLogger("orarl").setLevel(logging.ERROR)
-            run = run_with_verl if way == "verl" else run_quickly
             for name in names or TASKS:
-                run(name, json.loads(SETTINGS.read_text())[name], OUT / way / name)
+                run_with_verl(name, json.loads(SETTINGS.read_text())[name], RUNS / name)
         case _:
             sys.exit(f"{__doc__}\nThe tasks are {', '.join(TASKS)}.")

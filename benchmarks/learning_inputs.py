@@ -4,13 +4,12 @@ import random
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
 from typing import Any, NamedTuple
 
 import pandas
 import torch
 from small_model import make_model, make_tokenizer
-from toy_tasks import FAMILIES, WORDS, Example, blur_span, compute_score, look_up
+from toy_tasks import FAMILIES, WORDS, Example, blur_span, look_up
 
 OUT = Path("outputs/learning").resolve()
 SETTINGS = Path(__file__).with_name("learning_settings.json")
@@ -18,8 +17,7 @@ PARTS = {"validation": 256, "test": 256, "train": 512}
 PRETRAINED_PARTS = {"validation": 64, "test": 128, "train": 512}
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIZES = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
-_WARM_UP_TO = {"span": 0.45, "sorting": 0.1}  # the greedy reward, on the examples of the warm-up
-_LOOK_UP_STEPS = 1500
+_WARM_UP_STEPS = {"span": 45, "sorting": 25, "look_ups": 1500}
 _INSTRUCTION = {"role": "system", "content": "Be brief."}
 
 
@@ -91,7 +89,7 @@ def _warm_up(family: str, tokenizer: Any, held_out: set[str]) -> Any:
     """Train a two-layer model part of the way, on fresh examples. For look-ups it learns the method, with mistakes."""
     model, rng = make_model({**SIZES, "vocab_size": len(tokenizer)}), random.Random(1)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
-    for step in range(1, 100_000):
+    for _ in range(_WARM_UP_STEPS[family]):
         drawn = [
             look_up(rng, makes_mistakes=True) if family == "look_ups" else FAMILIES[family](rng) for _ in range(64)
         ]
@@ -100,21 +98,7 @@ def _warm_up(family: str, tokenizer: Any, held_out: set[str]) -> Any:
         optimizer.zero_grad()
         model(tokens, labels=tokens.masked_fill(torch.arange(tokens.shape[1]) < start, -100)).loss.backward()
         optimizer.step()
-        if family == "look_ups":
-            if step == _LOOK_UP_STEPS:
-                break
-        elif step % 5 == 0 and _greedy_reward(family, model, tokenizer, held_out) >= _WARM_UP_TO[family]:
-            break
     return model
-
-
-def _greedy_reward(family: str, model: Any, tokenizer: Any, held_out: set[str]) -> float:
-    rng = random.Random(2)
-    examples = [example for example in (FAMILIES[family](rng) for _ in range(256)) if example.question not in held_out]
-    tokens, start = _encode(tokenizer, examples)
-    answers = model.generate(tokens[:, :start], max_length=tokens.shape[1], do_sample=False)[:, start:]
-    pairs = zip(tokenizer.batch_decode(answers, skip_special_tokens=True), examples, strict=True)
-    return fmean(compute_score(family, answer, example.answer) for answer, example in pairs)
 
 
 def _encode(tokenizer: Any, examples: Sequence[Example]) -> tuple[torch.Tensor, int]:

@@ -42,11 +42,6 @@ ROLLOUTS = 8
 _REWARD = RewardFunction(compute_score)
 
 
-class Progress(NamedTuple):
-    model: Any
-    metrics: dict[str, float]  # of the step's sampling
-
-
 class _Row(NamedTuple):
     group: int
     kind: RowKind
@@ -54,18 +49,15 @@ class _Row(NamedTuple):
 
 
 class QuickLoop:
-    def __init__(self, name: str, measured_on: str) -> None:
-        """`measured_on` names the part of the data that `validate` uses."""
+    def __init__(self, name: str) -> None:
         self._task = TASKS[name]
         folder, path = write_inputs(name)
         self.start = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
         self._tokenizer = AutoTokenizer.from_pretrained(path)
         self._stop_ids = find_stop_ids(self._tokenizer, self.start.generation_config)
-        self._train, self._validation = (self._read(folder / f"{part}.parquet") for part in ("train", measured_on))
+        self._train, self._validation = (self._read(folder / f"{part}.parquet") for part in ("train", "validation"))
 
-    def train(
-        self, start: Any, section: Mapping[str, Any] | None, rate: float, seed: int, skipped_steps: int = 0
-    ) -> Iterator[Progress]:
+    def train(self, start: Any, section: Mapping[str, Any] | None, rate: float, seed: int) -> Iterator[Any]:
         """Yield the model after each step. `section` is `algorithm.orarl`, or None for GRPO."""
         torch.manual_seed(seed)
         model, settings, size = copy.deepcopy(start), read_settings(section), self._task.prompts_per_step
@@ -86,17 +78,14 @@ class QuickLoop:
         )
         rng = random.Random(seed)
         epochs = itertools.chain.from_iterable(rng.sample(self._train, len(self._train)) for _ in itertools.count())
-        remaining = itertools.islice(epochs, skipped_steps * size, None)
         rollouts = 1 if settings.method.advantages == "sft" else ROLLOUTS
         for number in itertools.count(1):
-            samples = list(itertools.islice(remaining, size))
+            samples = list(itertools.islice(epochs, size))
             prompts = [builder.build(sample) for sample in samples]
             rows = self._sample_rounds(model, samples, prompts, Rounds(settings.sampling, rollouts, prompts))
-            metrics = {"orarl/groups": size, "orarl/rollouts_per_prompt": len(rows) / size}
-            metrics["response_length/mean"] = fmean(len(row.response) for row in rows)
             rows += [_Row(n, RowKind.ORACLE, p.oracle.token_ids) for n, p in enumerate(prompts) if p.oracle.token_ids]
             self._update(model, optimizer, samples, rows, self._plan(run, number, samples, prompts, rows))
-            yield Progress(model, metrics)
+            yield model
 
     def validate(self, model: Any) -> float:
         responses = self._generate(model, self._validation, is_greedy=True)

@@ -27,7 +27,7 @@ NEAR_THE_BEST = 0.05
 
 class Tuner:
     def __init__(self, name: str) -> None:
-        self._task, self._loop = TASKS[name], QuickLoop(name, "validation")
+        self._task, self._loop = TASKS[name], QuickLoop(name)
         self._seeds = SEEDS[:1] if self._task.is_pretrained else SEEDS
         middle = RATES.index(self._task.usual_rate)
         self._first_rates = RATES[middle - 1 : middle + 2]
@@ -81,7 +81,7 @@ class Tuner:
 
 def _advance(run: Iterator[Any], steps: int) -> Any:
     """Take this many more steps, and return the model."""
-    return next(itertools.islice(run, steps - 1, None)).model
+    return next(itertools.islice(run, steps - 1, None))
 
 
 def _rounded(rewards: dict[Any, float]) -> dict[str, float]:
