@@ -15,7 +15,7 @@ from orarl.integrations.launch.local_ray import local_ray_environment
 from orarl.integrations.launch.local_run import read_json_lines
 from orarl.integrations.verl_plugin.checkpoints import find_actor, merge
 from tests.e2e.cluster import start_cluster
-from tests.e2e.launching import CUSTOM_REWARD, KEEP_BARE, LEGACY, PROBES, TINY_RUN, probe_variables, write_inputs
+from tests.e2e.launching import CUSTOM_REWARD, KEEP_BARE, LEGACY, PROBES, TINY_RUN, V1, probe_variables, write_inputs
 from tests.e2e.probes.reward import grade
 from tests.tiny_model import make_model
 from tests.verl_data import row
@@ -86,11 +86,12 @@ def test_the_merged_weights_are_the_trained_ones(folder, tmp_path):
     assert not torch.equal(merged.lm_head.weight, make_model().lm_head.weight.bfloat16().float())
 
 
-def test_grpo_takes_over_the_model_and_the_place_in_the_data_from_sft(tmp_path):
+@pytest.mark.parametrize("trainer", [V1, LEGACY])
+def test_grpo_takes_over_the_model_and_the_place_in_the_data_from_sft(tmp_path, trainer):
     write_inputs(tmp_path, ROWS, validation_rows=ROWS[:2])
     pandas.DataFrame(ROWS[2:]).to_parquet(tmp_path / "test.parquet")
     options = ["--methods", "sft_grpo", "--lrs", "sft=0.05,sft_grpo=0.01", "--test", tmp_path / "test.parquet"]
-    overrides = ["trainer.total_training_steps=4", "actor_rollout_ref.actor.use_kl_loss=true"]
+    overrides = [trainer, "trainer.total_training_steps=4", "actor_rollout_ref.actor.use_kl_loss=true"]
     with local_ray_environment() as environment:
         arguments = command(tmp_path, *overrides, "trainer.validation_data_dir=validation", *options)
         environment |= probe_variables(tmp_path)

@@ -19,8 +19,9 @@ from orarl.data.easyr1_layout import unpack
 from orarl.integrations.launch.local_run import read_json_lines
 from orarl.tasks.registry import oracle_text
 from tests.annotated import write_records
+from tests.e2e.launching import TINY_RUN, run_verl
 from tests.evaluation.serving import parsed, said, save_student
-from tests.tiny_model import make_teacher, save_tiny_model
+from tests.tiny_model import make_teacher, make_tokenizer, save_tiny_model
 from tests.tiny_vision import save_model
 from tests.verl_data import row
 
@@ -114,6 +115,23 @@ def test_solutions_become_oracles_that_the_check_accepts_and_all_else_stays(gene
     assert "data.train_files=solved.parquet" in summary
     assert check_as_advised(summary) == 0
     assert sorted(path.name for path in Path().glob("*solved*")) == ["solved.parquet", LOG.name]
+
+
+@pytest.mark.slow
+def test_verl_trains_on_the_solutions_and_withholds_the_bare_answer_of_an_unsolved_row(generate, server):
+    save([sample | {"data_source": "math_dapo"} for sample in ROWS])
+    server.reply = in_turn([said("I guess = 99")])
+    generate()
+    save_tiny_model(Path("model"))
+    files = "data.train_files=solved.parquet", "data.val_files=train.parquet"
+    sizes = f"data.train_batch_size={len(ROWS)}", "data.max_response_length=48", "actor_rollout_ref.rollout.n=8"
+    reward = "reward.custom_reward_function.path=reward.py"
+    run = run_verl(Path.cwd(), "+orarl=[cpu,auto]", *TINY_RUN, *files, *sizes, reward)
+    assert run.status == 0, run.log[-8000:]
+    [update], decode = run.calls("train", 1), make_tokenizer().decode
+    encouraged = {decode(trained["responses"]) for trained in update if trained["advantages"][0] > 0}
+    assert encouraged == {f"{solution(n)}<end>" for n in (1, 2, 3)}
+    assert run.metrics(1)["orarl/oracles_bare"] == 1
 
 
 def test_a_prompt_is_asked_until_it_is_solved_and_each_flaw_is_counted(generate, server):
