@@ -13,7 +13,6 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from comparing import run_comparison
 from hardware import describe_cpu
@@ -34,8 +33,8 @@ METHODS = (*BASELINES, "orarl", "auto")
 VALIDATIONS = 4  # in each run, after the one at its start
 
 
-def run_with_verl(name: str, chosen: Mapping[str, Any], out: Path) -> None:
-    task = TASKS[name]
+def train(name: str) -> None:
+    task, chosen = TASKS[name], json.loads(SETTINGS.read_text())[name]
     folder, model = write_inputs(name)
     settings = {
         "actor_rollout_ref.model.path": quote(model),
@@ -47,7 +46,7 @@ def run_with_verl(name: str, chosen: Mapping[str, Any], out: Path) -> None:
         "trainer.total_training_steps": chosen["steps"],
         "trainer.test_freq": chosen["steps"] // VALIDATIONS,
     }
-    flags = ["--out", str(out), "--methods", ",".join(METHODS), "--test", str(folder / "test.parquet")]
+    flags = ["--out", str(RUNS / name), "--methods", ",".join(METHODS), "--test", str(folder / "test.parquet")]
     flags += ["--lrs", ",".join(f"{method}={chosen['rates'][method]}" for method in METHODS)]
     if not task.is_pretrained:  # Sharing a prompt of ten tokens costs more than it saves, and the gradient is the same.
         settings["++algorithm.orarl.speed.shared_prompt"] = "false"
@@ -55,14 +54,14 @@ def run_with_verl(name: str, chosen: Mapping[str, Any], out: Path) -> None:
     run_comparison(flags, "[cpu,fast]" if task.is_pretrained else "cpu", settings)
 
 
-def report(folder: Path) -> None:
-    results = {name: group_runs(find_runs([folder / name])) for name in TASKS if (folder / name).exists()}
+def report() -> None:
+    results = {name: group_runs(find_runs([RUNS / name])) for name in TASKS if (RUNS / name).exists()}
     show([describe_cpu()])
     for name, all_series in results.items():
         show(["", TASKS[name].title, *table(*tabulate_results(all_series)), *table(*tabulate_tokens(all_series))])
     show(["", *compare_with_baselines({name: {s.method: s.finals for s in results[name]} for name in results})])
-    (folder / "learning.svg").write_bytes(plot(results))
-    show([f"Wrote {folder / 'learning.svg'}."])
+    (RUNS / "learning.svg").write_bytes(plot(results))
+    show([f"Wrote {RUNS / 'learning.svg'}."])
 
 
 def compare_with_baselines(finals: Mapping[str, Mapping[str | None, list[float]]]) -> list[str]:
@@ -99,10 +98,10 @@ def plot(results: Mapping[str, Sequence[Series]]) -> bytes:
 if __name__ == "__main__":
     match sys.argv[1:]:
         case ["report"]:
-            report(RUNS)
+            report()
         case names if set(names) <= set(TASKS):
             logging.getLogger("orarl").setLevel(logging.ERROR)
             for name in names or TASKS:
-                run_with_verl(name, json.loads(SETTINGS.read_text())[name], RUNS / name)
+                train(name)
         case _:
             sys.exit(f"{__doc__}\nThe tasks are {', '.join(TASKS)}.")
