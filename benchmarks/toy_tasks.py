@@ -1,7 +1,7 @@
 """The generated tasks of the learning benchmark, and their reward function."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from orarl.tasks.geometry import span_iou
@@ -18,6 +18,7 @@ MISTAKES = {
     for name in TABLE_NAMES
     for digit in _rng.sample(range(10), 4)
 }
+FEW_MISTAKES = dict(list(MISTAKES.items())[::2])  # those of a stronger starting model
 _BELIEVED = 0.8
 
 
@@ -46,14 +47,25 @@ def sort_digits(rng: random.Random) -> Example:
     return Example(" ".join(digits), " ".join(sorted(digits)))
 
 
-def look_up(rng: random.Random, makes_mistakes: bool = False) -> Example:
+def look_up(rng: random.Random, mistakes: Mapping[tuple[str, int], int] = {}, count: int = LOOK_UPS) -> Example:
     """`3 c f c h d` asks to look 3 up in the table c, the result in f, and so on. `7 1 4 9 2 = 2` is its solution."""
-    values, names = [rng.randrange(10)], rng.choices(TABLE_NAMES, k=LOOK_UPS)
+    values, names = [rng.randrange(10)], rng.choices(TABLE_NAMES, k=count)
     for name in names:
-        errs = makes_mistakes and (name, values[-1]) in MISTAKES and rng.random() < _BELIEVED
-        values.append(MISTAKES[name, values[-1]] if errs else TABLES[name][values[-1]])
+        errs = (name, values[-1]) in mistakes and rng.random() < _BELIEVED
+        values.append(mistakes[name, values[-1]] if errs else TABLES[name][values[-1]])
     answer = f"= {values[-1]}"
     return Example(" ".join([str(values[0]), *names]), answer, " ".join([*map(str, values[1:]), answer]))
+
+
+def solve_backwards(example: Example) -> Example:
+    """Give the result first and justify it afterwards, as in `2 = d 9 = h 4 = c 1 = f 7 = c 3 = 2`.
+
+    That is right, but a model that writes so must know the result before it has looked anything up.
+    """
+    start, *names = example.question.split()
+    values = [start, *example.solution.split()[: len(names)]]
+    steps = [f"= {name} {value}" for name, value in zip(names, values, strict=False)]
+    return example._replace(solution=" ".join([values[-1], *reversed(steps), example.answer]))
 
 
 def name_person(rng: random.Random) -> Example:

@@ -5,6 +5,9 @@ algorithm:
   orarl:
     oracle_boost: 4.0
     boost_weight: shortfall  # an oracle is boosted as far as its group's rollouts fall short of it, in the mean
+    drop_weightless: true
+    imitation:
+      enable: true  # imitate the oracles first, and keep that only if it helps
     oracle:
       own_successes: true
     sampling:

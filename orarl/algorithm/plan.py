@@ -1,7 +1,7 @@
 """One step of OraRL, from rewards to the rows to train on and their advantages."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from orarl.algorithm.advantages import compute_advantages, weigh_boost
 from orarl.algorithm.baselines import baseline_advantages
 from orarl.algorithm.correction import capture_references, correct_advantages
 from orarl.algorithm.groups import Flags, Floats, Groups, Ints
-from orarl.algorithm.selection import select_rows
+from orarl.algorithm.selection import describe_selection, find_weighty, select_rows
 from orarl.config import EPS, CorrectionConfig, OraRLConfig, trains_rollouts
 from orarl.errors import OraRLError
 
@@ -75,7 +75,7 @@ def plan_groups(
     before = np.where(is_plain_row, plain.advantages, advantages.values)
     selection = select_rows(groups, before, config, plain.is_plain)
     kept, values = groups.take(selection.keep), before[selection.keep]
-    metrics = {f"orarl/{name}": value for name, value in (advantages.metrics | selection.metrics).items()}
+    metrics = {f"orarl/{name}": value for name, value in advantages.metrics.items()}
     metrics["orarl/reward_out_of_range_fraction"] = float(outside.mean())
 
     if config.correct and trains_rollouts(config):
@@ -91,6 +91,11 @@ def plan_groups(
     values = values + np.where(kept.is_oracle, boost[kept.of_row], 0.0)
     if not (np.isfinite(values).all() and np.isfinite(before).all()):
         raise OraRLError("The advantages overflow. Lower oracle_scale, oracle_boost or the oracle's cap.")
+    if config.drop_weightless and trains_rollouts(config):
+        is_weighty = find_weighty(kept, values)
+        selection, values = replace(selection, keep=selection.keep[is_weighty]), values[is_weighty]
+        metrics["orarl/weightless_rows"] = float((~is_weighty).sum())
+    metrics |= {f"orarl/{name}": value for name, value in describe_selection(groups, before, selection).items()}
     return StepPlan(selection.keep, values, before, metrics)
 
 

@@ -5,16 +5,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from orarl.algorithm.groups import Flags, Floats, Groups, Ints
-from orarl.config import OraRLConfig, trains_rollouts
+from orarl.config import EPS, OraRLConfig, trains_rollouts
 
 # Advantages are ranked in steps of this size, so that the rounding error of float32 rewards picks no row.
 RESOLUTION = 1e-7
+_WEIGHTLESS_BELOW = 0.02  # of the largest advantage in the group
 
 
 @dataclass(frozen=True)
 class Selection:
     keep: Ints  # ascending row numbers
-    metrics: dict[str, float]
+    fills: Flags  # (rows,), true on the rollouts that are kept only to fill a vacancy
 
 
 def select_rows(groups: Groups, advantages: Floats, config: OraRLConfig, kept_whole: Flags) -> Selection:
@@ -47,13 +48,34 @@ def select_rows(groups: Groups, advantages: Floats, config: OraRLConfig, kept_wh
 
     kept = groups.is_oracle.copy()
     kept[ranked[chosen]] = True
+    is_fill = np.zeros(len(kept), bool)
+    is_fill[ranked[fills]] = True
+    return Selection(np.flatnonzero(kept), is_fill)
+
+
+def find_weighty(kept: Groups, advantages: Floats) -> Flags:
+    """Mark the rows whose final advantage is not 0, nor next to nothing beside the largest in their group.
+
+    One rollout of the step stays in any case, because a host's passes and metrics need one.
+    """
+    sizes = np.abs(advantages)
+    is_weighty = sizes > np.maximum(_WEIGHTLESS_BELOW * kept.max(sizes)[kept.of_row], EPS)
+    if not (is_weighty & ~kept.is_oracle).any():
+        is_weighty[np.argmin(kept.is_oracle)] = True
+    return is_weighty
+
+
+def describe_selection(groups: Groups, advantages: Floats, selection: Selection) -> dict[str, float]:
+    kept = np.zeros(len(advantages), bool)
+    kept[selection.keep] = True
+    sign, chosen, fills = np.sign(np.rint(advantages / RESOLUTION)), kept & ~groups.is_oracle, kept & selection.fills
     metrics = {
         "selection_groups": len(groups.ids),
         "keep_per_group": kept.sum() / len(groups.ids),
         "kept_rows": kept.sum(),
         "dropped_rows": (~kept).sum(),
         "effective_keep_ratio": kept.mean(),
-        "oracle_rows_forced": groups.is_oracle.sum(),
+        "oracle_rows_forced": (kept & groups.is_oracle).sum(),
         "positive_policy_rows_kept": (sign[chosen] > 0).sum(),
         "negative_policy_rows_kept": (sign[chosen] < 0).sum(),
         "zero_policy_rows_kept": (sign[chosen] == 0).sum(),
@@ -63,7 +85,7 @@ def select_rows(groups: Groups, advantages: Floats, config: OraRLConfig, kept_wh
     for name, rows in (("kept", kept), ("dropped", ~kept)):
         if rows.any():
             metrics[f"abs_advantage_{name}_mean"] = np.abs(advantages[rows]).mean()
-    return Selection(np.flatnonzero(kept), {name: float(value) for name, value in metrics.items()})
+    return {name: float(value) for name, value in metrics.items()}
 
 
 def _first(groups: Groups, eligible: Flags, quota: int | Floats | Ints) -> Flags:

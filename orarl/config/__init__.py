@@ -9,9 +9,11 @@ from pydantic import ValidationError
 from orarl.config.method import ANSWER_SLOT as ANSWER_SLOT
 from orarl.config.method import EPS as EPS
 from orarl.config.method import CorrectionConfig as CorrectionConfig
+from orarl.config.method import ImitationSettings as ImitationSettings
 from orarl.config.method import OracleSettings as OracleSettings
 from orarl.config.method import OraRLConfig as OraRLConfig
 from orarl.config.method import SamplingSettings as SamplingSettings
+from orarl.config.method import TimeSettings as TimeSettings
 from orarl.config.method import kept_per_group as kept_per_group
 from orarl.config.method import trains_rollouts as trains_rollouts
 from orarl.config.objective import SECTIONS
@@ -22,7 +24,12 @@ from orarl.config.validation import adapter_for, describe_problem, must, validat
 from orarl.errors import OraRLError, suggest
 
 # A run that sets any of these sections gets our trainer, even under GRPO.
-TRAINER_SECTIONS: dict[str, Any] = {**SECTIONS, "speed": SpeedSettings}
+TRAINER_SECTIONS: dict[str, Any] = {
+    **SECTIONS,
+    "speed": SpeedSettings,
+    "imitation": ImitationSettings,
+    "time": TimeSettings,
+}
 _SECTIONS: dict[str, Any] = {"oracle": OracleSettings, "sampling": SamplingSettings, **TRAINER_SECTIONS}
 KEYS = (
     *(key.name for key in fields(OraRLConfig)),
@@ -41,6 +48,8 @@ class Settings:
     objective: Objective = field(default_factory=Objective)
     speed: SpeedSettings = field(default_factory=SpeedSettings)
     sampling: SamplingSettings = field(default_factory=SamplingSettings)
+    imitation: ImitationSettings = field(default_factory=ImitationSettings)
+    time: TimeSettings = field(default_factory=TimeSettings)
 
 
 def read_settings(section: Any, opd_defaults: Mapping[str, float] | None = None) -> Settings:
@@ -53,10 +62,13 @@ def read_settings(section: Any, opd_defaults: Mapping[str, float] | None = None)
     config = _read_record(PREFIX, method, OraRLConfig)
     records = {name: _read_record(f"{PREFIX}.{name}", sections[name], kind) for name, kind in _SECTIONS.items()}
     objective = Objective(**{name: records[name] for name in SECTIONS})
-    oracle = records["oracle"]
-    if oracle.bare == "auto" and not trains_rollouts(config):  # SFT has nothing else to train on.
+    oracle, imitation = records["oracle"], records["imitation"]
+    if not trains_rollouts(config):
+        imitation = replace(imitation, share=1.0)
+    if oracle.bare == "auto" and imitation.share:  # SFT has nothing else to train on.
         oracle = replace(oracle, bare="always")
-    return Settings(config, oracle, "reward_range" in method, objective, records["speed"], records["sampling"])
+    others = records["speed"], records["sampling"], imitation, records["time"]
+    return Settings(config, oracle, "reward_range" in method, objective, *others)
 
 
 def _read_record(name: str, values: dict[Any, Any], kind: type) -> Any:

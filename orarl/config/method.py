@@ -63,6 +63,7 @@ class OraRLConfig(Validated):
     correct: Switch = True
     advantages: Annotated[_Advantages, suggest_among(_Advantages)] = "orarl"
     boost_weight: Annotated[_BoostWeight, suggest_among(_BoostWeight)] = "gap"
+    drop_weightless: Switch = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -81,7 +82,7 @@ def trains_rollouts(config: OraRLConfig) -> bool:
 
 
 def kept_per_group(config: OraRLConfig, rollouts: int) -> int:
-    """Return how many rows are kept of a group that has an oracle and this many rollouts."""
+    """Return how many rows are kept at most of a group that has an oracle and this many rollouts."""
     if not trains_rollouts(config):
         return 1
     return 1 + (min(config.keep_positive + config.keep_negative, rollouts) if config.prune else rollouts)
@@ -103,8 +104,32 @@ class SamplingSettings(Validated):
     """Settings that say how many rollouts each prompt gets."""
 
     adaptive: Switch = False
-    round_size: PositiveCount = 4
+    round_size: PositiveCount = 2  # the rollouts of a prompt that has an oracle
 
-    def first_round(self, rollouts: int) -> int:
-        """Return how many rollouts every prompt gets, where the host's `rollout.n` is `rollouts`."""
-        return min(self.round_size, rollouts) if self.adaptive else rollouts
+
+@dataclass(frozen=True)
+class ImitationSettings(Validated):
+    """Settings of the first stage, which trains on the oracles alone."""
+
+    enable: Switch = False  # It comes before the first step, and is kept only if it helps.
+    share: Share = 0.0  # Instead, it takes this share of the steps, whatever comes of it.
+    lr: Positive | None = None
+    batch_size: PositiveCount | None = None
+
+    def count_steps(self, total: int) -> int:
+        """Return how many of a run's steps are SFT."""
+        steps = round(total * self.share)
+        if 0 < self.share < 1 and not 0 < steps < total:
+            raise OraRLError(f"Each stage needs a step, but a share of {self.share:g} gives SFT {steps} of {total}.")
+        return steps
+
+
+@dataclass(frozen=True)
+class TimeSettings(Validated):
+    limit: Positive | None = None  # in seconds of training
+    validations: Count = 0  # at even distances within the limit
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.validations and self.limit is None:
+            raise OraRLError(f"validations are spread over the time limit. Set {PREFIX}.time.limit.")

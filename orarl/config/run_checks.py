@@ -21,6 +21,8 @@ def check_estimator(estimator: str, section: Any) -> None:
     if not isinstance(section, Mapping):
         return
     used = list(TRAINER_SECTIONS)
+    if isinstance(section.get("imitation"), Mapping) and section["imitation"].get("share"):
+        used += ["oracle", "reward_range"]
     if isinstance(section.get("teacher"), Mapping) and section["teacher"].get("template"):
         used.append("oracle")  # the template shows the teacher the oracle's text
     if idle := [f"{PREFIX}.{key}" for key in section if key not in used]:
@@ -30,8 +32,13 @@ def check_estimator(estimator: str, section: Any) -> None:
 def refuse_problems(settings: Settings, host_problems: Iterable[str]) -> None:
     """Raise one error that lists every reason why the run cannot start, if there is any."""
     problems = list(host_problems)
-    if settings.objective.scaling.per_task and settings.method.advantages == "sft":
-        problems.append(f"Set {PREFIX}.scaling.per_task=false: its centring would erase the advantages of `sft`.")
+    objective = settings.objective
+    unused = {**objective.teacher_weights, "offline.weight": objective.offline.weight}
+    unused |= {"scaling.per_task": objective.scaling.per_task, "guards.kl_every": objective.guards.kl_every}
+    if settings.imitation.share == 1:
+        problems += [
+            f"Remove {PREFIX}.{key}: SFT trains on the oracles alone." for key, is_on in unused.items() if is_on
+        ]
     if problems:
         raise OraRLError("\n- ".join(["this run cannot start:", *problems]))
 

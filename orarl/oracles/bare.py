@@ -6,8 +6,7 @@ they stand, so bare answers teach it to stop reasoning. Such an oracle is *withh
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 
 from orarl.config import PREFIX, OracleSettings
 from orarl.models.response_form import ResponseForm, ThinkBlock
@@ -27,6 +26,7 @@ THINKING_OFF = (
 )
 _THINKS_BY_DEFAULT = f"the chat template opens a {THINK} block while thinking is on, so the model is expected to reason"
 NEEDS_A_DIALOGUE = "an agent loop replays only a list of messages"
+NEEDLESS, HARMFUL = "the model mostly succeeds on it", "imitating them lowered the reward"
 _DIALOGUE_ADVICE = (
     "To give a sample of an agent loop an oracle, put the messages of a good run of the loop, with its tool calls, in "
     f"extra_info.oracle, or in a column that ++{PREFIX}.oracle.key names."
@@ -37,10 +37,11 @@ _MARKUP = re.compile(r"</?\w+>|\\[A-Za-z]+|所以|因此|最终|正确|答案|[�
 _WORD = re.compile(r"\w+")
 _FORMAT_WORDS = frozenset({"the", "final", "correct", "answer", "option", "is", "so", "therefore"})
 
-SHORT_ORACLE = 16  # The watch takes an oracle of at most this many tokens for a bare answer, whatever its words.
-_LONGER_BY_FACTOR, _LONGER_BY_TOKENS = 2, 4  # A rollout is far longer than its oracle if it exceeds both.
-_FEWEST_LONG_ROLLOUTS = 3
-_ROLLOUTS_REMEMBERED = 64  # A task's earlier steps together weigh at most as much as this many rollouts.
+_SHORT_ORACLE = 16  # tokens
+# A calculation with its result, as in `16 * 6 = 96` or `(5 - 2) \times 3 = 9`.
+_CALCULATION = re.compile(
+    r"[\d)]\s{0,2}(?:[-+*/x^\u00d7\u00f7]|\\times|\\cdot|\\div)[\s($]{0,4}\d[^=\n]{0,40}=[\s$(-]{0,4}\d"
+)
 
 
 def is_bare(text: str, annotation: str) -> bool:
@@ -57,6 +58,17 @@ def is_bare(text: str, annotation: str) -> bool:
     final = find_answer(annotation)  # The annotation may itself be a worked solution.
     surplus = _count_words(text) - _count_words(annotation if final is None else final.answer)
     return surplus.keys() <= _FORMAT_WORDS
+
+
+def shows_working(text: str) -> bool:
+    """Return whether the text thinks in a block that is not empty, or calculates."""
+    thoughts = text.rpartition(END_THINK)[0] if END_THINK in text else text.partition(THINK)[2]
+    return bool(_count_words(thoughts) or _CALCULATION.search(text))
+
+
+def is_as_good_as_bare(text: str, tokens: int) -> bool:
+    """Return whether an oracle with words beyond its answer is too short to hold any reasoning."""
+    return 0 < tokens <= _SHORT_ORACLE and not shows_working(text)
 
 
 def _count_words(text: str) -> Counter[str]:
@@ -84,50 +96,14 @@ def describe_withheld(counts: Mapping[tuple[str, str], int], totals: Mapping[str
     sentences = [
         f"{count} of {totals[task]} samples of {task} have no oracle, because {reason}."
         if reason == NEEDS_A_DIALOGUE
+        else f"The oracles of {task} are withheld, because {reason}."
+        if reason in (NEEDLESS, HARMFUL)
         else f"{count} of {totals[task]} oracles of {task} are bare answers, and are withheld because {reason}."
         for (task, reason), count in counts.items()
     ]
     reasons = {reason for _, reason in counts}
-    advice = [THINKING_OFF] * (_THINKS_BY_DEFAULT in reasons) + [ADVICE] * bool(reasons - {NEEDS_A_DIALOGUE})
+    advice = [THINKING_OFF] * (_THINKS_BY_DEFAULT in reasons) + [ADVICE] * bool(
+        reasons - {NEEDS_A_DIALOGUE, NEEDLESS, HARMFUL}
+    )
     advice += [_DIALOGUE_ADVICE] * (NEEDS_A_DIALOGUE in reasons)
     return " ".join([*sentences, "Their groups train as in GRPO.", *advice])
-
-
-@dataclass
-class Evidence:
-    """What the watch has seen of one task's rollouts that count, in groups with a bare oracle."""
-
-    long: float = 0.0  # how many were far longer than their oracle
-    total: float = 0.0
-
-    @property
-    def shows_reasoning(self) -> bool:
-        return self.long >= _FEWEST_LONG_ROLLOUTS and 2 * self.long > self.total
-
-
-class BareWatch:
-    """Finds the tasks on which the model reasons, although the data and the template do not show it.
-
-    Only rollouts that earn a reward or open a think block count, so a model that merely rambles keeps its oracles.
-    """
-
-    REASON = "most of the model's rollouts that score or think are far longer than their oracles"
-
-    def __init__(self) -> None:
-        self.evidence: dict[str, Evidence] = {}  # by task
-
-    def observe(self, task: str, rollout_lengths: Sequence[int], oracle_lengths: Sequence[int]) -> None:
-        """Add a step's rollouts that count, each with its oracle's length. A verdict of reasoning stands."""
-        evidence = self.evidence.setdefault(task, Evidence())
-        if evidence.shows_reasoning:
-            return
-        fading = _ROLLOUTS_REMEMBERED / max(evidence.total, _ROLLOUTS_REMEMBERED)
-        long = sum(
-            rollout >= max(_LONGER_BY_FACTOR * oracle, oracle + _LONGER_BY_TOKENS)
-            for rollout, oracle in zip(rollout_lengths, oracle_lengths, strict=True)
-        )
-        evidence.long = fading * evidence.long + long
-        evidence.total = fading * evidence.total + len(rollout_lengths)
-
-    def withholds(self, task: str) -> bool:
-        return task in self.evidence and self.evidence[task].shows_reasoning

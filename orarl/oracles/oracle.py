@@ -27,7 +27,7 @@ class Fault(enum.Enum):
     MISSING = "missing"
     TOO_LONG = "too_long"
     REJECTED = "rejected"
-    BARE = "bare"  # It is withheld, because it is a bare answer and the model reasons.
+    BARE = "bare"  # It is withheld, as a bare answer for a model that reasons, or on the first stage's word.
 
 
 _SET_TEXT = f"put the response in extra_info.oracle, or set ++{PREFIX}.oracle.key or ++{PREFIX}.oracle.template"

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 from tqdm import tqdm
 
 from orarl.config import PREFIX
@@ -24,15 +25,26 @@ from orarl.training.rows import Row, RowKind, RowNote
 
 @dataclass(frozen=True, eq=False)
 class EncodedDemonstration:
-    where: str  # its file and line
+    where: str  # its file and line, or the sample whose oracle it is
     prompt: NDArray[np.int32]
     response: NDArray[np.int32]
     weight: float | None  # None until the stream gives it the default weight of a step or of the warm-up
+    own: NDArray[np.bool_] | None = None  # In a dialogue, this marks the tokens of the model's own turns.
+    positions: Tensor | None = None
+    media: Any = None  # what the host's `Runner.read_media` needs, so that only one rank has to fetch the pixels
 
-    def as_row(self) -> Row:
-        tokens = TokenRow(torch.tensor(self.prompt).long(), torch.tensor(self.response).long())
-        trained = torch.ones_like(tokens.response, dtype=torch.bool)
-        return Row(RowNote(self.where, RowKind.DEMONSTRATION), tokens, trained, sampled=~trained, weight=self.weight)
+    def as_row(self, media: dict[str, Any] | None = None) -> Row:
+        tokens = TokenRow(torch.tensor(self.prompt).long(), torch.tensor(self.response).long(), self.positions, media)
+        nothing = torch.zeros_like(tokens.response, dtype=torch.bool)
+        trained = ~nothing if self.own is None else torch.tensor(self.own)
+        return Row(RowNote(self.where, RowKind.DEMONSTRATION), tokens, trained, sampled=nothing, weight=self.weight)
+
+    @classmethod
+    def of_oracle(cls, sample: str, row: TokenRow, own: Tensor, media: Any) -> "EncodedDemonstration":
+        prompt, response = (np.array(tokens.tolist(), np.int32) for tokens in (row.prompt, row.response))
+        mask = None if own.all() else np.array(own.tolist(), bool)
+        positions = None if media is None or row.positions is None else row.positions.clone()
+        return cls(f"{sample}, the oracle", prompt, response, 1.0, mask, positions, media)
 
 
 class Encoder:

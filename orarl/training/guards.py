@@ -34,7 +34,7 @@ def guarded_step(runner: Runner, passes: Sequence[Terms], instructions: Instruct
             return norm
 
     step, guards = instructions.step, instructions.objective.guards
-    when = f"step {step}, update {update + 1}" if step else f"warm-up step {update + 1}"
+    when = f"step {step}, update {update + 1}" if step else f"first stage, update {update + 1}"
     folder = Path(instructions.nonfinite_folder, when.replace(",", "").replace(" ", "_"))
     weights_are_safe = has_bad_loss or runner.is_fsdp
     message = (

@@ -11,7 +11,7 @@ INSTRUCTIONS = "orarl_instructions"
 
 @dataclass(frozen=True, eq=False)
 class Instructions:
-    step: int  # 0 during the warm-up
+    step: int  # 0 before the first step
     objective: Objective
     notes: list[RowNote]  # for the rows of all ranks, in the order of their placement
     updates: int  # in each PPO epoch

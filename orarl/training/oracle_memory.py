@@ -1,11 +1,12 @@
-"""What a run learns about its oracles from step to step: where the model reasons, and which responses it got right.
+"""What a run learns from step to step: where the model reasons, what it got right, and how each prompt fared.
 
-Both are saved with each checkpoint, so that a resumed run chooses the oracles that an unbroken one would.
+Each checkpoint holds all of it, so that a resumed run chooses the oracles and rollouts that an unbroken one would.
 """
 
 import json
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -13,62 +14,95 @@ from typing import Any
 
 import numpy as np
 
-from orarl.algorithm.diagnostics import FAILS_UP_TO
-from orarl.algorithm.groups import Flags, Floats, Groups, Ints
-from orarl.config import EPS, OracleSettings
+from orarl.algorithm.groups import Flags, Groups, Ints
+from orarl.config import Settings
 from orarl.data.schema import FORMAT_KEY, check_format
 from orarl.errors import OraRLError
-from orarl.oracles.bare import SHORT_ORACLE, BareWatch, Evidence
+from orarl.oracles import watch
+from orarl.oracles.bare import is_as_good_as_bare
 from orarl.oracles.finding import OracleText
 from orarl.oracles.oracle import Fault, Oracle
 from orarl.oracles.successes import SuccessStore
-from orarl.tasks.formats import THINK
+from orarl.oracles.watch import Evidence, Rollout, WatchedGroup
+from orarl.training.allotment import Visits
 from orarl.training.rows import Prompt, ScoredRows
 
 logger = logging.getLogger(__name__)
 
-WATCH_FORMAT = 1
-WATCH_FILE, SUCCESSES_FILE = "orarl_bare_answers.json", "orarl_successes.parquet"
-_FAILURES_READ = 16  # In each step, the watch reads the start of this many of a task's failed rollouts.
+WATCH_FORMAT = 2
+WATCH_FILE, SUCCESSES_FILE, VISITS_FILE = "orarl_bare_answers.json", "orarl_successes.parquet", "orarl_visits.pt"
+_ROLLOUTS_READ = 96  # In each step, the watch reads whole groups of a data source until it has this many rollouts.
 
 
 class OracleMemory:
-    def __init__(self, settings: OracleSettings, tokenizer: Any, stop_ids: frozenset[int], max_tokens: int) -> None:
+    def __init__(self, settings: Settings, tokenizer: Any, stop_ids: frozenset[int], max_tokens: int) -> None:
         """A response is whole if it ends in one of the `stop_ids`, and may have up to `max_tokens`."""
         self._tokenizer, self._stop_ids, self._max_tokens = tokenizer, stop_ids, max_tokens
-        self._watch = BareWatch() if settings.bare == "auto" else None
-        self._store = SuccessStore(settings.own_successes_max_tokens) if settings.own_successes else None
+        oracle = settings.oracle
+        self._watches = oracle.bare == "auto"
+        self._evidence: dict[str, Evidence] = {}  # by data source
+        self._store = SuccessStore(oracle.own_successes_max_tokens) if oracle.own_successes else None
+        self.visits = Visits()
+        self.set_aside: dict[str, str] = {}  # why the first stage withholds all oracles of these data sources
 
     def choose_oracle(self, prompt: Prompt) -> Prompt:
         """Before sampling, withhold a bare answer, and put the model's own success in the place of a lacking oracle."""
-        prompt = self._apply_watch(prompt)
-        if self._store is None or prompt.oracle.fault is None or prompt.loop:
+        oracle = prompt.oracle
+        is_bare = oracle.source.is_bare or is_as_good_as_bare(oracle.source.text, len(oracle.token_ids))
+        if oracle.fault is None and prompt.task in self.set_aside:
+            prompt = replace(prompt, oracle=oracle.withheld(self.set_aside[prompt.task]))
+        elif self._watches and is_bare and oracle.fault is None and not prompt.loop:
+            prompt = self.apply_watch(replace(prompt, bare=oracle))
+        if prompt.oracle.fault is None:
             return prompt
-        tokens = self._store.get(prompt.key)
+        tokens = None if self._store is None or prompt.loop else self._store.get(prompt.key)
         if tokens is None or len(tokens) > self._max_tokens:  # A resumed run may have a lower limit.
             return prompt
         text = OracleText(self._tokenizer.decode(tokens, skip_special_tokens=True), "an earlier success")
-        return replace(prompt, oracle=Oracle(prompt.oracle.sample, text, tokens), replaced_oracle=prompt.oracle)
+        return replace(prompt, oracle=Oracle(oracle.sample, text, tokens), replaced_oracle=prompt.oracle)
 
-    def watch(self, rows: ScoredRows, groups: Groups, rewards: Floats) -> list[Prompt]:
-        """Compare a step's rollouts with their bare oracles, and return the prompts with any of those withheld.
+    def withholds(self, task: str) -> bool:
+        return task in self._evidence and self._evidence[task].reasons
+
+    def presume_reasoning(self, task: str) -> None:
+        self._evidence[task] = Evidence(reasons=True)
+
+    def apply_watch(self, prompt: Prompt) -> Prompt:
+        if prompt.bare is not None and prompt.replaced_oracle is None and self.withholds(prompt.task):
+            return replace(prompt, oracle=prompt.oracle.withheld(watch.REASON))
+        return prompt
+
+    def watch(self, rows: ScoredRows, groups: Groups) -> list[Prompt]:
+        """Show the watch a step's rollouts, and return the prompts with any bare answers withheld.
 
         This comes before the plan, so the step that shows the model's reasoning does not train on bare answers either.
         """
-        if self._watch is None:
-            return list(rows.prompts)
-        is_watched = groups.has_oracle & np.array([_may_be_bare(prompt) for prompt in rows.prompts])
-        tasks = np.array([prompt.task for prompt in rows.prompts])
-        oracle_lengths = np.array([len(prompt.oracle.token_ids) for prompt in rows.prompts])[groups.of_row]
-        prompt_lengths = groups.oracle_value(rows.lengths.astype(float))[groups.of_row] - oracle_lengths
-        for task in dict.fromkeys(tasks[is_watched].tolist()):
-            rollouts = np.flatnonzero((is_watched & (tasks == task))[groups.of_row] & ~groups.is_oracle)
-            has_scored = rewards[rollouts] > FAILS_UP_TO + EPS
-            counted = [*rollouts[has_scored], *self._find_thinking(rollouts[~has_scored], rows)]
-            self._watch.observe(
-                task, (rows.lengths - prompt_lengths)[counted].tolist(), oracle_lengths[counted].tolist()
-            )
-        return [self._apply_watch(prompt) for prompt in rows.prompts]
+        is_rollout, oracle_scores = ~groups.is_oracle, groups.oracle_value(rows.scores)
+        best = groups.policy.max(rows.scores[is_rollout])
+        chosen: dict[str, list[Ints]] = defaultdict(list)
+        for number in np.argsort(-best, kind="stable"):  # The rare successes say most.
+            prompt = rows.prompts[number]
+            if prompt.bare is not None and sum(map(len, chosen[prompt.task])) < _ROLLOUTS_READ:
+                chosen[prompt.task].append(np.flatnonzero(is_rollout & (groups.of_row == number)))
+        for task, members in chosen.items():
+            if not (members := [own for own in members if len(own)]):
+                continue
+            responses, watched = iter(rows.read_responses(np.concatenate(members))), []
+            for own in members:
+                prompt = rows.prompts[number := groups.of_row[own[0]]]
+                is_scored = groups.has_oracle[number] and prompt.replaced_oracle is None
+                score = float(oracle_scores[number]) if is_scored else None
+                watched.append(
+                    self._as_watched(prompt, score, rows.scores[own].tolist(), [next(responses) for _ in own])
+                )
+            self._observe(task, watched)
+        return list(map(self.apply_watch, rows.prompts))
+
+    def watch_replies(self, prompts: Sequence[Prompt], scores: Sequence[float], replies: Sequence[list[int]]) -> None:
+        """Show the watch one response to each of these prompts, which are of one data source."""
+        triples = zip(prompts, scores, replies, strict=True)
+        if watched := [self._as_watched(p, p.oracle.score, [s], [r]) for p, s, r in triples if p.bare is not None]:
+            self._observe(prompts[0].task, watched)
 
     def remember(
         self,
@@ -99,49 +133,53 @@ class OracleMemory:
     def save(self, folder: Path) -> None:
         """Write the files into the folder of a checkpoint's actor, which the host removes with that checkpoint."""
         folder.mkdir(parents=True, exist_ok=True)
-        for name in (WATCH_FILE, SUCCESSES_FILE):
+        for name in (WATCH_FILE, SUCCESSES_FILE, VISITS_FILE):
             (folder / name).unlink(missing_ok=True)  # An earlier run may have used this folder.
-        if self._watch is not None and self._watch.evidence:
-            tasks = {task: asdict(evidence) for task, evidence in self._watch.evidence.items()}
+        if self._evidence:
+            tasks = {task: asdict(evidence) for task, evidence in self._evidence.items()}
             (folder / WATCH_FILE).write_text(json.dumps({FORMAT_KEY: WATCH_FORMAT, "tasks": tasks}, indent=2) + "\n")
+        if self.visits.outcomes:
+            self.visits.save(folder / VISITS_FILE)
         if self._store is not None:
             self._store.save(folder / SUCCESSES_FILE)
 
     def load(self, folder: Path) -> None:
-        if self._watch is not None and (folder / WATCH_FILE).exists():
-            self._watch.evidence = _read_evidence(folder / WATCH_FILE)
+        if self._watches and (folder / WATCH_FILE).exists():
+            self._evidence = _read_evidence(folder / WATCH_FILE)
+        if (folder / VISITS_FILE).exists():
+            self.visits = Visits.load(folder / VISITS_FILE)
         if self._store is None:
             return
         if (folder / SUCCESSES_FILE).exists():
             self._store.load(folder / SUCCESSES_FILE)
         logger.info("orarl: resuming with the model's own successes on %d prompts, from %s.", len(self._store), folder)
 
-    def _find_thinking(self, failed: Ints, rows: ScoredRows) -> list[int]:
-        """Return some of the failed rollouts that open a think block, as a model does whose thoughts the limit cuts."""
-        if not len(failed):
-            return []
-        chosen = failed[:: math.ceil(len(failed) / _FAILURES_READ)]
-        starts = self._tokenizer.batch_decode([tokens[:SHORT_ORACLE] for tokens in rows.read_responses(chosen)])
-        return [row for row, start in zip(chosen.tolist(), starts, strict=True) if start.lstrip().startswith(THINK)]
+    def _as_watched(
+        self, prompt: Prompt, oracle_score: float | None, scores: Sequence[float], responses: Sequence[list[int]]
+    ) -> WatchedGroup:
+        """An oracle that was not scored, or was rejected, is taken to earn the top of the range."""
+        assert prompt.bare is not None
+        lowest, highest = prompt.reward_range
+        best = highest if oracle_score is None or oracle_score <= lowest else oracle_score
+        width = highest - lowest if math.isfinite(lowest) else 1.0
+        texts = self._tokenizer.batch_decode(responses, skip_special_tokens=True)
+        rollouts = [Rollout(t, len(r), s / width) for t, r, s in zip(texts, responses, scores, strict=True)]
+        return WatchedGroup(Rollout(prompt.bare.source.text, len(prompt.bare.token_ids), best / width), rollouts)
 
-    def _apply_watch(self, prompt: Prompt) -> Prompt:
-        if self._watch is not None and self._watch.withholds(prompt.task) and _may_be_bare(prompt):
-            return replace(prompt, oracle=prompt.oracle.withheld(BareWatch.REASON))
-        return prompt
-
-
-def _may_be_bare(prompt: Prompt) -> bool:
-    oracle = prompt.oracle
-    if prompt.replaced_oracle is not None or oracle.fault is Fault.BARE or prompt.loop:
-        return False
-    return oracle.source.is_bare or 0 < len(oracle.token_ids) <= SHORT_ORACLE
+    def _observe(self, task: str, groups: Sequence[WatchedGroup]) -> None:
+        withheld = self.withholds(task)
+        self._evidence.setdefault(task, Evidence()).add(watch.gather_evidence(groups))
+        if withheld and not self.withholds(task):
+            logger.warning("orarl: the bare answers of %s train again, because direct answers earn as much.", task)
 
 
 def _read_evidence(path: Path) -> dict[str, Evidence]:
     try:
         saved = json.loads(path.read_bytes())
         check_format(path, saved[FORMAT_KEY], WATCH_FORMAT)
-        return {task: Evidence(float(seen["long"]), float(seen["total"])) for task, seen in saved["tasks"].items()}
+        if saved[FORMAT_KEY] == 1:  # It counted any long rollout with some reward, so only its verdict carries over.
+            return {task: Evidence(3 <= seen["long"] > seen["total"] / 2) for task, seen in saved["tasks"].items()}
+        return {task: Evidence(**seen) for task, seen in saved["tasks"].items()}
     except OraRLError:
         raise
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:

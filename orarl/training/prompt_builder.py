@@ -20,6 +20,7 @@ from orarl.oracles.texts import OracleTexts
 from orarl.oracles.writers import first_of_each_source
 from orarl.rewards.reward_function import RewardFunction
 from orarl.teachers.teacher_prompt import TeacherPrompts
+from orarl.training.allotment import Allotted
 from orarl.training.oracle_memory import OracleMemory
 from orarl.training.rows import NO_RANGE, Prompt
 
@@ -47,7 +48,8 @@ class PromptBuilder:
         """`model` has the student's `tokenizer` and `generation_config`, and `max_tokens` limits its response."""
         self._settings, self._teacher, self._uses_oracles = settings, teacher, uses_oracles
         self._reward_function, self.served = reward_function, teacher.served if teacher else None
-        self._needs_text = uses_oracles or (teacher is not None and teacher.template is not None)
+        self._writes_oracles = uses_oracles or bool(settings.imitation.share)
+        self._needs_text = self._writes_oracles or (teacher is not None and teacher.template is not None)
         self._tokenizer, self._max_tokens = model.tokenizer, max_tokens
         template_options = options_of_model(model, template_options)
         self._turn_end = find_turn_end(model.tokenizer, model.generation_config, template_options)
@@ -55,13 +57,14 @@ class PromptBuilder:
         self.texts = OracleTexts(settings.oracle, reward_function, settings.method.reward_range[0], form)
         self._dialogues = DialogueEncoder(model.tokenizer, template_options, self._turn_end, form, max_tokens)
         self._tasks_lacking_key: set[str] = set()
-        self.memory = OracleMemory(settings.oracle, model.tokenizer, self._turn_end.stop_ids, max_tokens)
+        self.memory = OracleMemory(settings, model.tokenizer, self._turn_end.stop_ids, max_tokens)
 
-    def build(self, sample: Sample) -> Prompt:
+    def build(self, sample: Sample, to_imitate: bool = False) -> Prompt:
+        """A run of SFT and then another estimator has oracles only `to_imitate`."""
         text = OracleText("", "none is needed")
         if self._needs_text:
             text = self._find_text(sample)
-        if self._uses_oracles:
+        if self._uses_oracles or to_imitate:
             oracle = self._build_oracle(sample, text)
         else:
             oracle = Oracle(describe(sample), text, [], fault=Fault.MISSING)
@@ -73,17 +76,24 @@ class PromptBuilder:
         prompt = Prompt(oracle, self._find_range(sample), task, teacher_prompt, question, loop=self.find_loop(sample))
         if not self._uses_oracles:
             return prompt
-        if self._settings.oracle.own_successes:
-            prompt = replace(prompt, key=identify_prompt(sample, text.text))
+        if self._settings.oracle.own_successes or self._settings.sampling.adaptive:
+            prompt = replace(prompt, key=identify_prompt(sample, text.text), sample=sample)
         return self.memory.choose_oracle(prompt)
+
+    def allot(self, samples: Sequence[Sample], budget: int) -> Allotted:
+        """Return a step's prompts, with any that come back, and their rollouts. `budget` is the host's `rollout.n`."""
+        prompts, visits = list(map(self.build, samples)), self.memory.visits
+        if not (self._uses_oracles and self._settings.sampling.adaptive):
+            return Allotted(prompts, [budget] * len(prompts))
+        return visits.allot(prompts, list(map(self.build, visits.returning)), self._settings.sampling, budget)
 
     def find_loop(self, sample: Sample) -> str:
         """Return the name of the agent loop that answers the sample, or empty text for a single turn."""
         return ""
 
-    def build_scored(self, samples: Sequence[Sample], call: RewardCall) -> list[Prompt]:
+    def build_scored(self, samples: Sequence[Sample], call: RewardCall, to_imitate: bool = False) -> list[Prompt]:
         """Return the samples' prompts, each with the verdict on its oracle."""
-        prompts = [self.build(sample) for sample in samples]
+        prompts = [self.build(sample, to_imitate) for sample in samples]
         if self._reward_function.needs_reward_model:
             return prompts
         lowest_scores = [prompt.reward_range[0] for prompt in prompts]
@@ -123,9 +133,9 @@ class PromptBuilder:
         return NO_RANGE if function.needs_reward_model else function.known_range(sample) or configured
 
     def _find_text(self, sample: Sample) -> OracleText:
-        if self._uses_oracles and self.find_loop(sample):
+        if self._writes_oracles and self.find_loop(sample):
             return find_dialogue(sample, self._settings.oracle)
-        return self.texts.find(sample) if self._uses_oracles else self.texts.find_as_stored(sample)
+        return self.texts.find(sample) if self._writes_oracles else self.texts.find_as_stored(sample)
 
     def _build_oracle(self, sample: Sample, text: OracleText) -> Oracle:
         settings, task = self._settings.oracle, str(sample.get("data_source"))

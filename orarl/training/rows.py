@@ -6,13 +6,14 @@ A row is a prompt with one response. Each term, metric and correction picks its 
 import enum
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from orarl.algorithm.groups import Floats, Ints
+from orarl.data.samples import Sample
 from orarl.models.passes.packing import TokenRow
 from orarl.oracles.oracle import Fault, Oracle
 from orarl.teachers.scoring import TeacherOutput
@@ -38,13 +39,20 @@ class Prompt:
     task: str = ""  # the sample's `data_source`
     teacher_prompt: TeacherPrompt | None = None  # None if the teacher reads the student's prompt
     text: str = ""  # the text of the prompt's messages, for the group log
-    key: bytes = b""  # identifies the sample in a run that keeps the model's own successes
+    key: bytes = b""  # identifies the sample in a run that remembers its prompts
     replaced_oracle: Oracle | None = None  # the data's oracle, where `oracle` is an earlier success of the model
     loop: str = ""  # the name of the host's agent loop that answers it, unless that is a single turn
+    bare: Oracle | None = None  # the data's oracle, if the watch follows it as a bare answer, even while it is withheld
+    has_returned: bool = False  # It was stuck in the last step, and is in this one beside the data's next prompts.
+    sample: Sample = field(default_factory=dict)
+
+    @property
+    def has_oracle(self) -> bool:
+        return self.oracle.fault is None
 
     @property
     def is_withheld(self) -> bool:
-        """Whether the data's oracle is a bare answer that the run withholds."""
+        """Whether the data's oracle is withheld, as a bare answer or on the first stage's word."""
         return (self.replaced_oracle or self.oracle).fault is Fault.BARE
 
 

@@ -1,6 +1,5 @@
-"""What all steps of a run have in common, and the warm-up that comes before the first of them."""
+"""What all steps of a run have in common."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,13 +8,11 @@ from torch import Tensor
 from orarl.algorithm.groups import Ints
 from orarl.config import Settings
 from orarl.teachers.served import ServedTeachers
+from orarl.training.clock import Clock
 from orarl.training.demonstration_stream import DemonstrationStream
 from orarl.training.group_log import GroupLog
-from orarl.training.instructions import Instructions
 from orarl.training.oracle_memory import OracleMemory
 from orarl.training.screening import Screen
-
-logger = logging.getLogger(__name__)
 
 Estimator = Callable[[Tensor, Tensor, Ints], tuple[Tensor, Tensor]]  # (scores, mask, groups) to (advantages, returns)
 
@@ -36,22 +33,10 @@ class TrainingRun:
 
     def __post_init__(self) -> None:
         self.screen = Screen()
-        self._warm_up_metrics: dict[str, float] = {}
+        self.clock = Clock(self.settings.time)
+        self.unlogged: dict[str, float] = {}  # the metrics of the first stage
 
-    def warm_up(self, update: Callable[[Instructions, int], dict[str, float]]) -> None:
-        """Train a new run on demonstrations alone. `update` has the workers make one update, and returns metrics."""
-        objective = self.settings.objective
-        steps = objective.offline.warmup_steps
-        for number in range(steps):
-            demonstrations = self.demonstrations.for_warm_up(number)
-            metrics = update(Instructions(0, objective, [], 1, demonstrations, self.nonfinite_folder), number)
-            figures = " ".join(f"{name}={value:.4g}" for name, value in metrics.items())
-            logger.info("orarl: warm-up step %d of %d: %s", number + 1, steps, figures or "skipped")
-            if "offline/nll" in metrics:
-                self._warm_up_metrics.setdefault("offline/warmup_nll_first", metrics["offline/nll"])
-                self._warm_up_metrics["offline/warmup_nll_last"] = metrics["offline/nll"]
-
-    def take_warm_up_metrics(self) -> dict[str, float]:
-        """Return the warm-up's metrics once, so that they are logged with the first step."""
-        metrics, self._warm_up_metrics = self._warm_up_metrics, {}
+    def take_unlogged(self) -> dict[str, float]:
+        """Return the first stage's metrics once, so that they are logged with the first step."""
+        metrics, self.unlogged = self.unlogged, {}
         return metrics

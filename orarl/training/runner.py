@@ -71,6 +71,10 @@ class Runner(abc.ABC):
         """Make a batch for a pass of our own. All ranks call this, with or without rows. See `even_out`."""
 
     @abc.abstractmethod
+    def read_media(self, media: Any) -> dict[str, Any]:
+        """Return the processor's outputs for the `media` of an `EncodedDemonstration`."""
+
+    @abc.abstractmethod
     def watch_embeddings(self, hook: Callable[..., None]) -> contextlib.AbstractContextManager[Any]:
         """Make `hook` a forward hook of the model's input embeddings, for the length of a `with` block."""
 

@@ -23,7 +23,7 @@ class Screened(NamedTuple):
 
 class Screen:
     def __init__(self) -> None:
-        self._ledger = OracleLedger()
+        self.ledger = OracleLedger()
 
     def find_usable_rows(
         self, prompts: Sequence[Prompt], groups: Groups, scores: Floats, is_success: Flags, is_first_step: bool
@@ -41,7 +41,7 @@ class Screen:
         from_the_data = [prompt.replaced_oracle or prompt.oracle for prompt in judged]
         if is_first_step:
             refuse_mostly_bad(from_the_data)
-        metrics = self._ledger.record(from_the_data, [prompt.task for prompt in prompts])
+        metrics = self.ledger.record(from_the_data, [prompt.task for prompt in prompts])
         is_own = np.array([prompt.replaced_oracle is not None for prompt in prompts])
         is_needless = is_own & (groups.sum(is_success) > 0)
         has_good_oracle = np.array([oracle.fault is None for oracle in oracles]) & ~is_needless

@@ -3,7 +3,6 @@
 Rows are known by their number in `ScoredRows`. A host's adapter moves the rows that these numbers name.
 """
 
-import logging
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -18,7 +17,6 @@ from orarl.algorithm.diagnostics import describe_groups
 from orarl.algorithm.groups import Flags, Floats, Groups, Ints
 from orarl.algorithm.plan import PlainGroups, StepPlan, plan_groups, to_unit_range
 from orarl.algorithm.scaling import scale_per_task
-from orarl.config import trains_rollouts
 from orarl.models.passes.packing import TokenRow
 from orarl.oracles.oracle import SCORE_TOLERANCE
 from orarl.teachers.served import ServedTeachers
@@ -27,8 +25,6 @@ from orarl.training.placement import Placement
 from orarl.training.post_selection import token_sum
 from orarl.training.rows import PADDING, RowKind, RowNote, ScoredRows
 from orarl.training.run import TrainingRun
-
-logger = logging.getLogger(__name__)
 
 
 class Step:
@@ -51,7 +47,7 @@ class Step:
         self._is_usable = np.ones(len(is_oracle), bool)
         metrics["orarl/rollouts_per_prompt"] = len(self.rollouts) / len(rows.prompts)
         if run.uses_oracles:
-            self._screen(rows, to_unit_range(self._scores, lowest, highest), is_success)
+            self._screen(rows, is_success)
             lowest -= run.max_penalty * has_range
         # The plan's rewards are normalised here, once. Each group may have its own range.
         self._rewards = to_unit_range(self._scores, lowest, highest)
@@ -60,14 +56,14 @@ class Step:
         objective = run.settings.objective
         if objective.teacher_weights and objective.teacher.template is not None:
             metrics["teacher/annotations_missing"] = float(sum(p.teacher_prompt is None for p in rows.prompts))
-        metrics.update(run.take_warm_up_metrics())
+        metrics.update(run.take_unlogged())
 
         self.awaits_kl = run.has_kl_in_reward
         if not self.awaits_kl:
             self._make_plan(np.zeros(len(is_oracle)))
         # `passed` are the rows that get the old and the reference pass. They cannot be only the kept ones where the
-        # plan needs those passes, or where no rollout trains, because verl's stages need some rollouts.
-        if self.awaits_kl or (run.uses_oracles and not trains_rollouts(run.settings.method)):
+        # plan needs those passes.
+        if self.awaits_kl:
             self.passed = np.flatnonzero(self._is_usable | ~is_oracle)
         else:
             self.passed = self.plan.keep
@@ -97,17 +93,29 @@ class Step:
         return self.plan.advantages_before_selection[self.rollouts]
 
     def updates(self) -> list[Ints]:
-        """Return the kept rows of each update, in the order of the data."""
-        keep = self.plan.keep
-        update_of_row = self._groups.of_row[keep] // self._run.prompts_per_update
+        """Return the kept rows of each update, in the order of the data. Prompts that came back add no update."""
+        keep, new_prompts = self.plan.keep, sum(not prompt.has_returned for prompt in self._prompts)
+        update_of_row = self._groups.of_row[keep] % new_prompts // self._run.prompts_per_update
         return [keep[update_of_row == number] for number in np.unique(update_of_row)]
 
     def log_plan(self, read_responses: Callable[[Ints], list[str]]) -> None:
-        """Add a group to the group log, and warn if no row is kept, which only `advantages=sft` allows."""
+        """Add a group to the group log."""
         if self._run.group_log is not None:
             self._run.group_log.add(self._number, self._prompts, self._groups, self._scores, self.plan, read_responses)
-        if not len(self.plan.keep):
-            logger.warning("orarl: step %d has no usable oracle, so it makes no update.", self._number)
+
+    def weigh_prompts_alike(self, metrics: dict[str, Any]) -> None:
+        """Make the host's mean scores those that GRPO would log, in which every new prompt has as many rollouts."""
+        if not self._is_adaptive:
+            return
+        rollouts, scores = self._groups.policy, self._scores[self.rollouts]
+        counts = np.array([not prompt.has_returned for prompt in self._prompts]) & (rollouts.sizes > 0)
+        shift = float((rollouts.sum(scores)[counts] / rollouts.sizes[counts]).mean() - scores.mean())
+        for name in metrics.keys() & {"critic/score/mean", "critic/rewards/mean"}:
+            metrics[name] += shift
+
+    @property
+    def _is_adaptive(self) -> bool:
+        return self._run.uses_oracles and self._run.settings.sampling.adaptive
 
     def instruct(self, placement: Placement, read_rows: Callable[[Ints], list[TokenRow]] | None = None) -> Instructions:
         """Return what the workers need to know to train on the rows of `updates`, placed on the ranks in this way.
@@ -152,15 +160,19 @@ class Step:
                 notes[number] = replace(notes[number], served=log_probs)
         self.metrics["teacher/server_seconds"] = time.perf_counter() - start
 
-    def _screen(self, rows: ScoredRows, rewards: Floats, is_success: Flags) -> None:
+    def _screen(self, rows: ScoredRows, is_success: Flags) -> None:
         """Judge the oracles, and let the run remember what this step shows of them."""
         run, groups = self._run, self._groups
-        prompts = run.memory.watch(rows, groups, rewards)
+        prompts = run.memory.watch(rows, groups)
         screened = run.screen.find_usable_rows(prompts, groups, self._scores, is_success, self._number == 1)
         self._prompts, self._is_usable = screened.prompts, screened.is_usable
         self.metrics.update(
             screened.metrics | run.memory.remember(self._prompts, groups, is_success, rows.read_responses)
         )
+        if self._is_adaptive:
+            rollouts = self.rollouts
+            run.memory.visits.observe(self._prompts, groups.policy, self._scores[rollouts], is_success[rollouts])
+            self.metrics["orarl/prompts_returned"] = float(sum(prompt.has_returned for prompt in prompts))
 
     def _make_plan(self, penalties: Floats) -> None:
         """Plan the usable rows. The others are dropped, and have an advantage of 0 before the selection."""
@@ -170,7 +182,9 @@ class Step:
         is_plain = is_withheld & ~self._groups.take(usable).has_oracle  # These groups train as in GRPO.
         if self._run.uses_oracles:
             penalised, plain = self._rewards - penalties / self._range_widths, None
-            if is_plain.any() and trains_rollouts(method):
+            if self._run.settings.objective.teacher_weights:  # A teacher has something to say of every row.
+                method = replace(method, drop_weightless=False)
+            if is_plain.any():
                 plain = PlainGroups(is_plain[np.array(groups.ids)], self._grpo_advantages(penalties)[usable])
             plan = plan_groups(groups, penalised[usable], self._rewards[usable], method, plain)
             self.metrics["groups/oracle_boost"] = float(method.oracle_boost)
@@ -199,9 +213,12 @@ class Step:
         """Return the advantage that the host's own estimator gives each usable rollout, and 0 for other rows.
 
         A group's only rollout has no baseline, so its advantage is its score, as in verl. EasyR1 would refuse it.
+        Under adaptive sampling, such a rollout only checks a solved prompt, and has no advantage.
         """
         is_rollout = self._is_usable & ~self._groups.is_oracle
         advantages = np.where(is_rollout, self._scores - penalties, 0.0)
+        if self._is_adaptive:
+            advantages[self._groups.sum(is_rollout)[self._groups.of_row] == 1] = 0
         rows = np.flatnonzero(is_rollout & (self._groups.sum(is_rollout) > 1)[self._groups.of_row])
         if len(rows):
             column = torch.tensor(advantages[rows]).float()[:, None]

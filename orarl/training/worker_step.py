@@ -12,12 +12,14 @@ A host's worker calls it in this order, on all ranks:
 import contextlib
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 
 import torch
 
 from orarl.losses.head import Head
 from orarl.models.passes.packing import TokenRow
 from orarl.teachers.scoring import Teacher, TeacherOutput
+from orarl.training.demonstration_stream import EncodedDemonstration
 from orarl.training.drift import guard_drift
 from orarl.training.guards import guarded_step
 from orarl.training.instructions import Instructions
@@ -26,9 +28,19 @@ from orarl.training.runner import Batch, Runner
 from orarl.training.terms import Clip, DemonstrationTerms, RolloutTerms, Terms
 
 
+def read_share(demonstrations: Sequence[EncodedDemonstration], runner: Runner) -> tuple[list[Row], list[TokenRow]]:
+    """Return this rank's rows. A rank that gets none has a spare one instead, whose copies pad its batch."""
+    share = demonstrations[runner.dp_rank :: runner.dp_size]
+    rows = [
+        each.as_row(None if each.media is None else runner.read_media(each.media))
+        for each in share or demonstrations[:1]
+    ]
+    return (rows, []) if share else ([], [row.tokens for row in rows])
+
+
 class WorkerStep:
     def __init__(self, instructions: Instructions, rows: list[Row], runner: Runner, teacher: Teacher | None) -> None:
-        """`rows` are this rank's share of the rows that the instructions describe. The warm-up has none."""
+        """`rows` are this rank's share of the rows that the instructions describe. The first stage has none."""
         self.rows, self._instructions, self._runner = rows, instructions, runner
         self.metrics: dict[str, float] = defaultdict(float)  # those of the whole step
         self.was_skipped = False  # whether the guard skipped the latest update
@@ -36,10 +48,8 @@ class WorkerStep:
         self._passes: list[Terms] = []  # the current update's
         self._head: Head | None = None
         updates = instructions.updates
-        shares = [
-            instructions.demonstrations[number::updates][runner.dp_rank :: runner.dp_size] for number in range(updates)
-        ]
-        self._demonstrations = [[demonstration.as_row() for demonstration in share] for share in shares]
+        shares = [read_share(instructions.demonstrations[number::updates], runner) for number in range(updates)]
+        self._demonstrations, self._spares = zip(*shares, strict=True)
         if teacher is not None and (rows or instructions.objective.offline.preferred_weight):
             self._run_teacher(teacher)
         for row in rows:
@@ -62,7 +72,7 @@ class WorkerStep:
         runner, instructions = self._runner, self._instructions
         number = self._update % instructions.updates  # a later epoch repeats the demonstrations of the first
         if number < len(instructions.demonstrations):  # so some rank has one
-            batch = runner.make_batch(self._demonstrations[number], trains=True)
+            batch = runner.make_batch(self._demonstrations[number], trains=True, spare=self._spares[number])
             self._passes.append(DemonstrationTerms(batch, runner, instructions.objective.offline.preferred_weight))
             batch.run(self._passes[-1])
         skipped_before = runner.skipped_updates
@@ -78,20 +88,13 @@ class WorkerStep:
             return {}
         return {name: value for terms in self._passes for name, value in terms.reduce_metrics().items()}
 
-    def warm_up(self, number: int) -> dict[str, float]:
-        """Make one update on demonstrations alone, and return its metrics.
-
-        It runs at the full learning rate, because the host's schedule is meant for RL and may start at 0.
-        """
-        self._update, groups = number, self._runner.optimizer.param_groups
-        scheduled = [group["lr"] for group in groups]
-        for group in groups:
-            group["lr"] = group["initial_lr"]
+    def imitate(self, number: int) -> dict[str, float]:
+        """Make one update on demonstrations alone, and return its metrics."""
+        self._update = number
         self._runner.zero_grad()
-        self.finish_update()
-        for group, rate in zip(groups, scheduled, strict=True):
-            group["lr"] = rate
-        return self.reduce_update_metrics()
+        norm = self.finish_update()
+        self._runner.zero_grad()
+        return self.reduce_update_metrics() | ({} if norm is None or self.was_skipped else {"actor/grad_norm": norm})
 
     def _run_teacher(self, teacher: Teacher) -> None:
         """Have the teacher read every row that some term needs."""

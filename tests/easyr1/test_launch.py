@@ -91,8 +91,10 @@ def test_our_settings_under_grpo_are_called_idle_and_the_trainer_is_stock(read, 
 
 @pytest.mark.parametrize("recipe", sorted(ROOT.glob("recipes/easyr1/*.yaml")), ids=lambda path: path.stem)
 def test_each_recipe_s_launch_line_passes_the_checks(read, recipe):
-    [line] = [line for line in recipe.read_text().splitlines() if "python -m orarl.easyr1" in line]
-    arguments = [word.replace("ORARL", str(ROOT)) for word in shlex.split(line.strip("# "))[3:] if "KEY=" not in word]
+    lines = [line.strip("# ") for line in recipe.read_text().splitlines()]
+    [copying], [line] = ([line for line in lines if line.startswith(start)] for start in ("orarl recipes", "python -m"))
+    assert main(shlex.split(copying)[1:]) == 0
+    arguments = [word for word in shlex.split(line)[3:] if "KEY=" not in word]
     if OmegaConf.load(recipe).worker.reward.reward_function == "orarl":
         files = write_records(Path("records.jsonl"), RECORDS[-1:])
         arguments += [f"data.{key}_files={files}" for key in ("train", "val")]

@@ -3,11 +3,11 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from orarl.training.rounds import Rounds
 
 from orarl.config import SamplingSettings
 from orarl.oracles.finding import OracleText
 from orarl.oracles.oracle import Oracle
-from orarl.training.rounds import Rounds
 from orarl.training.rows import Prompt
 
 ADAPTIVE = SamplingSettings(adaptive=True)

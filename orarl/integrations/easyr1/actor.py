@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+import ray
 import torch
 import torch.distributed as dist
 from verl.protocol import DataProto
@@ -35,9 +37,11 @@ class Actor(SharingActor, Runner):
         group: Any,
         teacher: Teacher | None,
         shared: SharedPrompts | None,
+        process_media: Callable[[DataProto], None],
     ) -> None:
-        """`config` is the section `worker` of EasyR1's config."""
+        """`config` is the section `worker` of EasyR1's config. `process_media` adds a batch's `multi_modal_inputs`."""
         super().__init__(config.actor, module, optimizer)
+        self._process_media = process_media
         self.passes, self.teacher, self.shared = Passes(config.actor, module, shared), teacher, shared
         self.model_config, self.rollout_config = module.config, config.rollout
         self.optimizer, self.optimizer_step = optimizer, lambda: self._optimizer_step().item()
@@ -74,6 +78,12 @@ class Actor(SharingActor, Runner):
         self, rows: Sequence[Row], *, trains: bool, temperature: float = 1.0, spare: Sequence[TokenRow] = ()
     ) -> Batch:
         return _OwnBatch(self, rows, trains, temperature, spare)
+
+    def read_media(self, media: Any) -> dict[str, Any]:
+        files, settings = ray.get(media)
+        columns = {"uid": np.array([media.hex()], object), "multi_modal_data": np.array([files], object)}
+        self._process_media(row := DataProto(non_tensor_batch=columns, meta_info=settings))
+        return dict(row.non_tensor_batch["multi_modal_inputs"][0])
 
     def watch_embeddings(self, hook: Callable[..., None]) -> contextlib.AbstractContextManager[Any]:
         return patches.MODEL_HOOKS.after_forward(self.actor_module.get_input_embeddings(), hook)

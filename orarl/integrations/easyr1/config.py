@@ -63,6 +63,8 @@ class Config(PPOConfig):
         check_estimator(self.algorithm.adv_estimator, self.algorithm.orarl)
         if self.needs_our_trainer:
             refuse_problems(settings, [*self._find_unsupported(settings), *self._find_size_problems(settings)])
+        if settings.imitation.enable or settings.imitation.share:  # It takes over the imitated actor shard by shard.
+            self.worker.ref.fsdp.use_orig_params = self.worker.actor.fsdp.use_orig_params
         teacher = settings.objective.teacher.path
         if teacher and os.path.exists(teacher):
             self.algorithm.orarl["teacher"]["path"] = os.path.abspath(teacher)  # as EasyR1 does, for Ray's workers
@@ -110,10 +112,10 @@ class Config(PPOConfig):
                 "The anchor, offline.preferred_weight and guards.kl_every need whole rows of logits. "
                 "Set worker.actor.ulysses_size=1."
             )
-        if actor.fsdp.enable_cpu_offload and objective.offline.path is not None:
+        if actor.fsdp.enable_cpu_offload and (objective.offline.path is not None or settings.imitation.share):
             yield (
-                "worker.actor.fsdp.enable_cpu_offload allows one micro-batch in an update, and demonstrations add "
-                "their own. Use worker.actor.offload instead."
+                "worker.actor.fsdp.enable_cpu_offload allows one micro-batch in an update, and SFT and demonstrations "
+                "have their own. Use worker.actor.offload instead."
             )
         if not objective.opd.task_weight and not objective.opd.weight:
             yield f"{PREFIX}.opd.task_weight=0 leaves nothing to train. Set {PREFIX}.opd.weight=1."

@@ -73,6 +73,12 @@ BUILD_TEACHER = Patch(
     reason="`_build_model_optimizer` reads and writes the reference's members, and we build the teacher with it.",
     remove_when="That method takes a config and returns the model.",
 )
+REFERENCE_ADAPTER = Patch(
+    target="torch.distributed.fsdp:FullyShardedDataParallel",
+    members=("disable_adapter",),
+    reason="Under LoRA the reference is the actor without its adapter. It must have the imitated one instead.",
+    remove_when="The reference can be an adapter of its own.",
+)
 READ_LOGITS = Patch(
     target="verl.workers.actor.dp_actor:DataParallelPPOActor",
     members=("log_probs_from_logits",),

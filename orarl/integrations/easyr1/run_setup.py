@@ -58,9 +58,10 @@ class Setup:
         reward, options = config.worker.reward, config.worker.reward.reward_function_kwargs
         reward_function = EasyR1RewardFunction(reward.reward_function, reward.reward_function_name, options)
         self.max_penalty = float(options.get("overlong_penalty_factor", 0))  # as in EasyR1's DAPO example
-        self._read_sample = functools.partial(dataset.read_sample, task=reward_function.task)
-        self._call = functools.partial(call_reward_manager, reward_manager, data, tokenizer.pad_token_id)
-        self._builder = PromptBuilder(
+        self.read_sample = functools.partial(dataset.read_sample, task=reward_function.task)
+        self.call_reward = functools.partial(call_reward_manager, reward_manager, data, tokenizer.pad_token_id)
+        self.model_config = student.hf_config
+        self.builder = PromptBuilder(
             settings,
             student,
             reward_function,
@@ -69,7 +70,7 @@ class Setup:
             uses_oracles=config.uses_oracles,
             teacher=teacher_prompts,
         )
-        self.memory, self.served = self._builder.memory, self._builder.served
+        self.memory, self.served = self.builder.memory, self.builder.served
         self._check_data(config, dataset)
 
         against = {"skip_old_pass": _against_skipping, "shared_prompt": _against_sharing}
@@ -83,22 +84,22 @@ class Setup:
         if config.uses_oracles and settings.sampling.adaptive:
             logger.warning(
                 f"orarl: {PREFIX}.sampling.adaptive has no effect, because EasyR1 samples a step in one call. Every "
-                "prompt gets worker.rollout.n=%d rollouts. If all prompts have oracles, 4 do about as well as 8.",
+                "prompt gets worker.rollout.n=%d rollouts. If all prompts have oracles, 2 do about as well as 8.",
                 rollouts,
             )
 
     def read_prompts(self, numbers: Iterable[int]) -> list[Prompt]:
         """Return the prompts at these positions of the data set, with their oracles scored."""
-        return self._builder.build_scored([self._read_sample(int(number)) for number in numbers], self._call)
+        return self.builder.build_scored([self.read_sample(int(number)) for number in numbers], self.call_reward)
 
     def _check_data(self, config: Config, dataset: Dataset) -> None:
         numbers = range(0, len(dataset), math.ceil(len(dataset) / SAMPLES_CHECKED))
-        samples = [self._read_sample(number) for number in numbers]
+        samples = [self.read_sample(number) for number in numbers]
         check_oracle_key(samples, config.settings.oracle)
-        self._builder.choose_writers(dataset.dataset, len(dataset), self._read_sample)
-        self._builder.check_for_teacher(samples)
-        if config.uses_oracles and not config.trainer.val_only:
-            prompts = self._builder.build_scored(samples, self._call)
+        self.builder.choose_writers(dataset.dataset, len(dataset), self.read_sample)
+        self.builder.check_for_teacher(samples)
+        if (config.uses_oracles or config.settings.imitation.share) and not config.trainer.val_only:
+            prompts = self.builder.build_scored(samples, self.call_reward, to_imitate=True)
             refuse_mostly_bad([prompt.oracle for prompt in prompts], "a sample of")
 
 

@@ -7,6 +7,7 @@ the workers come here, and go on with the rows that train.
 import os
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +22,18 @@ from verl.trainer.metrics import reduce_metrics
 from verl.utils import seqlen_balancing
 
 from orarl.algorithm.groups import Ints
+from orarl.config import SamplingSettings
 from orarl.integrations.easyr1 import patches
 from orarl.integrations.easyr1.config import Config
 from orarl.integrations.easyr1.dataset import NUMBER
 from orarl.integrations.easyr1.group_filter import COLUMN, GroupFilter
 from orarl.integrations.easyr1.oracle_rows import as_rows
 from orarl.integrations.easyr1.run_setup import Setup
+from orarl.integrations.easyr1.stage_host import EasyR1Host
 from orarl.models.passes.packing import TokenRow
+from orarl.training.clock import Pace
 from orarl.training.group_log import EASYR1_LOG, GroupLog
+from orarl.training.imitation.stage import FirstStage
 from orarl.training.instructions import INSTRUCTIONS
 from orarl.training.placement import Placement, SharedRows, Split, place_rows
 from orarl.training.post_selection import spread_over_tokens
@@ -42,6 +47,7 @@ _TOKEN_COLUMNS = ["input_ids", "attention_mask", "position_ids", "responses", "r
 class Trainer(ray_trainer.RayPPOTrainer):
     config: Config
     actor_rollout_ref_wg: Any
+    training_steps: int
     _rows: DataProto  # the rollouts and then the oracles, as `_step` numbers them
 
     def __init__(self, config: Config, **kwargs: Any) -> None:
@@ -52,7 +58,7 @@ class Trainer(ray_trainer.RayPPOTrainer):
         self._setup = Setup(config, self.tokenizer, self.processor, self.train_dataloader.dataset, self.reward_fn)
         folder = config.trainer.save_checkpoint_path
         self._run = TrainingRun(
-            settings=config.settings,
+            settings=replace(config.settings, sampling=SamplingSettings()),  # All groups are of one size.
             demonstrations=self._setup.demonstrations,
             prompts_per_update=config.worker.actor.global_batch_size,
             nonfinite_folder=os.path.abspath(os.path.join(folder, "nonfinite")),
@@ -64,6 +70,8 @@ class Trainer(ray_trainer.RayPPOTrainer):
             max_penalty=self._setup.max_penalty,
             group_log=GroupLog(Path(folder, EASYR1_LOG)) if "file" in config.trainer.logger else None,
         )
+        if 0 < config.settings.imitation.share < 1:  # RL then has the whole schedule of the learning rate.
+            config.worker.actor.optim.training_steps -= config.settings.imitation.count_steps(self.training_steps)
 
     def fit(self) -> None:
         workers = self.actor_rollout_ref_wg
@@ -77,16 +85,29 @@ class Trainer(ray_trainer.RayPPOTrainer):
             super().fit()
 
     def _load_checkpoint(self) -> None:
+        """Also run the first stage, with the first validation before it. `fit` has no later place for that."""
         super()._load_checkpoint()
-        trainer = self.config.trainer
+        trainer, host = self.config.trainer, EasyR1Host(self, self._setup)
+        self._stage = FirstStage(self._run, self._setup.builder, host)
         if self.global_step:
-            self._run.memory.load(Path(trainer.load_checkpoint_path or self._checkpoint_folder, "actor"))
-        elif not trainer.val_only:
-            self._run.warm_up(lambda instructions, number: self.actor_rollout_ref_wg.warm_up(instructions, number)[0])
+            self._stage.resume_step(Path(trainer.load_checkpoint_path or self._checkpoint_folder, "actor").absolute())
+        if trainer.val_only:
+            return
+        if self._stage.is_pending and trainer.val_before_train:
+            host.log(self._validate())
+            trainer.val_before_train = False
+        if not self._stage.run(may_resume=trainer.find_last_checkpoint):
+            self.training_steps = self.global_step
+        host.hand_over_data()
 
     def _save_checkpoint(self) -> None:
-        self._run.memory.save(self._checkpoint_folder / "actor")
+        self._stage.checkpoints.before_step_is_saved(self._checkpoint_folder / "actor")
         super()._save_checkpoint()
+        self._stage.checkpoints.after_step_is_saved()
+
+    def _validate(self) -> dict[str, Any]:
+        with self._run.clock.paused():
+            return dict(super()._validate())
 
     @property
     def _checkpoint_folder(self) -> Path:
@@ -161,22 +182,21 @@ class Trainer(ray_trainer.RayPPOTrainer):
     def _update(self, batch: DataProto) -> DataProto:
         step, columns = self._step, self._rows.batch
         step.log_plan(self._decode_responses)
-        if not (updates := step.updates()):
-            return DataProto()
         advantages = step.advantages * self._run.settings.objective.opd.task_weight  # EasyR1's losses scale with them
         columns["advantages"] = spread_over_tokens(advantages, torch.empty(0), columns["response_mask"])
-        placement, rows = self._place(updates)
+        placement, rows = self._place(step.updates())
         rows.meta_info[INSTRUCTIONS] = step.instruct(placement, self._read_token_rows)
-        return self._update_actor(rows)
+        output = self._update_actor(rows)
+        pace = self._run.clock.end_step(self.global_step, Pace(self.training_steps, self.config.trainer.val_freq))
+        self.training_steps, self.config.trainer.val_freq = pace
+        return output
 
     def _pass(self, name: str, compute: Callable[[DataProto], DataProto]) -> DataProto:
         """Compute a column, in the update's own order where that is known, so that the workers decode media once."""
         values: Tensor = torch.zeros(self._rows.batch["responses"].shape)
-        updates = [self._step.passed] if self._step.awaits_kl else self._step.updates()
-        if updates:
-            placement, rows = self._place(updates)
-            is_real = torch.as_tensor(~placement.is_padding)
-            values[placement.rows[~placement.is_padding]] = compute(rows).batch[name][is_real].float()
+        placement, rows = self._place([self._step.passed] if self._step.awaits_kl else self._step.updates())
+        is_real = torch.as_tensor(~placement.is_padding)
+        values[placement.rows[~placement.is_padding]] = compute(rows).batch[name][is_real].float()
         self._rows.batch[name] = values
         return DataProto.from_dict({name: values[self._step.rollouts]})
 

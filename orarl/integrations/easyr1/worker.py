@@ -3,6 +3,8 @@
 The modules that import EasyR1's actor are imported late, as in EasyR1 itself, because flash-attn needs a GPU.
 """
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -15,8 +17,7 @@ from verl.workers.fsdp_workers import FSDPWorker
 
 from orarl.integrations.easyr1 import patches
 from orarl.teachers.scoring import Teacher, TeacherSpec
-from orarl.training.instructions import Instructions
-from orarl.training.worker_step import WorkerStep
+from orarl.training.imitation.worker import StageWorker
 
 # Workers get only the section `worker`, so the driver puts there its `TeacherSpec` and its `SpeedSettings`.
 TEACHER_KEY, SPEED_KEY = "orarl_teacher", "orarl_speed"
@@ -41,7 +42,25 @@ class OraRLWorker(_Colocated, FSDPWorker):
         if speed.shared_prompt:
             shared = SharedPrompts("actor", self.fsdp_module, self.config.actor, speed.self_check)
         group = self._data_parallel_group
-        self.actor = Actor(self.config, self.fsdp_module, self.optimizer, group, self._teacher, shared)
+        self.actor = Actor(
+            self.config,
+            self.fsdp_module,
+            self.optimizer,
+            group,
+            self._teacher,
+            shared,
+            self._process_multi_modal_inputs,
+        )
+        self._stage = StageWorker(
+            self.actor,
+            self._teacher,
+            actor=self.fsdp_module,
+            reference=self.ref_fsdp_module if self._has_ref else None,
+            scheduler=self.lr_scheduler,
+            training=self._loading_actor,
+        )
+        if self._has_ref and self._is_lora:
+            patches.REFERENCE_ADAPTER.wrap(self.fsdp_module, disable_adapter=self._stage.as_reference)
         if speed.shared_prompt and self._has_ref:
             module = self.ref_fsdp_module  # With LoRA, this is the actor's own.
             self.ref_policy = SharingActor(self.config.ref, module)
@@ -57,18 +76,21 @@ class OraRLWorker(_Colocated, FSDPWorker):
             patches.MICRO_BATCH_SIZES.set(role, micro_batch_size_per_device_for_experience=for_pass)
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
-    def warm_up(self, instructions: Instructions, number: int) -> dict[str, float]:
+    def call_stage(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self._stage, method)(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _loading_actor(self) -> Iterator[None]:
         if self._use_param_offload:
             load_fsdp_model(self.fsdp_module)
         if self._use_optimizer_offload:
             load_fsdp_optimizer(self.optimizer)
         with self.ulysses_sharding_manager:
-            metrics = WorkerStep(instructions, [], self.actor, self._teacher).warm_up(number)
+            yield
         if self._use_param_offload:
             offload_fsdp_model(self.fsdp_module)
         if self._use_optimizer_offload:
             offload_fsdp_optimizer(self.optimizer)
-        return metrics
 
     def _build_rollout(self) -> None:
         """Build the teacher first, because vLLM measures the memory that is left."""

@@ -11,7 +11,6 @@ import torch
 
 from orarl.integrations.patching import Patch, when_imported
 from orarl.integrations.verl_cpu import FROZEN_ROLLOUT, PLATFORM, REHEARSAL, ROLLOUT, SAMPLE_NUMBER, do_nothing
-from orarl.integrations.verl_plugin.switch import GROUP_COLUMN
 from orarl.models.cpu.flash_attention import flash_attn_func, flash_attn_varlen_func
 from orarl.models.cpu.matrix_products import sum_in_float32
 from orarl.models.video import prefer_pyav
@@ -232,7 +231,5 @@ async def _run_numbered(
     rollouts = (worker.rollout_config.val_kwargs if trajectory["validate"] else worker.rollout_config).n
     # V1 numbers a prompt's rollouts, and RayPPOTrainer numbers those of the whole batch.
     number = 1 + int(row["session_id"] if "session_id" in row else row.get("priority", 0) % rollouts)
-    if GROUP_COLUMN in row:
-        number += rollouts * row[GROUP_COLUMN]["earlier_rounds"]
     numbered = {**sampling_params, SAMPLE_NUMBER: -1 - number if trajectory["validate"] else number}
     return await run(worker, numbered, trajectory, **row)

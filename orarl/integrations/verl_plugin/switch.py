@@ -15,8 +15,8 @@ SINGLE_TURN_LOOP = "single_turn_agent"
 SUPPORTED_VERSION = "0.9.1"
 LOWEST_TEMPERATURE = 1e-8  # verl divides the student's logits by no less
 
-# Workers get only `actor_rollout_ref` of the config, so the trainer puts there the teacher and the fast paths.
-TEACHER_KEY, SPEED_KEY = "orarl_teacher", "orarl_speed"
+# Workers get only `actor_rollout_ref` of the config, so the trainer puts there what else they need.
+TEACHER_KEY, SPEED_KEY, KL_KEY = "orarl_teacher", "orarl_speed", "orarl_has_reference"
 FSDP_ENGINES = ("fsdp", "fsdp2")
 LOSSES_BY_MICRO_BATCH = ("clip_cov", "kl_cov")
 # Under this key of its output's `multi_modal_data`, our agent loop hands on a row's finished `multi_modal_inputs`.

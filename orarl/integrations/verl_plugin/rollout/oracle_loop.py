@@ -48,8 +48,9 @@ class OracleLoop(SingleTurnAgentLoop):
         inputs = self._prompt.row_inputs
         if inputs is not None:
             media = output.multi_modal_data if has_teacher else {}
-            # The oracle returns without pixels. Under RayPPOTrainer it comes alone, and then shares its group's.
-            output.multi_modal_data = media | {switch.ROW_INPUTS: pixels.split(inputs)[1] if replay else inputs}
+            # Under RayPPOTrainer the oracle comes alone, and then shares the pixels of its group's rollouts.
+            shares_pixels = replay is not None and group["sessions"] > 1
+            output.multi_modal_data = media | {switch.ROW_INPUTS: pixels.split(inputs)[1] if shares_pixels else inputs}
         return output
 
     async def process_multi_modal_info(self, messages: list[Any]) -> dict[str, Any]:

@@ -17,19 +17,15 @@ class Group(TypedDict):
     sessions: int  # how many rows the group has; all of them run on one agent worker
     oracle_turns: list[list[int]]  # what the last session replays; if there are none, it samples like the others
     loop: str  # the name of the user's agent loop, or empty text for verl's single turn
-    earlier_rounds: int  # how many rounds the prompt has had in this step; the CPU sampler's seeds depend on it
     stores_pixels: bool  # whether to store the pixels once, because TransferQueue would keep a copy for each row
 
 
-def describe_group(prompt: Prompt, rollouts: int, *, stores_pixels: bool, earlier_rounds: int = 0) -> Group:
-    """Describe one round of a prompt. Only the first round has the oracle."""
-    turns = [] if earlier_rounds else prompt.oracle.turns
+def describe_group(prompt: Prompt, rollouts: int, *, stores_pixels: bool) -> Group:
     return Group(
         orarl_format=GROUP_FORMAT,
-        sessions=rollouts + bool(turns),
-        oracle_turns=turns,
+        sessions=rollouts + bool(prompt.oracle.turns),
+        oracle_turns=prompt.oracle.turns,
         loop=prompt.loop,
-        earlier_rounds=earlier_rounds,
         stores_pixels=stores_pixels,
     )
 

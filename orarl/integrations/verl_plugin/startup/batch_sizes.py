@@ -27,12 +27,13 @@ def describe_step(config: DictConfig, settings: Settings, shares_prompts: bool) 
     actor = config.actor_rollout_ref.actor
     prompts = config.data.train_batch_size
     budget, uses_oracles = config.actor_rollout_ref.rollout.n, switch.uses_oracles(config)
-    rollouts = settings.sampling.first_round(budget) if uses_oracles else budget
+    if settings.imitation.share == 1:
+        return f"each step trains on the oracles of {prompts} prompts, and samples nothing."
+    is_adaptive = uses_oracles and settings.sampling.adaptive
+    rollouts = min(settings.sampling.round_size, budget) if is_adaptive else budget
     kept, text = describe_kept_rows(settings.method, prompts, rollouts, uses_oracles)
     if rollouts < budget:
-        text = (
-            f"a prompt without an oracle may get further rounds, within a mean of {budget} rollouts; otherwise {text}"
-        )
+        text = f"a prompt without an oracle gets more, within a mean of {budget} rollouts; otherwise {text}"
     split = split_of_role(actor, max(_gpus(config) // _gpus_per_rank(actor), 1))
     rows = min(actor.ppo_mini_batch_size, prompts) * kept
     text += f": {math.ceil(prompts / actor.ppo_mini_batch_size)} update(s) of {rows} rows on {split.ranks} rank(s)"

@@ -65,7 +65,7 @@ class VerlPrompts(PromptBuilder):
         prompts = []
         for start in range(0, len(numbers), SAMPLES_CHECKED):
             samples = [read_sample(dataset, number) for number in numbers[start : start + SAMPLES_CHECKED]]
-            prompts += self.build_scored(samples, self._managed.call_manager)
+            prompts += self.build_scored(samples, self._managed.call_manager, to_imitate=True)
         return prompts
 
     def find_loop(self, sample: Sample) -> str:

@@ -95,7 +95,7 @@ def check_run(config: DictConfig, samples: int | None) -> Iterator[Finding]:
     yield "ok", "Settings: verl and the method accept them."
     yield from (("warn", warning) for warning in find_warnings(config))
     logging.getLogger("orarl").setLevel(logging.WARNING)  # the findings say what the trainer would log
-    changes = [*adjust_config(config), *adjust_for_objective(config, settings.objective)]
+    changes = [*adjust_config(config), *adjust_for_objective(config, settings)]
     setup = Setup(config, settings)
     for change in (*changes, *setup.changes):
         yield "ok", f"The trainer will use {change}"
@@ -115,7 +115,7 @@ def check_run(config: DictConfig, samples: int | None) -> Iterator[Finding]:
     dataset, validation = load("train"), load("val")
     setup.builder.check(dataset)
     yield "ok", f"Data: {len(dataset)} training and {len(validation)} validation samples{note}."
-    if not switch.uses_oracles(config):
+    if not (switch.uses_oracles(config) or settings.imitation.share):
         return
 
     prompts = setup.builder.score_first_oracles(dataset, samples or len(dataset))

@@ -6,7 +6,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from orarl.config import PREFIX, Settings, SpeedSettings, trains_rollouts
+from orarl.config import PREFIX, Settings, SpeedSettings
 from orarl.config.run_checks import why_old_pass_is_needed
 from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.startup.lora import why_adapter_is_random
@@ -50,8 +50,6 @@ def _against_skipping(config: DictConfig, settings: Settings, model: Any) -> Rea
             yield f"{config.algorithm.adv_estimator} may read the tokens that rollout_rs leaves"
     if actor.get("calculate_sum_pi_squared"):
         yield "calculate_sum_pi_squared needs that pass"
-    if switch.uses_oracles(config) and not trains_rollouts(settings.method):
-        yield "advantages=sft trains no rollout, so only that pass measures their entropy"
     if actor.strategy not in switch.FSDP_ENGINES:
         yield f"the entropy would take more memory in an update of {actor.strategy}"
     yield why_random(model) or why_adapter_is_random(config.actor_rollout_ref.model)

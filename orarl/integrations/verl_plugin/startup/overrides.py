@@ -6,7 +6,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from orarl.config import Objective
+from orarl.config import Settings
 from orarl.errors import OraRLError
 from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.startup.lora import adapts_last_layer
@@ -47,9 +47,11 @@ def has_own_reward(config: DictConfig) -> bool:
     return bool(config.reward.custom_reward_function.path or config.reward.reward_model.enable)
 
 
-def adjust_for_objective(config: DictConfig, objective: Objective) -> list[str]:
-    """Tell the workers of the teacher, and make rewards optional if they train nothing. Describe each change."""
+def adjust_for_objective(config: DictConfig, settings: Settings) -> list[str]:
+    """Tell the workers of the teacher, prepare the reference, and make rewards optional. Describe each change."""
+    objective = settings.objective
     roles, teacher = config.actor_rollout_ref, objective.teacher
+    changes = _shard_reference_alike(config) if settings.imitation.enable or settings.imitation.share else []
     if objective.loads_teacher:
         temperature = teacher.temperature or max(roles.rollout.temperature, switch.LOWEST_TEMPERATURE)
         values = {"path": teacher.path, "temperature": temperature, "offload": teacher.offload}
@@ -58,11 +60,30 @@ def adjust_for_objective(config: DictConfig, objective: Objective) -> list[str]:
     manager = config.reward.reward_manager
     has_stock_manager = manager.source == "register" and manager.name == "naive"
     if objective.opd.task_weight or switch.uses_oracles(config) or has_own_reward(config) or not has_stock_manager:
-        return []
+        return changes
     manager.source = "importlib"
     manager.name = "OptionalReward"
     manager.module.path = "pkg://orarl.integrations.verl_plugin.optional_reward"
-    return ["rewards for the metrics only, because opd.task_weight is 0. A sample that verl cannot score gets 0."]
+    return [
+        *changes,
+        "rewards for the metrics only, because opd.task_weight is 0. A sample that verl cannot score gets 0.",
+    ]
+
+
+def _shard_reference_alike(config: DictConfig) -> list[str]:
+    """The reference takes over the imitated weights shard by shard, with no traffic between the ranks."""
+    from verl.trainer.ppo.utils import need_reference_policy
+
+    actor, reference, changes = config.actor_rollout_ref.actor, config.actor_rollout_ref.ref, []
+    if need_reference_policy(config) and actor.strategy in switch.FSDP_ENGINES:
+        OmegaConf.update(config.actor_rollout_ref, switch.KL_KEY, True, force_add=True)
+        for key in ("strategy", *(f"fsdp_config.{name}" for name in ("fsdp_size", "use_orig_params", "wrap_policy"))):
+            if (value := OmegaConf.select(actor, key)) != OmegaConf.select(reference, key):
+                OmegaConf.update(reference, key, value, merge=False, force_add=True)
+                changes.append(
+                    f"actor_rollout_ref.ref.{key}={value}, because it takes over the imitated actor's shards."
+                )
+    return changes
 
 
 def adjust_for_model(config: DictConfig, architecture: Any) -> list[str]:

@@ -64,9 +64,11 @@ def _required_by_objective(config: DictConfig, settings: Settings) -> Iterator[R
     if actor.strategy not in switch.FSDP_ENGINES:
         yield Requirement(f"{PREFIX}.guards.on_nonfinite", "stop", f"{actor.strategy} may step before it reports a NaN")
 
-    adds_passes = objective.loads_teacher or objective.offline.path or objective.guards.kl_every
+    adds_passes = (
+        objective.loads_teacher or objective.offline.path or objective.guards.kl_every or settings.imitation.share
+    )
     if adds_passes and actor.strategy not in switch.FSDP_ENGINES:
-        yield Requirement(f"{_ACTOR}.strategy", "fsdp2", "a teacher, demonstrations and guards.kl_every need FSDP")
+        yield Requirement(f"{_ACTOR}.strategy", "fsdp2", "SFT, a teacher, demonstrations and guards.kl_every need FSDP")
     elif objective.needs_whole_logits:
         because = "the anchor, offline.preferred_weight and guards.kl_every need whole rows of plain logits"
         yield Requirement("actor_rollout_ref.model.use_fused_kernels", False, because)

@@ -16,6 +16,7 @@ from torch import Tensor
 from verl import DataProto
 from verl.trainer.ppo import ray_trainer
 from verl.trainer.ppo.reward import extract_reward
+from verl.utils import tracking
 
 from orarl.algorithm.groups import Ints
 from orarl.integrations.verl_plugin import switch
@@ -23,21 +24,33 @@ from orarl.integrations.verl_plugin.rollout import pixels
 from orarl.integrations.verl_plugin.rollout.replay import describe_group, name_loop
 from orarl.integrations.verl_plugin.startup.overrides import overridden
 from orarl.integrations.verl_plugin.trainer import patches
-from orarl.integrations.verl_plugin.trainer.legacy_sampling import Round, add_rounds, choose_worker, sample_in_rounds
+from orarl.integrations.verl_plugin.trainer.legacy_sampling import (
+    LegacyHost,
+    append_rows,
+    choose_worker,
+    sample_whole_groups,
+    unbind,
+)
+from orarl.integrations.verl_plugin.trainer.stage_host import collate
 from orarl.integrations.verl_plugin.trainer.stages import KL_FIELDS, Metrics, OraRLStages, WorkerOptions
 from orarl.integrations.verl_plugin.worker.batch_keys import COUNTED_TOKENS, SAMPLER_METRICS
 from orarl.models.passes.packing import TokenRow
 from orarl.training.placement import Placement
 from orarl.training.post_selection import spread_over_tokens
-from orarl.training.rounds import Rounds
 from orarl.training.rows import RowKind, ScoredRows, unpad_row
 
 logger = logging.getLogger(__name__)
 
 
+class _NoStepLeft(Exception):
+    """Leaves `fit`, whose loop would take a step in any case."""
+
+
 class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
     _rollouts: DataProto  # all rollouts of the step, as verl made them
     _rows: DataProto  # the rollouts and then the oracles, as `_step` numbers them, with the columns that workers need
+    _host: LegacyHost
+    _host_class = LegacyHost
 
     def __init__(self, config: DictConfig, *args: Any, **kwargs: Any) -> None:
         self._configure(config)
@@ -49,19 +62,48 @@ class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
     def fit(self) -> None:
         self._sample_whole_batch = self.async_rollout_manager.generate_sequences
         self._verl_s_estimator = ray_trainer.compute_advantage
+        open_logger, describe = tracking.Tracking, ray_trainer.compute_data_metrics
+
+        def keep_logger(**options: Any) -> Any:
+            patches.LEGACY_LOGGER.set(tracking, Tracking=open_logger)
+            self.logger = open_logger(**options)
+            return self.logger
+
+        def describe_data(**options: Any) -> Metrics:
+            self._step.weigh_prompts_alike(metrics := describe(**options))
+            return dict(metrics)
+
         with (
-            patches.LEGACY_ROUNDS.during(self.async_rollout_manager, generate_sequences=self._sample),
+            patches.LEGACY_LOGGER.during(tracking, Tracking=keep_logger),
+            patches.LEGACY_GROUPS.during(self.async_rollout_manager, generate_sequences=self._sample),
             patches.LEGACY_ADVANTAGES.during(ray_trainer, compute_advantage=self._compute_advantage),
+            patches.LEGACY_METRICS.during(ray_trainer, compute_data_metrics=describe_data),
         ):
-            super().fit()
+            try:
+                super().fit()
+            except _NoStepLeft:
+                self._shutdown_dump_executor()
 
     def _load_checkpoint(self) -> None:
-        """Also restore the data's order at the end of an epoch, where verl would repeat the first epoch's order."""
+        """Also restore the data's order at the end of an epoch, where verl would repeat the first epoch's order.
+
+        Then run the first stage, with the first validation before it. `fit` has no later place that is early enough.
+        """
         super()._load_checkpoint()
         ends_an_epoch = self.global_steps and self.global_steps % len(self.train_dataloader) == 0
         if ends_an_epoch and (path := self._resumed_folder() / "data.pt").exists():
             self.train_dataloader.load_state_dict(torch.load(path, weights_only=False))
             next(iter(self.train_dataloader), None)  # ends the restored epoch
+        trainer = self.config.trainer
+        if trainer.val_only:
+            return
+        if self._stage.is_pending and trainer.val_before_train:
+            self._host.log(self._host.validate(is_step=True))
+            trainer.val_before_train = False
+        if not self._run_first_stage():
+            raise _NoStepLeft
+        self._host.hand_over_data()
+        self._host.sleep()  # as `fit` expects
 
     def _validate(self, *args: Any, **kwargs: Any) -> Any:
         self._is_validating = True
@@ -72,23 +114,32 @@ class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
 
     def _get_gen_batch(self, batch: DataProto) -> DataProto:
         """Start the oracles beside the rollouts. Each is a call of its own, because a failed row fails its call."""
-        samples = super()._get_gen_batch(batch)
         if self._is_validating:
-            return samples
-        self._prompts = [self._builder.build(samples[number].non_tensor_batch) for number in range(len(samples))]
-        self._rounds = Rounds(self._sampling_settings, self.config.actor_rollout_ref.rollout.n, self._prompts)
-        workers, n = self.async_rollout_manager.agent_loop_workers, self._rounds.size
-        groups = [describe_group(prompt, n, stores_pixels=False) for prompt in self._prompts]
+            return super()._get_gen_batch(batch)
+        new, n = unbind(batch), self.config.actor_rollout_ref.rollout.n
+        self._prompts, counts = self._builder.allot(new, n)
+        self._counts, self._group_of_row = counts, np.repeat(np.arange(len(counts)), counts)
+        self._first_rows = np.cumsum([0, *counts])
+        repeats = np.arange(len(counts))
+        if self._is_adaptive:  # verl repeats every prompt alike, so it gets one prompt for each rollout, in place.
+            returned = [prompt.sample for prompt in self._prompts[len(new) :]]
+            repeats, n = self._group_of_row, 1
+            rows = DataProto.from_single_dict(collate([*new, *returned])).select_idxs(repeats)
+            batch.batch, batch.non_tensor_batch = rows.batch, rows.non_tensor_batch
+        samples, workers = super()._get_gen_batch(batch), self.async_rollout_manager.agent_loop_workers
+        groups = [describe_group(p, count, stores_pixels=False) for p, count in zip(self._prompts, counts, strict=True)]
         if self.config.algorithm.adv_estimator != "remax":  # Its greedy row runs apart from its group.
-            samples.non_tensor_batch[switch.GROUP_COLUMN] = np.array(groups, dtype=object)
-            samples.non_tensor_batch["agent_name"] = np.array([name_loop(group) for group in groups], dtype=object)
+            samples.non_tensor_batch[switch.GROUP_COLUMN] = np.array(groups, dtype=object)[repeats]
+            samples.non_tensor_batch["agent_name"] = np.array([name_loop(group) for group in groups], dtype=object)[
+                repeats
+            ]
         self._replays = {}
         for number in (number for number, group in enumerate(groups) if group["oracle_turns"]):
-            row = samples.select_idxs([number])
-            values = {"session_id": n, "global_steps": self.global_steps}
+            row = samples.select_idxs([int(np.searchsorted(repeats, number))])
+            values = {"session_id": counts[number], "global_steps": self.global_steps}
             row.non_tensor_batch |= {name: np.array([value], dtype=object) for name, value in values.items()}
             row.meta_info = {"global_steps": self.global_steps}
-            self._replays[number] = choose_worker(workers, number, len(samples)).generate_sequences.remote(row)
+            self._replays[number] = choose_worker(workers, number, len(counts)).generate_sequences.remote(row)
         # verl samples `rollout.n` rows for each prompt, and then calls `_balance_batch` only if that setting is on.
         self._while_sampling = contextlib.ExitStack()
         settings = {"actor_rollout_ref.rollout.n": n, "trainer.balance_batch": True}
@@ -96,35 +147,31 @@ class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
         return samples
 
     def _sample(self, rows: DataProto) -> DataProto:
-        """Return the first rounds, which are all that verl expects. `_balance_batch` adds any further ones."""
-        self._further_rounds: list[Round] = []
-        if self._is_validating or not self._rounds.has_further_rounds:
+        if self._is_validating or not self._is_adaptive:
             return self._sample_whole_batch(rows)
-        first, self._further_rounds = sample_in_rounds(self.async_rollout_manager, rows, self._rounds)
-        return first
+        return sample_whole_groups(self.async_rollout_manager, rows, self._group_of_row)
 
     def _balance_batch(self, batch: DataProto, metrics: Metrics, **kwargs: Any) -> None:
         """Begin the step and drop rows, in place. This is verl's first call after the rewards."""
         self._while_sampling.close()
-        n = self._rounds.size
-        groups = [*range(len(self._prompts)), *(further.group for further in self._further_rounds)]
-        if self._further_rounds:
-            add_rounds(batch, self._further_rounds, n)
+        firsts = self._first_rows
         oracles = self._collect_oracles()
         if "rm_scores" not in batch.batch:
             self._ask_reward_model(batch, oracles)
         self._rollouts = DataProto(batch.batch, batch.non_tensor_batch, dict(batch.meta_info))
-        prompt_of_row = np.array([*np.repeat(groups, n), *oracles])
+        prompt_of_row = np.array([*self._group_of_row, *oracles])
         for number, oracle in oracles.items():
             if not self._prompts[number].loop:  # The user's own loop returns the oracle with its pixels.
-                shared, _ = pixels.split(batch.non_tensor_batch["multi_modal_inputs"][number * n])
+                shared, _ = pixels.split(batch.non_tensor_batch["multi_modal_inputs"][firsts[number]])
                 oracle.non_tensor_batch["multi_modal_inputs"][0].update(shared)
         parts = [batch, *oracles.values()]
         names = [name for name in batch.batch.keys() if name in parts[-1].batch]  # noqa: SIM118 (not a dict)
         self._rows = DataProto.concat([part.select(names, ["multi_modal_inputs"], []) for part in parts])
         self._rows.non_tensor_batch |= {
-            "uid": batch.non_tensor_batch["uid"][prompt_of_row * n],
-            "session_id": np.array([*np.arange(len(batch)) % n, *[n] * len(oracles)]),
+            "uid": batch.non_tensor_batch["uid"][firsts[prompt_of_row]],
+            "session_id": np.array(
+                [*np.arange(len(batch)) - firsts[self._group_of_row], *(self._counts[n] for n in oracles)]
+            ),
             "global_steps": np.full(len(self._rows), self.global_steps),
         }
 
@@ -182,10 +229,10 @@ class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
         return self._rollouts
 
     def _update_actor(self, batch: DataProto) -> DataProto:
-        if not (placed := self._place_updates()):
-            return DataProto(meta_info={"metrics": {}})
-        with self._updates_of(placed[0]):
-            output = super()._update_actor(self._placed(*placed))
+        placement, options = self._place_updates()
+        with self._updates_of(placement):
+            output = super()._update_actor(self._placed(placement, options))
+        self._keep_time()
         self._name_own_metrics(output.meta_info["metrics"])
         return output
 
@@ -204,8 +251,7 @@ class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
 
     def _ask_reward_model(self, rollouts: DataProto, oracles: Mapping[int, DataProto]) -> None:
         """Score all rows, in place. A reward model on the training GPUs wakes once, and verl would wake it later."""
-        rows = DataProto(rollouts.batch, rollouts.non_tensor_batch)
-        add_rounds(rows, [Round(*pair) for pair in oracles.items()], self._rounds.size)
+        rows = append_rows(rollouts, {self._first_rows[number]: oracle for number, oracle in oracles.items()})
         scores = self._compute_reward_colocate(rows)
         rollouts.union(scores[: len(rollouts)])
         for oracle, of_oracle in zip(oracles.values(), scores.batch["rm_scores"][len(rollouts) :], strict=True):

@@ -24,18 +24,18 @@ LEGACY_ADVANTAGES = Patch(
     reason="`RayPPOTrainer.fit` calls this function, whereas its other stages are methods that a subclass overrides.",
     remove_when="This stage is a method too.",
 )
-LEGACY_ROUNDS = Patch(
+LEGACY_METRICS = replace(LEGACY_ADVANTAGES, members=("compute_data_metrics",))
+LEGACY_LOGGER = Patch(
+    target="verl.utils.tracking",
+    members=("Tracking",),
+    reason="`RayPPOTrainer.fit` keeps its logger in a local variable, and the first stage logs too.",
+    remove_when="The logger is an attribute, as in V1.",
+)
+LEGACY_GROUPS = Patch(
     target="verl.experimental.agent_loop.agent_loop:AgentLoopManager",
     members=("generate_sequences",),
-    reason="It returns only when the whole batch has ended, and `RayPPOTrainer.fit` then puts the sampler to sleep. "
-    "A group's further rounds must begin before either.",
-    remove_when="Sampling a step is a method of the trainer.",
-)
-TAKE_TURNS = Patch(
-    target="verl.experimental.agent_loop.agent_loop:AgentLoopManager",
-    members=("agent_loop_workers",),
-    reason="V1 deals each batch out from the first worker on, so small batches of further rounds would all go there.",
-    remove_when="The manager sends a prompt to its least busy worker.",
+    reason="It gives each worker as many rows, but groups of unlike sizes must each stay whole to share their prompt.",
+    remove_when="A prompt can name its own number of rollouts, as in V1.",
 )
 POLL_OFTEN = Patch(
     target="verl.trainer.ppo.v1.replay_buffer:ReplayBuffer",

@@ -18,20 +18,24 @@ from verl.utils import seqlen_balancing
 from verl.utils.checkpoint.checkpoint_manager import find_latest_ckpt_path
 
 from orarl.algorithm.groups import Ints
-from orarl.config import SamplingSettings, Settings
+from orarl.config import Settings
 from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.startup.batch_sizes import split_of_role
 from orarl.integrations.verl_plugin.startup.overrides import adjust_config, adjust_for_objective, overridden
 from orarl.integrations.verl_plugin.startup.preflight import check_config
 from orarl.integrations.verl_plugin.startup.reward_manager import max_length_penalty
 from orarl.integrations.verl_plugin.startup.run_setup import Setup
+from orarl.integrations.verl_plugin.trainer.stage_host import VerlHost
 from orarl.integrations.verl_plugin.worker.batch_keys import OWN_METRICS, SKIPPED_PASS, WHOLE_NAME, SkippedPass
 from orarl.integrations.verl_plugin.worker.ray_worker import OraRLWorker
 from orarl.models.passes.packing import TokenRow, mark_if_alone
 from orarl.oracles.oracle import refuse_mostly_bad
 from orarl.teachers.compatibility import log_findings
+from orarl.training.clock import Pace
 from orarl.training.group_log import GroupLog
-from orarl.training.instructions import INSTRUCTIONS, Instructions
+from orarl.training.imitation.host import RunFacts
+from orarl.training.imitation.stage import FirstStage
+from orarl.training.instructions import INSTRUCTIONS
 from orarl.training.placement import Placement, SharedRows, Split, place_rows
 from orarl.training.post_selection import token_sum
 from orarl.training.prompt_builder import SAMPLES_CHECKED
@@ -58,14 +62,16 @@ class OraRLStages:
     ref_policy_wg: Any
     ref_in_actor: bool
     global_steps: int
+    total_training_steps: int
     kl_ctrl_in_reward: Any
 
     _step: Step
+    _host_class: type[VerlHost]
 
     def _configure(self, config: DictConfig) -> None:
         self._settings = check_config(config)  # again, for launchers that do not call verl's validate_config
         self._announced: set[str] = set()
-        for change in (*adjust_config(config), *adjust_for_objective(config, self._settings.objective)):
+        for change in (*adjust_config(config), *adjust_for_objective(config, self._settings)):
             self._announce(f"using {change}")
 
     def _check_data(self) -> None:
@@ -75,7 +81,7 @@ class OraRLStages:
             self._announce(f"using {change}")
         log_findings(setup.findings)
         self._run = _describe_run(self.config, self._settings, setup)
-        self._sampling_settings = self._settings.sampling if self._run.uses_oracles else SamplingSettings()
+        self._is_adaptive = self._run.uses_oracles and self._settings.sampling.adaptive
         # Without oracles the advantages are those of verl's own estimator, unless they are to be scaled.
         self._plans_advantages = self._run.uses_oracles or self._settings.objective.scaling.per_task
         self._model_config = setup.model.hf_config
@@ -83,10 +89,15 @@ class OraRLStages:
         self._self_check_metrics: Metrics = {}
         self._builder = setup.builder
         self._builder.check(self.train_dataset)
-        if switch.uses_oracles(self.config) and not self.config.trainer.val_only:
+        if (self._run.uses_oracles or self._settings.imitation.share) and not self.config.trainer.val_only:
             count = min(self.config.data.train_batch_size, SAMPLES_CHECKED)
             prompts = self._builder.score_first_oracles(self.train_dataset, count)
             refuse_mostly_bad([prompt.oracle for prompt in prompts])
+        if 0 < self._settings.imitation.share < 1:  # RL then has the whole schedule of the learning rate.
+            steps = self._count_steps()
+            self.config.actor_rollout_ref.actor.optim.total_training_steps = (
+                steps - self._settings.imitation.count_steps(steps)
+            )
 
     def _use_our_worker(self) -> None:
         for role in self.role_worker_mapping:
@@ -94,28 +105,61 @@ class OraRLStages:
                 self.role_worker_mapping[role] = ray.remote(OraRLWorker)
 
     def _load_checkpoint(self) -> None:
-        """Also train a new run on the demonstrations alone. The sampler is asleep, and has no weights yet."""
         super()._load_checkpoint()  # type: ignore[misc]  # verl's trainer is the subclass's next base
-
-        def update(instructions: Instructions, number: int) -> dict[str, float]:
-            if number == 0:  # the first step checks again, on rows that may have media
-                self._check_fast_paths([instructions.demonstrations[0].as_row().tokens])
-            return self.actor_rollout_wg.warm_up(instructions, number)[0]
-
+        self._host = self._host_class(self, self._describe_host())
+        self._stage = FirstStage(self._run, self._builder, self._host)
         if self.global_steps:
-            self._run.memory.load(self._resumed_folder() / "actor")
-        elif not self.config.trainer.val_only:
-            self._run.warm_up(update)
+            self._stage.resume_step(self._resumed_folder() / "actor")
+
+    def _describe_host(self) -> RunFacts:
+        data, roles, trainer = self.config.data, self.config.actor_rollout_ref, self.config.trainer
+        is_fsdp = roles.actor.strategy in switch.FSDP_ENGINES
+        return RunFacts(
+            steps=self._count_steps(),
+            prompts=data.train_batch_size,
+            rollouts=roles.rollout.n,
+            rate=roles.actor.optim.lr,
+            seed=data.seed or 0,
+            validates_every=trainer.test_freq,
+            saves_every=trainer.save_freq,
+            folder=Path(trainer.default_local_dir).absolute(),
+            model_config=self._model_config,
+            uses_lora=self.ref_in_actor,
+            ranks=self._actor.ranks,
+            obstacle="" if is_fsdp else f"the first stage needs FSDP, and the actor's engine is {roles.actor.strategy}",
+        )
+
+    def _count_steps(self) -> int:
+        steps_in_an_epoch = len(self.train_dataset) // self.config.data.train_batch_size
+        return int(min(self.total_training_steps, steps_in_an_epoch * self.config.trainer.total_epochs))
+
+    def _run_first_stage(self) -> bool:
+        """Return whether verl has any step to take afterwards."""
+        return self._stage.run(may_resume=self.config.trainer.resume_mode == "auto")
+
+    def _validate(self, *args: Any, **kwargs: Any) -> Any:
+        with self._run.clock.paused():
+            return super()._validate(*args, **kwargs)  # type: ignore[misc]  # verl's trainer is the next base
+
+    def _keep_time(self) -> None:
+        """Call this after a step's update."""
+        pace = self._run.clock.end_step(
+            self.global_steps, Pace(self.total_training_steps, self.config.trainer.test_freq)
+        )
+        self.total_training_steps, self.config.trainer.test_freq = pace
 
     def _resumed_folder(self) -> Path:
         trainer = self.config.trainer
         is_given = trainer.resume_mode == "resume_path"
-        return Path(trainer.resume_from_path if is_given else find_latest_ckpt_path(trainer.default_local_dir))
+        return Path(
+            trainer.resume_from_path if is_given else find_latest_ckpt_path(trainer.default_local_dir)
+        ).absolute()
 
     def _save_checkpoint(self) -> None:
-        """Save our files first, because verl ends by marking the checkpoint as the latest."""
-        self._run.memory.save(Path(self.config.trainer.default_local_dir, f"global_step_{self.global_steps}", "actor"))
+        folder = Path(self.config.trainer.default_local_dir, f"global_step_{self.global_steps}")
+        self._stage.checkpoints.before_step_is_saved(folder.absolute() / "actor")
         super()._save_checkpoint()  # type: ignore[misc]  # verl's trainer is the subclass's next base
+        self._stage.checkpoints.after_step_is_saved()
 
     def _begin_step(self, rows: ScoredRows, prompt_lengths: Ints, metrics: Metrics) -> None:
         if not self._has_checked_a_group:
@@ -127,7 +171,7 @@ class OraRLStages:
         self._step = Step(self._run, self.global_steps, rows, metrics)
 
     def _check_fast_paths(self, group: Iterable[TokenRow]) -> None:
-        """Call this before any other pass, so that a faulty path has given no result."""
+        """Call this before a stage's first pass, so that a faulty path has given no result."""
         if not (self._speed.self_check and self._speed.paths):
             return
         start, metrics = time.perf_counter(), self._self_check_metrics
@@ -161,12 +205,10 @@ class OraRLStages:
         role = "rollout" if self.ref_in_actor else "ref"
         return self._place([self._step.passed], self._reference, f"{role}.log_prob_micro_batch_size_per_gpu")
 
-    def _place_updates(self) -> tuple[Placement, WorkerOptions] | None:
-        """Return the kept rows' placement and the workers' instructions, or None if no row is left to train on."""
+    def _place_updates(self) -> tuple[Placement, WorkerOptions]:
+        """Return the kept rows' placement and the workers' instructions."""
         self._step.log_plan(self._decode_responses)
-        if not (updates := self._step.updates()):
-            return None
-        placement, options = self._place(updates, self._actor, "actor.ppo_micro_batch_size_per_gpu")
+        placement, options = self._place(self._step.updates(), self._actor, "actor.ppo_micro_batch_size_per_gpu")
         options[INSTRUCTIONS] = self._step.instruct(placement, self._read_token_rows)
         if self._speed.skip_old_pass:
             correction: Any = self.config.algorithm.get("rollout_correction")

@@ -14,7 +14,6 @@ from tensordict import TensorDict
 from transfer_queue import KVBatchMeta
 from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
-from verl.utils.debug import marked_timer
 
 from orarl.algorithm.groups import Ints
 from orarl.errors import OraRLError
@@ -23,12 +22,11 @@ from orarl.integrations.verl_plugin.startup.overrides import overridden
 from orarl.integrations.verl_plugin.trainer import patches, stored_rows
 from orarl.integrations.verl_plugin.trainer.group_filter import GroupFilter
 from orarl.integrations.verl_plugin.trainer.stages import KL_FIELDS, Metrics, OraRLStages, WorkerOptions
-from orarl.integrations.verl_plugin.trainer.v1_sampling import V1Sampling
+from orarl.integrations.verl_plugin.trainer.v1_sampling import V1Host, V1Sampling, as_batch
 from orarl.integrations.verl_plugin.trainer.watchdog import watching
 from orarl.integrations.verl_plugin.worker.own_log_probs import describe_sampler
 from orarl.models.passes.packing import TokenRow
 from orarl.training.placement import Placement
-from orarl.training.rounds import Rounds
 from orarl.training.rows import ScoredRows
 
 _POLL_SECONDS = 0.1  # how often the trainer looks for finished rollouts
@@ -38,6 +36,7 @@ class V1Stages(OraRLStages, PPOTrainer):
     """What the synchronous and the asynchronous trainer have in common."""
 
     _rows: KVBatchMeta  # all rows of the step, as `_step` numbers them
+    _host_class = V1Host
 
     def __init__(self, config: DictConfig) -> None:
         self._configure(config)
@@ -45,7 +44,7 @@ class V1Stages(OraRLStages, PPOTrainer):
         interval = min(self.replay_buffer.poll_interval, _POLL_SECONDS)
         patches.POLL_OFTEN.set(self.replay_buffer, poll_interval=interval)
         self._filters = self.replay_buffer.filter_groups_metric is not None
-        # If verl may replace a group, it decides that as soon as the group ends, so there can be no further rounds.
+        # If verl may replace a group, it asks for prompts one by one, so they can share no budget and none comes back.
         self._refills = self._filters or self.replay_buffer.sync_refill_failed_groups or self.trainer_mode != "sync"
 
     def _init_dataloader(self) -> None:
@@ -62,34 +61,46 @@ class V1Stages(OraRLStages, PPOTrainer):
             "reward worker": self.reward_loop_manager.reward_loop_workers,
             "TransferQueue controller": [ray.get_actor("TransferQueueController", namespace="transfer_queue")],
         }
-        self._sampling = V1Sampling(super()._submit_batch_to_rollout, agent_loop_manager)
+        self._sampling = V1Sampling(super()._submit_batch_to_rollout)
         if self._refills and self._run.uses_oracles:
             self._filter = GroupFilter(self.replay_buffer, self._sampling)
         with watching(helpers):  # the death of any other actor fails a call
             super().fit(agent_loop_manager)
 
+    def on_train_begin(self) -> None:
+        """verl calls this after the first validation, when it has already counted up to its next step."""
+        self.global_steps -= 1
+        self._host.is_awake = True
+        if self._run_first_stage():
+            self._host.wake()
+            self.global_steps += 1
+            super().on_train_begin()
+        else:
+            self.total_training_steps = -1
+
     def _submit_batch_to_rollout(self, batch: TensorDict) -> int:
         """Add one session to each prompt that has an oracle. Validation does not come through here."""
         samples, n = stored_rows.unbind(batch), self.config.actor_rollout_ref.rollout.n
-        prompts, settings, rollouts = [self._builder.build(sample) for sample in samples], self._sampling_settings, []
-        for sample, prompt in zip(samples, prompts, strict=True):
-            count = int(sample.get("__rollout_n__", n))
-            starts_small = settings.adaptive and not (self._refills and prompt.oracle.fault)
-            rollouts.append(min(count, settings.first_round(n)) if starts_small else count)
+        if self._refills:
+            prompts = list(map(self._builder.build, samples))
+            fewest = max(self._settings.sampling.round_size, 2)  # The filter compares a group's rollouts.
+            rollouts = [min(fewest, n) if self._is_adaptive and prompt.has_oracle else n for prompt in prompts]
+        else:
+            prompts, rollouts = self._builder.allot(samples, n)
+        for place, sample in enumerate(samples):
+            if (own := sample.get("__rollout_n__")) is not None:
+                rollouts[place] = min(int(own), rollouts[place]) if self._is_adaptive else int(own)
+        if returned := [prompt.sample for prompt in prompts[len(samples) :]]:
+            batch = as_batch([*samples, *returned], self.global_steps)
         self._sampling.begin(batch, prompts, rollouts)
-        return len(batch)
+        return len(samples)
 
     def _step_once(self, metrics: Metrics, timing_raw: dict[str, float], sample_batch_size: int) -> KVBatchMeta:
         """Return every rollout, not the trained rows: verl's metrics, dumps and clean-up then see what GRPO's do."""
         sampling = self._sampling
-        if not self._refills:
-            prompts = list(sampling.prompts.values())
-            rounds = Rounds(self._sampling_settings, self.config.actor_rollout_ref.rollout.n, prompts)
-            if rounds.has_further_rounds:
-                with marked_timer("gen", timing_raw):
-                    sampling.add_rounds(rounds, self.replay_buffer.poll_interval, bool(self.get_reward_handles()))
-        further_rounds = len(sampling.requests) - len(sampling.prompts)  # verl takes each for a group
-        super()._step_once(metrics, timing_raw, sample_batch_size + further_rounds)
+        returned = sum(prompt.has_returned for prompt in sampling.prompts.values())
+        super()._step_once(metrics, timing_raw, sample_batch_size + returned)
+        self._keep_time()
         step, rollouts = self._step, stored_rows.take(self._rows, self._step.rollouts)
         stored_rows.clear(stored_rows.take(self._rows, step.oracles))
         waiting = set(stored_rows.list_requests())
@@ -158,18 +169,19 @@ class V1Stages(OraRLStages, PPOTrainer):
                 corrected = super()._compute_advantage(batch, metrics)
             if len(oracles) and "rollout_is_weights" in corrected.fields:
                 stored_rows.write_per_token(oracles, [1.0] * len(oracles), "rollout_is_weights")
-        if len(plan.keep):
-            stored_rows.write_per_token(
-                stored_rows.take(self._rows, plan.keep), plan.advantages, "advantages", "returns"
-            )
+        stored_rows.write_per_token(stored_rows.take(self._rows, plan.keep), plan.advantages, "advantages", "returns")
         return batch
 
     def _update_actor(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
-        if placed := self._place_updates():
-            with self._placed(*placed) as kept, self._updates_of(placed[0]):
-                super()._update_actor(kept, metrics)
-            self._name_own_metrics(metrics)
+        placement, options = self._place_updates()
+        with self._placed(placement, options) as kept, self._updates_of(placement):
+            super()._update_actor(kept, metrics)
+        self._name_own_metrics(metrics)
         return batch
+
+    def _compute_metrics(self, batch: KVBatchMeta, metrics: Metrics, *args: Any, **kwargs: Any) -> None:
+        super()._compute_metrics(batch, metrics, *args, **kwargs)
+        self._step.weigh_prompts_alike(metrics)
 
     def _use_verl_s_estimator(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
         """Without an old pass the update makes the rollout correction, which bypass mode keeps verl from making."""

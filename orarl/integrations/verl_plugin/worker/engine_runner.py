@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import ray
 from tensordict import TensorDict
 from verl.utils import tensordict_utils
 
@@ -36,6 +37,9 @@ class EngineRunner(Runner):
         data = make_batch(tokens, self._engine, trains=trains, temperature=temperature, spare=spare)
         padding = [Row.padding(row) for row in read_rows(data)[len(rows) :]]
         return EngineBatch(self._engine, data, [*rows, *padding], trains)
+
+    def read_media(self, media: Any) -> dict[str, Any]:
+        return dict(ray.get(media))
 
     def watch_embeddings(self, hook: Callable[..., None]) -> contextlib.AbstractContextManager[Any]:
         return patches.WATCH_EMBEDDINGS.after_forward(self._engine.module.get_input_embeddings(), hook)

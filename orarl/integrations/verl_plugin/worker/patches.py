@@ -31,6 +31,13 @@ PLAIN_ENTROPY = Patch(
     remove_when="The engine can compute the entropy without a gradient.",
 )
 
+REFERENCE_ADAPTER = Patch(
+    target=_ENGINE,
+    members=("disable_adapter",),
+    reason="Under LoRA the reference is the actor without its adapter. It must have the imitated one instead.",
+    remove_when="The reference can be an adapter of its own.",
+)
+
 # The teacher
 
 TEACHER_ENGINE = Patch(

@@ -30,6 +30,7 @@ from orarl.integrations.verl_plugin.worker.verl_distillation import VerlDistilla
 from orarl.integrations.verl_plugin.worker.vision import freeze_vision_tower, repair_position_ids
 from orarl.losses.reductions import gather_objects
 from orarl.models.passes.packing import TokenRow
+from orarl.training.imitation.worker import StageWorker
 from orarl.training.instructions import INSTRUCTIONS, Instructions
 from orarl.training.rows import Row
 from orarl.training.self_check import Verdict, check_paths
@@ -159,6 +160,8 @@ class OraRLWorker(ActorRolloutRefWorker):
                 config, self.actor.engine, settings.temperature, settings.offload, self._speed.shared_prompt
             )
             aggressive_empty_cache(force_sync=True)  # the sampler starts next, and measures the free memory
+        if self.actor is not None and self.actor.passes is not None:
+            self._stage = self._make_stage()
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def check_fast_paths(self, rows: list[TokenRow]) -> list[Verdict]:
@@ -175,7 +178,20 @@ class OraRLWorker(ActorRolloutRefWorker):
         return verdicts
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
-    def warm_up(self, instructions: Instructions, number: int) -> dict[str, float]:
-        step = WorkerStep(instructions, [], self.actor.runner, self.actor.teacher)
-        with self.actor.engine.train_mode():
-            return step.warm_up(number)
+    def call_stage(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self._stage, method)(*args, **kwargs)
+
+    def _make_stage(self) -> StageWorker:
+        engine, reference = self.actor.engine, None if self.ref is None else self.ref.engine.module
+        is_adapter = self.config.get(switch.KL_KEY) and reference is None  # verl builds none under LoRA.
+        stage = StageWorker(
+            self.actor.runner,
+            self.actor.teacher,
+            actor=engine.module,
+            reference=engine.module if is_adapter else reference,
+            scheduler=engine.lr_scheduler,
+            training=engine.train_mode,
+        )
+        if is_adapter:
+            patches.REFERENCE_ADAPTER.wrap(engine, disable_adapter=stage.as_reference)
+        return stage

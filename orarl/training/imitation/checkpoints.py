@@ -1,0 +1,101 @@
+"""Saves and restores what the host's checkpoints lack: the stage's own progress, and the imitated reference.
+
+imitation/orarl_stage.json        the latest checkpoint of the stage, until a step has one
+imitation/NAME-update-12/         its actor
+imitation/NAME-start/             the weights that a failed imitation returns to
+imitation/NAME-reference/         the KL reference, for all of the run's checkpoints
+global_step_5/actor/orarl_stage.json
+"""
+
+import logging
+import shutil
+import uuid
+from pathlib import Path
+
+from orarl.training.imitation.host import Host
+from orarl.training.imitation.record import FILE, FOLDER, Record
+from orarl.training.imitation.worker import StageWorker
+from orarl.training.run import TrainingRun
+
+logger = logging.getLogger(__name__)
+
+
+class Checkpoints:
+    def __init__(self, run: TrainingRun, host: Host) -> None:
+        self._run, self._host, self._folder = run, host, host.facts.folder / FOLDER
+        self.record = Record(uuid.uuid4().hex[:8])
+        self._has_saved_start = self._has_saved_reference = False
+
+    def resume_step(self, actor: Path) -> None:
+        """Continue from the host's checkpoint with this folder of the actor. One without a record is past the stage."""
+        self._run.memory.load(actor)
+        self._adopt(Record.load(actor) or Record(self.record.name, is_finished=not self._run.settings.imitation.share))
+        folder = actor.parents[1] / FOLDER
+        if not (self.record.is_kept and self._host.call(StageWorker.has_reference)):
+            return
+        if self.record.has_reference:
+            self._host.call(StageWorker.load_reference, self._path("reference", folder))
+            self._has_saved_reference = folder.resolve() == self._folder.resolve()
+        else:
+            logger.warning("orarl: the KL reference is the model from before the imitation, as this run had none then.")
+
+    def resume_stage(self) -> bool:
+        """Continue from the stage's own checkpoint, and return whether there is one."""
+        if (record := Record.load(self._folder)) is None:
+            return False
+        logger.info("orarl: resuming from the first stage's checkpoint %s.", self._folder / record.actor)
+        self._adopt(record)
+        self._run.memory.load(self._folder / record.actor)
+        self._host.load_actor(self._folder / record.actor)
+        if record.is_finished:
+            self.begin_rl(record.is_kept)
+        else:
+            self._host.call(StageWorker.load_start, self._path("start"))
+            self._has_saved_start = True
+        return True
+
+    def begin_rl(self, is_kept: bool) -> None:
+        record = self.record
+        record.is_finished, record.is_kept, record.progress = True, is_kept, None
+        record.has_reference = self._host.call(StageWorker.begin_rl, is_kept) and is_kept
+
+    def save_stage(self, label: str) -> None:
+        """Save the stage as it stands. Its earlier checkpoint stays until this one is whole."""
+        if not (self.record.is_finished or self._has_saved_start):
+            self._host.call(StageWorker.save_start, self._path("start"))
+            self._has_saved_start = True
+        earlier, actor = self.record.actor, self._path(label)
+        self._host.save_actor(actor)
+        self._run.memory.save(actor)
+        self.record.actor = actor.name
+        self._save_record(self._folder)
+        if earlier not in ("", actor.name):
+            shutil.rmtree(self._folder / earlier, ignore_errors=True)
+
+    def before_step_is_saved(self, actor: Path) -> None:
+        """Write our files first, because the host ends by marking its checkpoint as the latest."""
+        if self.record.has_reference and not self._has_saved_reference and self._host.call(StageWorker.has_reference):
+            self._host.call(StageWorker.save_reference, self._path("reference"))
+            self._has_saved_reference = True
+        self._run.memory.save(actor)
+        self._save_record(actor)
+
+    def after_step_is_saved(self) -> None:
+        """Remove the stage's own checkpoint, which no resume reads any longer."""
+        if self.record.actor:
+            (self._folder / FILE).unlink(missing_ok=True)
+            for folder in (self._folder / self.record.actor, self._path("start")):
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _adopt(self, record: Record) -> None:
+        self.record = record
+        self._run.memory.set_aside, self._run.clock.earlier = record.set_aside, record.seconds
+        self._run.unlogged.update(record.unlogged)
+
+    def _save_record(self, folder: Path) -> None:
+        record, run = self.record, self._run
+        record.set_aside, record.seconds, record.unlogged = run.memory.set_aside, run.clock.seconds, run.unlogged
+        record.save(folder)
+
+    def _path(self, kind: str, folder: Path | None = None) -> Path:
+        return (folder or self._folder) / f"{self.record.name}-{kind}"

@@ -1,0 +1,216 @@
+"""The imitation of `+orarl=auto`: measure, imitate, measure again, and keep the result only if it helps."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from statistics import fmean
+
+import numpy as np
+
+from orarl.errors import OraRLError
+from orarl.oracles.bare import HARMFUL, NEEDLESS
+from orarl.oracles.watch import is_far_longer
+from orarl.training.demonstration_stream import EncodedDemonstration
+from orarl.training.imitation.checkpoints import Checkpoints
+from orarl.training.imitation.evidence import FEWEST_HELD_BACK, Source, hold_back, judge, mean_score
+from orarl.training.imitation.host import Host, Reply
+from orarl.training.imitation.oracle_rows import OracleRows, OracleStream, read_oracles
+from orarl.training.imitation.record import Progress
+from orarl.training.imitation.schedule import Plateau, default_batch_size, default_rate, shape_rate
+from orarl.training.imitation.worker import StageWorker
+from orarl.training.prompt_builder import PromptBuilder
+from orarl.training.rows import Prompt
+from orarl.training.run import TrainingRun
+
+logger = logging.getLogger(__name__)
+
+Update = Callable[[Sequence[EncodedDemonstration], int, float], dict[str, float]]
+
+_MOST_TIME = 0.8  # of a run's time limit
+_NEAR = 0.1  # A response succeeds if it falls short of its oracle by at most this share of the oracle's reward.
+_CHECK_EVERY = 3  # times the held-back rows. A check costs a third of training on them, so about a tenth of the stage.
+_FEWEST_UPDATES_BETWEEN_CHECKS = 8
+
+
+class Trial:
+    def __init__(
+        self, run: TrainingRun, builder: PromptBuilder, host: Host, checkpoints: Checkpoints, update: Update
+    ) -> None:
+        self._run, self._builder, self._host, self._checkpoints, self._update = run, builder, host, checkpoints, update
+        self._rows_per_step = host.facts.prompts * host.facts.rollouts
+        self._most_rows = host.facts.steps * self._rows_per_step
+        self._source_of = host.list_sources()
+        self._held_back: list[EncodedDemonstration] = []  # the usable oracles of the imitated sources
+
+    def run(self) -> str:
+        """Return why nothing was imitated, or empty text."""
+        record = self._checkpoints.record
+        if record.progress is None:
+            if isinstance(begun := self._measure_start(), str):
+                return begun
+            record.progress = begun
+            self._host.call(StageWorker.keep_start)
+        else:
+            self._resume(record.progress)
+        progress = record.progress
+        self._imitate(progress)
+        self._conclude(progress)
+        return "" if progress.updates else "no usable oracle is left beside those of the held-back prompts"
+
+    def _measure_start(self) -> Progress | str:
+        host, sizes = self._host, Counter(self._source_of)
+        if max(sizes.values()) < 2 * FEWEST_HELD_BACK:
+            return f"no data source has the {2 * FEWEST_HELD_BACK} samples that it takes to hold some back"
+        chosen = hold_back(self._source_of, self._most_rows, host.facts.seed)
+        oracles = {name: self._read_oracles(numbers) for name, numbers in chosen.items()}
+        if not any(found.usable for found in oracles.values()):
+            return "the held-back prompts have no usable oracle"
+        sources = {}
+        for name, replies in self._answer(chosen).items():
+            source = sources[name] = self._describe(chosen[name], oracles[name], replies)
+            if sizes[name] < 2 * FEWEST_HELD_BACK:
+                source.left_out_because = source.left_out_because or "it has too few samples"
+            outcome = f"not imitated, because {source.left_out_because}" if source.left_out_because else "imitated"
+            start = self._run.unlogged[f"imitation/{name}/score_before"] = mean_score(source.before)
+            logger.info("orarl: %s scores %.3f on %d held-back prompts, and is %s.", name, start, len(replies), outcome)
+            if not source.left_out_because:
+                self._held_back += self._still_usable(oracles[name])
+        if not self._held_back:
+            return "no data source needs it"
+        loss = self._measure_loss()
+        return Progress(len(self._source_of), sources, Plateau(loss), loss)
+
+    def _resume(self, progress: Progress) -> None:
+        if progress.samples != len(self._source_of):
+            raise OraRLError(
+                f"The first stage began on {progress.samples} samples, and the data now has {len(self._source_of)}. "
+                "Resume with the same data, or give this run another folder for its checkpoints."
+            )
+        for source in progress.sources.values():
+            if not source.left_out_because:
+                self._held_back += self._read_oracles(source.held_back).usable
+
+    def _describe(self, numbers: list[int], oracles: OracleRows, replies: Sequence[Reply | None]) -> Source:
+        """Decide whether to imitate a source. The watch sees the replies first, since afterwards they show nothing."""
+        memory, prompts = self._run.memory, oracles.prompts
+        source = Source(numbers, [None if reply is None else reply.score for reply in replies])
+        lowest, highest = prompts[0].reward_range
+        scored = [(prompt, reply) for prompt, reply in zip(prompts, replies, strict=True) if reply is not None]
+        if not scored:
+            raise OraRLError(f"Every response to {prompts[0].task} failed. Their errors are logged above.")
+        source.width = highest - lowest if math.isfinite(lowest) else 1.0
+        memory.watch_replies([p for p, _ in scored], [r.score for _, r in scored], [r.tokens for _, r in scored])
+        usable = [(prompt, reply) for prompt, reply in scored if memory.apply_watch(prompt).oracle.fault is None]
+        if not usable:
+            is_withheld = memory.withholds(prompts[0].task)
+            source.left_out_because = (
+                "the model reasons, and its oracles are bare" if is_withheld else "it has no oracle"
+            )
+        elif fmean(_succeeds(prompt, reply.score) for prompt, reply in usable) > 0.5:
+            source.left_out_because = memory.set_aside[prompts[0].task] = NEEDLESS
+        bare = [(prompt.oracle, reply) for prompt, reply in usable if prompt.bare is not None]
+        source.is_bare = 2 * len(bare) > len(usable)
+        is_long = [is_far_longer(len(reply.tokens), len(oracle.token_ids)) for oracle, reply in bare]
+        if source.is_bare and math.isfinite(lowest) and fmean(is_long) > 0.5:
+            commonest = max(Counter(oracle.source.text for oracle, _ in bare).values())
+            source.guess = lowest + source.width * commonest / len(bare)
+        return source
+
+    def _imitate(self, progress: Progress) -> None:
+        host, clock, settings, facts = self._host, self._run.clock, self._run.settings.imitation, self._host.facts
+        imitated = {name for name, source in progress.sources.items() if not source.left_out_because}
+        held_back = {number for source in progress.sources.values() for number in source.held_back}
+        numbers = [n for n, name in enumerate(self._source_of) if name in imitated and n not in held_back]
+        stream = OracleStream(host, self._builder, self._run.screen.ledger, numbers, self._held_back, progress.position)
+        rate = settings.lr or default_rate(facts.model_config, facts.uses_lora)
+        size = settings.batch_size or default_batch_size(len(numbers), facts.ranks)
+        logger.info(
+            "orarl: imitating the oracles of %d samples, %d at a time, at a rate of %.2g.", len(numbers), size, rate
+        )
+
+        while not progress.plateau.is_reached and (used := self._used(progress)) < 1:
+            if not (rows := stream.take(min(size, self._most_rows - progress.rows))):
+                return
+            self._update(rows, progress.updates, rate * progress.plateau.factor * shape_rate(progress.updates, used))
+            before, progress.position = progress.rows, stream.position
+            progress.rows += len(rows)
+            progress.updates += 1
+            gap = max(_CHECK_EVERY * len(self._held_back), _FEWEST_UPDATES_BETWEEN_CHECKS * size, progress.rows // 8)
+            if progress.rows - progress.checked_at >= gap:
+                progress.checked_at, loss = progress.rows, self._measure_loss()
+                progress.plateau.observe(loss)
+                logger.info("orarl: after %d imitated rows, the held-back oracles' loss is %.4g.", progress.rows, loss)
+            if self._has_passed(facts.saves_every, before, progress.rows):
+                self._checkpoints.save_stage(f"update-{progress.updates}")
+            if clock.is_validation_due() or self._has_passed(facts.validates_every, before, progress.rows):
+                self._validate(progress)
+
+    def _conclude(self, progress: Progress) -> None:
+        host, memory, sources = self._host, self._run.memory, progress.sources
+        if not progress.updates:
+            host.call(StageWorker.begin_rl, False)
+            return
+        for name, replies in self._answer({name: source.held_back for name, source in sources.items()}).items():
+            sources[name].after = [None if reply is None else reply.score for reply in replies]
+            self._run.unlogged[f"imitation/{name}/score_after"] = mean_score(sources[name].after)
+        verdict = judge(sources)
+        changes = "; ".join(f"{n} {mean_score(s.before):.3f} to {mean_score(s.after):.3f}" for n, s in sources.items())
+        result = f"imitating {progress.rows} rows changed the held-back scores: {changes}."
+        if verdict.reason:
+            host.call(StageWorker.restore_start)
+            logger.warning("orarl: %s The starting weights are restored, because %s.", result, verdict.reason)
+            memory.set_aside |= dict.fromkeys(verdict.at_fault, HARMFUL)
+            had_its_chance = progress.plateau.is_reached or progress.rows >= len(self._source_of)
+            for name, source in sources.items():
+                if had_its_chance and not source.left_out_because and source.only_guesses:
+                    memory.presume_reasoning(name)  # The model cannot answer directly, so it needs its long responses.
+        else:
+            logger.info("orarl: %s RL goes on from the imitated model.", result)
+        self._run.unlogged |= {
+            "imitation/kept": float(not verdict.reason),
+            "imitation/rows": progress.rows,
+            "imitation/held_back_nll_first": progress.first_loss,
+            "imitation/held_back_nll_best": progress.plateau.best,
+        }
+        self._checkpoints.begin_rl(is_kept=not verdict.reason)
+        if host.facts.saves_every > 0:
+            self._checkpoints.save_stage("end")
+
+    def _used(self, progress: Progress) -> float:
+        """Return the share of the stage's allowance that is used, in rows or in time."""
+        return max(progress.rows / self._most_rows, self._run.clock.used / _MOST_TIME)
+
+    def _has_passed(self, every: int, before: int, after: int) -> bool:
+        """Return whether the rows have passed a multiple of `every` steps. A step counts as its number of rollouts."""
+        rows = every * self._rows_per_step
+        return every > 0 and after // rows > before // rows
+
+    def _validate(self, progress: Progress) -> None:
+        """Log the user's validation for the curves. It decides nothing."""
+        with self._run.clock.paused():
+            metrics = {f"imitation/{name}": value for name, value in self._host.validate(is_step=False).items()}
+        self._host.log(metrics | {"imitation/seconds": self._run.clock.seconds, "imitation/rows": progress.rows})
+
+    def _read_oracles(self, numbers: Sequence[int]) -> OracleRows:
+        return read_oracles(self._host, self._builder, self._run.screen.ledger, self._host.read(numbers))
+
+    def _still_usable(self, oracles: OracleRows) -> list[EncodedDemonstration]:
+        pairs = zip(map(self._run.memory.apply_watch, oracles.prompts), oracles.rows, strict=True)
+        return [row for prompt, row in pairs if row is not None and prompt.oracle.fault is None]
+
+    def _answer(self, chosen: dict[str, list[int]]) -> dict[str, list[Reply | None]]:
+        """Sample all sources together, so that none waits for another's longest response."""
+        replies = iter(self._host.answer(self._host.read([n for numbers in chosen.values() for n in numbers])))
+        return {name: [next(replies) for _ in numbers] for name, numbers in chosen.items()}
+
+    def _measure_loss(self) -> float:
+        size = self._rows_per_step if all(row.media is None for row in self._held_back) else self._host.facts.prompts
+        parts = [self._held_back[start : start + size] for start in range(0, len(self._held_back), size)]
+        total, tokens = np.sum([self._host.call(StageWorker.measure, part) for part in parts], axis=0)
+        return float(total / tokens)
+
+
+def _succeeds(prompt: Prompt, score: float) -> bool:
+    lowest, oracle = prompt.reward_range[0], prompt.oracle.rank
+    return score >= oracle - (_NEAR * (oracle - lowest) if math.isfinite(lowest) else 0)
