@@ -1,107 +1,96 @@
-"""Compares five methods on the learning tasks, through `orarl compare` and verl's own command, on the CPU.
+"""Trains the learning tasks through `orarl compare` and verl's default trainer, with one CPU core for each run.
 
-    python benchmarks/learning.py [TASK ...]   trains
-    python benchmarks/learning.py report       prints the tables, and draws the curves
+    python benchmarks/learning.py [--data FOLDER] [--seeds 0,1,2] [--cores 0,1] TASK ...
 
-The lengths and rates come from tuning.py, and the results are measured on test data. They go to outputs/learning. After
-an interruption, the same command keeps the finished runs.
+On a task with a time limit, GRPO, SFT, SFT then GRPO and `auto` all get that time. On the others only `auto` runs, for
+the task's steps. The rates come from tuning.py, and the rewards from the test prompts. Each run goes to
+results/learning.json as soon as it ends, and is not made again. learning_report.py prints the tables.
 """
 
-import json
-import logging
-import sys
-from collections.abc import Mapping, Sequence
+import argparse
+import functools
+import os
+import queue
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import fmean
 
 from comparing import run_comparison
 from hardware import describe_cpu
-from learning_inputs import OUT, SETTINGS, TASKS, write_inputs
+from learning_inputs import OUT, TASKS, write_inputs
+from stored_results import LEARNING, best_rate
 
-from orarl.cli.terminal import show, table
-from orarl.evaluation.report.intervals import estimate_lead, estimate_mean
 from orarl.evaluation.report.logs import find_runs
-from orarl.evaluation.report.plots import STEPS, TOKENS, add_legend, as_svg, canvas, draw_curves
-from orarl.evaluation.report.series import Series, group_runs
-from orarl.evaluation.report.tables import tabulate_results, tabulate_tokens
-from orarl.integrations.launch.local_run import quote
-
-HERE = Path(__file__).resolve().parent
-RUNS = OUT / "verl"
-BASELINES = ("grpo", "sft", "sft_grpo")
-METHODS = (*BASELINES, "orarl", "auto")
-VALIDATIONS = 4  # in each run, after the one at its start
+from orarl.integrations.launch.local_run import quote, read_json_lines
 
 
-def train(name: str) -> None:
-    task, chosen = TASKS[name], json.loads(SETTINGS.read_text())[name]
-    folder, model = write_inputs(name)
-    settings = {
+def train(name: str, method: str, seed: int, data: Path | None, core: int) -> None:
+    task, (folder, model) = TASKS[name], write_inputs(name, data)
+    settings: dict[str, object] = {
         "actor_rollout_ref.model.path": quote(model),
         "data.train_files": quote(folder / "train.parquet"),
         "data.val_files": quote(folder / "validation.parquet"),
         "data.train_batch_size": task.prompts_per_step,
         "data.max_response_length": task.response_tokens,
-        "reward.custom_reward_function.path": quote(HERE / "toy_tasks.py"),
-        "trainer.total_training_steps": chosen["steps"],
-        "trainer.test_freq": chosen["steps"] // VALIDATIONS,
+        "reward.custom_reward_function.path": quote(Path(str(task.rewards.__file__)).resolve()),
+        "trainer.validation_data_dir": "${trainer.default_local_dir}/validation",
+        "++algorithm.orarl.speed.self_check": "false",
     }
-    flags = ["--out", str(RUNS / name), "--methods", ",".join(METHODS), "--test", str(folder / "test.parquet")]
-    flags += ["--lrs", ",".join(f"{method}={chosen['rates'][method]}" for method in METHODS)]
+    out = OUT / "verl" / name / f"{method}-{seed}"
+    rates = {stage: best_rate(name, stage) for stage in ([method, "sft"] if method == "sft_grpo" else [method])}
+    flags = ["--out", str(out), "--methods", method, "--seeds", str(seed), "--test", str(folder / "test.parquet")]
+    flags += ["--lrs", ",".join(f"{stage}={rate}" for stage, rate in rates.items())]
+    if task.seconds:
+        flags += ["--seconds", str(task.seconds)]
+        settings["++algorithm.orarl.time.validations"] = 5 if method == "auto" else 2
+    else:
+        settings["trainer.total_training_steps"] = task.steps
     if not task.is_pretrained:  # Sharing a prompt of ten tokens costs more than it saves, and the gradient is the same.
         settings["++algorithm.orarl.speed.shared_prompt"] = "false"
-    # The fast paths give GRPO the same gradient, and a pretrained model is too slow without them.
-    run_comparison(flags, "[cpu,fast]" if task.is_pretrained else "cpu", settings)
+    run_comparison(flags, "cpu", settings, core=core, in_bfloat16=task.is_pretrained)
 
-
-def report() -> None:
-    results = {name: group_runs(find_runs([RUNS / name])) for name in TASKS if (RUNS / name).exists()}
-    show([describe_cpu()])
-    for name, all_series in results.items():
-        show(["", TASKS[name].title, *table(*tabulate_results(all_series)), *table(*tabulate_tokens(all_series))])
-    show(["", *compare_with_baselines({name: {s.method: s.finals for s in results[name]} for name in results})])
-    (RUNS / "learning.svg").write_bytes(plot(results))
-    show([f"Wrote {RUNS / 'learning.svg'}."])
-
-
-def compare_with_baselines(finals: Mapping[str, Mapping[str | None, list[float]]]) -> list[str]:
-    """Describe the lead of `auto` over each task's best baseline, and over each baseline in the mean over tasks."""
-    lines = []
-    for name, of_task in finals.items():
-        best = max(BASELINES, key=lambda method: fmean(of_task[method]))
-        lines.append(f"{name}, auto against {best}: {estimate_lead(of_task['auto'], of_task[best]).describe('+.3f')}")
-    means = {
-        method: [fmean(seed) for seed in zip(*(f[method] for f in finals.values()), strict=True)] for method in METHODS
+    [run] = find_runs([out])
+    last = read_json_lines(run.path.parent / f"checkpoints/validation/{max(run.steps)}.jsonl")
+    result = {
+        "rates": rates,
+        "steps": max(run.steps),
+        "seconds": [round(second, 1) for second in run.timeline],
+        "rewards": [round(reward, 4) for reward in run.timeline.values()],
+        "by_prompt": [round(line["score"], 3) for line in sorted(last, key=lambda line: line["input"])],
+        "first_stage": {key: round(value, 3) for key, value in run.steps[1].items() if "imitation" in key},
+        "processor": describe_cpu(),
     }
-    for method, of_seeds in means.items():
-        lead = estimate_lead(means["auto"], of_seeds).describe("+.3f")
-        lines.append(f"Mean over the tasks, {method}: {estimate_mean(of_seeds).describe()}; auto leads by {lead}")
-    return lines
+    LEARNING.put([name, method, str(seed)], result)
+    print(f"{name}, {method}, seed {seed}: {run.after:.3f} after {max(run.steps)} steps", flush=True)
 
 
-def plot(results: Mapping[str, Sequence[Series]]) -> bytes:
-    with canvas(2.9 * len(results), 5.4) as figure:
-        figure.set_facecolor("white")
-        grid = figure.subplots(2, len(results), sharey=True, squeeze=False)
-        for column, (name, with_variants) in zip(grid.T, results.items(), strict=True):
-            all_series = [series for series in with_variants if series.method in METHODS]
-            column[0].set_title(TASKS[name].title, fontsize=10)
-            lines = draw_curves(column[0], all_series, lambda run: run.validation, "", STEPS)
-            sampling = [series for series in all_series if series.method != "sft"]
-            draw_curves(column[1], sampling, lambda run: run.validation, "", TOKENS)
-            column[1].ticklabel_format(axis="x", scilimits=(3, 3))
-        figure.supylabel("Test reward", fontsize=10)
-        add_legend(figure, {name.partition(",")[0]: line for name, line in lines.items()}, columns=len(lines))
-        return as_svg(figure)
+def main() -> None:
+    def numbers(text: str) -> list[int]:
+        return list(map(int, text.split(",")))
+
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("tasks", nargs="+", choices=TASKS, metavar="TASK")
+    parser.add_argument("--data", type=Path, help="the folder of the public data")
+    parser.add_argument("--seeds", type=numbers, default=[0, 1, 2])
+    parser.add_argument("--cores", type=numbers, default=sorted(os.sched_getaffinity(0))[:2])
+    options = parser.parse_args()
+    free_cores: queue.Queue[int] = queue.Queue()
+    for core in options.cores:
+        free_cores.put(core)
+    for name in options.tasks:
+        write_inputs(name, options.data)
+
+    def train_if_new(name: str, method: str, seed: int) -> None:
+        if str(seed) not in LEARNING.read().get(name, {}).get(method, {}):
+            try:
+                train(name, method, seed, options.data, core := free_cores.get())
+            finally:
+                free_cores.put(core)
+
+    runs = [(name, method, seed) for seed in options.seeds for name in options.tasks for method in TASKS[name].methods]
+    with ThreadPoolExecutor(len(options.cores)) as pool:
+        for future in [pool.submit(functools.partial(train_if_new, *run)) for run in runs]:
+            future.result()
 
 
 if __name__ == "__main__":
-    match sys.argv[1:]:
-        case ["report"]:
-            report()
-        case names if set(names) <= set(TASKS):
-            logging.getLogger("orarl").setLevel(logging.ERROR)
-            for name in names or TASKS:
-                train(name)
-        case _:
-            sys.exit(f"{__doc__}\nThe tasks are {', '.join(TASKS)}.")
+    main()

@@ -46,6 +46,11 @@ class Task(NamedTuple):
     variant: str = ""  # "noisy" labels, "backward" solutions or "long" ones
 
     @property
+    def methods(self) -> tuple[str, ...]:
+        """Equal steps are no equal cost, so the baselines run only where there is a time limit."""
+        return ("auto", "sft_grpo", "sft", "grpo") if self.seconds else ("auto",)
+
+    @property
     def rewards(self) -> ModuleType:
         return public_tasks if self.family in public_tasks.SOURCES else toy_tasks
 

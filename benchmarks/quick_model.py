@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 Tokens = tuple[int, ...]
-_PROMPTS_AT_ONCE = 8  # Prompts of a pretrained model differ in length, so more of them would be mostly padding.
+_PROMPTS_AT_ONCE = 4  # Prompts of a pretrained model differ in length, so more of them would be mostly padding.
 
 
 class QuickModel:

@@ -9,6 +9,7 @@ soon as it is known, and is not measured again.
 
 import argparse
 import functools
+import gc
 import logging
 from collections.abc import Callable
 from pathlib import Path
@@ -32,13 +33,15 @@ class Tuner:
     def tune(self) -> None:
         usual = self._task.usual_rate
         after_sft = RATES[RATES.index(usual) - 2] if self._task.is_pretrained else usual
-        self._sweep("grpo", usual, lambda rate, seed: self._begin({}, False, seed).finish(rate))
-        sft_rate = RATES[RATES.index(usual) + 2]
-        self._sweep("sft", sft_rate, lambda rate, seed: self._begin(_sft(1, rate), False, seed).finish(0))
-        first_stage = functools.cache(lambda seed: self._begin(_sft(0.5, best_rate(self._name, "sft")), False, seed))
-        self._sweep("sft_grpo", after_sft, lambda rate, seed: first_stage(seed).finish(rate))
-        first_stage = functools.cache(lambda seed: self._begin(AUTO, True, seed))
-        self._sweep("auto", after_sft, lambda rate, seed: first_stage(seed).finish(rate))
+        if "grpo" in self._task.methods:
+            self._sweep("grpo", usual, lambda rate, seed: self._begin({}, False, seed).finish(rate))
+            sft_rate = RATES[RATES.index(usual) + 2]
+            self._sweep("sft", sft_rate, lambda rate, seed: self._begin(_sft(1, rate), False, seed).finish(0))
+            sft = functools.cache(lambda seed: self._begin(_sft(0.5, best_rate(self._name, "sft")), False, seed))
+            self._sweep("sft_grpo", after_sft, lambda rate, seed: sft(seed).finish(rate))
+            sft.cache_clear()
+        imitated = functools.cache(lambda seed: self._begin(AUTO, True, seed))
+        self._sweep("auto", after_sft, lambda rate, seed: imitated(seed).finish(rate))
 
     def _begin(self, section: dict[str, Any], uses_oracles: bool, seed: int) -> QuickRun:
         limit = {"time": {"limit": self._task.seconds * _QUICKER}} if self._task.seconds else {}
@@ -52,6 +55,7 @@ class Tuner:
             if (rate := next((rate for rate in near if f"{rate:g}" not in known), None)) is None:
                 return
             reward = round(fmean(train(rate, seed) for seed in self._seeds), 3)
+            gc.collect()  # A finished run holds gigabytes in cycles.
             TUNING.put([self._name, method, f"{rate:g}"], reward)
             print(self._name, method, f"{rate:g}", reward, flush=True)
 
@@ -65,6 +69,7 @@ if __name__ == "__main__":
     parser.add_argument("tasks", nargs="+", choices=TASKS, metavar="TASK")
     parser.add_argument("--data", type=Path, help="the folder of the public data")
     options = parser.parse_args()
-    logging.getLogger("orarl").setLevel(logging.INFO)
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("orarl.training.imitation").setLevel(logging.INFO)
     for name in options.tasks:
         Tuner(name, options.data).tune()

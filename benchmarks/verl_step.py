@@ -36,7 +36,6 @@ METHODS = {
     "GRPO, fast paths": ["+orarl=[cpu,fast]", "algorithm.adv_estimator=grpo"],
     "OraRL": ["+orarl=cpu", "algorithm.adv_estimator=orarl"],
     "auto": ["+orarl=[cpu,auto]"],
-    "auto, rounds of 2": ["+orarl=[cpu,auto]", "++algorithm.orarl.sampling.round_size=2"],
 }
 
 

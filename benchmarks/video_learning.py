@@ -44,7 +44,7 @@ def main() -> None:
         "trainer.test_freq": STEPS // 3,
     }
     flags = ["--out", str(OUT / "runs"), "--methods", ",".join(RATES), "--test", str(inputs / "test.parquet")]
-    flags += ["--seeds", "0,1"]
+    flags += ["--seeds", "0,1", "--jobs", "2"]
     flags += ["--lrs", ",".join(f"{method}={rate}" for method, rates in RATES.items() for rate in rates)]
     run_comparison(flags, "[cpu,tasks]", settings)
     print(f"{describe_cpu()}. The best constant answer earns {score_best_constant(inputs / 'test.jsonl'):.3f}.")

@@ -34,7 +34,7 @@ def standardise(scores, mask, groups):
 def make_run(section=None, **options):
     settings = read_settings(section)
     stream = DemonstrationStream(settings.objective.offline, make_encoder(), 1, None)
-    memory = OracleMemory(settings.oracle, make_tokenizer(), frozenset({END}), 99)
+    memory = OracleMemory(settings, make_tokenizer(), frozenset({END}), 99)
     options = {"prompts_per_update": 99, "grpo": standardise, "memory": memory} | options
     return TrainingRun(settings=settings, demonstrations=stream, nonfinite_folder="", **options)
 
@@ -69,6 +69,9 @@ class Driver:
 
     def build(self, sample):
         return self._builder.build(sample | {"raw_prompt": sample["prompt"]})
+
+    def allot(self, samples, budget):
+        return self._builder.allot([sample | {"raw_prompt": sample["prompt"]} for sample in samples], budget)
 
     def step(self, *groups, ends=True):
         """Each group is a sample and its rollouts' texts. Its rows are those, followed by its oracle."""

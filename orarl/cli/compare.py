@@ -11,7 +11,7 @@ from orarl.cli.terminal import show, table
 from orarl.errors import OraRLError, import_extra
 from orarl.evaluation.comparison.running import Start, locked, run_trials
 from orarl.evaluation.comparison.schedule import Rates, Schedule
-from orarl.evaluation.comparison.trials import FAILED, FINISHED, FIRST_STAGE, LOG, METRICS, Trial
+from orarl.evaluation.comparison.trials import FAILED, FINISHED, LOG, METRICS, Trial
 from orarl.evaluation.report.logs import find_runs, read_run
 from orarl.evaluation.report.page import write_report
 from orarl.evaluation.report.series import Series, group_runs
@@ -71,6 +71,7 @@ def _make_schedule(options: argparse.Namespace) -> Schedule:
         own_rates=own_rates,
         test_files=_check_test_files(options.test, is_local=options.address is None),
         sft_share=options.sft_share,
+        seconds=options.seconds,
     )
 
 
@@ -126,7 +127,4 @@ def _choose_rates(schedule: Schedule, methods: Sequence[str], sweep: Sequence[Tr
 
 
 def _describe_failure(trial: Trial, out: Path) -> str:
-    folder = out / trial.name
-    if trial.first_stage is not None and trial.first_stage.status == FAILED:
-        folder /= FIRST_STAGE
-    return f"{trial.name} failed. {trial.error}\n  Its log is {folder / LOG}."
+    return f"{trial.name} failed. {trial.error}\n  Its log is {out / trial.name / LOG}."

@@ -175,8 +175,9 @@ def _add_compare(commands: Any) -> None:
     rates = "learning rates to choose from; a method that has any of the form METHOD=RATE gets only those"
     add("--lrs", type=listed(learning_rate), default=[], metavar="A,METHOD=B", help=rates)
     add("--test", nargs="+", default=[], metavar="FILE", help="measure the results on this data, not on data.val_files")
-    share = "the share of the steps that sft_grpo gives to SFT (default: %(default)s)"
+    share = "the share of the steps or the time that sft_grpo gives to SFT (default: %(default)s)"
     add("--sft-share", type=float, default=0.5, metavar="SHARE", help=share)
+    add("--seconds", type=float, metavar="S", help="give every run this much time to train, and not the same steps")
     add("--jobs", type=count, default=1, metavar="N", help="runs at a time (default: %(default)s)")
     add("--address", metavar="URL", help="submit the runs as jobs to this Ray cluster, whose nodes must see --out")
     add("--runtime-env-json", type=json_object, default={}, metavar="JSON", help="the jobs' runtime environment")

@@ -1,7 +1,6 @@
-"""Further rounds on prompts with images and videos, over several agent loop workers and ranks."""
+"""`+orarl=auto` on prompts with images and videos, over several agent loop workers and ranks."""
 
-from collections import Counter
-
+import pandas
 import pytest
 
 from orarl.cli.main import main
@@ -13,14 +12,16 @@ from tests.tiny_vision import save_model
 
 @pytest.mark.slow
 @pytest.mark.parametrize("trainer", [V1, LEGACY])
-def test_groups_that_keep_failing_use_the_whole_budget_and_every_round_trains_with_its_media(tmp_path, trainer):
+def test_the_first_stage_and_groups_of_unlike_sizes_train_with_their_media(tmp_path, trainer):
     save_model(tmp_path / "model")
     write_media(tmp_path)
     records = write_records(tmp_path / "all.jsonl", RECORDS)
     assert main(["data", "prepare", str(records), "--out", f"{tmp_path}/train.parquet"]) == 0
+    table = pandas.read_parquet(tmp_path / "train.parquet")
+    pandas.concat([table] * 32).to_parquet(tmp_path / "train.parquet")  # Each task then has enough to hold some back.
     overrides = (
-        "++algorithm.orarl.oracle.bare=never",
-        "actor_rollout_ref.model.external_lib=media_spy",
+        "++algorithm.orarl.imitation.lr=0.01",
+        "actor_rollout_ref.model.external_lib=[media_spy,imitated]",
         "actor_rollout_ref.rollout.n=6",
         "actor_rollout_ref.rollout.agent.num_workers=2",
         "trainer.n_gpus_per_node=2",
@@ -28,14 +29,14 @@ def test_groups_that_keep_failing_use_the_whole_budget_and_every_round_trains_wi
         f"data.train_batch_size={len(RECORDS)}",
         "data.val_files=train.parquet",
         "data.max_prompt_length=512",
-        "data.max_response_length=8",
+        "data.max_response_length=160",
     )
     run = run_verl(tmp_path, "+orarl=[cpu,tasks,auto]", *TINY_RUN, *overrides, trainer)
     assert run.status == 0, run.log[-8000:]
 
     [rows], metrics = run.calls("train", 1), run.metrics(1)
-    sizes = Counter(Counter(tuple(row["prompts"]) for row in real(rows)).values())
-    assert (sizes[8], sizes[4]) == (len(RECORDS) // 2, len(RECORDS) - len(RECORDS) // 2)
-    assert metrics["orarl/rollouts_per_prompt"] == len(real(rows)) / len(RECORDS) <= 6
-    assert len({tuple(row["responses"]) for row in real(rows)}) == len(real(rows))  # No round repeats another.
+    assert metrics["imitation/rows"] == 6 * len(RECORDS)
+    assert metrics["imitation/kept"] == 0  # The random model earns nothing either way.
+    assert metrics["orarl/rollouts_per_prompt"] == (2 * (len(RECORDS) - 1) + 6) / len(RECORDS)  # Maths has no oracle.
+    assert len(real(rows)) >= len(RECORDS) - 1
     assert metrics["training/rollout_probs_diff_max"] < 0.1  # The sampler and the actor saw the same media.

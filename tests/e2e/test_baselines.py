@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from tests.e2e.launching import CUSTOM_REWARD, KEEP_BARE, LEGACY, V1, train_tiny_model
-from tests.e2e.reference import log_probs, real, trained_advantages
-from tests.tiny_model import make_model
+from tests.e2e.reference import RATE, log_probs, trained_advantages
+from tests.plain_objective import gradient_of
+from tests.tiny_model import make_model, make_tokenizer, response_log_probs
 from tests.verl_data import row
 from tests.whole_batch import assert_same_gradient
 
@@ -33,12 +34,16 @@ def test_naive_is_grpo_with_one_more_row(tmp_path):
 @pytest.mark.parametrize("trainer", [V1, LEGACY])
 def test_sft_takes_the_likelihood_of_the_oracles_and_outlives_a_step_without_any(tmp_path, trainer):
     rows = [sample("a", "=a"), sample("bb", "=bb"), sample("c", "wrong"), sample("d", "wrong")]
-    overrides = trainer, "data.train_batch_size=2", "actor_rollout_ref.actor.loss_agg_mode=token-sum"
-    run = train_tiny_model(tmp_path, rows, CUSTOM_REWARD, *overrides, presets=["sft"])
-    [trained], model = run.calls("train", 1), make_model()
-    assert trained_advantages(trained) == {("Say a.", 1): 1, ("Say bb.", 1): 1}
-    (-sum(log_probs(model, row).sum() for row in real(trained))).backward()
-    assert_same_gradient(run.gradients(1)[0], torch.cat([weight.grad.flatten() for weight in model.parameters()]))
-    assert run.calls("train", 2) == []
+    overrides = trainer, "data.train_batch_size=2", "actor_rollout_ref.rollout.n=8", "trainer.save_freq=2"
+    run = train_tiny_model(
+        tmp_path, rows, CUSTOM_REWARD, *overrides, "trainer.default_local_dir=saved", presets=["sft"]
+    )
+    model, encode = make_model(), make_tokenizer().encode
+    rows = [(encode(f"<turn>Say {truth}.<end><turn>"), encode(f"={truth}<end>")) for truth in ("a", "bb")]
+    loss = -torch.cat([response_log_probs(model, *each) for each in rows]).mean()
+    assert_same_gradient(*run.gradients(), gradient_of(loss, model))
+    assert (run.metrics(1)["imitation/nll"], run.metrics(1)["actor/lr"]) == pytest.approx((loss.item(), RATE))
+    assert {line["response"] for line in run.read("scored.jsonl")} <= {"=a", "=bb", "wrong"}  # Nothing was sampled.
     assert "step 2 has no usable oracle, so it makes no update" in run.log
     assert run.metrics(2)["orarl/oracles_rejected"] == 2
+    assert (tmp_path / "saved/latest_checkpointed_iteration.txt").read_text() == "2"

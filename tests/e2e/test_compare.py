@@ -99,12 +99,15 @@ def test_grpo_takes_over_the_model_and_the_place_in_the_data_from_sft(tmp_path, 
     assert result.returncode == 0, result.stderr[-3000:] + result.stdout
 
     [run] = find_runs([tmp_path / "out"])
-    [first] = find_runs([run.path.with_name("first-stage")])
-    assert run.curve("actor/lr") == {1: 0.05, 2: 0.05, 3: 0.01, 4: 0.01}
-    assert run.validation[2] == first.validation[2] != first.validation[0]
-    assert run.steps[3]["actor/kl_loss"] < 1e-6 < first.steps[2]["actor/kl_loss"]  # The reference is SFT's model.
-    prompts = {line["input"] for step in range(1, 5) for line in read_json_lines(tmp_path / f"rollouts/{step}.jsonl")}
-    assert len(prompts) == len(ROWS)  # Four steps of two prompts are one epoch.
+    assert run.curve("actor/lr") == pytest.approx({1: 0.05 / 4, 2: 0.05 / 2, 3: 0.01, 4: 0.01})  # SFT warms up.
+    assert run.validation.keys() == {0, 2, 4}
+    assert run.steps[3]["actor/kl_loss"] < 1e-6 < run.steps[4]["actor/kl_loss"]  # The reference is SFT's model.
+    prompts = {line["input"] for step in (3, 4) for line in read_json_lines(tmp_path / f"rollouts/{step}.jsonl")}
+    imitated = {
+        line["response"][1:] for line in read_json_lines(tmp_path / "scored.jsonl") if line["response"][:1] == "="
+    }
+    assert len(prompts) == 4
+    assert imitated >= {truth for truth in "abcdefgh" if f"Say {truth}." not in prompts}
     assert len(read_json_lines(tmp_path / "validation/4.jsonl")) == len(ROWS[2:])
     sampled = sum(2 * 4 * run.steps[step]["response_length/mean"] for step in (3, 4))
     assert (run.sampled_tokens[2], run.sampled_tokens[4]) == (0, pytest.approx(sampled))

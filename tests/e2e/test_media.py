@@ -118,13 +118,13 @@ def with_hint(processor, text, hint, **media):
     return dict(processor(text=[question + hint + end + rest], **media))
 
 
-def log_probs(model, prompts, row, banned=(), hint=""):
+def log_probs(model, prompts, row, banned=(), hint="", temperature=TEMPERATURE):
     """The model works out the positions by itself."""
     inputs, response = prompts[tuple(row["prompts"])](hint), torch.tensor([row["responses"]])
     for name, more in (("input_ids", response), ("mm_token_type_ids", 0 * response), ("attention_mask", response >= 0)):
         inputs[name] = torch.cat([inputs[name], more], 1)
     model.model.rope_deltas = None
-    logits = model(**inputs).logits[0, -len(row["responses"]) - 1 : -1] / TEMPERATURE
+    logits = model(**inputs).logits[0, -len(row["responses"]) - 1 : -1] / temperature
     logits = logits.index_fill(1, torch.tensor(banned, dtype=torch.long), -torch.inf)
     return logits.log_softmax(-1).gather(1, response.T)[:, 0]
 
@@ -189,3 +189,24 @@ def test_a_group_s_media_are_decoded_and_processed_once_and_not_copied(case, run
         assert len(run.read("__call__.jsonl")) == 2 * len(ALL)
     else:
         assert {name.split("/")[1] for name in run.metrics(2) if name.startswith("val-core")} >= set(registry.BUILT_IN)
+
+
+@pytest.mark.slow
+def test_the_first_stage_imitates_each_oracle_with_its_own_media(run, case, kind, prompts, tmp_path):
+    for name in ("model", "train.parquet"):
+        (tmp_path / name).symlink_to(run.folder / name)
+    (tmp_path / "site").symlink_to(run.folder / "site")
+    settings = [word for word in CASES[case] if word not in SELF_TEACHING and "freeze" not in word]
+    settings += [f"data.train_batch_size={len(ALL)}", "data.val_files=train.parquet", "trainer.total_training_steps=1"]
+    settings += ["data.max_prompt_length=576", "data.max_response_length=160"]
+    settings += ["++data.apply_chat_template_kwargs.enable_thinking=false"]
+    site = {"PYTHONPATH": os.pathsep.join([probe_variables(tmp_path)["PYTHONPATH"], str(tmp_path / "site")])}
+    options = {"program": [PROBES / "shouting.py"]} if case == "legacy" else site
+    imitated = run_verl(tmp_path, "+orarl=[cpu,tasks,sft]", *TINY_RUN, *settings, **options)
+    assert imitated.status == 0, imitated.log[-8000:]
+
+    model, oracles = make_model(kind), [row for row in real(*run.calls("train", 1)) if row["session"] == N]
+    assert len(oracles) == len(ALL) == imitated.metrics(1)["imitation/rows"]
+    (-torch.cat([log_probs(model, prompts, row, temperature=1) for row in oracles]).mean()).backward()
+    expected = torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.grad is not None])
+    assert_same_gradient(*imitated.gradients(), expected)

@@ -12,9 +12,17 @@ from orarl.cli.main import main
 from tests.e2e.launching import LEGACY, PROBES, V1, run_verl
 from tests.e2e.reference import TEMPERATURE, real
 from tests.e2e.scripting import SWITCH, assert_step, counted, plan_of, train_on_queues
-from tests.plain_objective import picked
-from tests.tiny_model import make_model, make_teacher, make_tokenizer, response_logits, save_tiny_model
+from tests.plain_objective import gradient_of, picked
+from tests.tiny_model import (
+    make_model,
+    make_teacher,
+    make_tokenizer,
+    response_log_probs,
+    response_logits,
+    save_tiny_model,
+)
 from tests.verl_data import row
+from tests.whole_batch import assert_same_gradient
 
 TOOLS = PROBES / "tools.py"
 
@@ -127,3 +135,14 @@ def test_the_recipe_teaches_a_small_model_to_call_the_calculator(tmp_path):
     assert run.status == 0, run.log[-8000:]
     before, after = (run.metrics(step)["val-core/calculator/reward/mean@1"] for step in (0, 16))
     assert (before, after > 0.8) == (0, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trainer", [V1, LEGACY])
+def test_the_first_stage_imitates_only_the_assistant_s_tokens_of_a_dialogue(run, trainer, tmp_path):
+    command = [word for word in COMMAND if "algorithm.orarl" not in word]
+    imitated = train_on_queues(tmp_path, ROWS, QUEUES, *command, trainer, presets=["sft"])
+    model, oracles = make_model().double(), [each for each in real(*run.calls("train", 1)) if each["session"] == 3]
+    assert len(oracles) == 4 == imitated.metrics(1)["imitation/rows"]
+    own = [counted(each, response_log_probs(model, each["prompts"], each["responses"])) for each in oracles]
+    assert_same_gradient(*imitated.gradients(), gradient_of(-torch.cat(own).mean(), model))

@@ -8,8 +8,8 @@ from tests.easyr1.launching import ACTOR, SPIED, train
 from tests.easyr1.test_scripted import OURS, REWARD, SELECTED, texts
 from tests.plain_plan import plain_plan
 
-SUCCESS = "9 after much thought"
-FIRST = [SUCCESS, "5 with some thought", "4 with a little thought", "0 no"]
+SUCCESS = "9? Much thought gives 9"
+FIRST = [SUCCESS, "5 as 2 + 3 = 5", "4 as 2 + 2 = 4", "0 as 1 - 1 = 0"]
 SECOND = ["0 a", "0 b", "0 c", "0 d"]
 
 

@@ -1,7 +1,6 @@
 """What `orarl compare` runs and keeps. A stand-in takes the place of each process; tests/e2e has the real ones."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,8 +8,6 @@ from omegaconf import OmegaConf
 
 from orarl.cli.main import main
 from orarl.evaluation.comparison.compared_methods import METHODS
-from orarl.evaluation.comparison.running import run_trials
-from orarl.evaluation.comparison.schedule import Schedule
 from orarl.evaluation.comparison.trials import Trial
 from orarl.evaluation.report.logs import find_runs
 from orarl.integrations.launch.local_run import parse_overrides
@@ -48,17 +45,11 @@ def launches(monkeypatch):
                 raise outcome
             rate = self.values.get("actor_rollout_ref.actor.optim.lr", 0.5)
             score = 0.3 - abs(rate - 0.1) if self.values["algorithm.adv_estimator"] == "grpo" else rate
-            checkpoint = self.values.get("trainer.resume_from_path", "_0")
-            first, last = int(checkpoint.rpartition("_")[2]), self.values.get("trainer.total_training_steps", 1)
-            lines = [{"step": step, "data": {"val-core/a/reward/mean@1": score * step}} for step in (first, last)]
+            last = min(self.values.get("trainer.total_training_steps", 1), 4)
+            lines = [{"step": step, "data": {"val-core/a/reward/mean@1": score * step}} for step in (0, last)]
             tokens = {"perf/total_num_tokens": 30, "prompt_length/mean": 5, "response_length/mean": 10}
-            lines += [{"step": step + 1, "data": tokens} for step in range(first, last)]
+            lines += [{"step": step + 1, "data": tokens} for step in range(last)]
             self.log.with_name("metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-            if "hf_model" in self.values.get("actor_rollout_ref.actor.checkpoint.save_contents", ()):
-                saved = Path(self.values["trainer.default_local_dir"], f"global_step_{last}")
-                (saved / "actor/huggingface").mkdir(parents=True, exist_ok=True)
-                (saved / "actor/huggingface/model.safetensors").touch()
-                (saved / "data.pt").touch()
             return outcome
 
         def stop(self):
@@ -124,66 +115,35 @@ def test_a_method_s_own_rates_replace_the_shared_ones_and_only_results_see_the_t
     assert [values.get("data.val_files") for values in launches.seen] == [None] * 2 + [["my test.parquet"]] * 3
 
 
-def test_grpo_goes_on_from_the_model_of_sft_at_its_best_rate(launches, capsys):
+def test_sft_then_grpo_is_one_launch_whose_first_stage_has_the_best_rate_of_sft(launches, capsys):
     assert main([*COMMAND, *STAGED, "--seeds", "0", "--lrs", "0.1,0.2", "--sft-share", "0.75"]) == 0
     assert names(launches)[:2] == ["sft_lr-0.1_sweep-seed-1", "sft_lr-0.2_sweep-seed-1"]
-    assert [values[RATE] for values in launches.seen[2:]] == [0.2, 0.1, 0.2, 0.2, 0.2, 0.1]
-    first, second = launches.seen[-2:]
-    assert (first["algorithm.orarl.advantages"], first["trainer.total_training_steps"]) == ("sft", 3)
-    assert (second["algorithm.adv_estimator"], second["trainer.total_training_steps"]) == ("grpo", 4)
-    folder = Path("out/sft_grpo/sft-lr-0.2/lr-0.1/seed-0").resolve()
-    model = folder / "first-stage/checkpoints/global_step_3/actor/huggingface"
-    assert second["actor_rollout_ref.model.path"] == str(model)
-    [run] = find_runs([folder])
-    assert (list(run.validation), run.notes) == ([0, 3, 4], [])
-    assert run.sampled_tokens == {0: 0, 1: 0, 2: 0, 3: 0, 4: 20}
-    assert not list(folder.rglob("previous-*"))
+    rates = [(values["algorithm.orarl.imitation.lr"], values[RATE]) for values in launches.seen]
+    assert rates == [(0.1, 0.1), (0.2, 0.2), (0.2, 0.1), (0.2, 0.2), (0.2, 0.1)]
+    last = launches.seen[-1]
+    assert (last["algorithm.adv_estimator"], last["algorithm.orarl.imitation.share"]) == ("grpo", 0.75)
+    assert Trial.load(Path("out/sft_grpo/sft-lr-0.2/lr-0.1/seed-0")).sft_rate == 0.2
     assert "SFT then GRPO, rate 0.2 then 0.1" in capsys.readouterr().out
 
 
-def test_a_finished_first_stage_runs_again_only_if_its_model_is_needed_and_gone(launches, capsys, refused):
-    command = [*COMMAND, *STAGED, "--seeds", "0"]
-    first, second = "sft_grpo_seed-0_first-stage", "sft_grpo_seed-0"
-    folder = Path("out/sft_grpo/seed-0")
-    model = folder / "first-stage/checkpoints/global_step_2/actor/huggingface/model.safetensors"
-
-    launches.outcomes[first] = "It diverged."
-    assert main(command) == 1
-    assert f"It diverged.\n  Its log is {folder.resolve()}/first-stage/verl.log." in capsys.readouterr().out
-    launches.outcomes[second] = KeyboardInterrupt()
-    assert main(command) == 130
-    launches.outcomes[second] = "It ran out of memory."
-    assert main(command) == 1
-    assert names(launches) == [first, first, second, second]
-
-    launches.seen.clear()
-    model.unlink()
-    assert main(command) == 0
-    model.unlink()
-    assert main(command) == 0
-    assert names(launches) == [first, second]
-    assert "total_training_steps=2 where this has" in refused(*command, "--sft-share", "0.25")
+def test_the_two_launches_that_format_1_had_for_sft_then_grpo_open_as_one_run():
+    folder, tokens = Path("out/sft_grpo/sft-lr-0.2/lr-0.1/seed-0"), {"perf/total_num_tokens": 30}
+    tokens |= {"prompt_length/mean": 5, "response_length/mean": 10, "val-core/a/reward/mean@1": 0.5}
+    for step, (place, method, rate) in enumerate([(folder / "first-stage", "sft", 0.2), (folder, "sft_grpo", 0.1)], 1):
+        place.mkdir(parents=True, exist_ok=True)
+        record = {"orarl_format": 1, "method": method, "seed": 0, "rate": rate, "is_sweep": False, "arguments": []}
+        (place / "run.json").write_text(json.dumps(record | {"status": "finished", "error": "", "job": ""}))
+        (place / "metrics.jsonl").write_text(json.dumps({"step": step, "data": tokens}) + "\n")
+    [run] = find_runs([Path("out")])
+    assert (run.trial.name, run.sampled_tokens) == ("sft_grpo/sft-lr-0.2/lr-0.1/seed-0", {1: 0, 2: 20})
 
 
-@pytest.mark.parametrize(("stage", "expected"), [("first-stage", ["earlier", ""]), (".", ["earlier"])])
-def test_a_stage_that_is_still_running_on_a_cluster_is_followed(launches, stage, expected):
-    def make_trials():
-        return Schedule(None, None, ["+orarl=cpu", STAGED[-1]], ["sft_grpo"], [0], []).results(
-            {"sft": None, "sft_grpo": None}
-        )
-
-    def start(arguments, log, job):
-        jobs.append(job)
-        return launches(arguments, log, {})
-
-    jobs = []
-    run_trials(make_trials(), Path("out"), start, 1)
-    folder = Path("out/sft_grpo/seed-0")
-    replace(Trial.load(folder), status="waiting").save(folder)
-    replace(Trial.load(folder / stage), status="running", job="earlier").save(folder / stage)
-    jobs.clear()
-    run_trials(make_trials(), Path("out"), start, 1)
-    assert (jobs, Trial.load(folder).status) == (expected, "finished")
+def test_with_seconds_every_method_gets_that_time_and_no_limit_on_its_steps(launches):
+    assert main([*COMMAND, "--methods", "grpo,sft_grpo,auto", "--seeds", "0", "--seconds", "90"]) == 0
+    limits = {
+        (values["algorithm.orarl.time.limit"], values["trainer.total_training_steps"]) for values in launches.seen
+    }
+    assert (len(launches.seen), limits) == (3, {(90, 1_000_000)})
 
 
 def test_without_a_rate_for_sft_the_second_stage_is_left_out(launches, capsys):
@@ -203,10 +163,9 @@ def test_without_a_rate_for_sft_the_second_stage_is_left_out(launches, capsys):
         (["--lrs", "grpo=0"], "must be numbers above 0"),
         (["--test", "absent.parquet"], "absent.parquet, which is not a file"),
         (["--test", "data.seed=1"], "Put it before --test"),
-        (["--methods", "sft_grpo"], "Set trainer.total_training_steps"),
         ([*STAGED, "--sft-share", "0.1"], "gives SFT 0 of 4"),
-        ([*STAGED, "actor_rollout_ref.model.lora_rank=8"], "With the method sft_grpo, LoRA cannot be used"),
-        ([*STAGED, "actor_rollout_ref.actor.optim.lr_scheduler_type=cosine"], "only part of a cosine schedule"),
+        (["--seconds", "0"], "--seconds must be a number above 0"),
+        (["--seconds", "9", "actor_rollout_ref.actor.optim.lr_scheduler_type=cosine"], "no schedule can depend on it"),
         (["steps"], "not an override"),
         (["--address", "ray://head:10001"], "must be the dashboard's"),
     ],

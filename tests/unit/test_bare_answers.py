@@ -100,10 +100,45 @@ def test_other_models_keep_their_oracles(responses):
     assert [driver.step((sample(), responses)).metrics["orarl/oracles_bare"] for _ in range(30)] == [0] * 30
 
 
-def test_rare_successes_add_up_over_steps_and_the_verdict_stands():
+def word_f1(solution_str, ground_truth, **_):
+    words = solution_str.split()
+    return 2 * (ground_truth in words) / (len(words) + 1)
+
+
+@pytest.mark.parametrize(
+    ("reward", "responses"),
+    [
+        (word_f1, ["I think 4 or so", "it may be 4", "no idea at all", "well 4 then"]),  # Rambling earns a part.
+        (word_f1, ["so 2 + 2 = 4", "so 2 + 2 = 4", "2 + 2 = 4", "so 2 + 3 = 5"]),  # Working costs reward.
+        (lambda solution_str, **_: 1.0 if solution_str == "4" else 0.2, ["SELECT x FROM t WHERE y = 3"] * 4),
+        (lambda solution_str, **_: float(solution_str[0] == "4"), ["4 is what I would say"] * 4),  # words afterwards
+        (
+            lambda solution_str, **_: 1 / len(solution_str) ** 0.2,
+            ["kqz wvx pl", "a8#jd ~~ p0", "zzzzzzzz", "p q r s t"],
+        ),
+    ],
+)
+def test_length_that_does_not_earn_the_reward_is_no_reasoning(reward, responses):
+    driver = Driver(reward=reward)
+    assert [driver.step((sample(), responses)).metrics["orarl/oracles_bare"] for _ in range(10)] == [0] * 10
+
+
+def test_long_rollouts_that_beat_the_short_ones_of_their_groups_are_reasoning():
+    driver = Driver(reward=lambda solution_str, **_: {"4": 1, "5": 0.1}.get(solution_str, 0.7))
+    assert [driver.step((sample(), [WRONG, "5"])).metrics["orarl/oracles_bare"] for _ in range(3)] == [0, 0, 1]
+
+
+@pytest.mark.parametrize("attempt", ["First, 2 * 3 = 6. Then we", r"It must be \boxed{5}", "one, two and then 7"])
+def test_a_model_that_reasons_without_any_success_is_not_taught_to_stop(attempt):
+    groups = (sample(), [attempt, attempt, "We need to find out how"] * 2), (row("mine", "?", "7"), ["no"])
+    assert Driver().step(*groups).metrics["orarl/oracles_bare"] == 2
+
+
+def test_rare_successes_add_up_over_steps_and_later_evidence_changes_the_verdict(caplog):
     driver = Driver()
-    steps = [[REASONED, WRONG, WRONG]] * 3 + [["4", "4", "4"]] * 5
-    assert [driver.step((sample(), step)).metrics["orarl/oracles_bare"] for step in steps] == [0, 0, 1, 1, 1, 1, 1, 1]
+    steps = [[REASONED, WRONG, WRONG]] * 3 + [["4", "4"]] * 4
+    assert [driver.step((sample(), step)).metrics["orarl/oracles_bare"] for step in steps] == [0, 0, 1, 1, 1, 0, 0]
+    assert caplog.text.count("the bare answers of mine train again") == 1
 
 
 def test_a_long_direct_past_does_not_hide_that_the_model_has_begun_to_reason():
@@ -114,7 +149,8 @@ def test_a_long_direct_past_does_not_hide_that_the_model_has_begun_to_reason():
 
 
 @pytest.mark.parametrize(
-    ("section", "extra_info"), [({"oracle": {"bare": "always"}}, {}), (None, {"oracle": "two and two make 4"})]
+    ("section", "extra_info"),
+    [({"oracle": {"bare": "always"}}, {}), (None, {"oracle": "two and two make 4"}), (None, {"oracle": "2 * 2 = 4"})],
 )
 def test_the_watch_leaves_worked_solutions_and_the_setting_always_alone(section, extra_info):
     step = Driver(section).step((sample(**extra_info), [REASONED * 3] * 8))

@@ -5,8 +5,6 @@ from typing import NamedTuple
 _OURS = "++algorithm.orarl"
 _ORARL = "algorithm.adv_estimator=orarl"
 _NAIVE = (_ORARL, f"{_OURS}.advantages=grpo", f"{_OURS}.prune=false", f"{_OURS}.correct=false")
-_SFT_LOSS = (_ORARL, f"{_OURS}.advantages=sft", "actor_rollout_ref.actor.policy_loss.loss_mode=gpg")
-_SFT_SAMPLING = ("actor_rollout_ref.rollout.n=1", "actor_rollout_ref.rollout.temperature=1.0")
 
 # GRPO gets the fast paths too, so that a difference in time is due to the method. Its gradient stays stock.
 _GRPO = ("algorithm.adv_estimator=grpo", f"{_OURS}.speed={{}}")
@@ -16,13 +14,13 @@ class Method(NamedTuple):
     title: str
     overrides: tuple[str, ...] = ()
     preset: str | None = None  # This preset's settings are added to the overrides.
-    first_stage: str | None = None  # This other method trains the model for the first steps.
+    first_stage: str | None = None  # This other method's rate is that of the first steps, which are SFT.
 
 
 METHODS = {
     "grpo": Method("GRPO", _GRPO),
     "naive": Method("Oracle as a plain row", _NAIVE),
-    "sft": Method("SFT", _SFT_LOSS + _SFT_SAMPLING),
+    "sft": Method("SFT", preset="sft"),
     "orarl": Method("OraRL", (_ORARL,)),
     "unpruned": Method("OraRL unpruned", (_ORARL, f"{_OURS}.prune=false")),
     "boosted": Method("OraRL boosted", (_ORARL, f"{_OURS}.oracle_boost=1.0")),

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -11,22 +11,12 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from orarl.errors import OraRLError
-from orarl.evaluation.comparison.stages import CHECKPOINTS, has_checkpoint, second_stage_paths
-from orarl.evaluation.comparison.trials import (
-    FAILED,
-    FINISHED,
-    FIRST_STAGE,
-    LOG,
-    METRICS,
-    RECORD,
-    RUNNING,
-    WAITING,
-    Trial,
-)
+from orarl.evaluation.comparison.trials import FAILED, FINISHED, LOG, METRICS, RECORD, RUNNING, Trial
 from orarl.evaluation.report.logs import read_run
 from orarl.integrations.launch.local_run import make_room, quote
 
 _POLL_SECONDS = 0.5
+_CHECKPOINTS = "checkpoints"
 
 
 class Running(Protocol):
@@ -74,10 +64,7 @@ def run_trials(trials: Sequence[Trial], out: Path, start: Start, jobs: int) -> N
                     if error is not None:
                         running.remove((trial, process))
                         _end(trial, out / trial.name, error)
-                        if trial.status == WAITING:  # Its second stage is next.
-                            waiting.insert(0, trial)
-                        else:
-                            bar.update()
+                        bar.update()
         finally:
             for trial, process in running:
                 process.stop()
@@ -86,18 +73,6 @@ def run_trials(trials: Sequence[Trial], out: Path, start: Start, jobs: int) -> N
 
 def _take_over(trial: Trial, folder: Path) -> None:
     """Adopt what an earlier command left in the folder: a finished run, or a job that may still be running."""
-    _adopt_record(trial, folder)
-    first = trial.first_stage
-    if first is None:
-        return
-    _adopt_record(first, folder / FIRST_STAGE)
-    if first.status != FINISHED:
-        trial.status = WAITING
-    elif trial.status != FINISHED and not trial.job and not has_checkpoint(first.arguments, folder / FIRST_STAGE):
-        first.status = WAITING
-
-
-def _adopt_record(trial: Trial, folder: Path) -> None:
     earlier = Trial.load(folder)
     if earlier is None:
         return
@@ -112,28 +87,13 @@ def _adopt_record(trial: Trial, folder: Path) -> None:
 
 
 def _start(trial: Trial, folder: Path, start: Start) -> Running:
-    """Launch the trial, or its first stage if that has not finished."""
-    name = trial.name.replace("/", "_")
-    first = trial.first_stage
-    if first is None:
-        return _launch(trial, folder, start, {"trainer.experiment_name": name})
-    if first.status == FINISHED:
-        paths = second_stage_paths(first.arguments, folder / FIRST_STAGE)
-        return _launch(trial, folder, start, {"trainer.experiment_name": name, **paths})
-    _set_earlier_run_aside(folder)
-    trial.job = ""
-    trial.save(folder)  # Without this record, a report would take the first stage for a trial of its own.
-    return _launch(first, folder / FIRST_STAGE, start, {"trainer.experiment_name": f"{name}_{FIRST_STAGE}"})
-
-
-def _launch(trial: Trial, folder: Path, start: Start, names: Mapping[str, Path | str]) -> Running:
     if not trial.job:
-        _set_earlier_run_aside(folder)
+        make_room(folder, [LOG, METRICS, "metrics.groups.jsonl", _CHECKPOINTS, RECORD])
     paths = {
         "++ray_kwargs.ray_init.runtime_env.env_vars.VERL_FILE_LOGGER_PATH": folder / METRICS,
-        "trainer.default_local_dir": folder / CHECKPOINTS,
+        "trainer.default_local_dir": folder / _CHECKPOINTS,
         "hydra.run.dir": folder,
-        **names,
+        "trainer.experiment_name": trial.name.replace("/", "_"),
     }
     own_paths = [f"{key}={quote(path)}" for key, path in paths.items()]
     process = start([*trial.arguments, *own_paths], folder / LOG, trial.job)
@@ -143,31 +103,8 @@ def _launch(trial: Trial, folder: Path, start: Start, names: Mapping[str, Path |
     return process
 
 
-def _set_earlier_run_aside(folder: Path) -> None:
-    outputs = [LOG, METRICS, "metrics.groups.jsonl", CHECKPOINTS]
-    earlier = Trial.load(folder)
-    if earlier is not None and earlier.status != WAITING:  # The record of a waiting trial describes no launch.
-        outputs.append(RECORD)
-    make_room(folder, outputs)
-
-
 def _end(trial: Trial, folder: Path, error: str) -> None:
-    """Record how the launch ended. After a good first stage, the trial is still waiting."""
-    first = trial.first_stage
-    if first is None or first.status == FINISHED:
-        _record_end(trial, folder, error or _find_log_problem(folder / METRICS))
-        return
-    stage_folder = folder / FIRST_STAGE
-    error = error or _find_log_problem(stage_folder / METRICS)
-    if not error and not has_checkpoint(first.arguments, stage_folder):
-        error = "It saved no model after its last step. Does trainer.total_epochs allow that many?"
-    _record_end(first, stage_folder, error)
-    if error:
-        _record_end(trial, folder, f"In its first stage: {error}")
-
-
-def _record_end(trial: Trial, folder: Path, error: str) -> None:
-    trial.error = error
+    trial.error = error = error or _find_log_problem(folder / METRICS)
     trial.status = FAILED if error else FINISHED
     trial.save(folder)
 

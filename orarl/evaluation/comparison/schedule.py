@@ -4,18 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from orarl.config import PREFIX, ImitationSettings
 from orarl.errors import OraRLError, suggest
 from orarl.evaluation.comparison.compared_methods import METHODS
-from orarl.evaluation.comparison.stages import (
-    ONLY_AT_THE_END,
-    SECOND_STAGE_OVERRIDES,
-    check_stages,
-    first_stage_overrides,
-)
 from orarl.evaluation.comparison.trials import Trial
 from orarl.integrations.launch.local_run import parse_overrides, quote
+from orarl.training.clock import ONLY_AT_THE_END
 
 Rates = Mapping[str, float | None]  # These are the rates chosen for methods. None keeps that of the user's command.
+_ENDLESS = 1_000_000  # steps and epochs, in a run that its time limit ends
+_VALIDATIONS = 5  # in such a run, after the one at its start
 
 
 @dataclass
@@ -29,12 +27,15 @@ class Schedule:
     own_rates: Mapping[str, Sequence[float]] = field(default_factory=dict)
     test_files: Sequence[str] = ()  # If there are any, the trials that count are measured on them.
     sft_share: float = 0.5
+    seconds: float | None = None  # Every run trains this long, and not for the same number of steps.
 
     def __post_init__(self) -> None:
         """Raise for a setting that any of the methods would refuse."""
         self._check_flags()
+        if self.seconds is not None:  # The user's own number of validations comes later, and so wins.
+            timing = f"++{PREFIX}.time.validations={_VALIDATIONS}", f"++{PREFIX}.time.limit={self.seconds!r}"
+            self.overrides = [timing[0], *self.overrides, timing[1]]
         self._method_overrides: dict[str, list[str]] = {}
-        self._first_stage_overrides: list[str] = []
         configs = []
         for method in self.methods:
             try:
@@ -42,6 +43,8 @@ class Schedule:
             except OraRLError as error:
                 raise OraRLError(f"With the method {method}, {error}") from None
         self._common = _common_overrides(configs[0])
+        if self.seconds is not None:
+            self._common += _time_overrides(configs[0])
 
     def rounds(self) -> list[list[str]]:
         """Return the methods that need a rate, in two rounds. A method in the second needs its first stage's rate."""
@@ -74,10 +77,12 @@ class Schedule:
             raise OraRLError("--lrs must be numbers above 0.")
         if not 0 < self.sft_share < 1:
             raise OraRLError(f"--sft-share must lie between 0 and 1, not {self.sft_share:g}.")
+        if self.seconds is not None and not 0 < self.seconds < float("inf"):
+            raise OraRLError(f"--seconds must be a number above 0, not {self.seconds:g}.")
         parse_overrides(self.overrides)
 
     def _check_method(self, name: str) -> Any:
-        """Note the overrides of the method and of any first stage, and return the method's config."""
+        """Note the overrides of the method, and return the method's config."""
         # These need Hydra and verl, which `orarl report` does without.
         from orarl.integrations.launch.presets import read_preset
         from orarl.integrations.verl_plugin.startup.doctor import check_settings
@@ -86,12 +91,12 @@ class Schedule:
         overrides = list(method.overrides)
         if method.preset:
             overrides += read_preset(method.preset)
+        if method.first_stage:
+            overrides.append(f"++{PREFIX}.imitation.share={self.sft_share!r}")
         self._method_overrides[name] = overrides
         config = check_settings(self.config_dir, self.config_name, [*self.overrides, *overrides])
-        if method.first_stage:
-            check_stages(config)
-            self._check_method(method.first_stage)
-            self._first_stage_overrides = first_stage_overrides(config.trainer.total_training_steps, self.sft_share)
+        if method.first_stage and self.seconds is None and config.trainer.total_training_steps is not None:
+            ImitationSettings(share=self.sft_share).count_steps(config.trainer.total_training_steps)
         return config
 
     def _trial(self, method: str, seed: int, rates: Rates, is_sweep: bool) -> Trial:
@@ -104,18 +109,29 @@ class Schedule:
             arguments.append(f"actor_rollout_ref.actor.optim.lr={rates[method]!r}")
         if self.test_files and not is_sweep:
             arguments.append(f"data.val_files=[{','.join(map(quote, self.test_files))}]")
-        trial = Trial(method, seed, rates[method], is_sweep, arguments)
-        if first_method := METHODS[method].first_stage:
-            trial.first_stage = self._trial(first_method, seed, rates, is_sweep)
-            trial.first_stage.arguments += self._first_stage_overrides
-            trial.arguments += SECOND_STAGE_OVERRIDES
-        return trial
+        first_method = METHODS[method].first_stage
+        sft_rate = rates[first_method] if first_method else rates[method] if method == "sft" else None
+        if sft_rate is not None:  # The stage then lets its rate decay, as a tuned SFT does.
+            arguments.append(f"++{PREFIX}.imitation.lr={sft_rate!r}")
+        return Trial(method, seed, rates[method], is_sweep, arguments, sft_rate=sft_rate if first_method else None)
 
 
 def _can_start(method: str, chosen: Rates) -> bool:
     """Return False if the method's first stage has no rate, because its whole sweep failed."""
     first_method = METHODS[method].first_stage
     return first_method is None or first_method in chosen
+
+
+def _time_overrides(config: Any) -> list[str]:
+    optimizer = config.actor_rollout_ref.actor.optim
+    is_constant = (optimizer.get("warmup_style") or optimizer.get("lr_scheduler_type", "constant")) == "constant"
+    if not is_constant or (optimizer.lr_warmup_steps_ratio and optimizer.lr_warmup_steps <= 0):
+        raise OraRLError(
+            "--seconds leaves the number of steps open, so no schedule can depend on it. Under actor_rollout_ref.actor."
+            "optim, set lr_scheduler_type=constant, and give any warm-up as lr_warmup_steps."
+        )
+    overrides = [f"trainer.{key}={_ENDLESS}" for key in ("total_training_steps", "total_epochs")]
+    return [*overrides, f"trainer.test_freq={ONLY_AT_THE_END}"]
 
 
 def _common_overrides(config: Any) -> list[str]:

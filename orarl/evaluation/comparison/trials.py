@@ -7,9 +7,9 @@ from pathlib import Path
 from orarl.data.schema import FORMAT_KEY, check_format
 from orarl.errors import OraRLError
 
-FORMAT = 1
+FORMAT = 2
 RECORD, LOG, METRICS = "run.json", "verl.log", "metrics.jsonl"
-FIRST_STAGE = "first-stage"  # In this subfolder, a first stage has its own record, logs and checkpoint.
+FIRST_STAGE = "first-stage"  # In format 1, SFT then GRPO was two launches, and the first had this subfolder.
 WAITING, RUNNING, FINISHED, FAILED = "waiting", "running", "finished", "failed"
 
 
@@ -23,22 +23,20 @@ class Trial:
     status: str = WAITING
     error: str = ""
     job: str = ""  # its id on a Ray cluster
-    first_stage: "Trial | None" = None  # the launch whose model this one goes on to train
+    sft_rate: float | None = None  # that of the first stage, in a run of SFT and then GRPO
 
     @property
     def name(self) -> str:
         rate = "" if self.rate is None else f"lr-{self.rate!r}/"
-        if self.first_stage is not None and self.first_stage.rate is not None:
-            rate = f"{self.first_stage.method}-lr-{self.first_stage.rate!r}/{rate}"
+        if self.sft_rate is not None:
+            rate = f"sft-lr-{self.sft_rate!r}/{rate}"
         seed = f"sweep-seed-{self.seed}" if self.is_sweep else f"seed-{self.seed}"
         return f"{self.method}/{rate}{seed}"
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        fields = asdict(self)
-        del fields["first_stage"]
         draft = folder / f".{RECORD}"
-        draft.write_text(json.dumps({FORMAT_KEY: FORMAT, **fields}, indent=2) + "\n")
+        draft.write_text(json.dumps({FORMAT_KEY: FORMAT, **asdict(self)}, indent=2) + "\n")
         draft.replace(folder / RECORD)
 
     @classmethod
@@ -49,7 +47,9 @@ class Trial:
         try:
             fields = json.loads(path.read_bytes())
             check_format(path, fields.pop(FORMAT_KEY), FORMAT)
-            return cls(**fields, first_stage=cls.load(folder / FIRST_STAGE))
+            if (first := cls.load(folder / FIRST_STAGE)) is not None:
+                fields["sft_rate"] = first.rate
+            return cls(**fields)
         except OraRLError:
             raise
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:

@@ -89,5 +89,5 @@ def _about(series: Series) -> Iterator[str]:
     curves = [list(curve.values()) for _, curve in series.curves(lambda run: run.validation)]
     if curves and fmean(max(curve) - curve[-1] for curve in curves) > 0.1 * max(fmean(map(max, curves)), 0.5):
         yield "the validation score ends well below its peak. Try a lower learning rate, or fewer steps."
-    if (series.share("timing_s/old_log_prob", "timing_s/step") or 0) > 0.15 and series.method != "sft":
+    if (series.share("timing_s/old_log_prob", "timing_s/step") or 0) > 0.15:
         yield "the old log-prob pass takes over 15% of a step. One update a batch skips it; GRPO needs `+orarl=fast`."

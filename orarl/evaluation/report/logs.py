@@ -17,7 +17,9 @@ from orarl.evaluation.comparison.trials import FIRST_STAGE, METRICS, RECORD, Tri
 from orarl.training.group_log import EASYR1_LOG, FORMAT, SUFFIX, GroupRow, LoggedGroup, beside
 
 _CORE_SCORE = re.compile(r"val-core/(.*/)?mean@[^/]*")
+_STAGE_SCORE = re.compile(f"imitation/({_CORE_SCORE.pattern}|val/reward_score)")
 _FROM_EASYR1 = {"val/reward_score": "val-core/all/reward/mean@1", "timing_s/old": "timing_s/old_log_prob"}
+_TIMES = ("timing_s/imitation", "timing_s/step")
 _LARGEST = 1e100  # Sums and squares of larger numbers could overflow.
 _OTHER_OUTPUTS = ("previous-", "checkpoints", "answers")  # Folders whose names start with these hold no log.
 
@@ -29,7 +31,8 @@ class Run:
     groups: list[LoggedGroup] = field(default_factory=list)
     trial: Trial | None = None
     notes: list[str] = field(default_factory=list)
-    first_stage_steps: int = 0  # Up to this step, the metrics are those of the trial's first stage.
+    first_stage_steps: int = 0  # These steps were a launch of their own, as SFT then GRPO had in format 1.
+    imitation: dict[float, float] = field(default_factory=dict)  # the validation scores during it, by their second
     not_finite: dict[int, list[str]] = field(default_factory=dict)  # the metrics that were NaN or infinite, by step
 
     def curve(self, name: str) -> dict[int, float]:
@@ -61,9 +64,17 @@ class Run:
 
     @property
     def seconds(self) -> dict[int, float]:
-        """Return the seconds of training up to the end of each step."""
-        spent = {step: metrics.get("timing_s/step", 0.0) for step, metrics in sorted(self.steps.items())}
+        """Return the seconds of training up to the end of each step. The first step's include any imitation."""
+        spent = {step: sum(m.get(name, 0.0) for name in _TIMES) for step, m in sorted(self.steps.items())}
         return dict(zip(spent, itertools.accumulate(spent.values()), strict=True))
+
+    @property
+    def timeline(self) -> dict[float, float]:
+        """Return every validation score, in both stages, by the seconds of training before it."""
+        seconds = self.seconds
+        return dict(
+            sorted([*self.imitation.items(), *((seconds[step], score) for step, score in self.validation.items())])
+        )
 
     @property
     def sampled_tokens(self) -> dict[int, float]:
@@ -76,16 +87,13 @@ class Run:
                 if rollouts is None:
                     return {}
                 total += rollouts * metrics["response_length/mean"]
+            total += metrics.get("imitation/sampled_tokens", 0)
             spent[step] = total
-        return spent if self.curve("response_length/mean") else {}
+        return spent if self.curve("response_length/mean") or self.curve("imitation/rows") else {}
 
     def _is_supervised(self, step: int) -> bool:
-        """Return whether the step is SFT's, whose one rollout for each prompt serves only the metrics."""
-        if self.trial is None:
-            return False
-        if self.trial.first_stage is not None and step <= self.first_stage_steps:
-            return self.trial.first_stage.method == "sft"
-        return self.trial.method == "sft"
+        """Return whether the step is SFT's. In the logs of release 0.4.0 it has rollouts, which served only metrics."""
+        return step <= self.first_stage_steps or (self.trial is not None and self.trial.method == "sft")
 
 
 def _count_rollouts(metrics: dict[str, float]) -> float | None:
@@ -116,7 +124,7 @@ def read_run(path: Path) -> Run:
     run = Run(path, trial=Trial.load(path.parent) if path.name == METRICS else None)
     if run.trial is not None and not path.exists():  # The run failed before its first line.
         return run
-    if run.trial is not None and run.trial.first_stage is not None:
+    if run.trial is not None and (path.parent / FIRST_STAGE / RECORD).exists():
         first = read_run(path.parent / FIRST_STAGE / METRICS)
         run.steps.update(first.steps)
         run.notes += first.notes
@@ -139,6 +147,9 @@ def read_run(path: Path) -> Run:
         if names := [*earlier, *(name for name in numbers if name not in finite)]:
             run.not_finite[line["step"]] = names
         run.steps.setdefault(line["step"], {}).update(finite)
+        scores = [value for name, value in finite.items() if _STAGE_SCORE.fullmatch(name)]
+        if scores and "imitation/seconds" in finite:
+            run.imitation[finite["imitation/seconds"]] = fmean(scores)
     if not run.steps and run.trial is None:
         raise OraRLError(f"{path} holds no whole step.")
     if run.steps and min(run.steps) > 1:

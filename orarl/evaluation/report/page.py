@@ -66,7 +66,7 @@ def _describe(runs: Sequence[Run]) -> dict[str, Any]:
 
 def _draw(all_series: Sequence[Series]) -> dict[str, str]:
     # This module needs matplotlib, which is an extra.
-    from orarl.evaluation.report.plots import SECONDS, TOKENS, plot_curves, plot_stages
+    from orarl.evaluation.report.plots import SECONDS, TIMELINE, TOKENS, plot_curves, plot_stages
 
     validation = operator.attrgetter("validation")
     reward = operator.methodcaller("curve", "critic/score/mean")
@@ -75,7 +75,9 @@ def _draw(all_series: Sequence[Series]) -> dict[str, str]:
         warnings.filterwarnings("ignore", "Glyph")  # A name that the charts' font cannot draw is in the tables too.
         charts = {
             "validation": plot_curves(all_series, validation, "Validation score"),
-            "validation_by_time": plot_curves(all_series, validation, "Validation score", SECONDS),
+            "validation_by_time": plot_curves(
+                all_series, operator.attrgetter("timeline"), "Validation score", TIMELINE
+            ),
             "validation_by_tokens": plot_curves(all_series, validation, "Validation score", TOKENS),
             "reward": plot_curves(all_series, reward, "Sampled reward"),
             "reward_by_time": plot_curves(all_series, reward, "Sampled reward", SECONDS),

@@ -14,7 +14,7 @@ from orarl.evaluation.comparison.compared_methods import METHODS
 from orarl.evaluation.report.logs import Run
 from orarl.evaluation.report.series import Series
 
-Curve = Callable[[Run], Mapping[int, float]]
+Curve = Callable[[Run], Mapping[Any, float]]
 
 
 class Axis(NamedTuple):
@@ -24,6 +24,7 @@ class Axis(NamedTuple):
 
 STEPS = Axis("Step", lambda run: {step: step for step in sorted(run.steps)})
 SECONDS = Axis("Seconds of training", lambda run: run.seconds)
+TIMELINE = Axis(SECONDS.label, lambda run: {second: second for second in run.timeline})  # for `Run.timeline` alone
 TOKENS = Axis("Sampled tokens", lambda run: run.sampled_tokens)
 
 _STAGES = {
@@ -84,7 +85,7 @@ def draw_curves(axes: Any, all_series: Sequence[Series], curve: Curve, label: st
         marker = "." if len(grid) < 10 else ""
         lines[series.name] = axes.plot(x, values.mean(0), dashes, color=colour, marker=marker)[0]
     axes.set(xlabel=axis.label, ylabel=label)
-    axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=axis is not SECONDS))
+    axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=axis.label != SECONDS.label))
     axes.grid(axis="y")
     return lines
 

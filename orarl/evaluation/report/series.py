@@ -45,6 +45,11 @@ class Series:
         """Return the seeds' mean number of tokens sampled up to the end of each step."""
         return _mean_curve([run.sampled_tokens for run in self.runs])
 
+    @property
+    def total_tokens(self) -> float | None:
+        """Return the mean over the seeds' whole runs, which under a time limit differ in their steps."""
+        return _mean([max(spent.values()) for run in self.runs if (spent := run.sampled_tokens)])
+
     def first_step_at(self, score: float) -> int | None:
         """Return the first step at which the seeds' mean validation score is at least `score`."""
         curve = _mean_curve([run.validation for run in self.runs])
@@ -83,10 +88,10 @@ def group_runs(runs: Sequence[Run]) -> list[Series]:
 
 
 def _describe_rates(trial: Trial) -> str:
-    stages = [trial] if trial.first_stage is None else [trial.first_stage, trial]
-    if all(stage.rate is None for stage in stages):
+    rates = [trial.sft_rate, trial.rate] if trial.method == "sft_grpo" else [trial.rate]
+    if all(rate is None for rate in rates):
         return ""
-    return ", rate " + " then ".join("as given" if stage.rate is None else f"{stage.rate:g}" for stage in stages)
+    return ", rate " + " then ".join("as given" if rate is None else f"{rate:g}" for rate in rates)
 
 
 def find_baseline(all_series: Sequence[Series]) -> Series | None:

@@ -38,10 +38,7 @@ def tabulate_tokens(all_series: Sequence[Series]) -> Table:
     header = ("Method", "Sampled tokens", "Steps to GRPO's last score", "Tokens to it", "Share of GRPO's")
     baseline = find_baseline(all_series)
     counted = [series for series in all_series if series.sampled_tokens]
-    rows = [
-        [series.name, f"{max(series.sampled_tokens.values()):,.0f}", *_describe_reaching(series, baseline)]
-        for series in counted
-    ]
+    rows = [[series.name, f"{series.total_tokens:,.0f}", *_describe_reaching(series, baseline)] for series in counted]
     return Table(header, rows)
 
 

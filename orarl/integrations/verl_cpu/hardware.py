@@ -12,7 +12,7 @@ import psutil
 from omegaconf import DictConfig, OmegaConf
 from verl.trainer.ppo.utils import need_reference_policy
 
-from orarl.integrations.verl_cpu import FROZEN_ROLLOUT, ROLLOUT
+from orarl.integrations.verl_cpu import BFLOAT16, FROZEN_ROLLOUT, ROLLOUT
 from orarl.integrations.verl_plugin.switch import SEQUENCE_RANKS
 
 Values = dict[str, Any]  # The values of settings, under their dotted keys.
@@ -60,6 +60,9 @@ def quick_values(config: DictConfig) -> Values:
     values = _rollout_values(config)
     for role in _roles(config):
         values |= _under(role.model, _QUICK_MODEL) | _under(role.own, _QUICK_ROLE) | _under(role.engine, _QUICK_ENGINE)
+    if os.environ.get(BFLOAT16) == "1":
+        values |= {f"{role.engine}.mixed_precision.param_dtype": "bf16" for role in _roles(config)}
+        values[f"{_ROLES}.rollout.dtype"] = "bfloat16"
     return values
 
 

@@ -37,6 +37,8 @@ class RolloutServer:
         self._banned_ids = tuple(get_vision_placeholder_token_ids(model_config.processor))
         self._media = MediaReader(model_config.processor)
         self._model = load_model(model_config)
+        for weight in self._model.parameters():  # The rotary frequencies keep their precision.
+            weight.data = weight.data.to(getattr(torch, config.dtype))
         self._weights = self._model.state_dict()
         self._loaded: set[str] = set()
         self._version = 0
@@ -51,7 +53,7 @@ class RolloutServer:
         for name, value in weights.items():
             if name not in self._weights:
                 raise OraRLError(f"The CPU rollout cannot run this architecture: it has no weight named {name}.")
-            np.copyto(self._weights[name].numpy(), value)
+            self._weights[name].copy_(torch.tensor(value))
             self._loaded.add(name)
 
     async def finish_loading(self, version: int | None) -> None:

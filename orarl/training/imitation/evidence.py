@@ -9,13 +9,13 @@ import numpy as np
 from scipy.special import stdtrit
 
 FEWEST_HELD_BACK, _MOST_HELD_BACK = 16, 256  # of one data source
-_HELD_BACK_ONE_IN = 12
+_HELD_BACK_ONE_IN = 16
 # The chances that noise alone counts as a fall of any source, and as a rise. To keep a worse model costs more.
 _FALSE_FALL, _FALSE_RISE = 0.1, 0.05
 
 
 def hold_back(sources: Sequence[str], most_rows: int, seed: int) -> dict[str, list[int]]:
-    """Choose a twelfth of each data source's samples, but fewer in a run that may imitate only `most_rows`."""
+    """Choose a sixteenth of each data source's samples, but fewer in a run that may imitate only `most_rows`."""
     names, of_sample = np.unique(sources, return_inverse=True)
     order = np.random.RandomState(seed % 2**32).permutation(len(sources))
     most = min(most_rows // (4 * len(names)), _MOST_HELD_BACK)

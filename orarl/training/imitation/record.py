@@ -20,7 +20,6 @@ class Progress:
     samples: int  # in the training data
     sources: dict[str, Source]
     plateau: Plateau
-    first_loss: float
     position: int = 0  # in the stream of oracles
     rows: int = 0
     updates: int = 0

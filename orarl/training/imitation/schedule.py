@@ -42,7 +42,7 @@ class Plateau:
     A single stall may be only the noise of a high rate, and the model gains most from annealing just then.
     """
 
-    best: float
+    best: float = math.inf
     stalls: int = 0  # in a row
     factor: float = 1.0  # on the rate
 

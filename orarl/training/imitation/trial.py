@@ -27,9 +27,11 @@ logger = logging.getLogger(__name__)
 
 Update = Callable[[Sequence[EncodedDemonstration], int, float], dict[str, float]]
 
-_MOST_TIME = 0.8  # of a run's time limit
+_TOKENS = "imitation/sampled_tokens"
+_MOST_TIME = 0.85  # of a run's time limit
 _NEAR = 0.1  # A response succeeds if it falls short of its oracle by at most this share of the oracle's reward.
 _CHECK_EVERY = 3  # times the held-back rows. A check costs a third of training on them, so about a tenth of the stage.
+_LAST_CHECK = 0.8  # Beyond this share of the allowance, the rate is low and the end is near in any case.
 _FEWEST_UPDATES_BETWEEN_CHECKS = 8
 
 
@@ -78,8 +80,7 @@ class Trial:
                 self._held_back += self._still_usable(oracles[name])
         if not self._held_back:
             return "no data source needs it"
-        loss = self._measure_loss()
-        return Progress(len(self._source_of), sources, Plateau(loss), loss)
+        return Progress(len(self._source_of), sources, Plateau())
 
     def _resume(self, progress: Progress) -> None:
         if progress.samples != len(self._source_of):
@@ -137,7 +138,7 @@ class Trial:
             progress.rows += len(rows)
             progress.updates += 1
             gap = max(_CHECK_EVERY * len(self._held_back), _FEWEST_UPDATES_BETWEEN_CHECKS * size, progress.rows // 8)
-            if progress.rows - progress.checked_at >= gap:
+            if progress.rows - progress.checked_at >= gap and used < _LAST_CHECK:
                 progress.checked_at, loss = progress.rows, self._measure_loss()
                 progress.plateau.observe(loss)
                 logger.info("orarl: after %d imitated rows, the held-back oracles' loss is %.4g.", progress.rows, loss)
@@ -167,12 +168,7 @@ class Trial:
                     memory.presume_reasoning(name)  # The model cannot answer directly, so it needs its long responses.
         else:
             logger.info("orarl: %s RL goes on from the imitated model.", result)
-        self._run.unlogged |= {
-            "imitation/kept": float(not verdict.reason),
-            "imitation/rows": progress.rows,
-            "imitation/held_back_nll_first": progress.first_loss,
-            "imitation/held_back_nll_best": progress.plateau.best,
-        }
+        self._run.unlogged |= {"imitation/kept": float(not verdict.reason), "imitation/rows": progress.rows}
         self._checkpoints.begin_rl(is_kept=not verdict.reason)
         if host.facts.saves_every > 0:
             self._checkpoints.save_stage("end")
@@ -201,8 +197,11 @@ class Trial:
 
     def _answer(self, chosen: dict[str, list[int]]) -> dict[str, list[Reply | None]]:
         """Sample all sources together, so that none waits for another's longest response."""
-        replies = iter(self._host.answer(self._host.read([n for numbers in chosen.values() for n in numbers])))
-        return {name: [next(replies) for _ in numbers] for name, numbers in chosen.items()}
+        replies = self._host.answer(self._host.read([n for numbers in chosen.values() for n in numbers]))
+        tokens = sum(len(reply.tokens) for reply in replies if reply is not None)
+        self._run.unlogged[_TOKENS] = self._run.unlogged.get(_TOKENS, 0) + tokens
+        remaining = iter(replies)
+        return {name: [next(remaining) for _ in numbers] for name, numbers in chosen.items()}
 
     def _measure_loss(self) -> float:
         size = self._rows_per_step if all(row.media is None for row in self._held_back) else self._host.facts.prompts

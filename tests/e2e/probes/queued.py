@@ -1,10 +1,8 @@
 """Loaded as `model.external_lib`, it gives each rollout the next response that queues.json lists for its prompt.
 
-A response such as `9 late|Other.` is held back until the prompt `Other.` has been asked for its ninth rollout. In the
-tool loop, a response is a list of turns.
+In the tool loop, a response is a list of turns.
 """
 
-import asyncio
 import json
 import os
 from collections import Counter
@@ -16,11 +14,6 @@ ASKED = Counter()
 LOOPS = {"single_turn_agent_loop": "SingleTurnAgentLoop", "tool_agent_loop": "ToolAgentLoop"}
 
 
-async def wait_for_third_round(prompt):
-    while ASKED[prompt] <= 8:
-        await asyncio.sleep(0.05)
-
-
 async def replay(run, loop, args, row):
     from orarl.integrations.verl_plugin.rollout.replay import Replay
 
@@ -29,11 +22,7 @@ async def replay(run, loop, args, row):
         queue = json.loads(Path(os.environ["PROBE_DIR"], "queues.json").read_text())[prompt]
         turns = queue[ASKED[prompt] % len(queue)]
         ASKED[prompt] += 1
-        if isinstance(turns, str):
-            text, _, awaited = turns.partition("|")
-            turns = [text]
-            if awaited:
-                await asyncio.wait_for(wait_for_third_round(awaited), 300)
+        turns = [turns] if isinstance(turns, str) else turns
         loop.server_manager = Replay([[*loop.tokenizer.encode(turn), loop.tokenizer.eos_token_id] for turn in turns], 0)
     return await run(*args, **row)
 

@@ -45,7 +45,7 @@ def record_rows(kind):
 
 
 def record_gradient(self, step=FSDPEngine.optimizer_step):
-    """A warm-up's are those of step 0."""
+    """The first stage's are those of step 0."""
     gradients = [gradient.flatten() for gradient in gather_gradients(self.module).values()]
     if torch.distributed.get_rank() == 0:
         line = {"step": getattr(self, "spied_step", 0), "module": type(self.module).__name__}
