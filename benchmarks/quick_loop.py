@@ -45,6 +45,7 @@ class Row(NamedTuple):
     group: int
     kind: RowKind
     response: list[int]
+    given: int = 0  # This many of its first tokens were not sampled, and get no loss.
 
 
 class Inputs:
@@ -144,16 +145,14 @@ class QuickRun(Host):
         plan = Step(self.run, self.step, scored, {}).plan
         weights: dict[tuple[Tokens, Tokens], float] = defaultdict(float)  # Equal rows are computed once.
         for number, advantage in zip(plan.keep, plan.advantages, strict=True):
-            weights[samples[rows[number].group]["tokens"], tuple(rows[number].response)] += advantage
-        self.train_on(weights, sum(len(rows[number].response) for number in plan.keep), rate)
+            group, _, response, given = rows[number]
+            weights[(*samples[group]["tokens"], *response[:given]), tuple(response[given:])] += advantage
+        self.model.update(weights, sum(len(rows[number].response) - rows[number].given for number in plan.keep), rate)
 
     def sample(self, samples: Sequence[Sample], groups: list[int]) -> list[Row]:
         limits = [self.inputs.task.response_tokens] * len(groups)
         responses = self.model.generate([samples[group]["tokens"] for group in groups], limits, is_greedy=False)
         return [Row(group, RowKind.SAMPLED, response) for group, response in zip(groups, responses, strict=True)]
-
-    def train_on(self, weights: dict[tuple[Tokens, Tokens], float], tokens: int, rate: float) -> None:
-        self.model.update(weights, tokens, rate)
 
     # What the first stage needs of its host.
 

@@ -95,6 +95,7 @@ def describe(target, name):
         node = _members(parse(owner.__file__))[name]
     else:
         bases = [base for base in owner.__mro__ if base.__module__.partition(".")[0] not in sys.stdlib_module_names]
+        bases = [base for base in bases if base.__module__ != "torch._C"]  # It has no source.
         node = collections.ChainMap(*(_members(_class_node(base)) for base in bases))[name]
     if isinstance(node, ast.ImportFrom) and (node.level or node.module.startswith(("verl.", "ray."))):
         return describe(importlib.util.resolve_name("." * node.level + node.module, owner.__package__), name)

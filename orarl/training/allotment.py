@@ -82,7 +82,7 @@ class Visits:
         is_solved = rollouts.sum(is_success) == rollouts.sizes
         is_alike = rollouts.max(scores) + rollouts.max(-scores) <= SCORE_TOLERANCE
         self.returning = []
-        for number in np.flatnonzero(rollouts.sizes):
+        for number in np.flatnonzero(rollouts.sizes).tolist():
             prompt, is_stuck = prompts[number], bool(is_alike[number] and not is_solved[number])
             if is_solved[number]:
                 self.outcomes[prompt.key] = _SOLVED_TWICE if self.outcomes.get(prompt.key, 0) >= _SOLVED else _SOLVED

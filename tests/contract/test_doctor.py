@@ -120,7 +120,7 @@ def test_it_warns_of_withheld_bare_answers_with_their_number_the_reason_and_the_
 def test_it_says_that_the_run_will_watch_other_bare_answers(doctor):
     report = doctor(samples("=a", "=a"), *RUN, CUSTOM_REWARD, "+orarl=auto", "actor_rollout_ref.rollout.n=8")[1]
     assert "2 of the usable oracles are bare answers. The run will withhold" in report
-    assert "may get further rounds, within a mean of 8 rollouts" in report
+    assert "gets more, within a mean of 8 rollouts" in report
 
 
 def test_the_user_s_reward_range_replaces_that_of_verl_s_reward_function(doctor):

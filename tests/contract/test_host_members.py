@@ -15,6 +15,8 @@ CONTRACT = {
     "torch.distributed.fsdp": {"CPUOffload": EXISTS},
     "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState": {"_lazy_init": ""},
     "torch.distributed.fsdp:FSDPModule": {"_get_fsdp_state": ""},
+    "torch.distributed.fsdp:FullyShardedDataParallel": {"_handle": EXISTS},
+    "torch.distributed.fsdp._flat_param:FlatParameter": {"_local_shard": EXISTS},
     "torch.distributed.fsdp._init_utils": {"_check_module_states_for_sync_module_states": "module_states"},
     "torch.nn:Module": {"forward": EXISTS},
     "torch:ops.aten": {
@@ -47,7 +49,6 @@ CONTRACT = {
     },
     "verl.experimental.agent_loop.agent_loop:AgentLoopManager": {
         "_performance_metrics": "metrics, output",
-        "agent_loop_workers": EXISTS,
         "generate_sequences": "async prompts",
     },
     "verl.experimental.agent_loop.agent_loop:AgentLoopWorker": {
@@ -72,7 +73,8 @@ CONTRACT = {
     "verl.single_controller.base.worker:Worker": {"_query_dispatch_info": "mesh_name"},
     "verl.tools.function_tool": {"FUNCTION_TOOL_REGISTRY": EXISTS},
     "verl.trainer.ppo.ray_trainer": {
-        "compute_advantage": "data, adv_estimator, gamma=, lam=, num_repeat=, norm_adv_by_std_in_grpo=, config="
+        "compute_advantage": "data, adv_estimator, gamma=, lam=, num_repeat=, norm_adv_by_std_in_grpo=, config=",
+        "compute_data_metrics": "batch, use_critic=",
     },
     "verl.trainer.ppo.ray_trainer:RayPPOTrainer": {
         "_balance_batch": "batch, metrics, logging_prefix=, keep_minibatch=",
@@ -83,6 +85,7 @@ CONTRACT = {
         "_load_checkpoint": "",
         "_save_checkpoint": "",
         "_log_rollout_data": "batch, reward_extra_infos_dict, timing_raw, rollout_data_dir",
+        "_shutdown_dump_executor": "",
         "_update_actor": "batch",
         "_validate": "merged=",
         "fit": "",
@@ -108,8 +111,13 @@ CONTRACT = {
         "_step_once": "metrics, timing_raw, sample_batch_size",
         "_submit_batch_to_rollout": "batch",
         "_update_actor": "batch, metrics",
+        "_compute_metrics": "batch, metrics, timing_raw, global_steps, epoch",
+        "_next_train_batch": "num_prompts=",
+        "_validate": "",
         "fit": "agent_loop_manager",
+        "on_train_begin": "",
     },
+    "verl.trainer.ppo.v1.trainer_colocate_async:PPOTrainerColocateAsync": {"on_train_begin": ""},
     "verl.utils.activation_offload": {
         "get_activation_offload_context": "num_layers=, model_layers=, tensor_need_offloading_checker="
     },
@@ -123,6 +131,7 @@ CONTRACT = {
     "verl.utils.distributed": {"initialize_global_process_group_ray": "timeout_second=, backend="},
     "verl.utils.fsdp_utils": {"_select_fsdp2_wrap_targets": "model, fsdp_transformer_layer_cls_to_wrap"},
     "verl.utils.model": {"load_valuehead_model": "local_path, torch_dtype, model_config, trust_remote_code"},
+    "verl.utils.tracking": {"Tracking": EXISTS},
     "verl.utils.ulysses": {"all_to_all_tensor": "local_input, scatter_dim, gather_dim, group=, async_op="},
     "verl.workers.config:FSDPEngineConfig": {"forward_only": EXISTS},
     "verl.workers.engine.base:BaseEngine": {"optimizer_step": ""},

@@ -12,6 +12,7 @@ from verl.trainer.ppo.reward import load_reward_manager
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 
 from orarl import OraRLError
+from orarl.config import Settings
 from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.startup.overrides import adjust_for_objective
 from orarl.integrations.verl_plugin.startup.preflight import check_config, prepare_launch
@@ -89,7 +90,7 @@ def test_the_anchored_preset_s_values():
         (f"{ANCHOR} {ACTOR}.fsdp_config.ulysses_sequence_parallel_size=2", "parallel_size=2 is not supported"),
         (f"+orarl=paper {OURS}.opd.task_weight=0", "task_weight weighs the PPO half of that loss alone. Set it to opd"),
         (f"+orarl=sparse model_engine=megatron {OURS}.guards.on_nonfinite=skip", "may step before it reports a NaN"),
-        (f"+orarl=sft {OURS}.scaling.per_task=true", "centring would erase"),
+        (f"+orarl=sft {OURS}.scaling.per_task=true", "SFT trains on the oracles alone"),
     ],
 )
 def test_a_wrong_setting_names_its_fix(command, message):
@@ -106,7 +107,7 @@ def test_a_setting_of_the_method_is_pointed_out_where_only_the_objective_runs(ca
 
 def test_opd_alone_scores_what_verl_can_and_gives_the_rest_0():
     config, objective = launch(OPD)
-    assert adjust_for_objective(config, objective)
+    assert adjust_for_objective(config, Settings(objective=objective))
     tokens = torch.tensor([make_tokenizer().encode("#### 4")])
 
     async def score(**columns):
@@ -122,7 +123,10 @@ def test_opd_alone_scores_what_verl_can_and_gives_the_rest_0():
 @pytest.mark.parametrize("override", ["reward.custom_reward_function.path=mine.py", f"{OURS}.opd.task_weight=1"])
 def test_a_reward_that_the_user_gave_or_that_trains_stays_strict(override):
     config, objective = launch(f"{OPD} {override}")
-    assert (adjust_for_objective(config, objective), config.reward.reward_manager.name) == ([], "naive")
+    assert (adjust_for_objective(config, Settings(objective=objective)), config.reward.reward_manager.name) == (
+        [],
+        "naive",
+    )
 
 
 @pytest.mark.parametrize("override", ["+orarl=opd", f"{ACTOR}.policy_loss.loss_mode=opd", f"{OURS}.anchor.weight=1"])

@@ -54,7 +54,7 @@ def test_the_list_of_presets_is_complete():
 @pytest.mark.parametrize(
     ("presets", "changes"),
     [
-        ("auto", {"oracle_boost": 4, "boost_weight": "shortfall"}),
+        ("auto", {"oracle_boost": 4, "boost_weight": "shortfall", "drop_weightless": True}),
         ("paper", {}),
         ("no_pruning", {"prune": False}),
         ("no_correction", {"correct": False}),

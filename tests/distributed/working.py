@@ -61,7 +61,7 @@ def start_worker(rank, model, *overrides, objective=NO_TERMS, kind=OraRLWorker, 
     path = f"actor_rollout_ref.model.path='{save(rank, type(model).__name__, model)}'"
     config = OmegaConf.merge(BASE, OmegaConf.from_dotlist([path, *overrides]))
     adjust_config(config)
-    adjust_for_objective(config, objective)
+    adjust_for_objective(config, Settings(objective=objective))
     adjust_for_model(config, model.config)
     choose_fast_paths(config, Settings(objective=objective, speed=speed), model.config, None)
     worker = kind(config.actor_rollout_ref, role=role)

@@ -1,4 +1,4 @@
-"""Three RL steps of `+orarl=auto` on rollouts that are written down. A response's score is its first digit, out of 9."""
+"""RL steps of `+orarl=auto` on rollouts that are written down. A response's score is its first digit, out of 9."""
 
 import json
 from collections import defaultdict

@@ -11,6 +11,7 @@ from tests.conftest import ROOT
 
 IN_CI = [
     "test_host_members.py",
+    "test_imitation.py::test_sft_then_grpo_is_one_launch",
     "test_launch.py",
     "test_learning.py",
     "test_objective.py::test_every_term_after_a_warm_up_and_the_exact_kl[packed]",

@@ -5,7 +5,7 @@ import pytest
 from tests.e2e.launching import LEGACY, V1
 from tests.e2e.test_imitation import imitated, launch, texts
 
-# Each source's responses before and after the stage. Its oracle is the bare `9`, and a score is a response's first digit.
+# Each source's responses before and after the stage. Its oracle is the bare `9`, and a score is the first digit.
 REASONS = {
     "succeeds": ["9 is a guess, but it is 9"] * 2,
     "never succeeds": ["0 so 2 * 4 = 8"] * 2,

@@ -6,6 +6,7 @@ from tests.easyr1.no_gpu import vllm_stand_in
 from tests.host_contract import EXISTS, assert_complete, assert_defined, source_files
 
 CONTRACT = {
+    "peft:PeftModel": {"disable_adapter": ""},
     "torch.distributed.fsdp:FullyShardedDataParallel": {"_handle": EXISTS},
     "torch.nn:Module": {"forward": EXISTS},
     "verl.protocol:DataProto": {"select": "batch_keys=, non_tensor_batch_keys=, meta_info_keys=, deepcopy="},
@@ -30,6 +31,7 @@ CONTRACT = {
         "_load_checkpoint": "",
         "_make_batch_data": "metrics",
         "_save_checkpoint": "",
+        "_validate": "",
         "fit": "",
         "reward_fn": EXISTS,
     },
@@ -52,6 +54,7 @@ CONTRACT = {
         "_build_rollout": "",
         "_cache": EXISTS,
         "_has_ref": EXISTS,
+        "_is_lora": EXISTS,
         "_process_multi_modal_inputs": "data",
         "_use_optimizer_offload": EXISTS,
         "_use_param_offload": EXISTS,

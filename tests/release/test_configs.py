@@ -72,6 +72,8 @@ def test_a_preset_sets_what_it_set(file):
     config = verl_config(f"+orarl={file.removesuffix('.yaml')}")
     values = flatten(OmegaConf.to_container(config))
     before = {key: value for key, value in PRESETS[file].items() if key != "defaults"}
+    if file == "sft.yaml":  # It samples nothing now, so it has no use for the settings of the sampler and the loss.
+        before = {key: value for key, value in before.items() if key.startswith("algorithm.")}
     assert {key: values[key] for key in before} == before
 
 

@@ -92,7 +92,7 @@ def test_a_run_whose_oracles_are_all_withheld_starts_and_says_so_once(caplog):
     [
         [WRONG] * 8,  # It rambles and earns nothing.
         ["4", "4", "so 4", "5", "4", "4", WRONG, WRONG],  # It answers directly.
-        ["4", "4", "4", "4", "4", REASONED, REASONED, "5"],  # It seldom reasons.
+        ["4", "4", "4", "4", "4", REASONED, WRONG, "5"],  # It seldom reasons, and gains nothing by it.
     ],
 )
 def test_other_models_keep_their_oracles(responses):

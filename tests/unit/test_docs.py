@@ -19,7 +19,7 @@ from tests.release.surface import command_parsers, settings_by_key
 
 MOST_PAGES = 13
 PAGES = sorted(ROOT.glob("docs/*.md"))
-MANUAL = [ROOT / "README.md", *PAGES]
+MANUAL = [ROOT / "README.md", ROOT / "CHANGELOG.md", *PAGES]
 CONFIGS = sorted([*ROOT.glob("recipes/**/*.yaml"), *ROOT.glob("configs/**/*.yaml")])
 SOURCES = sorted(ROOT.glob("orarl/**/*.py"))
 
@@ -39,6 +39,7 @@ PAGE_OF_COMMAND = {
 SECTION_OF_PREFIX = {
     "orarl/post_selection_": "Metrics of the correction",
     "orarl/": "Metrics of the plan",
+    "imitation/": "Metrics of imitation",
     "groups/": "Metrics of groups",
     "": "Metrics of the objective",
 }
@@ -159,7 +160,7 @@ def test_every_metric_of_training_is_listed_in_its_section():
     names = {*plan.metrics, *describe_groups(Groups.from_rows(group_ids, is_oracle), rewards, plan)}
     names |= {f"opd/{name}" for name in statistics}
     for path in SOURCES:
-        names |= set(re.findall(r'"((?:orarl|groups|opd|anchor|offline|teacher|guards|speed)/\w+)"', read(path)))
+        names |= set(re.findall(r'"((?:orarl|groups|imitation|opd|anchor|offline|teacher|guards|speed)/\w+)"', read(path)))
     assert len(names) > 60
     for name in names:
         prefix = next(prefix for prefix in SECTION_OF_PREFIX if name.startswith(prefix))

@@ -89,7 +89,7 @@ def _take_over(trial: Trial, folder: Path) -> None:
 def _start(trial: Trial, folder: Path, start: Start) -> Running:
     if not trial.job:
         make_room(folder, [LOG, METRICS, "metrics.groups.jsonl", _CHECKPOINTS, RECORD])
-    paths = {
+    paths: dict[str, Path | str] = {
         "++ray_kwargs.ray_init.runtime_env.env_vars.VERL_FILE_LOGGER_PATH": folder / METRICS,
         "trainer.default_local_dir": folder / _CHECKPOINTS,
         "hydra.run.dir": folder,

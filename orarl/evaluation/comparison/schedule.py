@@ -92,6 +92,7 @@ class Schedule:
         if method.preset:
             overrides += read_preset(method.preset)
         if method.first_stage:
+            self._check_method(method.first_stage)  # Its sweep runs even if it is not among the methods.
             overrides.append(f"++{PREFIX}.imitation.share={self.sft_share!r}")
         self._method_overrides[name] = overrides
         config = check_settings(self.config_dir, self.config_name, [*self.overrides, *overrides])

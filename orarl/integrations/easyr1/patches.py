@@ -74,7 +74,7 @@ BUILD_TEACHER = Patch(
     remove_when="That method takes a config and returns the model.",
 )
 REFERENCE_ADAPTER = Patch(
-    target="torch.distributed.fsdp:FullyShardedDataParallel",
+    target="peft:PeftModel",  # FSDP's wrapper passes the name on to it.
     members=("disable_adapter",),
     reason="Under LoRA the reference is the actor without its adapter. It must have the imitated one instead.",
     remove_when="The reference can be an adapter of its own.",

@@ -47,6 +47,7 @@ _TOKEN_COLUMNS = ["input_ids", "attention_mask", "position_ids", "responses", "r
 class Trainer(ray_trainer.RayPPOTrainer):
     config: Config
     actor_rollout_ref_wg: Any
+    global_step: int
     training_steps: int
     _rows: DataProto  # the rollouts and then the oracles, as `_step` numbers them
 
@@ -95,7 +96,7 @@ class Trainer(ray_trainer.RayPPOTrainer):
             return
         if self._stage.is_pending and trainer.val_before_train:
             host.log(self._validate())
-            trainer.val_before_train = False
+            self.config.trainer.val_before_train = False
         if not self._stage.run(may_resume=trainer.find_last_checkpoint):
             self.training_steps = self.global_step
         host.hand_over_data()

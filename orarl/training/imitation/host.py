@@ -11,7 +11,8 @@ from orarl.training.demonstration_stream import EncodedDemonstration
 from orarl.training.imitation.worker import StageWorker
 from orarl.training.rows import Prompt
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, kw_only=True)

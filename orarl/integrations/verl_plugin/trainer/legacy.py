@@ -99,7 +99,7 @@ class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
             return
         if self._stage.is_pending and trainer.val_before_train:
             self._host.log(self._host.validate(is_step=True))
-            trainer.val_before_train = False
+            self.config.trainer.val_before_train = False
         if not self._run_first_stage():
             raise _NoStepLeft
         self._host.hand_over_data()
