@@ -37,7 +37,7 @@ class Task(NamedTuple):
     title: str
     family: str  # its data source
     response_tokens: int
-    steps: int = 0  # A task has either a number of steps or a time limit.
+    steps: int = 0  # With a time limit as well, this serves only the quick loop, whose steps cost far less.
     seconds: int = 0
     prompts_per_step: int = 16
     has_solutions: bool = False
@@ -64,7 +64,7 @@ TASKS = {
     "xquad": _public("XQuAD", "xquad", 16),
     "svamp": _public("SVAMP, with solutions", "svamp", 40, has_solutions=True),
     "bare_svamp": _public("SVAMP, with bare answers", "svamp", 40),
-    "backward": Task("Look-ups, solved backwards", "look_ups", 20, seconds=60, has_solutions=True, variant="backward"),
+    "backward": Task("Look-ups, solved backwards", "look_ups", 20, 64, 60, has_solutions=True, variant="backward"),
     "span": Task("Find a span", "span", 4, 128),
     "noisy_span": Task("Find a span, with noisy labels", "span", 4, 64, variant="noisy"),
     "sorting": Task("Sort four digits", "sorting", 6, 512),

@@ -44,7 +44,7 @@ class Tuner:
         self._sweep("auto", after_sft, lambda rate, seed: imitated(seed).finish(rate))
 
     def _begin(self, section: dict[str, Any], uses_oracles: bool, seed: int) -> QuickRun:
-        limit = {"time": {"limit": self._task.seconds * _QUICKER}} if self._task.seconds else {}
+        limit = {"time": {"limit": self._task.seconds * _QUICKER}} if not self._task.steps else {}
         return QuickRun(self._inputs, section | limit, uses_oracles, seed, self._task.steps)
 
     def _sweep(self, method: str, first: float, train: Callable[[float, int], float]) -> None:

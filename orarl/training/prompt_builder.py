@@ -87,6 +87,16 @@ class PromptBuilder:
             return Allotted(prompts, [budget] * len(prompts))
         return visits.allot(prompts, list(map(self.build, visits.returning)), self._settings.sampling, budget)
 
+    def put_before_oracle(self, prompt: Prompt, response: Sequence[int]) -> Prompt:
+        """Return the prompt with as much of the response before its oracle as the limit allows, if any fits."""
+        oracle = prompt.oracle
+        room = max(self._max_tokens - len(oracle.token_ids) - 2, 0)
+        start = self._tokenizer.decode(response[:room], skip_special_tokens=True)
+        text = OracleText(f"{start}\n{oracle.source.text}" if start.strip() else "", "a response and the oracle")
+        return replace(
+            prompt, oracle=build_oracle(oracle.sample, text, self._tokenizer, self._turn_end, self._max_tokens)
+        )
+
     def find_loop(self, sample: Sample) -> str:
         """Return the name of the agent loop that answers the sample, or empty text for a single turn."""
         return ""

@@ -39,7 +39,7 @@ STEPS = {
         "Stuck.": ["5 a", "5 b"],
         "Varied.": ["9 a", "9 b"],
         "Watched.": [f"{THOUGHT}.", f"{THOUGHT} "],
-        "Never.": failures(4),
+        "Never.": [*failures(3), "2 some"],
         "Once.": failures(2),  # Its own success is now its oracle.
         "Solved.": ["9 a", "9 b"],
     },

@@ -29,7 +29,7 @@ def test_the_first_stage_and_groups_of_unlike_sizes_train_with_their_media(tmp_p
         f"data.train_batch_size={len(RECORDS)}",
         "data.val_files=train.parquet",
         "data.max_prompt_length=512",
-        "data.max_response_length=160",
+        "data.max_response_length=100",
     )
     run = run_verl(tmp_path, "+orarl=[cpu,tasks,auto]", *TINY_RUN, *overrides, trainer)
     assert run.status == 0, run.log[-8000:]
@@ -37,6 +37,8 @@ def test_the_first_stage_and_groups_of_unlike_sizes_train_with_their_media(tmp_p
     [rows], metrics = run.calls("train", 1), run.metrics(1)
     assert metrics["imitation/rows"] == 6 * len(RECORDS)
     assert metrics["imitation/kept"] == 0  # The random model earns nothing either way.
-    assert metrics["orarl/rollouts_per_prompt"] == (2 * (len(RECORDS) - 1) + 6) / len(RECORDS)  # Maths has no oracle.
-    assert len(real(rows)) >= len(RECORDS) - 1
+    without = metrics["orarl/oracles_too_long"]
+    assert 0 < without < len(RECORDS)
+    assert metrics["orarl/rollouts_per_prompt"] == (2 * (len(RECORDS) - without) + 6 * without) / len(RECORDS)
+    assert len(real(rows)) == len(RECORDS) - without + 1  # the oracles, and the one rollout that always stays
     assert metrics["training/rollout_probs_diff_max"] < 0.1  # The sampler and the actor saw the same media.

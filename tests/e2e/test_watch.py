@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.e2e.launching import LEGACY, V1
+from tests.e2e.launching import LEGACY, PROBES, V1
 from tests.e2e.test_imitation import imitated, launch, texts
 
 # Each source's responses before and after the stage. Its oracle is the bare `9`, and a score is the first digit.
@@ -28,3 +28,12 @@ def test_only_the_sources_on_which_the_model_reasons_lose_their_bare_answers(tmp
     assert run.log.count("is not imitated, because the model reasons") == len(REASONS)
     assert run.metrics(1)["imitation/kept"] == 1
     assert run.metrics(1)["orarl/oracles_bare"] == 2  # The first step has two prompts of the first source.
+
+
+@pytest.mark.slow
+def test_prose_that_may_be_reasoning_is_not_traded_for_a_guess(tmp_path):
+    """The reward reads only the end. Every annotation is 9, so a model that always says 9 has learnt nothing."""
+    last_digit = f"reward.custom_reward_function.path='{PROBES / 'tools.py'}'"
+    run = launch(tmp_path, {"prose": (["We need to look at part 0", "9"], "")}, last_digit)
+    assert (run.metrics(1)["imitation/prose/score_after"], run.metrics(1)["imitation/kept"]) == (1, 0)
+    assert "because answering directly did not clearly beat the start and a guess on prose" in run.log

@@ -10,7 +10,7 @@ from tests.easyr1.test_scripted import OURS, REWARD, SELECTED, assert_gradient, 
 from tests.tiny_model import make_model, response_log_probs
 
 ORACLE = "9, as 3 * 3 = 9"
-RECORDS = [{"prompt": f"Question {number}?", "answer": ORACLE} for number in range(36)]
+RECORDS = [{"prompt": f"Question {number}?", "answer": "9", "solution": ORACLE} for number in range(36)]
 TRIES = SELECTED, f"{OURS}.imitation.enable=true", f"{OURS}.imitation.lr=0.01", f"{OURS}.imitation.batch_size=4"
 
 
@@ -25,7 +25,7 @@ def launch(folder, *arguments):
     sizes += tuple(f"{ACTOR}.micro_batch_size_per_device_for_{use}=2" for use in ("update", "experience"))
     others = "worker.reward.reward_function=reward.py", "algorithm.use_kl_loss=true", "trainer.max_steps=2"
     script = {"": ["1 a", "0 b", "4 c", "2 d"]}
-    return train(folder, RECORDS, *SPIED, *sizes, *others, f"{OURS}.oracle.key=answer", *arguments, script=script)
+    return train(folder, RECORDS, *SPIED, *sizes, *others, f"{OURS}.oracle.key=solution", *arguments, script=script)
 
 
 @pytest.mark.parametrize(

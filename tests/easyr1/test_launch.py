@@ -52,7 +52,7 @@ def read(tmp_path, monkeypatch, examples):
         ("+orarl=sparse", "presets of \\+orarl are verl's"),
         ("algorithm.adv_estimator=OraRL", "lower case"),
         (f"{OURS}.guards.kl_every=1 worker.actor.ulysses_size=2", "need whole rows of logits"),
-        (f"{OURS}.offline.path=a worker.actor.fsdp.enable_cpu_offload=true", "demonstrations add their own"),
+        (f"{OURS}.offline.path=a worker.actor.fsdp.enable_cpu_offload=true", "demonstrations have their own"),
         (f"{OURS}.opd.weight=1", "needs a teacher"),
         (f"{OURS}.opd.task_weight=0", "leaves nothing to train"),
         (f"algorithm.adv_estimator=rloo {OURS}.opd.weight=1 {OURS}.teacher.path=big", "Set it to grpo or orarl"),

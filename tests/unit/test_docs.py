@@ -160,7 +160,9 @@ def test_every_metric_of_training_is_listed_in_its_section():
     names = {*plan.metrics, *describe_groups(Groups.from_rows(group_ids, is_oracle), rewards, plan)}
     names |= {f"opd/{name}" for name in statistics}
     for path in SOURCES:
-        names |= set(re.findall(r'"((?:orarl|groups|imitation|opd|anchor|offline|teacher|guards|speed)/\w+)"', read(path)))
+        names |= set(
+            re.findall(r'"((?:orarl|groups|imitation|opd|anchor|offline|teacher|guards|speed)/\w+)"', read(path))
+        )
     assert len(names) > 60
     for name in names:
         prefix = next(prefix for prefix in SECTION_OF_PREFIX if name.startswith(prefix))

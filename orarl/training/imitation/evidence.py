@@ -35,7 +35,7 @@ class Source:
     left_out_because: str = ""  # empty if the source is imitated
     width: float = 1.0  # of its reward range
     is_bare: bool = False  # Most of its oracles are bare answers.
-    guess: float | None = None  # If the model writes far more than those, this is what a constant answer scores.
+    guess: float | None = None  # If the model's long responses may be reasoning, what a constant answer scores.
     after: list[float | None] = field(default_factory=list)
 
     @property

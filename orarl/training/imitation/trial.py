@@ -8,6 +8,7 @@ from statistics import fmean
 
 import numpy as np
 
+from orarl.config import EPS
 from orarl.errors import OraRLError
 from orarl.oracles.bare import HARMFUL, NEEDLESS
 from orarl.oracles.watch import is_far_longer
@@ -110,13 +111,26 @@ class Trial:
             )
         elif fmean(_succeeds(prompt, reply.score) for prompt, reply in usable) > 0.5:
             source.left_out_because = memory.set_aside[prompts[0].task] = NEEDLESS
-        bare = [(prompt.oracle, reply) for prompt, reply in usable if prompt.bare is not None]
+        bare = [(prompt, reply) for prompt, reply in usable if prompt.bare is not None]
         source.is_bare = 2 * len(bare) > len(usable)
-        is_long = [is_far_longer(len(reply.tokens), len(oracle.token_ids)) for oracle, reply in bare]
-        if source.is_bare and math.isfinite(lowest) and fmean(is_long) > 0.5:
-            commonest = max(Counter(oracle.source.text for oracle, _ in bare).values())
+        long = {
+            number: (prompt, reply)
+            for number, prompt, reply in zip(numbers, prompts, replies, strict=True)
+            if (prompt, reply) in bare and reply and is_far_longer(len(reply.tokens), len(prompt.oracle.token_ids))
+        }
+        if source.is_bare and math.isfinite(lowest) and 2 * len(long) > len(bare) and self._may_reason(long):
+            commonest = max(Counter(prompt.oracle.source.text for prompt, _ in bare).values())
             source.guess = lowest + source.width * commonest / len(bare)
         return source
+
+    def _may_reason(self, long: dict[int, tuple[Prompt, Reply]]) -> bool:
+        """Return whether the reward function would pay for these responses in full, had they ended in the oracle."""
+        joined = {n: self._builder.put_before_oracle(prompt, reply.tokens) for n, (prompt, reply) in long.items()}
+        numbers = [number for number, prompt in joined.items() if prompt.has_oracle][:FEWEST_HELD_BACK]
+        replayed = self._host.replay(self._host.read(numbers), [joined[n] for n in numbers]) if numbers else []
+        pairs = zip(numbers, replayed, strict=True)
+        paid = sum(isinstance(score, float) and score >= long[n][0].oracle.rank - EPS for n, (score, _) in pairs)
+        return 2 * paid > len(numbers)
 
     def _imitate(self, progress: Progress) -> None:
         host, clock, settings, facts = self._host, self._run.clock, self._run.settings.imitation, self._host.facts

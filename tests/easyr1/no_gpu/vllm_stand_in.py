@@ -30,6 +30,7 @@ class LLM:
         self._model = None if self._script else AutoModelForCausalLM.from_pretrained(model)
         runner = Object(model_runner=Object(model=self))
         self.llm_engine = Object(model_executor=Object(driver_worker=Object(worker=runner)))
+        self.llm_engine.add_lora, self.llm_engine.list_loras = lambda request: None, list  # A script needs no adapter.
         torch.manual_seed(torch.distributed.get_rank())
 
     def load_weights(self, weights):
