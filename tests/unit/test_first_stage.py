@@ -25,6 +25,7 @@ def source(before, after, **facts):
     [
         ({"a": source(10, 10)}, "", []),
         ({"a": source(10, 9)}, "", []),
+        ({"a": Source([0] * 6, [1, 1, 1, 1, 0, 0], after=[0, 0, 0, 0, 1, 1])}, "fell on the whole, through a", ["a"]),
         ({"a": source(10, 4), "b": source(0, 40)}, "the reward clearly fell on a", ["a"]),
         ({"a": source(30, 20, left_out_because="no oracle"), "b": source(0, 40)}, "clearly fell on a", ["b"]),
         ({"a": source(10, 20, is_bare=True)}, "", []),

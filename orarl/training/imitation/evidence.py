@@ -12,6 +12,7 @@ FEWEST_HELD_BACK, _MOST_HELD_BACK = 16, 256  # of one data source
 _HELD_BACK_ONE_IN = 16
 # The chances that noise alone counts as a fall of any source, and as a rise. To keep a worse model costs more.
 _FALSE_FALL, _FALSE_RISE = 0.1, 0.05
+_NOISE = 1 + 1e-6  # the whole reward of one prompt
 
 
 def hold_back(sources: Sequence[str], most_rows: int, seed: int) -> dict[str, list[int]]:
@@ -57,7 +58,7 @@ class Verdict:
 
 
 def judge(sources: Mapping[str, Source]) -> Verdict:
-    """Keep the imitation unless a source clearly fell, or bare answers did not clearly help."""
+    """Keep the imitation unless a source clearly fell, the whole fell, or bare answers did not clearly help."""
     imitated = {name: source for name, source in sources.items() if not source.left_out_because}
     if unmeasured := [name for name, source in imitated.items() if not source.gains]:
         return Verdict(f"no response could be scored afterwards on {', '.join(unmeasured)}", unmeasured)
@@ -66,6 +67,10 @@ def judge(sources: Mapping[str, Source]) -> Verdict:
         # If a source fell that was not imitated, any of the others may have caused that.
         at_fault = fallen if set(fallen) <= imitated.keys() else list(imitated)
         return Verdict(f"the reward clearly fell on {', '.join(fallen)}", at_fault)
+    # A few prompts seldom show a fall clearly. An imitation that loses on the whole has at least not helped.
+    if sum(gain for source in imitated.values() for gain in source.gains) < -_NOISE:
+        at_fault = [name for name, source in imitated.items() if sum(source.gains) < 0]
+        return Verdict(f"the reward fell on the whole, through {', '.join(at_fault)}", at_fault)
     bare = {name: source for name, source in imitated.items() if source.is_bare}
     doubtful = {name: source for name, source in bare.items() if source.guess is not None}
     if failed := [name for name, s in doubtful.items() if s.only_guesses or not is_clearly_positive(s.gains)]:
