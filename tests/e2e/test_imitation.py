@@ -10,6 +10,7 @@ from collections import Counter
 import pytest
 import torch
 
+from orarl.evaluation.report.logs import find_runs
 from tests.e2e.launching import LEGACY, TINY_RUN, V1, run_verl, write_inputs
 from tests.e2e.reference import RATE, assert_scored_by, log_probs, real
 from tests.e2e.scripting import FIRST_DIGIT, policy_loss
@@ -144,6 +145,24 @@ def test_a_checkpoint_without_a_record_of_the_stage_resumes_in_rl(kept, setting,
     )
     assert not imitated(resumed)
     assert_scored_by(make_model(), real(*resumed.calls("train", 2)), "ref_log_prob")
+
+
+@pytest.mark.slow
+def test_the_asynchronous_trainer_samples_its_first_groups_only_after_the_stage(tmp_path):
+    run = launch(tmp_path, MIXTURE, "trainer.v1.trainer_mode=colocate_async", "trainer.total_training_steps=1")
+    assert (run.metrics(1)["imitation/kept"], run.metrics(1)["imitation/hard/score_after"]) == pytest.approx((1, 7 / 9))
+    assert_scored_by(imitate_plainly(imitated(run)), real(*run.calls("train")), "ref_log_prob")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trainer", [V1, LEGACY])
+def test_a_time_limit_ends_the_run_with_a_validation_and_a_checkpoint(tmp_path, trainer):
+    endless = "trainer.total_training_steps=100000", "trainer.total_epochs=100000", "trainer.save_freq=100000"
+    run = launch(tmp_path, MIXTURE, trainer, *endless, "++algorithm.orarl.time={limit:15,validations:3}")
+    [logged] = find_runs([tmp_path / "metrics.jsonl"])
+    last = max(logged.steps)
+    assert (max(logged.validation), len(logged.timeline), run.metrics(1)["imitation/kept"]) == (last, 4, 1)
+    assert (tmp_path / "checkpoints/latest_checkpointed_iteration.txt").read_text() == str(last)
 
 
 FSDP_1 = ("actor_rollout_ref.model.use_remove_padding=false", TWO_RANKS)

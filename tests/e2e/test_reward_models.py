@@ -63,3 +63,18 @@ def test_each_group_is_planned_on_the_span_of_its_own_scores(tmp_path, setup):
     assert run.metrics(1)["orarl/oracle_score_min"] == pytest.approx(min(of_oracles), abs=1e-3)
     assert min(of_oracles) < 0  # A reward function's oracle would be rejected for that.
     assert "outside reward_range" not in run.log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trainer", [V1, LEGACY])
+def test_the_first_stage_measures_with_a_reward_model_on_the_training_gpus(tmp_path, trainer):
+    save_tiny_model(tmp_path / "judge", make_judge())
+    prompts = [f"Question {number}" for number in range(32)]
+    worse, better = sorted(["a", "bb c"], key=lambda text: score(prompts[0], text))
+    rows = [row("judged", prompt, "?", oracle=better, question=prompt) for prompt in prompts]
+    queues, settings = {prompt: [worse] for prompt in prompts}, (*COMMAND, trainer, "data.train_batch_size=2")
+    metrics = train_on_queues(tmp_path, rows, queues, *settings, presets=["auto"]).metrics(1)
+    scores = sorted(score(prompt, worse) for prompt in prompts)
+    assert sum(scores[:16]) / 16 - 1e-3 < metrics["imitation/judged/score_before"] < sum(scores[16:]) / 16 + 1e-3
+    assert metrics["imitation/judged/score_after"] == pytest.approx(metrics["imitation/judged/score_before"], abs=1e-3)
+    assert (metrics["imitation/rows"], metrics["imitation/kept"]) == (2 * len(ROLLOUTS), 1)

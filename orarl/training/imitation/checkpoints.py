@@ -29,7 +29,9 @@ class Checkpoints:
     def resume_step(self, actor: Path) -> None:
         """Continue from the host's checkpoint with this folder of the actor. One without a record is past the stage."""
         self._run.memory.load(actor)
-        self._adopt(Record.load(actor) or Record(self.record.name, is_finished=not self._run.settings.imitation.share))
+        share = self._run.settings.imitation.share
+        self._adopt(Record.load(actor) or Record(self.record.name, is_finished=not share))
+        self.record.is_finished &= share < 1  # SFT alone goes on from any checkpoint.
         folder = actor.parents[1] / FOLDER
         if not (self.record.is_kept and self._host.call(StageWorker.has_reference)):
             return

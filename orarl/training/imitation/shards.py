@@ -17,6 +17,8 @@ def find_shards(model: Any, only_trained: bool = False) -> Shards:
     """Return the shards themselves. A pass without a backward half leaves a gathered copy, which this frees first."""
     from torch.distributed.fsdp import FullyShardedDataParallel
 
+    if torch.cuda.is_initialized():  # A host offloads its weights without waiting for the copy.
+        torch.cuda.synchronize()
     shards = {}
     if isinstance(model, FullyShardedDataParallel):
         for name, unit in model.named_modules():

@@ -10,6 +10,10 @@ from omegaconf import DictConfig
 _HEAD = "lm_head"
 
 
+def uses_lora(model: DictConfig) -> bool:
+    return bool(model.lora_rank > 0 or model.lora.rank > 0 or model.lora_adapter_path)
+
+
 def why_adapter_is_random(model: DictConfig) -> str | None:
     """Return why the adapter may use dropout, or None. verl's own adapters have none, but a saved one may."""
     if not model.get("lora_adapter_path"):

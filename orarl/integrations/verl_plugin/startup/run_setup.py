@@ -4,11 +4,14 @@ from omegaconf import DictConfig
 from verl.utils.config import omega_conf_to_dataclass
 
 from orarl.config import Settings
+from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.startup.batch_sizes import describe_step
 from orarl.integrations.verl_plugin.startup.dataset_check import VerlPrompts
 from orarl.integrations.verl_plugin.startup.fast_paths import choose_fast_paths
+from orarl.integrations.verl_plugin.startup.lora import uses_lora
 from orarl.integrations.verl_plugin.startup.overrides import adjust_for_model
 from orarl.integrations.verl_plugin.worker.teacher import read_teacher_config
+from orarl.training.imitation.schedule import default_rate
 from orarl.training.objective_check import check_objective
 
 
@@ -32,4 +35,8 @@ class Setup:
         self.speed, paths = choose_fast_paths(config, settings, architecture, teacher.config if teacher else None)
         batches = describe_step(config, settings, self.speed.shared_prompt)
         self.findings = [("ok", f"Batches: {batches}"), ("ok", paths), *objective_findings]
+        if settings.imitation.enable and switch.uses_oracles(config) and not settings.imitation.share:
+            rate = settings.imitation.lr or default_rate(architecture, uses_lora(roles.model))
+            stage = f"the oracles are imitated at a rate of {rate:.2g}, if that helps. Your own rate is for RL alone"
+            self.findings.append(("ok", f"First stage: {stage}."))
         self.builder = VerlPrompts(config, settings, self.model, teacher_prompts)
