@@ -83,8 +83,6 @@ def trains_rollouts(config: OraRLConfig) -> bool:
 
 def kept_per_group(config: OraRLConfig, rollouts: int) -> int:
     """Return how many rows are kept at most of a group that has an oracle and this many rollouts."""
-    if not trains_rollouts(config):
-        return 1
     return 1 + (min(config.keep_positive + config.keep_negative, rollouts) if config.prune else rollouts)
 
 

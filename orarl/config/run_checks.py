@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from orarl.config import PREFIX, TRAINER_SECTIONS, OraRLConfig, Settings, kept_per_group
+from orarl.config import PREFIX, TRAINER_SECTIONS, OraRLConfig, Settings, kept_per_group, trains_rollouts
 from orarl.errors import OraRLError
 
 logger = logging.getLogger(__name__)
@@ -55,6 +55,8 @@ def why_old_pass_is_needed(epochs: int, prompts: int, prompts_per_update: int, h
 
 def describe_kept_rows(method: OraRLConfig, prompts: int, rollouts: int, uses_oracles: bool) -> tuple[int, str]:
     """Return how many rows of a group train, and a clause for the log that says so."""
+    if not trains_rollouts(method):
+        return 1, f"each step trains on the oracles of {prompts} prompts, and samples nothing"
     kept = kept_per_group(method, rollouts) if uses_oracles else rollouts
     rows = f"{rollouts} rollout(s) and an oracle" if uses_oracles else f"{rollouts} rollout(s)"
     return kept, f"each of a step's {prompts} prompts gets {rows}, and {kept} of them train"

@@ -24,6 +24,7 @@ def test_a_failed_group_stays_only_for_its_oracle_and_a_solved_one_is_dropped(tm
     records = [{"prompt": prompt, "answer": oracle} for prompt, (oracle, _) in GROUPS.items()]
     sizes = "data.rollout_batch_size=3", f"{ACTOR}.global_batch_size=3", "worker.rollout.n=2"
     sizes += f"{ACTOR}.micro_batch_size_per_device_for_update=2", "data.max_prompt_length=40"
+    sizes += (f"{ACTOR}.micro_batch_size_per_device_for_experience=2",)
     others = "worker.reward.reward_function=reward.py", "algorithm.disable_kl=true", f"{OURS}.oracle.bare=always"
     arguments = *SPIED, SELECTED, "algorithm.online_filtering=true", *sizes, *others
     run = train(tmp_path, records, *arguments, script={prompt: group[1] for prompt, group in GROUPS.items()})

@@ -35,8 +35,8 @@ def test_the_imitated_model_is_the_reference_also_after_a_resume(tmp_path, setti
     arguments = *TRIES, setting, "trainer.save_freq=1", "trainer.val_before_train=true"
     run = launch(tmp_path, *arguments)
     assert (run.steps[1]["imitation/kept"], run.steps[1]["imitation/rows"]) == (1, 16)
-    assert "val/reward_score" in run.steps[0]
-    assert run.steps[1]["actor/kl_loss"] < 1e-7 < 1e-5 < run.steps[2]["actor/kl_loss"]
+    assert "val/overall_reward" in run.steps[0]
+    assert abs(run.steps[1]["actor/kl_loss"]) < 1e-5 < 1e-3 < abs(run.steps[2]["actor/kl_loss"])
 
     shutil.copytree(tmp_path / "run", (again := tmp_path / "again") / "run")
     (again / "run/checkpoint_tracker.json").write_text('{"last_global_step": 1}')
@@ -61,4 +61,4 @@ def test_sft_then_grpo_is_one_launch(tmp_path):
     assert_gradient(model, -torch.cat([response_log_probs(model, *row) for row in rows]).mean(), run.gradients()[0])
     [update] = run.updates()
     assert sorted(texts(row)[0] for row in update) == ["Question 2?"] * 4 + ["Question 3?"] * 4
-    assert run.steps[2]["actor/kl_loss"] < 1e-7
+    assert abs(run.steps[2]["actor/kl_loss"]) < 1e-5

@@ -111,14 +111,14 @@ def test_the_report_reads_its_log_and_its_groups(run):
 
 
 def test_a_teacher_and_a_kl_penalty_over_padded_updates(tmp_path):
-    """Two updates of 9 rows on two ranks. The teacher has more logits than the student."""
+    """Two updates of three whole groups on two ranks. The teacher has more logits than the student."""
     teacher = make_teacher(vocab_size=len(tokenizer) + 7)
     save_tiny_model(tmp_path / "teacher", teacher)
     sizes = f"{ACTOR}.global_batch_size=3", f"{ACTOR}.micro_batch_size_per_device_for_update=1", "trainer.max_steps=2"
     ours = f"{OURS}.keep_negative=1", f"{OURS}.teacher.path=teacher", f"++{OURS}.opd.weight=0.5"
     sizes += f"{ACTOR}.micro_batch_size_per_device_for_experience=2", "trainer.n_gpus_per_node=2"
     run = run_script(tmp_path, SELECTED, *sizes, *ours, "algorithm.kl_coef=0.02", f"{ACTOR}.dynamic_batching=false")
-    assert (run.steps[1]["orarl/padding_rows"], "skip_old_pass is off, because" in run.log) == (2, True)
+    assert (run.steps[1]["orarl/padding_rows"], "skip_old_pass is off, because" in run.log) == (6, True)
 
     model, start, gaps = make_model(), make_model().requires_grad_(False), []
     optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=0)
@@ -165,16 +165,17 @@ def test_distillation_alone_from_a_teacher_that_sees_the_annotation(tmp_path):
 
 
 def test_padding_leaves_the_mean_over_rows_as_it_is(tmp_path):
-    """Three oracles train: two on one rank, and one beside padding on the other."""
-    sizes = f"{ACTOR}.micro_batch_size_per_device_for_update=2", f"{ACTOR}.micro_batch_size_per_device_for_experience=2"
-    ours = f"{OURS}.advantages=sft", f"{ACTOR}.loss_avg_mode=seq", "algorithm.disable_kl=true"
+    """The first update has three rows: two on one rank, and one beside padding on the other."""
+    sizes = f"{ACTOR}.micro_batch_size_per_device_for_update=3", f"{ACTOR}.micro_batch_size_per_device_for_experience=3"
+    sizes += "data.rollout_batch_size=2", f"{ACTOR}.global_batch_size=1"
+    ours = f"{OURS}.keep_negative=1", f"{ACTOR}.loss_avg_mode=seq", "algorithm.disable_kl=true"
     run = run_script(tmp_path, SELECTED, *sizes, *ours, "trainer.n_gpus_per_node=2", f"{ACTOR}.dynamic_batching=false")
-    model, [shares] = make_model(), run.calls("update_policy")
-    shares = [[log_probs(model, row) for row in share if not row["is_padding"]] for share in shares]
+    model, shares = make_model(), [share[:2] for share in run.calls("update_policy")[0]]
+    shares = [[row["advantage"] * log_probs(model, row) for row in share if not row["is_padding"]] for share in shares]
     assert sorted(map(len, shares)) == [1, 2]
     tokens = [sum(map(len, share)) for share in shares]  # by which EasyR1 weighs a micro-batch
     means = [-torch.stack([row.mean() for row in share]).mean() for share in shares]
-    assert_gradient(model, sum(m * n for m, n in zip(means, tokens, strict=True)) / sum(tokens), *run.gradients())
+    assert_gradient(model, sum(m * n for m, n in zip(means, tokens, strict=True)) / sum(tokens), run.gradients()[0])
 
 
 def test_with_grpo_the_launcher_is_stock(tmp_path_factory):

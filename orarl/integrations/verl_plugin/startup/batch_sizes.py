@@ -27,11 +27,11 @@ def describe_step(config: DictConfig, settings: Settings, shares_prompts: bool) 
     actor = config.actor_rollout_ref.actor
     prompts = config.data.train_batch_size
     budget, uses_oracles = config.actor_rollout_ref.rollout.n, switch.uses_oracles(config)
-    if settings.imitation.share == 1:
-        return f"each step trains on the oracles of {prompts} prompts, and samples nothing."
     is_adaptive = uses_oracles and settings.sampling.adaptive
     rollouts = min(settings.sampling.round_size, budget) if is_adaptive else budget
     kept, text = describe_kept_rows(settings.method, prompts, rollouts, uses_oracles)
+    if settings.imitation.share == 1:
+        return f"{text}."
     if rollouts < budget:
         text = f"a prompt without an oracle gets more, within a mean of {budget} rollouts; otherwise {text}"
     split = split_of_role(actor, max(_gpus(config) // _gpus_per_rank(actor), 1))
