@@ -26,7 +26,7 @@ actor_rollout_ref:
     ppo_mini_batch_size: ${data.train_batch_size}
     ppo_micro_batch_size_per_gpu: 4
     optim:
-      lr: 1.0e-4
+      lr: 3.0e-6  # for RL. The first stage has a rate of its own.
   rollout:
     name: vllm
     n: 2
