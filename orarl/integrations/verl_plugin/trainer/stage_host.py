@@ -91,7 +91,7 @@ class VerlHost(Host):
         self.sleep()
         if method in (StageWorker.update, StageWorker.measure) and not self._has_checked:
             first = (args[0].demonstrations if method is StageWorker.update else args[0])[0]
-            self._trainer._check_fast_paths([first.as_row(first.media and ray.get(first.media)).tokens])
+            self._trainer.check_fast_paths([first.as_row(first.media and ray.get(first.media)).tokens])
             self._has_checked = True
         return self._trainer.actor_rollout_wg.call_stage(method.__name__, *args, **kwargs)[0]
 

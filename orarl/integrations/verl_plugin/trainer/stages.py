@@ -164,13 +164,13 @@ class OraRLStages:
     def _begin_step(self, rows: ScoredRows, prompt_lengths: Ints, metrics: Metrics) -> None:
         if not self._has_checked_a_group:
             longest_group = np.flatnonzero(rows.prompt_of_row == rows.prompt_of_row[prompt_lengths.argmax()])
-            self._check_fast_paths(map(self._read_token_row, longest_group.tolist()))
+            self.check_fast_paths(map(self._read_token_row, longest_group.tolist()))
             metrics.update(self._self_check_metrics)
             self._has_checked_a_group = True
         self._shared_rows = SharedRows(rows.prompt_of_row, prompt_lengths) if self._speed.shared_prompt else None
         self._step = Step(self._run, self.global_steps, rows, metrics)
 
-    def _check_fast_paths(self, group: Iterable[TokenRow]) -> None:
+    def check_fast_paths(self, group: Iterable[TokenRow]) -> None:
         """Call this before a stage's first pass, so that a faulty path has given no result."""
         if not (self._speed.self_check and self._speed.paths):
             return
