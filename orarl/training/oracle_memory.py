@@ -5,7 +5,6 @@ Each checkpoint holds all of it, so that a resumed run chooses the oracles and r
 
 import json
 import logging
-import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
@@ -161,7 +160,7 @@ class OracleMemory:
         assert prompt.bare is not None
         lowest, highest = prompt.reward_range
         best = highest if oracle_score is None or oracle_score <= lowest else oracle_score
-        width = highest - lowest if math.isfinite(lowest) else 1.0
+        width = prompt.range_width
         texts = self._tokenizer.batch_decode(responses, skip_special_tokens=True)
         rollouts = [Rollout(t, len(r), s / width) for t, r, s in zip(texts, responses, scores, strict=True)]
         return WatchedGroup(Rollout(prompt.bare.source.text, len(prompt.bare.token_ids), best / width), rollouts)

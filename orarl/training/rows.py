@@ -47,6 +47,12 @@ class Prompt:
     sample: Sample = field(default_factory=dict)
 
     @property
+    def range_width(self) -> float:
+        """What a score is divided by to compare it across data sources, which is 1 without a range."""
+        lowest, highest = self.reward_range
+        return highest - lowest if math.isfinite(lowest) else 1.0
+
+    @property
     def has_oracle(self) -> bool:
         return self.oracle.fault is None
 

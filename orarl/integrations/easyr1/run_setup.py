@@ -70,7 +70,6 @@ class Setup:
             uses_oracles=config.uses_oracles,
             teacher=teacher_prompts,
         )
-        self.memory, self.served = self.builder.memory, self.builder.served
         self._check_data(config, dataset)
 
         against = {"skip_old_pass": _against_skipping, "shared_prompt": _against_sharing}
@@ -84,7 +83,7 @@ class Setup:
         if config.uses_oracles and settings.sampling.adaptive:
             logger.warning(
                 f"orarl: {PREFIX}.sampling.adaptive has no effect, because EasyR1 samples a step in one call. Every "
-                "prompt gets worker.rollout.n=%d rollouts. If all prompts have oracles, 2 do about as well as 8.",
+                "prompt gets worker.rollout.n=%d rollouts. If all prompts have oracles, 4 do about as well as 8.",
                 rollouts,
             )
 

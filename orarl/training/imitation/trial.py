@@ -97,11 +97,11 @@ class Trial:
         """Decide whether to imitate a source. The watch sees the replies first, since afterwards they show nothing."""
         memory, prompts = self._run.memory, oracles.prompts
         source = Source(numbers, [None if reply is None else reply.score for reply in replies])
-        lowest, highest = prompts[0].reward_range
+        lowest = prompts[0].reward_range[0]
         scored = [(prompt, reply) for prompt, reply in zip(prompts, replies, strict=True) if reply is not None]
         if not scored:
             raise OraRLError(f"Every response to {prompts[0].task} failed. Their errors are logged above.")
-        source.width = highest - lowest if math.isfinite(lowest) else 1.0
+        source.width = prompts[0].range_width
         memory.watch_replies([p for p, _ in scored], [r.score for _, r in scored], [r.tokens for _, r in scored])
         usable = [(prompt, reply) for prompt, reply in scored if memory.apply_watch(prompt).oracle.fault is None]
         if not usable:
