@@ -44,11 +44,14 @@ class Task(NamedTuple):
     usual_rate: float = 3e-4  # The sweep of GRPO's learning rate starts here.
     is_pretrained: bool = False  # Such a model is slow, so it gets fewer held-out prompts and one seed for tuning.
     variant: str = ""  # "noisy" labels, "backward" solutions or "long" ones
+    grpo_of: str = ""  # GRPO reads no oracle, so this task has the GRPO runs of one that differs only in them.
 
     @property
     def methods(self) -> tuple[str, ...]:
         """Equal steps are no equal cost, so the baselines run only where there is a time limit."""
-        return ("auto", "sft_grpo", "sft", "grpo") if self.seconds else ("auto",)
+        if not self.seconds:
+            return ("auto",)
+        return ("auto", "sft_grpo", "sft") if self.grpo_of else ("auto", "sft_grpo", "sft", "grpo")
 
     @property
     def rewards(self) -> ModuleType:
@@ -63,7 +66,7 @@ TASKS = {
     "banking77": _public("banking77", "banking77", 12),
     "xquad": _public("XQuAD", "xquad", 16),
     "svamp": _public("SVAMP, with solutions", "svamp", 40, has_solutions=True),
-    "bare_svamp": _public("SVAMP, with bare answers", "svamp", 40),
+    "bare_svamp": _public("SVAMP, with bare answers", "svamp", 40)._replace(grpo_of="svamp"),
     "backward": Task("Look-ups, solved backwards", "look_ups", 20, 64, 60, has_solutions=True, variant="backward"),
     "span": Task("Find a span", "span", 4, 128),
     "noisy_span": Task("Find a span, with noisy labels", "span", 4, 64, variant="noisy"),

@@ -89,6 +89,9 @@ def plot(compared: Mapping[str, Runs]) -> bytes:
 
 def main() -> None:
     results = LEARNING.read()
+    for name, task in TASKS.items():
+        if name in results and "grpo" in results.get(task.grpo_of, {}):
+            results[name]["grpo"] = results[task.grpo_of]["grpo"]
     compared = {name: results[name] for name in TASKS if results.get(name, {}).keys() == TITLES.keys()}
     show(tabulate(compared))
     for name in TASKS:

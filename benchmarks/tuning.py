@@ -35,6 +35,7 @@ class Tuner:
         after_sft = RATES[RATES.index(usual) - 2] if self._task.is_pretrained else usual
         if "grpo" in self._task.methods:
             self._sweep("grpo", usual, lambda rate, seed: self._begin({}, False, seed).finish(rate))
+        if "sft" in self._task.methods:
             sft_rate = RATES[RATES.index(usual) + 2]
             self._sweep("sft", sft_rate, lambda rate, seed: self._begin(_sft(1, rate), False, seed).finish(0))
             sft = functools.cache(lambda seed: self._begin(_sft(0.5, best_rate(self._name, "sft")), False, seed))
