@@ -190,6 +190,15 @@ def test_a_fall_of_a_source_without_oracles_restores_the_start_and_sets_the_orac
     assert_same_gradient(*run.gradients(1), gradient_of(policy_loss(model, rows), model))
 
 
+def test_a_fall_that_lasts_ends_the_stage_early(tmp_path):
+    allowance = "actor_rollout_ref.rollout.n=32", "++algorithm.orarl.imitation.lr=0.05"  # 128 rows
+    run = launch(tmp_path, {"hard": (["5 a", "1 b", "1 c", "9 d"], ORACLE)}, *allowance)
+    record = run.metrics(1)
+    assert (len(texts(imitated(run))), record["imitation/kept"]) == (96, 0)  # It looks after 48 rows and after 96.
+    assert record["imitation/hard/score_after"] == pytest.approx(1 / 9)
+    assert_scored_by(make_model(), real(*run.calls("train", 1)), "old_log_probs")
+
+
 @pytest.mark.slow
 def test_fsdp_1_hands_the_imitated_weights_to_its_reference(tmp_path):
     run = launch(tmp_path, MIXTURE, *FSDP_1, presets="rehearsal,auto")

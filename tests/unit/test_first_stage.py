@@ -9,7 +9,7 @@ from scipy.stats import ttest_1samp
 from orarl import OraRLError
 from orarl.config import TimeSettings
 from orarl.training.clock import ONLY_AT_THE_END, Clock, Pace
-from orarl.training.imitation.evidence import Source, hold_back, is_clearly_positive, judge
+from orarl.training.imitation.evidence import Lookout, Source, hold_back, is_clearly_positive, judge
 from orarl.training.imitation.record import FILE, Progress, Record
 from orarl.training.imitation.schedule import Plateau, default_batch_size, default_rate
 
@@ -38,6 +38,21 @@ def source(before, after, **facts):
 def test_the_verdict(sources, reason, at_fault):
     verdict = judge(sources)
     assert (reason in verdict.reason, bool(verdict.reason), verdict.at_fault) == (True, bool(reason), at_fault)
+
+
+@pytest.mark.parametrize(
+    ("solved", "looks", "gives_up"),
+    [([22], 1, False), ([5, 6], 2, True), ([0, 10, 20], 3, False), ([0, 10, 10], 3, True), ([18, 8, 18, 20], 4, False)],
+    ids=["a rise", "a lasting fall", "a dip", "half a recovery", "one bad look"],
+)
+def test_the_stage_gives_up_only_on_a_fall_that_lasts_and_stops_looking_once_it_is_over(solved, looks, gives_up):
+    lookout, seen = Lookout(), []
+    for used in (number / 64 for number in range(1, 64)):
+        if not lookout.gives_up and lookout.is_due({"a": source(20, 0, has_much_to_lose=True)}, used):
+            lookout.observe({"a": source(20, solved[len(seen)])}, used)
+            seen.append(used)
+    assert (seen, lookout.gives_up) == ([1 / 32, 1 / 16, 1 / 8, 1 / 4][:looks], gives_up)
+    assert not Lookout().is_due({"a": source(2, 0)}, 0.5)
 
 
 def test_a_clear_rise_is_that_of_a_one_sided_t_test():

@@ -1,4 +1,4 @@
-"""Which prompts the first stage holds back, and what their scores before and after it say."""
+"""Which prompts the first stage holds back, and what their scores before, during and after it say."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,6 +13,7 @@ _HELD_BACK_ONE_IN = 16
 # The chances that noise alone counts as a fall of any source, and as a rise. To keep a worse model costs more.
 _FALSE_FALL, _FALSE_RISE = 0.1, 0.05
 _NOISE = 1 + 1e-6  # the whole reward of one prompt
+_FIRST_LOOK = 1 / 32  # of the stage's allowance
 
 
 def hold_back(sources: Sequence[str], most_rows: int, seed: int) -> dict[str, list[int]]:
@@ -35,13 +36,17 @@ class Source:
     before: list[float | None]
     left_out_because: str = ""  # empty if the source is imitated
     width: float = 1.0  # of its reward range
+    has_much_to_lose: bool = False  # The starting model earns a good part of the reward.
     is_bare: bool = False  # Most of its oracles are bare answers.
     guess: float | None = None  # If the model's long responses may be reasoning, what a constant answer scores.
-    after: list[float | None] = field(default_factory=list)
+    after: list[float | None] = field(default_factory=list)  # at the latest measurement
 
     @property
     def gains(self) -> list[float]:
-        pairs = zip(self.before, self.after, strict=True)
+        return self.gains_over(self.before)
+
+    def gains_over(self, earlier: Sequence[float | None]) -> list[float]:
+        pairs = zip(earlier, self.after, strict=True)
         return [(after - before) / self.width for before, after in pairs if before is not None and after is not None]
 
     @property
@@ -49,6 +54,29 @@ class Source:
         """Whether a model that wrote long responses now answers directly, but no better than a constant would."""
         guess = self.guess
         return guess is not None and not is_clearly_positive([s - guess for s in self.after if s is not None])
+
+
+@dataclass
+class Lookout:
+    """Measures the reward on the way, so that a harmful imitation costs only a small part of the run.
+
+    A model may dip while it takes on a new style. So the stage gives up only on a source that has clearly fallen at two
+    looks in a row, and has not clearly risen between them.
+    """
+
+    next_at: float = _FIRST_LOOK  # in shares of the allowance
+    fallen: dict[str, list[float | None]] = field(default_factory=dict)  # with their scores at the last look
+    gives_up: bool = False
+
+    def is_due(self, sources: Mapping[str, Source], used: float) -> bool:
+        return used >= self.next_at and any(source.has_much_to_lose for source in sources.values())
+
+    def observe(self, sources: Mapping[str, Source], used: float) -> None:
+        earlier, self.fallen = self.fallen, {name: sources[name].after for name in _find_fallen(sources)}
+        twice = earlier.keys() & self.fallen.keys()
+        self.gives_up = any(not is_clearly_positive(sources[name].gains_over(earlier[name])) for name in twice)
+        is_in_doubt = any(sum(source.gains) < -_NOISE for source in sources.values())
+        self.next_at = 2 * used if is_in_doubt else math.inf
 
 
 @dataclass
@@ -62,8 +90,7 @@ def judge(sources: Mapping[str, Source]) -> Verdict:
     imitated = {name: source for name, source in sources.items() if not source.left_out_because}
     if unmeasured := [name for name, source in imitated.items() if not source.gains]:
         return Verdict(f"no response could be scored afterwards on {', '.join(unmeasured)}", unmeasured)
-    chance = _FALSE_FALL / len(sources)
-    if fallen := [name for name, s in sources.items() if is_clearly_positive([-gain for gain in s.gains], chance)]:
+    if fallen := _find_fallen(sources):
         # If a source fell that was not imitated, any of the others may have caused that.
         at_fault = fallen if set(fallen) <= imitated.keys() else list(imitated)
         return Verdict(f"the reward clearly fell on {', '.join(fallen)}", at_fault)
@@ -78,6 +105,11 @@ def judge(sources: Mapping[str, Source]) -> Verdict:
     if bare and not is_clearly_positive([gain for source in bare.values() for gain in source.gains]):
         return Verdict(f"the bare answers of {', '.join(bare)} did not clearly raise the reward")
     return Verdict()
+
+
+def _find_fallen(sources: Mapping[str, Source]) -> list[str]:
+    chance = _FALSE_FALL / len(sources)
+    return [name for name, source in sources.items() if is_clearly_positive([-gain for gain in source.gains], chance)]
 
 
 def is_clearly_positive(differences: Sequence[float], chance: float = _FALSE_RISE) -> bool:

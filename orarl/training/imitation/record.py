@@ -6,7 +6,7 @@ from pathlib import Path
 
 from orarl.data.schema import FORMAT_KEY, check_format
 from orarl.errors import OraRLError
-from orarl.training.imitation.evidence import Source
+from orarl.training.imitation.evidence import Lookout, Source
 from orarl.training.imitation.schedule import Plateau
 
 FORMAT, FILE = 1, "orarl_stage.json"
@@ -19,11 +19,16 @@ class Progress:
 
     samples: int  # in the training data
     sources: dict[str, Source]
-    plateau: Plateau
+    plateau: Plateau = field(default_factory=Plateau)
+    lookout: Lookout = field(default_factory=Lookout)
     position: int = 0  # in the stream of oracles
     rows: int = 0
     updates: int = 0
     checked_at: int = 0  # in rows
+
+    @property
+    def is_over(self) -> bool:
+        return self.plateau.is_reached or self.lookout.gives_up
 
 
 @dataclass
@@ -53,7 +58,8 @@ class Record:
             check_format(path, fields.pop(FORMAT_KEY), FORMAT)
             if (progress := fields["progress"]) is not None:
                 progress["sources"] = {name: Source(**source) for name, source in progress["sources"].items()}
-                fields["progress"] = Progress(**progress | {"plateau": Plateau(**progress["plateau"])})
+                progress |= {"plateau": Plateau(**progress["plateau"]), "lookout": Lookout(**progress["lookout"])}
+                fields["progress"] = Progress(**progress)
             return cls(**fields)
         except OraRLError:
             raise

@@ -18,7 +18,7 @@ from orarl.training.imitation.evidence import FEWEST_HELD_BACK, Source, hold_bac
 from orarl.training.imitation.host import Host, Reply
 from orarl.training.imitation.oracle_rows import OracleRows, OracleStream, read_oracles
 from orarl.training.imitation.record import Progress
-from orarl.training.imitation.schedule import Plateau, default_batch_size, default_rate, shape_rate
+from orarl.training.imitation.schedule import default_batch_size, default_rate, shape_rate
 from orarl.training.imitation.worker import StageWorker
 from orarl.training.prompt_builder import PromptBuilder
 from orarl.training.rows import Prompt
@@ -31,6 +31,7 @@ Update = Callable[[Sequence[EncodedDemonstration], int, float], dict[str, float]
 _TOKENS = "imitation/sampled_tokens"
 _MOST_TIME = 0.85  # of a run's time limit
 _NEAR = 0.1  # A response succeeds if it falls short of its oracle by at most this share of the oracle's reward.
+_MUCH = 0.2  # of the reward range. A model that earns less is not measured on the way.
 _CHECK_EVERY = 3  # times the held-back rows. A check costs a third of training on them, so about a tenth of the stage.
 _LAST_CHECK = 0.8  # Beyond this share of the allowance, the rate is low and the end is near in any case.
 _FEWEST_UPDATES_BETWEEN_CHECKS = 8
@@ -81,7 +82,7 @@ class Trial:
                 self._held_back += self._still_usable(oracles[name])
         if not self._held_back:
             return "no data source needs it"
-        return Progress(len(self._source_of), sources, Plateau())
+        return Progress(len(self._source_of), sources)
 
     def _resume(self, progress: Progress) -> None:
         if progress.samples != len(self._source_of):
@@ -102,6 +103,7 @@ class Trial:
         if not scored:
             raise OraRLError(f"Every response to {prompts[0].task} failed. Their errors are logged above.")
         source.width = prompts[0].range_width
+        source.has_much_to_lose = mean_score(source.before) >= lowest + _MUCH * source.width
         memory.watch_replies([p for p, _ in scored], [r.score for _, r in scored], [r.tokens for _, r in scored])
         usable = [(prompt, reply) for prompt, reply in scored if memory.apply_watch(prompt).oracle.fault is None]
         if not usable:
@@ -144,7 +146,7 @@ class Trial:
             "orarl: imitating the oracles of %d samples, %d at a time, at a rate of %.2g.", len(numbers), size, rate
         )
 
-        while not progress.plateau.is_reached and (used := self._used(progress)) < 1:
+        while not progress.is_over and (used := self._used(progress)) < 1:
             if not (rows := stream.take(min(size, self._most_rows - progress.rows))):
                 return
             self._update(rows, progress.updates, rate * progress.plateau.factor * shape_rate(progress.updates, used))
@@ -153,25 +155,35 @@ class Trial:
             progress.updates += 1
             gap = max(_CHECK_EVERY * len(self._held_back), _FEWEST_UPDATES_BETWEEN_CHECKS * size, progress.rows // 8)
             if progress.rows - progress.checked_at >= gap and used < _LAST_CHECK:
-                progress.checked_at, loss = progress.rows, self._measure_loss()
-                progress.plateau.observe(loss)
-                logger.info("orarl: after %d imitated rows, the held-back oracles' loss is %.4g.", progress.rows, loss)
+                self._check(progress, used)
             if self._has_passed(facts.saves_every, before, progress.rows):
                 self._checkpoints.save_stage(f"update-{progress.updates}")
             if clock.is_validation_due() or self._has_passed(facts.validates_every, before, progress.rows):
                 self._validate(progress)
+
+    def _check(self, progress: Progress, used: float) -> None:
+        progress.checked_at, loss = progress.rows, self._measure_loss()
+        progress.plateau.observe(loss)
+        logger.info("orarl: after %d imitated rows, the held-back oracles' loss is %.4g.", progress.rows, loss)
+        if not progress.is_over and progress.lookout.is_due(progress.sources, used):
+            self._measure_again(progress.sources)
+            logger.info("orarl: the held-back scores so far: %s.", _describe_changes(progress.sources))
+            progress.lookout.observe(progress.sources, used)
+
+    def _measure_again(self, sources: dict[str, Source]) -> None:
+        for name, replies in self._answer({name: source.held_back for name, source in sources.items()}).items():
+            sources[name].after = [None if reply is None else reply.score for reply in replies]
+            self._run.unlogged[f"imitation/{name}/score_after"] = mean_score(sources[name].after)
 
     def _conclude(self, progress: Progress) -> None:
         host, memory, sources = self._host, self._run.memory, progress.sources
         if not progress.updates:
             host.call(StageWorker.begin_rl, False)
             return
-        for name, replies in self._answer({name: source.held_back for name, source in sources.items()}).items():
-            sources[name].after = [None if reply is None else reply.score for reply in replies]
-            self._run.unlogged[f"imitation/{name}/score_after"] = mean_score(sources[name].after)
+        if not progress.lookout.gives_up:
+            self._measure_again(sources)
         verdict = judge(sources)
-        changes = "; ".join(f"{n} {mean_score(s.before):.3f} to {mean_score(s.after):.3f}" for n, s in sources.items())
-        result = f"imitating {progress.rows} rows changed the held-back scores: {changes}."
+        result = f"imitating {progress.rows} rows changed the held-back scores: {_describe_changes(sources)}."
         if verdict.reason:
             host.call(StageWorker.restore_start)
             logger.warning("orarl: %s The starting weights are restored, because %s.", result, verdict.reason)
@@ -222,6 +234,10 @@ class Trial:
         parts = [self._held_back[start : start + size] for start in range(0, len(self._held_back), size)]
         total, tokens = np.sum([self._host.call(StageWorker.measure, part) for part in parts], axis=0)
         return float(total / tokens)
+
+
+def _describe_changes(sources: dict[str, Source]) -> str:
+    return "; ".join(f"{name} {mean_score(s.before):.3f} to {mean_score(s.after):.3f}" for name, s in sources.items())
 
 
 def _succeeds(prompt: Prompt, score: float) -> bool:
