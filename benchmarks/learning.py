@@ -15,9 +15,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from comparing import run_comparison
-from hardware import describe_cpu
+from hardware import computes_bfloat16, describe_cpu
 from learning_inputs import OUT, TASKS, write_inputs
-from stored_results import LEARNING, best_rate
+from stored_results import LEARNING, TUNING, best_rate
 
 from orarl.evaluation.report.logs import find_runs
 from orarl.integrations.launch.local_run import quote, read_json_lines
@@ -36,17 +36,19 @@ def train(name: str, method: str, seed: int, data: Path | None, core: int) -> No
         "++algorithm.orarl.speed.self_check": "false",
     }
     out = OUT / "verl" / name / f"{method}-{seed}"
-    rates = {stage: best_rate(name, stage) for stage in ([method, "sft"] if method == "sft_grpo" else [method])}
+    stages, tuned = [method, "sft"] if method == "sft_grpo" else [method], TUNING.read().get(name, {})
+    rates = {stage: best_rate(name if stage in tuned else task.rates_of or name, stage) for stage in stages}
     flags = ["--out", str(out), "--methods", method, "--seeds", str(seed), "--test", str(folder / "test.parquet")]
     flags += ["--lrs", ",".join(f"{stage}={rate}" for stage, rate in rates.items())]
     if task.seconds:
         flags += ["--seconds", str(task.seconds)]
-        settings["++algorithm.orarl.time.validations"] = 5 if method == "auto" else 2
+        settings["++algorithm.orarl.time.validations"] = 1 if task.grpo_of else 5 if method == "auto" else 2
     else:
         settings["trainer.total_training_steps"] = task.steps
     if not task.is_pretrained:  # Sharing a prompt of ten tokens costs more than it saves, and the gradient is the same.
         settings["++algorithm.orarl.speed.shared_prompt"] = "false"
-    run_comparison(flags, "cpu", settings, core=core, in_bfloat16=task.is_pretrained)
+    in_bfloat16 = task.is_pretrained and computes_bfloat16()
+    run_comparison(flags, "cpu", settings, core=core, in_bfloat16=in_bfloat16)
 
     [run] = find_runs([out])
     last = read_json_lines(run.path.parent / f"checkpoints/validation/{max(run.steps)}.jsonl")
@@ -58,6 +60,7 @@ def train(name: str, method: str, seed: int, data: Path | None, core: int) -> No
         "by_prompt": [round(line["score"], 3) for line in sorted(last, key=lambda line: line["input"])],
         "first_stage": {key: round(value, 3) for key, value in run.steps[1].items() if "imitation" in key},
         "processor": describe_cpu(),
+        "precision": "bfloat16" if in_bfloat16 else "float32",
     }
     LEARNING.put([name, method, str(seed)], result)
     print(f"{name}, {method}, seed {seed}: {run.after:.3f} after {max(run.steps)} steps", flush=True)

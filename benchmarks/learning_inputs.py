@@ -45,6 +45,7 @@ class Task(NamedTuple):
     is_pretrained: bool = False  # Such a model is slow, so it gets fewer held-out prompts and one seed for tuning.
     variant: str = ""  # "noisy" labels, "backward" solutions or "long" ones
     grpo_of: str = ""  # GRPO reads no oracle, so this task has the GRPO runs of one that differs only in them.
+    rates_of: str = ""  # A method that has no sweep on this task takes its rates from that one.
 
     @property
     def methods(self) -> tuple[str, ...]:
@@ -58,16 +59,17 @@ class Task(NamedTuple):
         return public_tasks if self.family in public_tasks.SOURCES else toy_tasks
 
 
-def _public(title: str, source: str, response_tokens: int, has_solutions: bool = False) -> Task:
-    return Task(title, source, response_tokens, 0, _SECONDS, 8, has_solutions, usual_rate=3e-5, is_pretrained=True)
+def _public(title: str, source: str, response_tokens: int) -> Task:
+    return Task(title, source, response_tokens, 0, _SECONDS, 8, usual_rate=3e-5, is_pretrained=True)
 
 
+_SVAMP = _public("", "svamp", 40)._replace(seconds=2 * _SECONDS, rates_of="banking77")
 TASKS = {
     "banking77": _public("banking77", "banking77", 12),
     "xquad": _public("XQuAD", "xquad", 16),
-    "svamp": _public("SVAMP, with solutions", "svamp", 40, has_solutions=True),
-    "bare_svamp": _public("SVAMP, with bare answers", "svamp", 40)._replace(grpo_of="svamp"),
-    "backward": Task("Look-ups, solved backwards", "look_ups", 20, 64, 60, has_solutions=True, variant="backward"),
+    "svamp": _SVAMP._replace(title="SVAMP, with solutions", has_solutions=True),
+    "bare_svamp": _SVAMP._replace(title="SVAMP, with bare answers", grpo_of="svamp"),
+    "backward": Task("Look-ups, solved backwards", "look_ups", 20, 64, 90, has_solutions=True, variant="backward"),
     "span": Task("Find a span", "span", 4, 128),
     "noisy_span": Task("Find a span, with noisy labels", "span", 4, 64, variant="noisy"),
     "sorting": Task("Sort four digits", "sorting", 6, 512),

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from hardware import computes_bfloat16
 from torch import Tensor
 
 Tokens = tuple[int, ...]
@@ -13,8 +14,9 @@ _PROMPTS_AT_ONCE = 4  # Prompts of a pretrained model differ in length, so more 
 
 
 class QuickModel:
-    def __init__(self, model: Any, stop_ids: frozenset[int], uses_bfloat16: bool) -> None:
-        self.model, self._stop_ids, self._uses_bfloat16 = copy.deepcopy(model), stop_ids, uses_bfloat16
+    def __init__(self, model: Any, stop_ids: frozenset[int], is_pretrained: bool) -> None:
+        self.model, self._stop_ids, self._is_pretrained = copy.deepcopy(model), stop_ids, is_pretrained
+        self._uses_bfloat16 = is_pretrained and computes_bfloat16()
         self.optimizer = torch.optim.AdamW(self.model.parameters(), weight_decay=0.01, fused=True)
 
     def update(self, weights: Mapping[tuple[Tokens, Tokens], float], tokens: int, rate: float) -> None:
@@ -70,7 +72,7 @@ class QuickModel:
 
     def _split(self, rows: Sequence[tuple[Tokens, Tokens]]) -> list[list[tuple[Tokens, Tokens]]]:
         prompts = sorted({prompt for prompt, _ in rows}, key=lambda prompt: (len(prompt), prompt))
-        size = _PROMPTS_AT_ONCE if self._uses_bfloat16 else len(prompts) + 1
+        size = _PROMPTS_AT_ONCE if self._is_pretrained else len(prompts) + 1
         parts = [set(prompts[start : start + size]) for start in range(0, len(prompts), size)]
         return [[row for row in rows if row[0] in part] for part in parts]
 
