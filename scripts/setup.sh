@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # scripts/setup.sh [--text]: makes .venv from requirements.lock. Does nothing, and needs no network, when it is up to
-# date. --text leaves out the extras for media, masks and symbolic maths, and the tests' chat templates.
+# date. --text leaves out the extras for media and masks, and the tests' chat templates.
 # Set PYTHON to choose the interpreter (3.10 to 3.12).
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
@@ -43,7 +43,7 @@ install_cpu_builds() {
 left_out='#'
 builds=("$(pinned torch)+cpu")
 if [ "$scope" = text ]; then
-  left_out+='|torchvision==|pycocotools==|math-verify==|latex2sympy2'
+  left_out+='|torchvision==|pycocotools=='
 else
   builds+=("$(pinned torchvision)+cpu")
 fi

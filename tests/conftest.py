@@ -1,4 +1,5 @@
 import contextlib
+import os
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,13 @@ with contextlib.suppress(ImportError):  # tests/easyr1 runs in another environme
 ROOT = Path(__file__).resolve().parents[1]
 _ON_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 DEVICES = ["cpu", pytest.param("cuda", marks=_ON_A_GPU)]
+
+
+@pytest.fixture(autouse=True)
+def _forget_the_think_block():
+    """A launch or a command records it in the environment, where it would reach the next test."""
+    yield
+    os.environ.pop("ORARL_STARTS_IN_THINK_BLOCK", None)
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ GROUPS = {
     "The reward function raises.": ("raise", ["9 a", "9 bb", "5 c", "9 d", "9 e", "7 fff"]),
     "The oracle is too long.": ("9" + " long" * 20, ["4 a", "0 b", "0 cc", "6 d", "0 e", "3 f"]),
 }
-USABLE = list(GROUPS)[:3]
+USABLE = list(GROUPS)[:2]
 FAULTS = {"orarl/oracles_rejected": 2, "orarl/oracles_too_long": 1, "orarl/oracles_beaten": 1}
 
 

@@ -73,13 +73,13 @@ class Driver:
     def allot(self, samples, budget):
         return self._builder.allot([sample | {"raw_prompt": sample["prompt"]} for sample in samples], budget)
 
-    def step(self, *groups, ends=True):
+    def step(self, *groups, ends=True, loses_oracles=False):
         """Each group is a sample and its rollouts' texts. Its rows are those, followed by its oracle."""
         prompts, rows = [self.build(sample) for sample, _ in groups], []
         for number, (_, texts) in enumerate(groups):
             end = [END] if ends else []
             rows += [(number, RowKind.SAMPLED, self._tokenizer.encode(text) + end) for text in texts]
-            if oracle := prompts[number].oracle.token_ids:
+            if (oracle := prompts[number].oracle.token_ids) and not loses_oracles:
                 rows.append((number, RowKind.ORACLE, oracle))
         numbers, kinds, responses = zip(*rows, strict=True)
         texts = self._tokenizer.batch_decode(list(responses), skip_special_tokens=True)

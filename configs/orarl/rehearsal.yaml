@@ -14,6 +14,7 @@ ray_kwargs:
 trainer:
   device: cpu
   logger: [console]
+  default_local_dir: checkpoints/rehearsal/${trainer.project_name}/${trainer.experiment_name}  # where no other run resumes
 
 # Start as few auxiliary processes as possible, because each of them imports torch and verl.
 data:

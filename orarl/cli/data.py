@@ -22,9 +22,11 @@ from orarl.data.verl_layout import Keys
 from orarl.errors import NeedsSetting, OraRLError, excerpt
 from orarl.integrations.installed_host import load_verl_reward_function
 from orarl.integrations.launch.local_run import interruptible
+from orarl.models.turns import expects_end_of_think_block
 from orarl.oracles.judge import OracleJudge, ResponseLimit
 from orarl.rewards.easyr1_reward import EasyR1RewardFunction
 from orarl.rewards.reward_function import RewardFunction, load_module
+from orarl.tasks.formats import assume_open_think_block
 from orarl.tasks.registry import TASKS, find_family
 
 _VERL_RESPONSE_LENGTH = 512
@@ -70,10 +72,12 @@ def run_check(options: argparse.Namespace) -> int:
         if trainer != EASYR1 and (options.answer_key or options.image_dir):
             raise OraRLError("--answer-key and --image-dir are EasyR1's settings. Add --trainer easyr1.")
         reward, open_file = read_as_easyr1(options, keys) if trainer == EASYR1 else (load_reward(options), None)
-        length = None
+        reward.timeout, length = options.reward_timeout, None
         if options.tokenizer:
             limit = options.max_response_length or _VERL_RESPONSE_LENGTH
             length = ResponseLimit(options.tokenizer, limit, options.chat_template_kwargs, options.trust_remote_code)
+        template_options = options.chat_template_kwargs
+        assume_open_think_block(length is not None and expects_end_of_think_block(length.tokenizer, template_options))
         settings = OracleSettings(key=options.oracle_key, template=options.oracle_template, bare=options.oracle_bare)
         judge = OracleJudge(reward, options.full_score, settings, length)
         audit = Audit(judge, Keys() if open_file else keys, not options.skip_media, options.examples, open_file)

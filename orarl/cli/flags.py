@@ -124,6 +124,7 @@ def _add_check(commands: Any) -> None:
     add = parser.add_argument_group("the run's settings").add_argument
     _add_reward_flags(add)
     add("--full-score", type=float, default=1.0, metavar="X", help="a right answer's score (default: %(default)s)")
+    add("--reward-timeout", type=count, default=120, metavar="SECONDS", help="algorithm.orarl.time.reward_timeout")
     add("--tokenizer", metavar="MODEL", help="a Hugging Face name or folder, to find over-long oracles")
     add("--max-response-length", type=count, metavar="N", help="the limit in tokens (default: 512, as in verl)")
     _add_tokenizer_flags(add)

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from orarl.config.method import ANSWER_SLOT as ANSWER_SLOT
 from orarl.config.method import EPS as EPS
+from orarl.config.method import REWARD_TIMEOUT as REWARD_TIMEOUT
 from orarl.config.method import CorrectionConfig as CorrectionConfig
 from orarl.config.method import ImitationSettings as ImitationSettings
 from orarl.config.method import OracleSettings as OracleSettings

@@ -12,6 +12,7 @@ from orarl.errors import OraRLError
 
 EPS = 1e-6
 ANSWER_SLOT = "{answer}"
+REWARD_TIMEOUT = 120.0  # seconds without a score, after which the reward function has hung
 
 
 def _require_ascending(bounds: tuple[float, float]) -> tuple[float, float]:
@@ -126,6 +127,7 @@ class ImitationSettings(Validated):
 class TimeSettings(Validated):
     limit: Positive | None = None  # in seconds of training
     validations: Count = 0  # at even distances within the limit
+    reward_timeout: Positive = REWARD_TIMEOUT
 
     def __post_init__(self) -> None:
         super().__post_init__()

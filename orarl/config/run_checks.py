@@ -13,17 +13,29 @@ ESTIMATOR = "orarl"
 
 
 def check_estimator(estimator: str, section: Any) -> None:
-    """Raise if our estimator is misspelt. Under another one, warn of the idle keys in `algorithm.orarl`."""
+    """Raise if our estimator is misspelt or overrides `+orarl=auto`. Warn of other idle keys in `algorithm.orarl`."""
     if estimator == ESTIMATOR:
         return
     if estimator.lower() == ESTIMATOR:
         raise OraRLError(f"Estimator names are in lower case: set algorithm.adv_estimator={ESTIMATOR}.")
     if not isinstance(section, Mapping):
         return
+    parts = {name: part for name, part in section.items() if isinstance(part, Mapping)}
+    imitation = parts.get("imitation", {})
+    switches = {
+        "oracle_boost": section.get("oracle_boost"),
+        "imitation.enable": imitation.get("enable") and not imitation.get("share"),
+        "sampling.adaptive": parts.get("sampling", {}).get("adaptive"),
+    }
+    if asked := [f"{PREFIX}.{key}" for key, is_on in switches.items() if is_on]:
+        raise OraRLError(
+            f"algorithm.adv_estimator={estimator} would train without oracles, although {asked[0]} is set, as by "
+            f"+orarl=auto. Replace it by algorithm.adv_estimator={ESTIMATOR}."
+        )
     used = list(TRAINER_SECTIONS)
-    if isinstance(section.get("imitation"), Mapping) and section["imitation"].get("share"):
+    if imitation.get("share"):
         used += ["oracle", "reward_range"]
-    if isinstance(section.get("teacher"), Mapping) and section["teacher"].get("template"):
+    if parts.get("teacher", {}).get("template"):
         used.append("oracle")  # the template shows the teacher the oracle's text
     if idle := [f"{PREFIX}.{key}" for key in section if key not in used]:
         logger.warning("orarl: %s has no effect, because algorithm.adv_estimator is %s.", ", ".join(idle), estimator)

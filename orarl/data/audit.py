@@ -32,6 +32,9 @@ FIXES = {
     "oracle_too_long": "Raise data.max_response_length, or shorten the oracles: they are never cut.",
     "oracle_below_full_score": "Repair the annotations, or write the oracles as the reward function expects, in "
     "extra_info.oracle or with --oracle-template. If that score is the full one, say so with --full-score.",
+    "oracle_above_full_score": "Give the score of a right answer with --full-score, and give the run the function's "
+    "range, as in ++algorithm.orarl.reward_range=[0,10].",
+    "solution_left_out": "Repair these solutions or remove them. Their samples have only the bare answer.",
     "reward_failed": "Name the run's reward function with --reward, or repair it.",
     "media_missing": "Prepare the data again with the right --media-root. To check the rest, add --skip-media.",
     "media_unreadable": "Fetch or encode these files again, or remove their rows.",

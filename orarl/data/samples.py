@@ -9,6 +9,8 @@ from orarl.tasks.annotations import plain
 
 Sample = Mapping[str, Any]
 
+CHOSEN_ANSWER = "orarl_answer"  # If the ground truth is a list or a record, a copy of its sample has one answer here.
+
 
 def describe(sample: Sample) -> str:
     """Return a name by which the user can find the sample in their file."""
@@ -19,12 +21,27 @@ def describe(sample: Sample) -> str:
 
 def message_text(message: Mapping[str, Any]) -> str:
     """Return a chat message without its images and videos."""
-    content = message["content"] or ""
+    content = message.get("content") or ""
     return content if isinstance(content, str) else " ".join(part["text"] for part in content if part.get("text"))
 
 
 def ground_truth(sample: Sample) -> Any:
     return lookup(sample, "reward_model.ground_truth")
+
+
+def written_answer(sample: Sample) -> str:
+    """Return the annotation as an oracle may spell it, or empty text if it is no answer."""
+    return sample[CHOSEN_ANSWER] if CHOSEN_ANSWER in sample else as_text(ground_truth(sample))
+
+
+def read_messages(sample: Sample) -> list[Mapping[str, Any]]:
+    """Return the prompt's messages. A record has them under `prompt` until verl has read it."""
+    messages = sample.get("raw_prompt", sample.get("prompt"))
+    return [] if messages is None or isinstance(messages, str) else list(messages)
+
+
+def question_text(sample: Sample) -> str:
+    return "\n".join(map(message_text, read_messages(sample)))
 
 
 def lookup(sample: Sample, key: str) -> Any:

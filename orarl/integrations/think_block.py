@@ -9,14 +9,12 @@ from orarl.models.turns import expects_end_of_think_block, load_tokenizer
 
 logger = logging.getLogger(__name__)
 
-ARGUMENT = "starts_in_think_block"  # of `orarl.compute_score`
-
 
 def must_close_think_block(
     model: str, template: str | None, template_options: Mapping[str, Any], runs_code: bool, key: str
 ) -> bool:
     """Return whether a response without </think> is unfinished reasoning. `key` names the host's reward arguments."""
-    setting = f"{key}.{ARGUMENT}"
+    setting = f"{key}.starts_in_think_block"
     try:
         tokenizer = load_tokenizer(os.path.expanduser(model), runs_code)
     except (OSError, ValueError):  # The launcher's node may lack the model. If every node does, the host says so.
@@ -26,5 +24,5 @@ def must_close_think_block(
         return False
     tokenizer.chat_template = template or tokenizer.chat_template
     if must_close := expects_end_of_think_block(tokenizer, template_options):
-        logger.info("orarl: using %s=true, so a response that never closes its think block scores 0.", setting)
+        logger.info("orarl: under the built-in tasks, a response that never closes its think block scores 0.")
     return must_close

@@ -4,12 +4,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from orarl.config import ANSWER_SLOT, PREFIX, OracleSettings
-from orarl.data.samples import Sample, as_text, ground_truth, lookup
+from orarl.data.samples import CHOSEN_ANSWER, Sample, as_text, ground_truth, lookup, written_answer
 from orarl.errors import OraRLError, suggest
 from orarl.oracles.bare import is_bare
 from orarl.oracles.dialogue import Message, is_one_answer, read_dialogue, write_out, write_transcript
 
-_DEFAULT_KEY = "extra_info.oracle"
+DEFAULT_KEY = "extra_info.oracle"
+_NO_ANSWER = (
+    "its ground truth is a list or a record, and no text in it earns the full score. Put a right response in "
+    f"extra_info.oracle, or name its column with ++{PREFIX}.oracle.key"
+)
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,7 @@ class OracleText:
     is_bare: bool = False  # It holds the final answer and no working.
     final: str = ""  # the final answer, where the plugin wrote it
     fix: str = ""  # what to do if the reward function rejects the text
+    left_out: str = ""  # why the sample's worked solution is not in the text
     dialogue: Sequence[Message] = field(default=(), compare=False)  # the messages, where `text` only transcribes them
 
 
@@ -33,24 +38,23 @@ def find_oracle_text(
 
     `extra_info.oracle` holds whole responses. A worked solution from any other column goes through `complete`.
     """
-    answer = as_text(ground_truth(sample))
-    for key in filter(None, (settings.key, _DEFAULT_KEY)):
+    answer = written_answer(sample)
+    for key in filter(None, (settings.key, DEFAULT_KEY)):
         dialogue = _read_dialogue(sample, key)
         if dialogue and not is_one_answer(dialogue):
             return OracleText(write_transcript(dialogue), f"the column {key}", dialogue=dialogue)
         if text := as_text(write_out(dialogue[0]) if dialogue else lookup(sample, key)):
             found = OracleText(text, f"the column {key}", is_bare(text, answer))
-            if complete is None or key == _DEFAULT_KEY or found.is_bare:
+            if complete is None or key == DEFAULT_KEY or found.is_bare:
                 return found
-            bare_answer = _write_annotation(sample, settings, write)
+            bare_answer = write_annotation(sample, settings, write)
             return complete(sample, found, bare_answer) if bare_answer.text else found
-    written = _write_annotation(sample, settings, write)
-    return replace(written, is_bare=written.is_bare or (bool(written.text) and is_bare(written.text, answer)))
+    return write_annotation(sample, settings, write)
 
 
 def find_dialogue(sample: Sample, settings: OracleSettings) -> OracleText:
     """Return the oracle of a sample that runs through an agent loop, which only a list of messages can be."""
-    for key in filter(None, (settings.key, _DEFAULT_KEY)):
+    for key in filter(None, (settings.key, DEFAULT_KEY)):
         if dialogue := _read_dialogue(sample, key):
             text = write_transcript(dialogue)
             only_answers = is_one_answer(dialogue) and is_bare(text, as_text(ground_truth(sample)))
@@ -63,18 +67,23 @@ def lacks_key(sample: Sample, settings: OracleSettings) -> bool:
     return settings.key is not None and not as_text(lookup(sample, settings.key))
 
 
+def holds_dialogue(sample: Sample, key: str) -> bool:
+    return bool(_read_dialogue(sample, key))
+
+
 def _read_dialogue(sample: Sample, key: str) -> list[Message]:
     return read_dialogue(lookup(sample, key), list(sample.get("raw_prompt", ())))
 
 
-def _write_annotation(sample: Sample, settings: OracleSettings, write: Write) -> OracleText:
-    answer = as_text(ground_truth(sample))
-    if not answer:
-        return OracleText("", "reward_model.ground_truth is empty")
+def write_annotation(sample: Sample, settings: OracleSettings, write: Write) -> OracleText:
+    if not (answer := written_answer(sample)):
+        return OracleText("", _NO_ANSWER if CHOSEN_ANSWER in sample else "reward_model.ground_truth is empty")
     if settings.template is not None:
         # Not str.format: LaTeX and JSON templates are full of braces.
-        return OracleText(settings.template.replace(ANSWER_SLOT, answer), "oracle.template", is_bare(answer, answer))
-    return write(sample)
+        text = settings.template.replace(ANSWER_SLOT, answer)
+        return OracleText(text, "oracle.template", is_bare(answer, answer) or is_bare(text, answer))
+    written = write(sample)
+    return replace(written, is_bare=written.is_bare or (bool(written.text) and is_bare(written.text, answer)))
 
 
 def check_oracle_key(layouts: Iterable[Sample], settings: OracleSettings) -> None:

@@ -1,6 +1,5 @@
 """Writes, measures and scores each sample's oracle for `orarl data check`."""
 
-import math
 import sys
 from collections import Counter
 from collections.abc import Mapping
@@ -9,7 +8,7 @@ from typing import Any
 from orarl.config import OracleSettings
 from orarl.data.samples import Sample
 from orarl.errors import OraRLError
-from orarl.models.response_form import ResponseForm, read_response_form
+from orarl.models.prompt_forms import PromptForms
 from orarl.models.turns import find_turn_end, load_tokenizer, read_generation_config
 from orarl.oracles.bare import WATCH_NOTE, describe_withheld
 from orarl.oracles.constant_answers import ConstantAnswers
@@ -29,7 +28,8 @@ class ResponseLimit:
             raise OraRLError(f"Cannot load the tokenizer of {model}: {error}") from None
         self.max_tokens = max_tokens
         self.turn_end = find_turn_end(self.tokenizer, read_generation_config(model), template_options)
-        self.form = read_response_form(self.tokenizer, template_options, self.turn_end)
+        self.forms = PromptForms(self.tokenizer, template_options, self.turn_end)
+        self.form = self.forms.usual
 
 
 class OracleJudge:
@@ -41,10 +41,10 @@ class OracleJudge:
         self._lowest_score = min(0, full_score - 1)  # the command is told only the top of the range
         self._settings = settings
         self._limit = limit
-        form = limit.form if limit else ResponseForm()
+        forms, reward_range = limit.forms if limit else PromptForms(), (self._lowest_score, full_score)
         # Only training samples choose the training data's texts, as in a run.
-        self._training_texts = OracleTexts(settings, reward, self._lowest_score, form)
-        self._validation_texts = OracleTexts(settings, reward, self._lowest_score, form)
+        self._training_texts = OracleTexts(settings, reward, reward_range, forms)
+        self._validation_texts = OracleTexts(settings, reward, reward_range, forms)
         self.constant_answers = ConstantAnswers(reward, self._training_texts.writers)
         self._samples = Counter[str]()  # the training samples of each task
         self._bare = Counter[tuple[str, str]]()  # their bare answers, by task and by any reason to withhold them
@@ -79,12 +79,12 @@ class OracleJudge:
             return f"oracle_{oracle.fault.value}", oracle.verdict
         if oracle.score is None:
             return "reward_failed", oracle.verdict
-        if not math.isfinite(oracle.score):
-            return "reward_failed", f"its oracle scored {oracle.score}, and a score must be a finite number"
         if is_trained:
             self.constant_answers.add(sample)
+        if oracle.score > self._full_score + SCORE_TOLERANCE:
+            return "oracle_above_full_score", oracle.verdict
         if oracle.score >= self._full_score - SCORE_TOLERANCE:
-            return None
+            return ("solution_left_out", text.left_out) if text.left_out and is_trained else None
         fix = f". {text.fix}" if text.fix and oracle.fault is Fault.REJECTED else ""
         return "oracle_below_full_score", oracle.verdict + fix
 

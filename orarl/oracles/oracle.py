@@ -14,6 +14,7 @@ from orarl.errors import MissingExtra, OraRLError, excerpt
 from orarl.models.turns import TurnEnd
 from orarl.oracles.bare import describe_withheld
 from orarl.oracles.finding import OracleText
+from orarl.rewards.failures import NoScore, UnusableFunction
 from orarl.rewards.reward_function import RewardFunction
 
 logger = logging.getLogger(__name__)
@@ -50,6 +51,7 @@ class Oracle:
     reason: str = ""  # describes the fault
     error: BaseException | None = None  # what the reward function raised
     dialogue_turns: Sequence[list[int]] = ()  # `token_ids` turn by turn, if the user's agent loop replays them
+    wrong_score: float = -math.inf  # what a wrong answer in the right form earns on its data source
 
     @property
     def turns(self) -> list[list[int]]:
@@ -62,7 +64,7 @@ class Oracle:
         return cls("", source, [], fault=None if source.text else Fault.MISSING)
 
     def scored(self, score: float | BaseException | None, lowest: float) -> "Oracle":
-        """Return this oracle with the verdict on its score. It is usable if it scores above the range's `lowest`.
+        """Return this oracle with the verdict on its score. It must beat `lowest` and a wrong answer.
 
         In place of a score, pass the reward function's error, or None if the host has logged that and dropped the row.
         """
@@ -72,10 +74,14 @@ class Oracle:
             return replace(self, fault=Fault.REJECTED, reason="could not be scored (the error is logged above)")
         if isinstance(score, BaseException):
             reason = f"could not be scored, because the reward function raised {excerpt(score)}"
+            if isinstance(score, NoScore):
+                reason = f"could not be scored, because {score}"
             return replace(self, fault=Fault.REJECTED, reason=reason, error=score)
-        if score > lowest:
+        if score > max(lowest, self.wrong_score + SCORE_TOLERANCE):
             return replace(self, score=score)
         reason = f"scored {score:g}, and the reward range starts at {lowest:g}"
+        if score > lowest:
+            reason = f"scored {score:g}, and a wrong answer earns {self.wrong_score:g}"
         return replace(self, score=score, fault=Fault.REJECTED, reason=reason)
 
     def withheld(self, reason: str) -> "Oracle":
@@ -129,17 +135,20 @@ def score_oracles(
         return judged
     outcomes = call([samples[position] for position in positions], [oracles[position] for position in positions])
     for position, outcome in zip(positions, outcomes, strict=True):
-        if isinstance(outcome, MissingExtra):  # that is no fault of the sample
+        if isinstance(outcome, MissingExtra | UnusableFunction):  # that is no fault of the sample
             raise outcome
         judged[position] = oracles[position].scored(outcome, lowest_scores[position])
     return judged
 
 
 def call_in_this_process(reward_function: RewardFunction, tokenizer: Any = None) -> RewardCall:
-    """Return a call that scores each oracle's text or, given a tokenizer, its tokens as a host would decode them."""
+    """Return a call that scores each oracle's text or, given a tokenizer, what a host would decode of it."""
 
     def score(sample: Sample, oracle: Oracle) -> float | Exception:
-        text = oracle.source.text if tokenizer is None else tokenizer.decode(oracle.token_ids, skip_special_tokens=True)
+        text = oracle.source.text
+        if tokenizer is not None:
+            tokens = oracle.token_ids or tokenizer.encode(text, add_special_tokens=False)
+            text = tokenizer.decode(tokens, skip_special_tokens=True)
         try:
             return reward_function.score(sample, text)
         except Exception as error:  # the user's function may raise anything
@@ -175,7 +184,7 @@ class OracleLedger:
     """Reports on each step's oracles, and remembers across steps which samples it has named."""
 
     def __init__(self) -> None:
-        self._named: set[tuple[str, OracleText]] = set()
+        self._named: set[tuple[str, OracleText | str]] = set()
         self._has_shown_one = False
         self._explained: set[tuple[str, str]] = set()  # the tasks whose oracles are withheld, each with the reason
 
@@ -196,7 +205,14 @@ class OracleLedger:
                 self._named.add((oracle.sample, oracle.source))
                 logger.warning("orarl: %s. Its group trains without an oracle.", oracle)
 
+        unworked = [oracle for oracle in oracles if oracle.source.left_out]
+        for oracle in unworked:
+            if (oracle.sample, oracle.source.left_out) not in self._named:
+                self._named.add((oracle.sample, oracle.source.left_out))
+                logger.warning("orarl: [%s] loses its solution, because %s.", oracle.sample, oracle.source.left_out)
+
         metrics = {f"orarl/oracles_{fault.value}": float(counts[fault]) for fault in Fault}
+        metrics["orarl/solutions_left_out"] = float(len(unworked))
         if scores := [oracle.score for oracle in oracles if oracle.score is not None]:
             metrics["orarl/oracle_score_mean"] = sum(scores) / len(scores)
             metrics["orarl/oracle_score_min"] = min(scores)

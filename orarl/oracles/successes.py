@@ -1,6 +1,7 @@
 """Keeps each prompt's latest rollout with the full score, to be its oracle when a later group fails."""
 
 import hashlib
+import itertools
 import json
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -19,7 +20,9 @@ from orarl.tasks.annotations import plain
 
 FORMAT = 1
 _SCHEMA = pa.schema({"prompt": pa.binary(), "tokens": pa.large_list(pa.int32())}, metadata={FORMAT_KEY: str(FORMAT)})
-_ENTRY_COST = 64  # An entry's key and bookkeeping take about as much memory as this many tokens.
+_ENTRY_COST = 96  # An entry's key and bookkeeping take about as much memory as this many tokens.
+# Parquet's writer and reader need several times the memory of what they are given.
+_TOKENS_AT_ONCE, _ROWS_AT_ONCE = 500_000, 128
 
 
 def identify_prompt(sample: Sample, oracle_text: str) -> bytes:
@@ -69,14 +72,21 @@ class SuccessStore:
             self._room += len(self._responses.pop(prompt)) + _ENTRY_COST
 
     def save(self, path: Path) -> None:
-        columns = {"prompt": list(self._responses), "tokens": list(self._responses.values())}
-        pyarrow.parquet.write_table(pa.table(columns, _SCHEMA), path)
+        sizes = itertools.accumulate(len(tokens) + _ENTRY_COST for tokens in self._responses.values())
+        with pyarrow.parquet.ParquetWriter(path, _SCHEMA) as writer:
+            for _, part in itertools.groupby(self._responses, lambda _: next(sizes) // _TOKENS_AT_ONCE):
+                prompts = list(part)
+                writer.write_table(pa.table([prompts, [self._responses[key] for key in prompts]], schema=_SCHEMA))
 
     def load(self, path: Path) -> None:
         try:
-            table = pyarrow.parquet.read_table(path)
+            with pyarrow.parquet.ParquetFile(path, buffer_size=2**20) as file:
+                version = (file.schema_arrow.metadata or {}).get(FORMAT_KEY.encode(), b"none")
+                check_format(path, version.decode(), FORMAT)
+                for rows in file.iter_batches(_ROWS_AT_ONCE, use_threads=False):
+                    for prompt, tokens in zip(rows["prompt"].to_pylist(), rows["tokens"], strict=True):
+                        self.put(prompt, tokens.values.to_numpy())
+        except OraRLError:
+            raise
         except (OSError, ValueError) as error:
             raise OraRLError(f"Cannot read {path}: {error} Remove that file to resume without it.") from None
-        check_format(path, (table.schema.metadata or {}).get(FORMAT_KEY.encode(), b"none").decode(), FORMAT)
-        for prompt, tokens in zip(table["prompt"].to_pylist(), table["tokens"], strict=True):
-            self.put(prompt, tokens.values.to_numpy())

@@ -5,9 +5,10 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from orarl.data.samples import Sample
-from orarl.models.response_form import ResponseForm, ThinkBlock
+from orarl.models.prompt_forms import PromptForms
+from orarl.models.response_form import ThinkBlock
 from orarl.oracles.finding import OracleText
-from orarl.oracles.oracle import Oracle, call_in_this_process, score_oracles
+from orarl.oracles.oracle import SCORE_TOLERANCE, Oracle, call_in_this_process, score_oracles
 from orarl.rewards.reward_function import RewardFunction
 
 MOST_TRIALS = 8  # after this many samples that do not tell the texts apart, a data source's choice stands
@@ -15,23 +16,29 @@ MOST_TRIALS = 8  # after this many samples that do not tell the texts apart, a d
 
 class Trials:
     def __init__(
-        self, reward_function: RewardFunction, lowest_score: float = 0, form: ResponseForm | None = None
+        self,
+        reward_function: RewardFunction,
+        reward_range: tuple[float, float] = (0, 1),
+        forms: PromptForms | None = None,
     ) -> None:
         self.reward_function = reward_function
-        self.form = form or ResponseForm()
-        self._lowest_score = lowest_score
+        self.forms = forms or PromptForms()
+        self._lowest_score, self._full_score = reward_range
         self._settled: dict[Hashable, int] = {}
         self._counts = Counter[Hashable]()
 
     def score(self, sample: Sample, texts: Sequence[OracleText]) -> list[Oracle]:
         """Score each text. One that follows an open think block closes it first, as it will have to in training."""
-        if self.form.block is ThinkBlock.OPEN:
-            texts = [replace(t, text=t.text and self.form.fit(t.text, t.final, t.is_bare)) for t in texts]
+        if (form := self.forms.of(sample)).block is ThinkBlock.OPEN:
+            texts = [replace(t, text=t.text and form.fit(t.text, t.final, t.is_bare)) for t in texts]
         oracles, count = [Oracle.without_tokens(text) for text in texts], len(texts)
         if self.reward_function.needs_reward_model:
             return oracles
-        call = call_in_this_process(self.reward_function)
+        call = call_in_this_process(self.reward_function, self.forms.tokenizer)
         return score_oracles([sample] * count, oracles, [self._lowest_score] * count, call)
+
+    def is_full(self, sample: Sample, text: OracleText) -> bool:
+        return self.score(sample, [text])[0].rank >= self._full_score - SCORE_TOLERANCE
 
     def choose(
         self, question: str, sample: Sample, texts: Sequence[OracleText], ends_in_last_resort: bool = False

@@ -14,17 +14,19 @@ on our task's text and on the text that the sample would get otherwise. For the 
 import logging
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from orarl.data.samples import Sample, as_text, ground_truth
+from orarl.data.samples import Sample, ground_truth, question_text, written_answer
 from orarl.data.schema import is_prepared
 from orarl.oracles.finding import OracleText
 from orarl.oracles.oracle import Oracle
 from orarl.oracles.trials import MOST_TRIALS, Trials
 from orarl.rewards.easyr1_reward import EasyR1RewardFunction
-from orarl.tasks import registry
+from orarl.rewards.stock_formats import find_solution
+from orarl.tasks import math, registry
 from orarl.tasks.formats import END_THINK
+from orarl.tasks.maths.conclusions import why_wrong
 
 logger = logging.getLogger(__name__)
 
@@ -58,9 +60,20 @@ class Writers:
             return self._write_without_task(sample)
         return self._write_with_task(sample, choice.writing_task)
 
+    def write_bare(self, sample: Sample) -> OracleText:
+        """Return the annotation without any task's form, and without any worked solution."""
+        stock = self._reward_function.stock_format(sample)
+        if stock is None:
+            return OracleText(written_answer(sample), "the ground truth")
+        origin = f"the writer for {sample['data_source']}"
+        return OracleText(stock.finish(sample, ""), origin, final=stock.write_final(sample))
+
     def describe(self) -> list[str]:
         """Return the sentences that `write` has logged."""
         return list(self._logged.values())
+
+    def find_writing_task(self, sample: Sample) -> str | None:
+        return self._choose(sample).writing_task
 
     def find_scoring_task(self, sample: Sample) -> str | None:
         """Return the name of the built-in or registered task with which the reward function scores this sample."""
@@ -122,15 +135,17 @@ class Writers:
             return OracleText("", f"the annotation is unusable: {error}")
         # A task may respell its annotation in any way. Only a maths annotation can bring working with it.
         is_bare = name != "math" and END_THINK not in text
-        return OracleText(text, f"the writer for {source}", is_bare)
+        left_out = annotation.left_out if isinstance(annotation, math.Solution) else ""
+        return OracleText(text, f"the writer for {source}", is_bare, left_out=left_out)
 
     def _write_without_task(self, sample: Sample) -> OracleText:
-        stock = self._reward_function.stock_format(sample)
-        if stock is None:
-            return OracleText(as_text(ground_truth(sample)), "the ground truth")
-        return OracleText(
-            stock.write(sample), f"the writer for {sample['data_source']}", final=stock.write_final(sample)
-        )
+        bare, stock = self.write_bare(sample), self._reward_function.stock_format(sample)
+        if stock is None or not (solution := find_solution(sample)):
+            return bare
+        text = stock.finish(sample, solution)
+        if text != solution and (reason := why_wrong(solution, written_answer(sample), question_text(sample))):
+            return replace(bare, left_out=reason)
+        return replace(bare, text=text)
 
 
 def first_of_each_source(table: Any, size: int) -> Iterator[int]:

@@ -68,7 +68,7 @@ class EasyR1RewardFunction(RewardFunction):
     def known_range(self, sample: Sample) -> tuple[float, float] | None:
         return None if self._stock is None else self._stock.reward_range
 
-    def score(self, sample: Sample, response: str) -> float:
+    def _call(self, sample: Sample, response: str) -> Any:
         """Call the function as EasyR1's reward manager does, but count the response's words in place of its tokens."""
         truth = ground_truth(sample)
         extra_info = sample.get("extra_info") or {}
@@ -76,8 +76,8 @@ class EasyR1RewardFunction(RewardFunction):
             truth = pack(sample["data_source"], truth, extra_info)
         entry = {"response": response, "response_length": len(response.split()), "ground_truth": truth}
         if self._takes_batches:
-            return float(call_without_exit(self.resolve(sample), [entry], **self.options)[0]["overall"])
-        return float(call_without_exit(self.resolve(sample), entry, **self.options)["overall"])
+            return call_without_exit(self.resolve(sample), [entry], **self.options)[0]["overall"]
+        return call_without_exit(self.resolve(sample), entry, **self.options)["overall"]
 
     def reads_prepared_annotations(self) -> bool:
         """Return whether the function hands a value of the column `annotation` on to our tasks."""

@@ -7,14 +7,18 @@ import importlib
 import importlib.util
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from orarl.config import REWARD_TIMEOUT
 from orarl.data.samples import Sample, ground_truth
 from orarl.data.schema import is_prepared
 from orarl.errors import OraRLError, suggest
+from orarl.rewards.failures import HangCounter, as_score, check_signature, time_limit
 from orarl.rewards.stock_formats import StockFormat, find_stock_format
 from orarl.tasks.registry import compute_score, find_family
 
@@ -29,6 +33,8 @@ class RewardFunction:
     options: Mapping[str, Any] = field(default_factory=dict)  # further keyword arguments
     load_verl_function: Callable[[], Function] | None = None  # needed only where `function` is None
     needs_reward_model: bool = False  # It can then score only in a step, once the host has started that model.
+    timeout: float = REWARD_TIMEOUT
+    hangs: HangCounter = field(default_factory=HangCounter)
 
     def resolve(self, sample: Sample) -> Function:
         """Return the Python function that scores this sample."""
@@ -54,16 +60,25 @@ class RewardFunction:
         return stock.reward_range if is_stock and stock is not None else None
 
     def score(self, sample: Sample, response: str) -> float:
+        """Return the response's score, or raise if the function gives it none."""
+        with self.hangs.watching(), time_limit(self.timeout):
+            return as_score(self._call(sample, response))
+
+    def _call(self, sample: Sample, response: str) -> Any:
         """Call the function as verl's `naive` reward manager does."""
-        result = call_without_exit(
-            self.resolve(sample),
-            data_source=sample.get("data_source"),
-            solution_str=response,
-            ground_truth=ground_truth(sample),
-            extra_info={**(sample.get("extra_info") or {}), "num_turns": 2, "rollout_reward_scores": {}},
-            **self.options,
-        )
-        return float(result["score"] if isinstance(result, dict) else result)
+        try:
+            result = call_without_exit(
+                self.resolve(sample),
+                data_source=sample.get("data_source"),
+                solution_str=response,
+                ground_truth=ground_truth(sample),
+                extra_info={**(sample.get("extra_info") or {}), "num_turns": 2, "rollout_reward_scores": {}},
+                **self.options,
+            )
+        except TypeError:
+            check_signature(self.resolve(sample), self.options)
+            raise
+        return result["score"] if isinstance(result, dict) else result
 
 
 def call_without_exit(function: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -103,5 +118,23 @@ def find_function(module: Any, path: str, name: str) -> Function:
 def shared_event_loop() -> asyncio.AbstractEventLoop:
     """Return the one loop for all calls, as in verl: a reward function may keep a client that is bound to it."""
     loop = asyncio.new_event_loop()
+    loop.set_default_executor(_DaemonThreads())
     atexit.register(loop.close)
     return loop
+
+
+class _DaemonThreads(ThreadPoolExecutor):
+    """Gives each call a thread that Python does not wait for at its exit, because a reward function may hang."""
+
+    def submit(self, function: Function, /, *args: Any, **kwargs: Any) -> "Future[Any]":
+        future: Future[Any] = Future()
+
+        def call() -> None:
+            try:
+                future.set_result(function(*args, **kwargs))
+            except BaseException as error:
+                future.set_exception(error)
+
+        future.set_running_or_notify_cancel()
+        threading.Thread(target=call, daemon=True).start()
+        return future

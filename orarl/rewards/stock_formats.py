@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass, replace
 
 from orarl.config import ANSWER_SLOT
-from orarl.data.samples import Sample, as_text, ground_truth, lookup
+from orarl.data.samples import Sample, as_text, lookup, written_answer
 from orarl.tasks.formats import END_THINK, THINK
 
 # verl's GSM8K script keeps the solution in extra_info.answer. Its other scripts keep none, but users add one.
-_SOLUTION_COLUMNS = ("extra_info.solution", "solution", "extra_info.answer")
+SOLUTION_COLUMNS = ("extra_info.solution", "solution", "extra_info.answer")
 
 
 @dataclass(frozen=True)
@@ -18,20 +18,14 @@ class StockFormat:
     reward_range: tuple[float, float] = (0, 1)
     needs_think_tags: bool = False
 
-    def write(self, sample: Sample) -> str:
-        """Return the sample's worked solution if it has one, with the final answer added unless it is there already.
+    def write_final(self, sample: Sample) -> str:
+        return self.template.replace(ANSWER_SLOT, written_answer(sample))
+
+    def finish(self, sample: Sample, solution: str) -> str:
+        """Return the solution, which may be empty, as a response in this format.
 
         In DAPO's format, the annotation `4` with the solution `2 + 2` becomes `2 + 2\\nAnswer: 4`.
         """
-        answer = as_text(ground_truth(sample))
-        candidates = (as_text(lookup(sample, column)) for column in _SOLUTION_COLUMNS)
-        return self.finish(sample, next((text for text in candidates if text.strip() not in ("", answer.strip())), ""))
-
-    def write_final(self, sample: Sample) -> str:
-        return self.template.replace(ANSWER_SLOT, as_text(ground_truth(sample)))
-
-    def finish(self, sample: Sample, solution: str) -> str:
-        """Return the solution, which may be empty, as a response in this format."""
         final = self.write_final(sample)
         if self.needs_think_tags and END_THINK not in solution:
             return f"{THINK}{solution.lstrip().removeprefix(THINK)}{END_THINK}{final}"
@@ -58,6 +52,11 @@ EASYR1_FORMATS = {
     "r1v": StockFormat("<answer>{answer}</answer>", "<answer>", needs_think_tags=True),
     "dapo": _DAPO,
 }
+
+
+def find_solution(sample: Sample) -> str:
+    candidates = (as_text(lookup(sample, column)) for column in SOLUTION_COLUMNS)
+    return next((text for text in candidates if text.strip() not in ("", written_answer(sample).strip())), "")
 
 
 def find_stock_format(data_source: str) -> StockFormat | None:

@@ -1,6 +1,7 @@
 """Reads and writes the form that the tasks' responses share: reasoning, answer tags and strict JSON."""
 
 import json
+import os
 import re
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from orarl.tasks.numbers import write_number
 OPEN, CLOSE = "<answer>", "</answer>"
 THINK, END_THINK = "<think>", "</think>"
 FENCE = "```"
+THINK_VARIABLE = "ORARL_STARTS_IN_THINK_BLOCK"  # It reaches `compute_score` through any function that wraps it.
 
 _ANALYSIS = re.compile(r"analysis(?:[A-Z0-9]|(?s:.*)assistantfinal)")  # The name runs into the first word.
 
@@ -21,8 +23,16 @@ def after_reasoning(response: str) -> str:
     return response.rpartition(END_THINK)[2].partition(THINK)[0].strip()
 
 
-def drop_open_reasoning(response: str, starts_in_think_block: bool) -> str:
+def assume_open_think_block(is_open: bool) -> None:
+    """Tell the built-in tasks in this process and its children whether the prompts end in an open think block."""
+    if (value := str(int(is_open))) != os.environ.get(THINK_VARIABLE, "0"):
+        os.environ[THINK_VARIABLE] = value
+
+
+def drop_open_reasoning(response: str, starts_in_think_block: bool | None) -> str:
     """Return the response, or nothing if the prompt opened a think block that the response never closes."""
+    if starts_in_think_block is None:
+        starts_in_think_block = os.environ.get(THINK_VARIABLE) == "1"
     return "" if starts_in_think_block and END_THINK not in response else response
 
 

@@ -9,6 +9,7 @@ from orarl.tasks import choices
 from orarl.tasks.annotations import read_text_annotation, read_texts, unwrap
 from orarl.tasks.formats import CLOSE, END_THINK, OPEN, after_reasoning
 from orarl.tasks.maths import equality, symbolic
+from orarl.tasks.maths.conclusions import as_traces, read_conclusion, why_wrong
 from orarl.tasks.maths.marks import HASHES, Marked, box, find_answer, find_boxes
 from orarl.tasks.numbers import without_spaces
 from orarl.tasks.placeholders import is_placeholder
@@ -29,6 +30,7 @@ class Solution(NamedTuple):
     text: str  # the oracle
     answer: str
     option: str = ""  # the right one of the question's options, as in `(C) 42`, where the answer names it
+    left_out: str = ""  # why `extra_info.solution` is not in the text
 
 
 def parse(ground_truth: Any, extra_info: Extra) -> Solution:
@@ -46,9 +48,11 @@ def parse(ground_truth: Any, extra_info: Extra) -> Solution:
         raise OraRLError(f"{excerpt(answer)} has a control character in place of a backslash, which must be doubled")
     if len(answer) > _LONGEST:
         raise OraRLError(f"a final answer may have at most {_LONGEST:,} characters, and {excerpt(answer)} has more")
-    if not _is_worked(text, marked):
-        working = _read_working(extra_info.get("solution"))
-        text = "" if working in (text, answer) else working
+    question = given if isinstance(given := extra_info.get("question"), str) else ""
+    traces, left_out = _read_traces(extra_info.get("solution")), ""
+    if not _is_worked(text, marked) or _was_completed(text, traces, answer):
+        working, left_out = _choose_working(traces, answer, question)
+        text = "" if working == answer or (working == text and not _is_worked(text, marked)) else working
         if text and not any(map(str.isalpha, text)) and equality.is_number(text):  # It is an answer, and no working.
             text = box(answer if are_equal(answer, text) else text)
     if _find_final(text) is None or _lists_every_box(text, answer):
@@ -57,9 +61,7 @@ def parse(ground_truth: Any, extra_info: Extra) -> Solution:
         raise OraRLError(
             f"{excerpt(ground_truth)} is neither a final answer nor a solution that ends in `#### N` or a box"
         )
-    if not (equality.is_number(answer) or _is_letter(answer)):
-        symbolic.require()
-    solution = Solution(text, answer, _find_option(answer, extra_info.get("question")))
+    solution = Solution(text, answer, _find_option(answer, question), left_out)
     if not score(text, solution):
         raise OraRLError(f"the solution {excerpt(text)} does not end in the answer {excerpt(answer)}")
     return solution
@@ -136,14 +138,29 @@ def _read_truth(ground_truth: Any) -> str:
     return ", ".join(distinct) if len(distinct) in (1, len(texts)) else ""  # A repeat shows votes, and not parts.
 
 
-def _read_working(solution: Any) -> str:
-    """Return a worked solution's text. A cell that holds only the answer or a placeholder gives none."""
-    if solution is None:
-        return ""
+def _read_traces(solution: Any) -> list[str]:
+    """Return the texts of a cell of worked solutions, apart from placeholders."""
     texts = [item.strip() for item in read_texts(solution) if isinstance(item, str)]
-    text = _choose_solution(texts)
-    is_only_tags = text.startswith(OPEN) and len(unwrap(text)) < len(text)
-    return "" if is_placeholder(text) else unwrap(text) if is_only_tags else text
+    return [unwrap(text) if text.startswith(OPEN) else text for text in texts if text and not is_placeholder(text)]
+
+
+def _was_completed(text: str, traces: list[str], answer: str) -> bool:
+    """Return whether a prepared annotation is these texts with a box added, or several of them joined."""
+    joined = "\n\n".join(traces)
+    return text == f"{joined}\n{box(answer)}" or (len(traces) > 1 and text == joined)
+
+
+def _choose_working(texts: list[str], answer: str, question: str) -> tuple[str, str]:
+    """Return the working that arrives at the answer, or else empty text and the reason."""
+    traces = as_traces(texts, answer, question)
+    if len(traces) > 1:
+        conclusions = ((trace, read_conclusion(trace, answer, question)) for trace in traces)
+        right = next((trace for trace, conclusion in conclusions if conclusion and conclusion.is_right), "")
+        return right, "" if right else f"none of its {len(traces)} solutions arrives at {excerpt(answer)}"
+    working = "".join(traces)
+    is_answer = _find_final(working) is not None or (not any(map(str.isalpha, working)) and equality.is_number(working))
+    reason = "" if is_answer else why_wrong(working, answer, question)  # A wrong answer makes the annotation unusable.
+    return "" if reason else working, reason
 
 
 def _choose_solution(texts: list[str]) -> str:
@@ -171,8 +188,8 @@ def _is_letter(answer: str) -> bool:
     return len(answer) == 1 and answer in choices.LETTERS
 
 
-def _find_option(answer: str, question: Any) -> str:
-    options = choices.find_options(question) if isinstance(question, str) else []
+def _find_option(answer: str, question: str) -> str:
+    options = choices.find_options(question)
     for letter, option in zip(choices.LETTERS, options, strict=False):
         if answer == letter or (answer == option.strip("$ ") and options.count(option) == 1):
             return f"({letter}) {option}"

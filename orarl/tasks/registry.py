@@ -78,7 +78,7 @@ def compute_score(
     extra_info: Mapping[str, Any] | None = None,
     *,
     close_loopholes: bool = False,
-    starts_in_think_block: bool = False,
+    starts_in_think_block: bool | None = None,
     **_: Any,
 ) -> dict[str, float]:
     """Score a response. An unusable annotation scores 0, with a warning and `annotation_ok` at 0.
@@ -86,7 +86,7 @@ def compute_score(
     Args:
         close_loopholes: replace the published formulas where an answer that ignores the media earns much from them.
         starts_in_think_block: the chat template ends each prompt with <think>, so a response without </think> has
-            no answer.
+            no answer. By default, a run and the commands find that out from the model.
     """
     global score_calls
     score_calls += 1

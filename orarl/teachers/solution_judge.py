@@ -12,6 +12,7 @@ from orarl.models.response_form import ResponseForm
 from orarl.oracles.bare import is_bare
 from orarl.oracles.judge import ResponseLimit
 from orarl.oracles.oracle import SCORE_TOLERANCE
+from orarl.rewards.failures import UnusableFunction
 from orarl.rewards.reward_function import RewardFunction
 
 
@@ -81,7 +82,7 @@ class SolutionJudge:
         if isinstance(score, Exception):
             return Rejection(Flaw.REWARD_FAILED, excerpt(score))
         self.highest_score = max(self.highest_score, score)
-        if math.isnan(score) or score < self._full_score - SCORE_TOLERANCE:
+        if score < self._full_score - SCORE_TOLERANCE:
             return Rejection(Flaw.BELOW_FULL_SCORE, f"{excerpt(text)} scored {score:g}")
         if is_bare(answer.response, as_text(ground_truth(sample))):
             return Rejection(Flaw.BARE, excerpt(answer.response))
@@ -92,7 +93,7 @@ class SolutionJudge:
     def _score(self, sample: Sample, response: str) -> float | Exception:
         try:
             return self._reward.score(sample, response)
-        except MissingExtra:  # That is no fault of the response.
+        except (MissingExtra, UnusableFunction):  # That is no fault of the response.
             raise
         except Exception as error:  # The user's function may raise anything.
             return error

@@ -12,6 +12,7 @@ from orarl.algorithm.groups import Floats, Groups, Ints
 from orarl.algorithm.plan import StepPlan
 from orarl.data.schema import FORMAT_KEY
 from orarl.training.rows import Prompt
+from orarl.training.step_logs import append, rewind
 
 logger = logging.getLogger(__name__)
 
@@ -41,10 +42,16 @@ def beside(log: Path) -> Path:
     return log.with_suffix(SUFFIX)
 
 
+def rewind_logs(log: Path, step: int) -> None:
+    """Remove the steps after this one from a host's log and from the group log beside it."""
+    rewind(log, step)
+    rewind(beside(log), step)
+
+
 class GroupLog:
     def __init__(self, log: Path) -> None:
         self._path = beside(log)
-        self._is_started = False  # a run replaces the file, as the hosts replace their own log
+        self._is_started = False  # Each launch logs its first step.
 
     def add(
         self,
@@ -70,8 +77,7 @@ class GroupLog:
         ]
         group = LoggedGroup(step, prompts[number].task, prompts[number].text, rows)
         try:
-            with self._path.open("a" if self._is_started else "w", encoding="utf-8") as file:
-                print(json.dumps({FORMAT_KEY: FORMAT, **asdict(group)}), file=file)
+            append(self._path, json.dumps({FORMAT_KEY: FORMAT, **asdict(group)}))
         except OSError as error:  # a missing example is no reason to stop the run
             logger.warning("orarl: cannot log a group of step %d in %s: %s.", step, self._path, error.strerror)
         self._is_started = True

@@ -20,7 +20,7 @@ from orarl.errors import OraRLError
 from orarl.oracles import watch
 from orarl.oracles.bare import is_as_good_as_bare
 from orarl.oracles.finding import OracleText
-from orarl.oracles.oracle import Fault, Oracle
+from orarl.oracles.oracle import SCORE_TOLERANCE, Fault, Oracle
 from orarl.oracles.successes import SuccessStore
 from orarl.oracles.watch import Evidence, Rollout, WatchedGroup
 from orarl.training.allotment import Visits
@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 WATCH_FORMAT = 2
 WATCH_FILE, SUCCESSES_FILE, VISITS_FILE = "orarl_bare_answers.json", "orarl_successes.parquet", "orarl_visits.pt"
+_FILES = WATCH_FILE, SUCCESSES_FILE, VISITS_FILE
 _ROLLOUTS_READ = 96  # In each step, the watch reads whole groups of a data source until it has this many rollouts.
 
 
@@ -58,7 +59,8 @@ class OracleMemory:
         if tokens is None or len(tokens) > self._max_tokens:  # A resumed run may have a lower limit.
             return prompt
         text = OracleText(self._tokenizer.decode(tokens, skip_special_tokens=True), "an earlier success")
-        return replace(prompt, oracle=Oracle(oracle.sample, text, tokens), replaced_oracle=prompt.oracle)
+        own = Oracle(oracle.sample, text, tokens, wrong_score=prompt.reward_range[1] - 2 * SCORE_TOLERANCE)
+        return replace(prompt, oracle=own, replaced_oracle=prompt.oracle)
 
     def withholds(self, task: str) -> bool:
         return task in self._evidence and self._evidence[task].reasons
@@ -118,8 +120,9 @@ class OracleMemory:
         if self._store is None:
             return {}
         for prompt in prompts:
-            if prompt.replaced_oracle is not None and prompt.oracle.fault is not None:
-                self._store.remove(prompt.key)  # It no longer scores.
+            own = prompt.oracle
+            if prompt.replaced_oracle is not None and own.fault is not None and own.score is not None:
+                self._store.remove(prompt.key)  # It no longer earns the full score. One without a score may still.
         faults = [(prompt.replaced_oracle or prompt.oracle).fault for prompt in prompts]
         needs_one = np.array([fault not in (None, Fault.REJECTED) for fault in faults])
         is_one_turn = np.array([not prompt.loop for prompt in prompts])  # A stored response does not show its turns.
@@ -129,10 +132,10 @@ class OracleMemory:
                 self._store.put(prompts[groups.of_row[row]].key, tokens)
         return {"orarl/successes_stored": float(len(self._store)), "orarl/successes_forgotten": self._store.forgotten}
 
-    def save(self, folder: Path) -> None:
-        """Write the files into the folder of a checkpoint's actor, which the host removes with that checkpoint."""
+    def save(self, folder: Path) -> list[str]:
+        """Write the files into the folder of a checkpoint's actor, which goes with that checkpoint, and name them."""
         folder.mkdir(parents=True, exist_ok=True)
-        for name in (WATCH_FILE, SUCCESSES_FILE, VISITS_FILE):
+        for name in _FILES:
             (folder / name).unlink(missing_ok=True)  # An earlier run may have used this folder.
         if self._evidence:
             tasks = {task: asdict(evidence) for task, evidence in self._evidence.items()}
@@ -141,6 +144,7 @@ class OracleMemory:
             self.visits.save(folder / VISITS_FILE)
         if self._store is not None:
             self._store.save(folder / SUCCESSES_FILE)
+        return [name for name in _FILES if (folder / name).exists()]
 
     def load(self, folder: Path) -> None:
         if self._watches and (folder / WATCH_FILE).exists():

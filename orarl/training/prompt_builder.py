@@ -1,20 +1,21 @@
 """Gives each training sample its oracle, written for the reward function of this run, and its teacher's prompt."""
 
 import logging
-import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from orarl.config import PREFIX, Settings
-from orarl.data.samples import Sample, describe, message_text
+from orarl.data.samples import Sample, describe, question_text
 from orarl.errors import OraRLError
-from orarl.models.response_form import read_response_form
+from orarl.models.prompt_forms import PromptForms
 from orarl.models.turns import find_turn_end, options_of_model
 from orarl.oracles.bare import NEEDS_A_DIALOGUE
 from orarl.oracles.dialogue_turns import DialogueEncoder
 from orarl.oracles.finding import OracleText, find_dialogue, lacks_key
 from orarl.oracles.oracle import Fault, Oracle, RewardCall, build_oracle, score_oracles
+from orarl.oracles.score_probes import PROBES, Probe, measure_wrong_score, refuse_unstated_range
 from orarl.oracles.successes import identify_prompt
 from orarl.oracles.texts import OracleTexts
 from orarl.oracles.writers import first_of_each_source
@@ -53,26 +54,29 @@ class PromptBuilder:
         self._tokenizer, self._max_tokens = model.tokenizer, max_tokens
         template_options = options_of_model(model, template_options)
         self._turn_end = find_turn_end(model.tokenizer, model.generation_config, template_options)
-        form = read_response_form(model.tokenizer, template_options, self._turn_end)
-        self.texts = OracleTexts(settings.oracle, reward_function, settings.method.reward_range[0], form)
-        self._dialogues = DialogueEncoder(model.tokenizer, template_options, self._turn_end, form, max_tokens)
+        forms = PromptForms(model.tokenizer, template_options, self._turn_end)
+        self.texts = OracleTexts(settings.oracle, reward_function, settings.method.reward_range, forms)
+        self._dialogues = DialogueEncoder(model.tokenizer, template_options, self._turn_end, forms.usual, max_tokens)
+        self._wrong_scores: dict[str, float] = {}  # by data source
         self._tasks_lacking_key: set[str] = set()
         self.memory = OracleMemory(settings, model.tokenizer, self._turn_end.stop_ids, max_tokens)
 
     def build(self, sample: Sample, to_imitate: bool = False) -> Prompt:
         """A run of SFT and then another estimator has oracles only `to_imitate`."""
-        text = OracleText("", "none is needed")
+        text, task = OracleText("", "none is needed"), str(sample.get("data_source"))
         if self._needs_text:
             text = self._find_text(sample)
         if self._uses_oracles or to_imitate:
             oracle = self._build_oracle(sample, text)
+            if task in self._wrong_scores:
+                oracle = replace(oracle, wrong_score=self._wrong_scores[task])
         else:
             oracle = Oracle(describe(sample), text, [], fault=Fault.MISSING)
         teacher_prompt = None
         if self._teacher is not None:  # It is shown a solution as the data has it.
             shown = self.texts.find_as_stored(sample) if self._needs_text else text
             teacher_prompt = self._teacher.build(sample, shown)
-        task, question = str(sample.get("data_source")), "\n".join(map(message_text, sample["raw_prompt"]))
+        question = question_text(sample)
         prompt = Prompt(oracle, self._find_range(sample), task, teacher_prompt, question, loop=self.find_loop(sample))
         if not self._uses_oracles:
             return prompt
@@ -108,22 +112,26 @@ class PromptBuilder:
             return prompts
         lowest_scores = [prompt.reward_range[0] for prompt in prompts]
         oracles = score_oracles(samples, [prompt.oracle for prompt in prompts], lowest_scores, call)
-        for oracle in oracles:
-            if oracle.score is not None and not math.isfinite(oracle.score):
-                raise OraRLError(f"The oracle of [{oracle.sample}] scores {oracle.score}. A score must be finite.")
         return [replace(prompt, oracle=oracle) for prompt, oracle in zip(prompts, oracles, strict=True)]
 
     def choose_writers(self, table: Any, size: int, read_sample: Callable[[int], Sample]) -> None:
         """Choose each data source's writer on its first samples in the files, so that no shuffle can change it.
 
-        This also raises for a data source that has no teacher.
+        Then learn what its scores mean. This also raises for a data source that has no teacher.
         """
-        if self._needs_text or self.served:
-            for sample in map(read_sample, first_of_each_source(table, size)):
-                if self._needs_text:
-                    self._find_text(sample)
-                if self._teacher is not None:
-                    self._teacher.is_served(str(sample.get("data_source")))
+        probes: dict[str, list[Probe]] = defaultdict(list)
+        for sample in map(read_sample, first_of_each_source(table, size) if self._needs_text or self.served else ()):
+            task = str(sample.get("data_source"))
+            text = self._find_text(sample) if self._needs_text else None
+            if self._writes_oracles and text and text.text and not text.dialogue and len(probes[task]) < PROBES:
+                probes[task].append(Probe(sample, text, self.texts.trials.score(sample, [text])[0].rank))
+            if self._teacher is not None:
+                self._teacher.is_served(task)
+        for task, found in probes.items():
+            reward_range = self._find_range(found[0].sample)
+            if self._uses_oracles and not self._settings.has_reward_range:
+                refuse_unstated_range(found, reward_range)
+            self._wrong_scores[task] = measure_wrong_score(self.texts.trials, found, reward_range)
 
     def check_for_teacher(self, samples: Sequence[Sample]) -> None:
         """Raise if the teacher cannot read a sample, or if most samples lack the annotation for its template."""

@@ -79,6 +79,7 @@ class ScoredRows:
     scores: Floats
     lengths: Ints  # the tokens of the prompt and the response together
     read_responses: Callable[[Ints], list[list[int]]]  # fetches the tokens of these rows' responses from the host
+    asked: Sequence[int] | None = None  # each prompt's number of rollouts, if some may have been lost
 
 
 @dataclass(frozen=True, eq=False)

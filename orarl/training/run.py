@@ -11,6 +11,7 @@ from orarl.teachers.served import ServedTeachers
 from orarl.training.clock import Clock
 from orarl.training.demonstration_stream import DemonstrationStream
 from orarl.training.group_log import GroupLog
+from orarl.training.lost_rollouts import LostRollouts
 from orarl.training.oracle_memory import OracleMemory
 from orarl.training.screening import Screen
 
@@ -32,7 +33,7 @@ class TrainingRun:
     served: ServedTeachers | None = None
 
     def __post_init__(self) -> None:
-        self.screen = Screen()
+        self.screen, self.lost = Screen(), LostRollouts()
         self.clock = Clock(self.settings.time)
         self.unlogged: dict[str, float] = {}  # the metrics of the first stage
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from orarl.algorithm.advantages import ALIKE_WITHIN
 from orarl.algorithm.groups import Flags, Floats, Groups
-from orarl.errors import OraRLError
-from orarl.oracles.oracle import OracleLedger, refuse_mostly_bad
+from orarl.oracles.oracle import SCORE_TOLERANCE, OracleLedger, refuse_mostly_bad
 from orarl.training.rows import Prompt
 
 logger = logging.getLogger(__name__)
@@ -26,11 +26,18 @@ class Screen:
         self.ledger = OracleLedger()
 
     def find_usable_rows(
-        self, prompts: Sequence[Prompt], groups: Groups, scores: Floats, is_success: Flags, is_first_step: bool
+        self,
+        prompts: Sequence[Prompt],
+        groups: Groups,
+        scores: Floats,
+        widths: Floats,
+        is_success: Flags,
+        is_first_step: bool,
     ) -> Screened:
         """Judge the oracles, and count what is left out. The log names each case.
 
-        An earlier success of the model is its group's oracle only if no rollout is a success this time.
+        `widths` has the width of each row's reward range. An earlier success of the model is its group's oracle
+        only if no rollout is a success this time.
         """
         oracle_scores = groups.oracle_value(scores)
         oracles = [
@@ -46,12 +53,12 @@ class Screen:
         is_needless = is_own & (groups.sum(is_success) > 0)
         has_good_oracle = np.array([oracle.fault is None for oracle in oracles]) & ~is_needless
         metrics["orarl/oracles_own"] = float((is_own & has_good_oracle).sum())
-        is_beaten = has_good_oracle & (groups.policy.max(scores[~groups.is_oracle]) > oracle_scores)
+        lead = groups.policy.max(scores[~groups.is_oracle]) - oracle_scores
+        is_beaten = has_good_oracle & (lead > ALIKE_WITHIN * groups.max(widths) + SCORE_TOLERANCE)
+        has_good_oracle &= ~is_beaten
         metrics["orarl/oracles_beaten"] = float(is_beaten.sum())
 
         is_short = groups.policy.sizes == 0
-        if is_short.all():
-            raise OraRLError("Every rollout failed, so no group is left to train on. Their errors are logged above.")
         for number in np.flatnonzero(is_short):
             logger.warning("orarl: [%s] is left out, because all of its rollouts failed.", groups.ids[number])
         metrics["orarl/groups_left_out"] = float(is_short.sum())

@@ -45,10 +45,15 @@ class Step:
         has_range = np.isfinite(lowest)
         lowest, highest = np.where(has_range, [lowest, highest], self._groups.span(self._scores))
         self._is_usable = np.ones(len(is_oracle), bool)
+        arrived = self._groups.policy.sizes
+        metrics.update(run.lost.record(rows.prompts, arrived, arrived.tolist() if rows.asked is None else rows.asked))
         metrics["orarl/rollouts_per_prompt"] = len(self.rollouts) / len(rows.prompts)
         if run.uses_oracles:
-            self._screen(rows, is_success)
+            self._screen(rows, is_success, highest - lowest)
             lowest -= run.max_penalty * has_range
+        if not run.settings.has_reward_range:  # A range that is only assumed must not enlarge a group's advantages.
+            lowest = np.minimum(lowest, -self._groups.max(-self._scores)[rows.prompt_of_row])
+            highest = np.maximum(highest, self._groups.max(self._scores)[rows.prompt_of_row])
         # The plan's rewards are normalised here, once. Each group may have its own range.
         self._rewards = to_unit_range(self._scores, lowest, highest)
         self._range_widths = highest - lowest
@@ -117,6 +122,11 @@ class Step:
     def _is_adaptive(self) -> bool:
         return self._run.uses_oracles and self._run.settings.sampling.adaptive
 
+    @property
+    def _has_the_paper_s_scale(self) -> bool:
+        method, scaling = self._run.settings.method, self._run.settings.objective.scaling
+        return method.advantages == "orarl" and not (method.oracle_boost or scaling.per_task)
+
     def instruct(self, placement: Placement, read_rows: Callable[[Ints], list[TokenRow]] | None = None) -> Instructions:
         """Return what the workers need to know to train on the rows of `updates`, placed on the ranks in this way.
 
@@ -160,11 +170,11 @@ class Step:
                 notes[number] = replace(notes[number], served=log_probs)
         self.metrics["teacher/server_seconds"] = time.perf_counter() - start
 
-    def _screen(self, rows: ScoredRows, is_success: Flags) -> None:
+    def _screen(self, rows: ScoredRows, is_success: Flags, widths: Floats) -> None:
         """Judge the oracles, and let the run remember what this step shows of them."""
         run, groups = self._run, self._groups
         prompts = run.memory.watch(rows, groups)
-        screened = run.screen.find_usable_rows(prompts, groups, self._scores, is_success, self._number == 1)
+        screened = run.screen.find_usable_rows(prompts, groups, self._scores, widths, is_success, self._number == 1)
         self._prompts, self._is_usable = screened.prompts, screened.is_usable
         self.metrics.update(
             screened.metrics | run.memory.remember(self._prompts, groups, is_success, rows.read_responses)
@@ -180,6 +190,8 @@ class Step:
         groups = Groups.from_rows(self._groups.of_row[usable], self._groups.is_oracle[usable])
         is_withheld = np.array([prompt.is_withheld for prompt in self._prompts])
         is_plain = is_withheld & ~self._groups.take(usable).has_oracle  # These groups train as in GRPO.
+        if groups.has_oracle.any() and self._has_the_paper_s_scale:  # GRPO's advantages would outweigh the oracles.
+            is_plain[:] = False
         if self._run.uses_oracles:
             penalised, plain = self._rewards - penalties / self._range_widths, None
             if self._run.settings.objective.teacher_weights:  # A teacher has something to say of every row.

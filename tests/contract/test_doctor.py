@@ -209,7 +209,20 @@ def test_the_shuffle_does_not_choose_the_writer(doctor):
     assert "The oracles of video_qa are written without orarl's tasks" in report
 
 
-def test_a_score_that_is_not_finite_stops_the_run(doctor):
-    Path("nan.py").write_text("def compute_score(**_): return float('nan')")
-    status, report = doctor(samples("=a", "=a"), *RUN, "reward.custom_reward_function.path=nan.py")
-    assert (status, "scores nan. A score must be finite." in report) == (1, True)
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        ("def compute_score(**_): return float('nan')", "returned nan, and a score must be a finite number"),
+        (
+            "def compute_score(**_): __import__('time').sleep(600)",
+            "3 times in a row, the reward function gave no score",
+        ),
+        ("def compute_score(response, answer): return 1", "Define it as: def compute_score(data_source, solution_str,"),
+        ("def compute_score(**_): return 10", "++algorithm.orarl.reward_range=[0,10]"),
+    ],
+)
+def test_a_function_that_can_score_no_oracle_rightly_stops_the_run(doctor, function, message):
+    Path("mine.py").write_text(function)
+    overrides = "reward.custom_reward_function.path=mine.py", "++algorithm.orarl.time.reward_timeout=1"
+    status, report = doctor(samples("=a", "=a"), *RUN, *overrides)
+    assert (status, message in report) == (1, True), report

@@ -53,6 +53,8 @@ CONTRACT = {
     },
     "verl.experimental.agent_loop.agent_loop:AgentLoopWorker": {
         "_compute_multi_modal_inputs": "output, input_ids",
+        "_compute_score": "async outputs, kwargs",
+        "_postprocess": "inputs, input_non_tensor_batch=, validate=",
         "_run_agent_loop": "async sampling_params, trajectory, *, agent_name, trace=, **kwargs",
     },
     "verl.models.transformers.glm4v": {
@@ -131,7 +133,7 @@ CONTRACT = {
     "verl.utils.distributed": {"initialize_global_process_group_ray": "timeout_second=, backend="},
     "verl.utils.fsdp_utils": {"_select_fsdp2_wrap_targets": "model, fsdp_transformer_layer_cls_to_wrap"},
     "verl.utils.model": {"load_valuehead_model": "local_path, torch_dtype, model_config, trust_remote_code"},
-    "verl.utils.tracking": {"Tracking": EXISTS},
+    "verl.utils.tracking": {"FileLogger": EXISTS, "Tracking": EXISTS},
     "verl.utils.ulysses": {"all_to_all_tensor": "local_input, scatter_dim, gather_dim, group=, async_op="},
     "verl.workers.config:FSDPEngineConfig": {"forward_only": EXISTS},
     "verl.workers.engine.base:BaseEngine": {"optimizer_step": ""},

@@ -121,6 +121,34 @@ def test_the_cpu_preset_refuses_what_it_cannot_run(monkeypatch, override, messag
         prepare_launch(verl_config("+orarl=cpu", override))
 
 
+def test_the_preset_auto_appended_to_a_grpo_command_is_refused():
+    with pytest.raises(OraRLError, match=r"would train without oracles.*Replace it by algorithm\.adv_estimator=orarl"):
+        prepare_launch(verl_config("algorithm.adv_estimator=grpo", "+orarl=auto"))
+
+
+@pytest.mark.parametrize("correction", ["rollout_is=sequence", "rollout_rs=seq_mean_k1"])
+def test_a_correction_of_whole_sequences_gets_log_probs_from_before_top_p(correction):
+    overrides = *SELECTED, "actor_rollout_ref.rollout.top_p=0.85", f"algorithm.rollout_correction.{correction}"
+    adjust_config(config := verl_config(*overrides))
+    assert config.actor_rollout_ref.rollout.logprobs_mode == "raw_logprobs"
+    with pytest.raises(OraRLError, match=r"top_p=0\.85 is not supported.*Set it to 1\.0"):
+        prepare_launch(verl_config(*overrides, "actor_rollout_ref.rollout.temperature=0.7"))
+
+
+def test_a_checkpoint_of_another_engine_is_refused_at_launch(tmp_path):
+    (actor := tmp_path / "global_step_2/actor").joinpath("huggingface").mkdir(parents=True)
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("2")
+    (actor / "fsdp_config.json").write_text('{"FSDP_version": 2, "world_size": 8}')
+    overrides = *SELECTED, f"trainer.default_local_dir={tmp_path}", "trainer.n_gpus_per_node=8"
+    prepare_launch(verl_config(*overrides, "actor_rollout_ref.actor.strategy=fsdp2"))
+    with pytest.raises(OraRLError, match=r"global_step_2, which is of fsdp2 on 8 rank.*this run has fsdp on 8"):
+        prepare_launch(verl_config(*overrides))
+
+
+def test_a_rehearsal_has_a_folder_of_its_own():
+    assert len({verl_config(f"+orarl={name}").trainer.default_local_dir for name in ("cpu", "rehearsal")}) == 2
+
+
 def test_settings_without_the_switch_are_pointed_out(caplog):
     prepare_launch(verl_config("algorithm.adv_estimator=grpo", "++algorithm.orarl.prune=false"))
     assert "algorithm.orarl.prune has no effect" in caplog.text

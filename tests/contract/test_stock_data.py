@@ -156,14 +156,23 @@ def test_a_task_s_oracle_closes_the_template_s_think_block_once(task, truth, exp
 
 @pytest.mark.parametrize("estimator", ["grpo", "orarl"])
 @pytest.mark.parametrize(("after_prompt", "unfinished"), [("<think>\n", 0), ("", 1)])
-def test_under_a_template_that_thinks_unfinished_reasoning_earns_nothing(tmp_path, estimator, after_prompt, unfinished):
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_under_a_template_that_thinks_unfinished_reasoning_earns_nothing(
+    tmp_path, estimator, after_prompt, unfinished, is_wrapped
+):
+    (wrapper := tmp_path / "mine.py").write_text(
+        "import orarl\ndef compute_score(**row):\n    return orarl.compute_score(**row)['score']"
+    )
     tokenizer = make_tokenizer()
     tokenizer.chat_template += after_prompt
     tokenizer.save_pretrained(tmp_path)
     config = verl_config(
         f"algorithm.adv_estimator={estimator}", "+orarl=tasks", f"actor_rollout_ref.model.path={tmp_path}"
     )
+    if is_wrapped:
+        config.reward.custom_reward_function.path = str(wrapper)
     fit_reward_to_template(config)
+    assert ("ORARL_STARTS_IN_THINK_BLOCK" in str(config.ray_kwargs)) == (not unfinished)
     reward, sample = ManagedRewardFunction(config, tokenizer), row("math", "?", "4")
     responses = r"Perhaps \boxed{4}, but", r"Yes.</think>\boxed{4}"
     assert [reward.score(sample | {"raw_prompt": sample["prompt"]}, text) for text in responses] == [unfinished, 1]

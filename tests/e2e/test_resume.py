@@ -55,7 +55,8 @@ def runs(tmp_path_factory, request):
     crash = "actor_rollout_ref.model.external_lib=crash"
     killed = {victim: run_verl(broken, *command, crash, PROBE_CRASH=victim) for victim in victims}
     for record in broken.glob("*.jsonl"):
-        record.unlink()
+        if not record.name.startswith("metrics"):
+            record.unlink()
     resumed = run_verl(broken, *command)
     assert resumed.status == 0, resumed.log[-8000:]
     return unbroken, killed, resumed
@@ -78,7 +79,7 @@ def test_a_worker_s_death_ends_the_run_with_an_error(runs):
 
 def test_the_resumed_run_takes_the_same_last_steps(runs):
     unbroken, _, resumed = runs
-    assert [line["step"] for line in resumed.read("metrics.jsonl")] == [3, 4]
+    assert [line["step"] for line in resumed.read("metrics.jsonl")] == [1, 2, 3, 4]
     for step in (3, 4):
         outputs = [{key: row["output"] for key, row in run.rollouts(step).items()} for run in (unbroken, resumed)]
         assert outputs[0] == outputs[1]

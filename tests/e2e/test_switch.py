@@ -25,7 +25,7 @@ CASES = {
     "a": (None, "=a"),
     "bb": ("", "=bb"),
     "ccc": ("=ccc", "=ccc"),
-    "poor": ("weak", "weak"),
+    "poor": ("weak", None),  # Rollouts beat it.
     "long": ("x" * 40, None),
     "bad": ("wrong answer", None),
     "": (None, None),
@@ -138,7 +138,7 @@ def test_validation_never_sees_an_oracle(run):
 def test_bad_oracles_are_counted_at_every_step_and_named_once(run):
     for metrics in map(run.metrics, (1, 2)):
         assert [metrics[f"orarl/oracles_{fault}"] for fault in ("missing", "too_long", "rejected")] == [1, 1, 1]
-        assert (metrics["orarl/oracle_rows_forced"], metrics["orarl/oracles_beaten"]) == (4, 1)
+        assert (metrics["orarl/oracle_rows_forced"], metrics["orarl/oracles_beaten"]) == (3, 1)
     named = [line for line in run.log.splitlines() if "trains without an oracle" in line]
     assert len(named) == 3
     for line, (index, reason) in zip(named, [(4, "takes 41 tokens"), (5, "scored 0"), (6, "is empty")], strict=True):

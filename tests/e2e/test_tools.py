@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from statistics import mean, stdev
 
 import pytest
 import torch
@@ -108,9 +107,7 @@ def test_only_the_assistant_s_tokens_train_under_every_term(run):
     expected = plan_of("Single turn.", QUEUES["Single turn."], "Plainly 9", last_digit)
     for prompt, oracle in oracles.items():
         expected |= plan_of(prompt, rollouts, oracle, last_digit)
-    scores = list(map(last_digit, rollouts))
-    for text in rollouts:  # This group trains as in GRPO.
-        expected["Bare answer.", text] = (last_digit(text) - mean(scores)) / (stdev(scores) + 1e-6)
+    expected |= plan_of("Bare answer.", rollouts, None, last_digit)
     assert_step(run, make_model().double(), expected, further_loss=teacher_terms)
     assert "shared_prompt is on" in run.log
 

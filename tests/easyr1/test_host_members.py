@@ -19,13 +19,14 @@ CONTRACT = {
     "verl.trainer.config:PPOConfig": {"deep_post_init": ""},
     "verl.trainer.data_loader": {"RLHFDataset": EXISTS},
     "verl.trainer.main": {
+        "AutoRewardManager": EXISTS,
         "FSDPWorker": EXISTS,
         "PPOConfig": EXISTS,
         "RayPPOTrainer": EXISTS,
         "Runner": EXISTS,
         "create_dataloader": "config, tokenizer, processor",
     },
-    "verl.trainer.ray_trainer": {"compute_advantage": "data, adv_estimator, gamma=, lam="},
+    "verl.trainer.ray_trainer": {"Tracker": EXISTS, "compute_advantage": "data, adv_estimator, gamma=, lam="},
     "verl.trainer.ray_trainer:RayPPOTrainer": {
         "_balance_batch": "batch, metrics, logging_prefix=",
         "_load_checkpoint": "",
@@ -63,6 +64,7 @@ CONTRACT = {
         "model_config": EXISTS,
         "ref_fsdp_module": EXISTS,
     },
+    "verl.workers.reward:AutoRewardManager": {"reward_fn": EXISTS, "reward_type": EXISTS},
 }
 
 

@@ -33,7 +33,10 @@ def unbroken(tmp_path_factory):
 def test_it_trains_on_the_same_rows_with_the_same_gradients(unbroken, tmp_path, step):
     shutil.copytree(unbroken.folder / f"run/global_step_{step}", tmp_path / f"run/global_step_{step}")
     (tmp_path / "run/checkpoint_tracker.json").write_text(f'{{"last_global_step": {step}}}')
+    logs = [shutil.copy(log, tmp_path / "run") for log in unbroken.folder.glob("run/experiment_log*.jsonl")]
     resumed = run_script(tmp_path, *COMMAND)
+    assert len(logs) == 2
+    assert [resumed.steps[n] == unbroken.steps[n] for n in range(1, 6)] == [n <= step for n in range(1, 6)]
 
     def rows_of(updates):
         return [[(texts(row), row["advantage"]) for row in update] for update in updates]

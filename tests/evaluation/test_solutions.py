@@ -391,7 +391,7 @@ def test_a_server_writes_demonstrations_as_its_model_did_or_as_the_student_must(
         (["--samples", 2, "--temperature", 0], "would be the same response"),
         (["--max-response-length", 9], "Add --student MODEL"),
         (["--format-prompt", "a.jinja"], "Add --trainer easyr1"),
-        (["--reward-kwargs", '{"typo": 1}'], "the reward function raised TypeError"),
+        (["--reward-kwargs", '{"typo": 1}'], "unexpected keyword argument 'typo'"),
         (["--data", "train.csv"], "Run orarl data prepare on it"),
         (["--data", "absent.parquet"], "Cannot read absent.parquet"),
         (["--data", "mixed.jsonl"], "Parquet cannot hold the column `reward_model`"),

@@ -101,12 +101,8 @@ def test_an_endless_answer_is_stopped_and_code_is_not_run(tmp_path, monkeypatch)
     assert not list(tmp_path.iterdir())
 
 
-def test_without_math_verify_a_symbolic_annotation_is_an_error(monkeypatch):
-    monkeypatch.setattr(symbolic, "is_available", lambda: False)
-    with pytest.raises(ImportError, match=r"pip install '.\[math\]'"):
-        score("#### 1", r"\sqrt{2}")
-    with pytest.warns(UserWarning, match="not a plain number"):
-        assert score(r"\boxed{\sqrt{9}}", "3") == 0
+def test_a_symbolic_answer_counts_against_a_number():
+    assert score(r"\boxed{2^{10}}", "1024") == 1
 
 
 def test_real_solutions_are_their_own_oracles(shared_file):

@@ -66,14 +66,14 @@ def test_a_wrong_value_is_refused_with_the_choices():
         Driver({"oracle": {"bare": False}})
 
 
-def test_the_step_that_shows_the_reasoning_already_trains_without_the_bare_answer_and_as_grpo():
+def test_the_step_that_shows_the_reasoning_already_trains_without_the_bare_answer_and_on_the_others_scale():
     driver, responses = Driver(), [REASONED, WRONG, REASONED, WRONG, WRONG, REASONED]
     step = driver.step((sample(), responses), (sample("other"), ["4", "5", "5", "4"]))
     scores = [float(text == REASONED) for text in responses]
-    as_grpo = [(score - mean(scores)) / (stdev(scores) + 1e-6) for score in scores]
+    withheld = plain_plan(scores, [0] * 6, [False] * 6)
     direct = plain_plan([1, 0, 0, 1, 1], [0] * 5, [False] * 4 + [True])
-    assert step.plan.keep.tolist() == [*range(6), *(7 + number for number in direct)]  # Row 6 is the bare oracle.
-    assert step.plan.advantages == pytest.approx([*as_grpo, *direct.values()], abs=1e-6)
+    assert step.plan.keep.tolist() == [*withheld, *(7 + number for number in direct)]  # Row 6 is the bare oracle.
+    assert step.plan.advantages == pytest.approx([*withheld.values(), *direct.values()], abs=1e-6)
     assert step.metrics["orarl/oracles_bare"] == 1
     assert [driver.build(sample(source)).oracle.fault for source in ("mine", "other")] == [Fault.BARE, None]
 
@@ -83,6 +83,8 @@ def test_a_run_whose_oracles_are_all_withheld_starts_and_says_so_once(caplog):
     for _ in range(2):
         step = driver.step(*[(sample("math_dapo", question), ["4", "5", "5"]) for question in "ab"])
     assert (step.metrics["orarl/oracles_bare"], len(step.plan.keep)) == (2, 6)
+    as_grpo = [(score - mean([1, 0, 0])) / stdev([1, 0, 0]) for score in (1, 0, 0)]
+    assert step.plan.advantages == pytest.approx(as_grpo * 2, abs=1e-5)
     assert caplog.text.count("2 of 2 oracles of math_dapo are bare answers, and are withheld because") == 1
     assert "extra_info.solution" in caplog.text
 

@@ -42,7 +42,7 @@ def test_the_verdict(sources, reason, at_fault):
 
 @pytest.mark.parametrize(
     ("solved", "looks", "gives_up"),
-    [([22], 1, False), ([5, 6], 2, True), ([0, 10, 20], 3, False), ([0, 10, 10], 3, True), ([18, 8, 18, 20], 4, False)],
+    [([22], 1, False), ([5, 6], 2, True), ([0, 10, 20], 3, False), ([0, 10, 10], 3, True), ([8, 19], 2, False)],
     ids=["a rise", "a lasting fall", "a dip", "half a recovery", "one bad look"],
 )
 def test_the_stage_gives_up_only_on_a_fall_that_lasts_and_stops_looking_once_it_is_over(solved, looks, gives_up):

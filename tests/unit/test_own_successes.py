@@ -1,6 +1,8 @@
 """The model's own successes as oracles, and the files that carry them and the watch over a resume."""
 
 import io
+import subprocess
+import sys
 
 import pyarrow.parquet
 import pytest
@@ -50,17 +52,40 @@ def test_a_response_that_the_limit_cut_off_is_not_kept():
     assert driver.step((MATHS, ["cut at 4", "5", "6"]), ends=False).metrics["orarl/successes_stored"] == 0
 
 
-def test_a_success_that_no_longer_scores_is_dropped():
-    right = {"so 4"}
-    driver = Driver(OWN, reward=lambda solution_str, **_: float(solution_str in right))
+@pytest.mark.parametrize("later_score", [0, 0.9])
+def test_a_success_that_no_longer_earns_the_full_score_is_dropped(later_score):
+    scores = {"so 4": 1}
+    driver = Driver(OWN, reward=lambda solution_str, **_: scores.get(solution_str, 0))
     driver.step((MATHS, ["so 4", "5", "6"]))
-    right.clear()
+    scores["so 4"] = later_score
     step = driver.step((MATHS, FAILED))
     assert (step.metrics["orarl/oracles_own"], step.metrics["orarl/successes_stored"]) == (0, 0)
 
 
+def test_a_success_that_could_not_be_scored_is_kept():
+    driver = Driver(OWN)
+    driver.step((MATHS, ["so 4", "5", "6"]))
+    step = driver.step((MATHS, FAILED), loses_oracles=True)
+    assert (step.metrics["orarl/oracles_own"], step.metrics["orarl/successes_stored"]) == (0, 1)
+
+
+def test_saving_and_loading_take_little_memory_beside_the_store(tmp_path):
+    program = f"""
+import numpy as np, pyarrow as pa
+from orarl.oracles.successes import SuccessStore
+store, resumed = SuccessStore(10**7), SuccessStore(10**7)
+for number in range(10**4):
+    store.put(str(number).encode(), np.arange(number, number + 900))
+store.save("{tmp_path}/store"), resumed.load("{tmp_path}/store")
+print(len(resumed), resumed.get(b"9999")[-1], pa.default_memory_pool().max_memory())
+"""
+    count, token, peak = map(int, subprocess.check_output([sys.executable, "-c", program]).split())
+    assert (count, token) == (10**4, 10898)
+    assert peak < 20e6  # The store has 40 MB.
+
+
 def test_the_store_is_bounded_and_forgets_the_oldest_success():
-    store = SuccessStore(most_tokens=3 * 1064)
+    store = SuccessStore(most_tokens=3 * 1096)
     for key in (b"a", b"b", b"c", b"a", b"d"):
         store.put(key, [7] * 1000)
     assert [store.get(key) is not None for key in (b"a", b"b", b"c", b"d")] == [True, False, True, True]

@@ -61,10 +61,14 @@ def test_a_group_with_a_bad_oracle_trains_as_one_without(bad_score):
     assert result.metrics["orarl/oracles_rejected"] == 1
 
 
-def test_a_beaten_oracle_stays_and_is_counted():
-    result = plan((GOOD[0], 0.5))
-    assert 4 in result.keep
-    assert result.metrics["orarl/oracles_beaten"] == 1
+def test_an_oracle_that_a_rollout_clearly_beats_does_not_train():
+    beaten, near = plan(([0, 1, 0, 0], 0.2)), plan((GOOD[0], 0.8))
+    assert beaten.advantages == pytest.approx(plan(([0, 1, 0, 0], None), step=2).advantages)
+    assert [(4 in result.keep, result.metrics["orarl/oracles_beaten"]) for result in (beaten, near)] == [(0, 1), (1, 0)]
+
+
+def test_scores_beyond_a_range_that_is_only_assumed_do_not_enlarge_the_advantages():
+    assert plan(([0, 10, 5], None), step=2).advantages == pytest.approx(plan(([0, 1, 0.5], None), step=2).advantages)
 
 
 def test_each_group_has_its_own_range():
@@ -74,8 +78,8 @@ def test_each_group_has_its_own_range():
 
 
 def test_without_a_range_no_scale_or_offset_of_a_group_s_scores_matters():
-    expected = plan(([0, 0.5, 0.25], 1.0), ([0.0, 1.0, 0.5], 0.25), ([0, 0], 0.5)).advantages[:8]
-    result = plan(([-9, -7, -8], -5.0), ([100, 300, 200], 150.0), ([3, 3], 3.0), ranges=[NO_RANGE] * 3, max_penalty=1)
+    expected = plan(([0, 0.5, 0.25], 1.0), ([0.0, 1.0, 0.5], 0.95), ([0, 0], 0.5)).advantages[:8]
+    result = plan(([-9, -7, -8], -5.0), ([100, 300, 200], 290.0), ([3, 3], 3.0), ranges=[NO_RANGE] * 3, max_penalty=1)
     assert result.advantages[[0, 1, 2, 3, 4, 5]] == pytest.approx(expected[:6])
     assert (result.advantages[[6, 7, 10]].tolist(), result.metrics["orarl/oracles_rejected"]) == ([0, 0, 0], 0)
 

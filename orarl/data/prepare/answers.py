@@ -37,6 +37,8 @@ def remark_on(family: str, annotation: Any, question: Question) -> list[tuple[st
         return [("empty_span", f"it starts and ends at {start:g} s") for start, end in annotation if start == end][:1]
     elif family == "spatial_grounding":
         return [("empty_box", "its box has no area") for x1, y1, x2, y2 in annotation if x1 == x2 or y1 == y2][:1]
+    elif family == "math" and annotation.left_out:
+        return [("wrong_working", f"{annotation.left_out}, so it has no worked solution")]
     elif family == "math" and DECIMAL_COMMA.fullmatch(annotation.answer):
         reason = f"{annotation.answer} was read as a list of two numbers; --decimal-mark comma reads it as one"
         return [("list_or_decimal", reason)]

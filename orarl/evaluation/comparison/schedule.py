@@ -141,7 +141,7 @@ def _common_overrides(config: Any) -> list[str]:
         raise OraRLError("trainer.val_only trains nothing, so there would be nothing to compare.")
     loggers = [trainer.logger] if isinstance(trainer.logger, str) else list(trainer.logger)
     overrides = [f"trainer.logger=[{','.join(dict.fromkeys([*loggers, 'file']))}]", "trainer.val_before_train=true"]
-    overrides.append("trainer.resume_mode=disable")  # On resuming, verl would empty the log of the earlier steps.
+    overrides.append("trainer.resume_mode=disable")  # A trial's seconds must be those of one launch.
     if trainer.test_freq <= 0:
         overrides.append(f"trainer.test_freq={ONLY_AT_THE_END}")
     return overrides

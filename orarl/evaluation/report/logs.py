@@ -153,9 +153,9 @@ def read_run(path: Path) -> Run:
     if not run.steps and run.trial is None:
         raise OraRLError(f"{path} holds no whole step.")
     if run.steps and min(run.steps) > 1:
-        run.notes.append(f"{path} begins at step {min(run.steps)}: verl empties its log when a run resumes.")
+        run.notes.append(f"{path} begins at step {min(run.steps)}, as a run does that resumed without its log.")
     if beside(path).exists() and run.curve("groups/all_failed_fraction"):  # Otherwise an earlier run left the file.
-        groups = (_read_group(where, line) for where, line in _read_lines(beside(path), run.notes))
+        groups = (_read_group(where, line) for where, line in _read_lines(beside(path), run.notes, True))
         run.groups = [group for group in groups if group.step in run.steps]
     return run
 
@@ -205,8 +205,11 @@ def _find_logs(folder: Path) -> Iterator[Path]:
                 yield path
 
 
-def _read_lines(path: Path, notes: list[str]) -> Iterator[tuple[str, Any]]:
-    """Yield each line's place and JSON. The log of a killed or running run may end within a line or a character."""
+def _read_lines(path: Path, notes: list[str], may_have_gaps: bool = False) -> Iterator[tuple[str, Any]]:
+    """Yield each line's place and JSON. The log of a killed or running run may end within a line or a character.
+
+    The group log `may_have_gaps`, because its run goes on after a write that failed.
+    """
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -218,7 +221,7 @@ def _read_lines(path: Path, notes: list[str]) -> Iterator[tuple[str, Any]]:
             if line.strip():
                 yield f"{path}, line {number}", json.loads(line.lstrip("\ufeff"))
         except (ValueError, RecursionError) as error:
-            if number < len(lines):
+            if number < len(lines) and not may_have_gaps:
                 raise OraRLError(f"{path}, line {number} is not valid JSON: {error}.") from None
             notes.append(f"{path} is cut off in line {number}, which is left out.")
 

@@ -18,7 +18,7 @@ from orarl.oracles.writers import Writers
 from orarl.rewards.reward_function import RewardFunction
 from orarl.rewards.stock_formats import find_stock_format
 from orarl.tasks import lenient
-from orarl.tasks.formats import drop_open_reasoning
+from orarl.tasks.formats import assume_open_think_block, drop_open_reasoning
 from orarl.tasks.registry import BUILT_IN, TASKS, compute_score, find_family, read_truth
 from orarl.tasks.task import VIOLATIONS, Task
 
@@ -73,6 +73,7 @@ class Measures:
     def _measure(self, prediction: Prediction) -> tuple[str, dict[str, float]]:
         where, sample, response, starts_in_think_block = prediction
         name, extra_info = sample["data_source"], sample["extra_info"]
+        assume_open_think_block(starts_in_think_block)  # for a function that wraps ours
         if self._reward.function is not None:
             family = self._writers.find_scoring_task(sample)
         else:

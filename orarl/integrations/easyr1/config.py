@@ -13,8 +13,9 @@ import orarl
 from orarl.config import PREFIX, TRAINER_SECTIONS, Settings, kept_per_group, read_settings
 from orarl.config.run_checks import ESTIMATOR, check_estimator, refuse_problems
 from orarl.errors import OraRLError
+from orarl.integrations.easyr1.scoring import THINKS_KEY, TIMEOUT_KEY
 from orarl.integrations.easyr1.task_data import use_prepared_data
-from orarl.integrations.think_block import ARGUMENT, must_close_think_block
+from orarl.integrations.think_block import must_close_think_block
 
 logger = logging.getLogger(__name__)
 
@@ -70,15 +71,14 @@ class Config(PPOConfig):
             self.algorithm.orarl["teacher"]["path"] = os.path.abspath(teacher)  # as EasyR1 does, for Ray's workers
         if uses_tasks:
             use_prepared_data(self.data, reward.reward_function_kwargs.get("task"), self.trainer.save_checkpoint_path)
-            self._fit_reward_to_template()
+        setattr(reward, THINKS_KEY, self._must_close_think_block())
+        setattr(reward, TIMEOUT_KEY, settings.time.reward_timeout if self.needs_our_trainer else 0)
 
-    def _fit_reward_to_template(self) -> None:
-        model, arguments = self.worker.actor.model, self.worker.reward.reward_function_kwargs
-        if ARGUMENT not in arguments:
-            path, key = model.tokenizer_path or model.model_path, "worker.reward.reward_function_kwargs"
-            template = self.data.override_chat_template and Path(self.data.override_chat_template).read_text()
-            if must_close_think_block(path, template, {}, model.trust_remote_code, key):
-                arguments[ARGUMENT] = True
+    def _must_close_think_block(self) -> bool:
+        model, key = self.worker.actor.model, "worker.reward.reward_function_kwargs"
+        template = self.data.override_chat_template and Path(self.data.override_chat_template).read_text()
+        path = model.tokenizer_path or model.model_path
+        return must_close_think_block(path, template, {}, model.trust_remote_code, key)
 
     def fit_to_data(self, dataset: Any) -> None:
         """Use micro-batches of one row if the data mixes images and videos.

@@ -16,8 +16,10 @@ from orarl.errors import OraRLError
 from orarl.integrations.easyr1 import patches
 from orarl.integrations.easyr1.config import TASKS, Config
 from orarl.integrations.easyr1.dataset import Dataset
+from orarl.integrations.easyr1.scoring import THINKS_KEY, RewardManager
 from orarl.integrations.easyr1.trainer import Trainer
 from orarl.integrations.easyr1.worker import OraRLWorker
+from orarl.tasks.formats import assume_open_think_block
 
 
 def launch() -> None:
@@ -43,6 +45,7 @@ def launch() -> None:
 class Runner:
     def run(self, config: Config) -> None:
         _show_our_log()
+        assume_open_think_block(getattr(config.worker.reward, THINKS_KEY))
         classes = {"RayPPOTrainer": Trainer, "FSDPWorker": OraRLWorker} if config.needs_our_trainer else {}
 
         def create_dataloader(*args: Any) -> Any:
@@ -51,7 +54,9 @@ class Runner:
             config.fit_to_data(loaders[0].dataset)
             return loaders
 
-        with patches.MAIN.during(stock, create_dataloader=create_dataloader, **classes):
+        with patches.MAIN.during(
+            stock, create_dataloader=create_dataloader, AutoRewardManager=RewardManager, **classes
+        ):
             stock.Runner.__ray_actor_class__().run(config)
 
 

@@ -26,7 +26,7 @@ def call_reward_manager(
 
     def call(batch: DataProto) -> list[float | BaseException]:
         try:
-            token_scores, _ = ray.get(manager.compute_reward.remote(batch))
+            token_scores, _ = ray.get(manager.compute_strictly.remote(batch))
         except ray.exceptions.RayTaskError as error:
             if len(batch) == 1:
                 return [error.cause]

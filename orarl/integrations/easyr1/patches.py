@@ -10,7 +10,7 @@ _WORKER = "verl.workers.fsdp_workers:FSDPWorker"
 
 MAIN = Patch(
     target="verl.trainer.main",
-    members=("PPOConfig", "Runner", "RayPPOTrainer", "FSDPWorker", "create_dataloader"),
+    members=("PPOConfig", "Runner", "RayPPOTrainer", "FSDPWorker", "AutoRewardManager", "create_dataloader"),
     reason="`main` and `Runner.run` name these. `main` refuses keys that its config lacks, and `Runner.run` has no "
     "hook between reading the data and starting the workers.",
     remove_when="Those two functions take them as arguments.",
@@ -46,6 +46,18 @@ FILTER_KEY = Patch(
     remove_when="Choosing the groups to keep is a method of the trainer.",
 )
 FILTER_SCORES = replace(FILTER_KEY, target="verl.trainer.ray_trainer:RayPPOTrainer", members=("reward_fn",))
+FILE_LOG = Patch(
+    target="verl.trainer.ray_trainer",
+    members=("Tracker",),
+    reason="Its file logger empties the logs before the run knows whether it resumes.",
+    remove_when="A resumed run adds to its logs.",
+)
+GUARD_REWARD = Patch(
+    target="verl.workers.reward:AutoRewardManager",
+    members=("reward_fn", "reward_type"),
+    reason="One response on which the reward function fails would end the run.",
+    remove_when="A response can go without a score.",
+)
 
 # The worker
 

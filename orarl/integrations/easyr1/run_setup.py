@@ -57,6 +57,7 @@ class Setup:
 
         reward, options = config.worker.reward, config.worker.reward.reward_function_kwargs
         reward_function = EasyR1RewardFunction(reward.reward_function, reward.reward_function_name, options)
+        reward_function.timeout = settings.time.reward_timeout
         self.max_penalty = float(options.get("overlong_penalty_factor", 0))  # as in EasyR1's DAPO example
         self.read_sample = functools.partial(dataset.read_sample, task=reward_function.task)
         self.call_reward = functools.partial(call_reward_manager, reward_manager, data, tokenizer.pad_token_id)

@@ -18,7 +18,6 @@ from torch import Tensor
 from verl.protocol import DataProto
 from verl.trainer import ray_trainer
 from verl.trainer.core_algos import compute_grpo_outcome_advantage, compute_kl
-from verl.trainer.metrics import reduce_metrics
 from verl.utils import seqlen_balancing
 
 from orarl.algorithm.groups import Ints
@@ -32,7 +31,7 @@ from orarl.integrations.easyr1.run_setup import Setup
 from orarl.integrations.easyr1.stage_host import EasyR1Host
 from orarl.models.passes.packing import TokenRow
 from orarl.training.clock import Pace
-from orarl.training.group_log import EASYR1_LOG, GroupLog
+from orarl.training.group_log import EASYR1_LOG, GroupLog, rewind_logs
 from orarl.training.imitation.stage import FirstStage
 from orarl.training.instructions import INSTRUCTIONS
 from orarl.training.placement import Placement, SharedRows, Split, place_rows
@@ -41,6 +40,7 @@ from orarl.training.rows import Prompt, RowKind, ScoredRows, unpad_row
 from orarl.training.run import TrainingRun
 from orarl.training.step import Step
 
+_GENERATIONS = "generations.log"
 _TOKEN_COLUMNS = ["input_ids", "attention_mask", "position_ids", "responses", "response_mask"]
 
 
@@ -81,9 +81,24 @@ class Trainer(ray_trainer.RayPPOTrainer):
         passes = {"compute_log_probs": self._old_pass, "compute_ref_log_probs": self._reference_pass}
         with (
             patches.WORKER_CALLS.during(workers, **passes, update_actor=self._update),
+            patches.FILE_LOG.during(ray_trainer, Tracker=self._open_tracker(ray_trainer.Tracker)),
             patches.ADVANTAGES.during(ray_trainer, compute_advantage=self._show_advantages),
         ):
             super().fit()
+
+    def _open_tracker(self, tracker: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a constructor that leaves the file logs as they are. The logger opens them afresh for each line."""
+
+        def open_tracker(**options: Any) -> Any:
+            logs = [path for name in (EASYR1_LOG, _GENERATIONS) if (path := self._folder / name).exists()]
+            aside = [path.replace(path.with_suffix(".kept")) for path in logs]
+            try:
+                return tracker(**options)
+            finally:
+                for kept, path in zip(aside, logs, strict=True):
+                    kept.replace(path)
+
+        return open_tracker
 
     def _load_checkpoint(self) -> None:
         """Also run the first stage, with the first validation before it. `fit` has no later place for that."""
@@ -92,6 +107,11 @@ class Trainer(ray_trainer.RayPPOTrainer):
         self._stage = FirstStage(self._run, self._setup.builder, host)
         if self.global_step:
             self._stage.resume_step(Path(trainer.load_checkpoint_path or self._checkpoint_folder, "actor").absolute())
+        if "file" in trainer.logger:
+            last_kept = self._stage.find_last_step_kept(trainer.find_last_checkpoint)
+            rewind_logs(self._folder / EASYR1_LOG, last_kept)
+            if last_kept < 0:
+                (self._folder / _GENERATIONS).write_text("")
         if trainer.val_only:
             return
         if self._stage.is_pending and trainer.val_before_train:
@@ -112,7 +132,11 @@ class Trainer(ray_trainer.RayPPOTrainer):
 
     @property
     def _checkpoint_folder(self) -> Path:
-        return Path(self.config.trainer.save_checkpoint_path, f"global_step_{self.global_step}")
+        return self._folder / f"global_step_{self.global_step}"
+
+    @property
+    def _folder(self) -> Path:
+        return Path(self.config.trainer.save_checkpoint_path)
 
     def _make_batch_data(self, metrics: dict[str, Any]) -> DataProto:
         self._saved: dict[str, Prompt] = {}
@@ -139,22 +163,26 @@ class Trainer(ray_trainer.RayPPOTrainer):
         prompts = [self._saved.get(uid) or unread.pop(0) for uid in numbers]
         if scoring is not None:
             batch.batch["token_level_scores"], parts = ray.get(scoring)
-            metrics |= {f"reward/{name}": value for name, value in reduce_metrics(parts).items()}
+            metrics |= {f"reward/{name}": float(np.nanmean(values)) for name, values in parts.items()}
         metrics["timing_s/reward"] = time.perf_counter() - started
 
-        self._rows = rollouts = batch.select(_TOKEN_COLUMNS, ["uid", "multi_modal_data"])
         scored = np.array([number for number, prompt in enumerate(prompts) if prompt.oracle.score is not None], np.intp)
         oracles = [prompts[number].oracle for number in scored]
-        if oracles:
-            oracle_rows = as_rows(rollouts[scored * n], oracles, self.tokenizer.pad_token_id)
-            self._rows = DataProto.concat([rollouts, oracle_rows])
+        siblings = batch.select(_TOKEN_COLUMNS, ["uid", "multi_modal_data"])[scored * n] if oracles else None
+        has_score = batch.batch["token_level_scores"].sum(-1).isfinite().nonzero()[:, 0]
+        if len(has_score) < len(batch):
+            batch.reorder(has_score)
+        self._rows = batch.select(_TOKEN_COLUMNS, ["uid", "multi_modal_data"])
+        if siblings is not None:
+            self._rows = DataProto.concat([self._rows, as_rows(siblings, oracles, self.tokenizer.pad_token_id)])
         rows = ScoredRows(
             prompts,
-            np.concatenate([np.arange(len(batch)) // n, scored]),
+            np.concatenate([has_score.numpy() // n, scored]),
             [RowKind.SAMPLED] * len(batch) + [RowKind.ORACLE] * len(scored),
             np.array([*batch.batch["token_level_scores"].sum(-1).tolist(), *(oracle.score for oracle in oracles)]),
             self._rows.batch["attention_mask"].sum(-1).numpy(),
             self._read_responses,
+            [n] * len(prompts),
         )
         prompt_lengths = rows.lengths - self._rows.batch["response_mask"].sum(-1).numpy()
         self._shared_rows = SharedRows(rows.prompt_of_row, prompt_lengths) if self._setup.speed.shared_prompt else None

@@ -69,7 +69,8 @@ def _describe_rehearsal(config: DictConfig) -> None:
     precision = OmegaConf.select(actor.fsdp_config, "mixed_precision.param_dtype", default="bf16")
     kept = f"{actor.strategy} in {precision}, with {'packed' if model.use_remove_padding else 'padded'} rows"
     logger.info("orarl: this rehearsal keeps %s.", "; ".join([kept, *hardware.describe_stand_ins(config)]))
-    if config.trainer.save_freq > 0 and config.trainer.resume_mode == "auto":
+    is_apart = "rehearsal" in str(config.trainer.default_local_dir)
+    if config.trainer.save_freq > 0 and config.trainer.resume_mode == "auto" and not is_apart:
         logger.warning(
             "orarl: this rehearsal saves checkpoints in %s, and the same command on GPUs would resume from them. "
             "Give one of the two another trainer.default_local_dir.",

@@ -8,17 +8,12 @@ whenever a thread finds none idle. A slow answer then holds up only its own thre
 
 import atexit
 import contextlib
-import functools
-import importlib.util
 import json
 import os
 import socket
 import subprocess
 import sys
 import threading
-import warnings
-
-from orarl.errors import MissingExtra
 
 SECONDS = 5.0  # of processor time for one comparison, so that a busy machine gives the same verdicts
 
@@ -27,23 +22,8 @@ class TooSlow(Exception):
     """The comparison ran out of time or memory."""
 
 
-@functools.cache
-def is_available() -> bool:
-    return importlib.util.find_spec("math_verify") is not None
-
-
-def require() -> None:
-    if not is_available():
-        raise MissingExtra("math", "Scoring a symbolic annotation")
-
-
 def are_equal(truth: str, answer: str, decimals: int | None = None) -> bool:
     """Return whether the two are equal or, given `decimals`, whether they agree to so many places."""
-    if not is_available():  # The truth is a number, or else `require` would have raised.
-        warnings.warn(
-            f"An answer that is not a plain number scores 0. {MissingExtra('math', 'Reading one')}", stacklevel=1
-        )
-        return False
     return _WORKERS.ask(json.dumps([truth, answer, decimals, SECONDS]).encode() + b"\n")
 
 

@@ -12,6 +12,7 @@ import shutil
 import uuid
 from pathlib import Path
 
+from orarl.errors import OraRLError
 from orarl.training.imitation.host import Host
 from orarl.training.imitation.record import FILE, FOLDER, Record
 from orarl.training.imitation.worker import StageWorker
@@ -28,9 +29,9 @@ class Checkpoints:
 
     def resume_step(self, actor: Path) -> None:
         """Continue from the host's checkpoint with this folder of the actor. One without a record is past the stage."""
-        self._run.memory.load(actor)
         share = self._run.settings.imitation.share
         self._adopt(Record.load(actor) or Record(self.record.name, is_finished=not share))
+        self._load_memory(actor)
         self.record.is_finished &= share < 1  # SFT alone goes on from any checkpoint.
         folder = actor.parents[1] / FOLDER
         if not (self.record.is_kept and self._host.call(StageWorker.has_reference)):
@@ -41,13 +42,17 @@ class Checkpoints:
         else:
             logger.warning("orarl: the KL reference is the model from before the imitation, as this run had none then.")
 
+    @property
+    def has_stage(self) -> bool:
+        return (self._folder / FILE).exists()
+
     def resume_stage(self) -> bool:
         """Continue from the stage's own checkpoint, and return whether there is one."""
         if (record := Record.load(self._folder)) is None:
             return False
         logger.info("orarl: resuming from the first stage's checkpoint %s.", self._folder / record.actor)
         self._adopt(record)
-        self._run.memory.load(self._folder / record.actor)
+        self._load_memory(self._folder / record.actor)
         self._host.load_actor(self._folder / record.actor)
         if record.is_finished:
             self.begin_rl(record.is_kept)
@@ -68,8 +73,7 @@ class Checkpoints:
             self._has_saved_start = True
         earlier, actor = self.record.actor, self._path(label)
         self._host.save_actor(actor)
-        self._run.memory.save(actor)
-        self.record.actor = actor.name
+        self.record.actor, self.record.files = actor.name, self._run.memory.save(actor)
         self._save_record(self._folder)
         if earlier not in ("", actor.name):
             shutil.rmtree(self._folder / earlier, ignore_errors=True)
@@ -79,7 +83,7 @@ class Checkpoints:
         if self.record.has_reference and not self._has_saved_reference and self._host.call(StageWorker.has_reference):
             self._host.call(StageWorker.save_reference, self._path("reference"))
             self._has_saved_reference = True
-        self._run.memory.save(actor)
+        self.record.files = self._run.memory.save(actor)
         self._save_record(actor)
 
     def after_step_is_saved(self) -> None:
@@ -88,6 +92,14 @@ class Checkpoints:
             (self._folder / FILE).unlink(missing_ok=True)
             for folder in (self._folder / self.record.actor, self._path("start")):
                 shutil.rmtree(folder, ignore_errors=True)
+
+    def _load_memory(self, actor: Path) -> None:
+        if missing := [name for name in self.record.files if not (actor / name).exists()]:
+            raise OraRLError(
+                f"{actor} lacks {' and '.join(missing)}, which the run saved there, so it would forget what it had "
+                f"learnt of its oracles. Restore that or, to resume without it, remove it from `files` in {FILE}."
+            )
+        self._run.memory.load(actor)
 
     def _adopt(self, record: Record) -> None:
         self.record = record

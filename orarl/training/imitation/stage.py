@@ -51,6 +51,12 @@ class FirstStage:
         settings = self._run.settings.imitation
         return settings.enable and self._run.uses_oracles and not settings.share
 
+    def find_last_step_kept(self, may_resume: bool) -> int:
+        """Return the last step of the logs that this run does not repeat, which is -1 for a new run."""
+        if self._is_resumed:
+            return self._host.step
+        return 0 if may_resume and self._tries and self.checkpoints.has_stage else -1
+
     def run(self, may_resume: bool) -> bool:
         """Run what is left of the stage, and return whether the host has any step to take afterwards.
 

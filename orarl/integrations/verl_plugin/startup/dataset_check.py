@@ -26,7 +26,7 @@ class VerlPrompts(PromptBuilder):
         self, config: DictConfig, settings: Settings, model: Any, teacher: TeacherPrompts | None = None
     ) -> None:
         """`model` is verl's config of the student, with its tokenizer."""
-        self._managed = ManagedRewardFunction(config, model.tokenizer)
+        self._managed = ManagedRewardFunction(config, model.tokenizer, settings.time.reward_timeout)
         super().__init__(
             settings,
             model,

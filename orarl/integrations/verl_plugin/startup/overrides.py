@@ -28,6 +28,8 @@ def adjust_config(config: DictConfig) -> list[str]:
         change("actor.loss_scale_factor", rollout.response_length, "the loss would depend on each micro-batch's width")
     if actor.freeze_vision_tower and actor.strategy == "fsdp" and not actor.fsdp_config.use_orig_params:
         change("actor.fsdp_config.use_orig_params", True, "FSDP cannot otherwise freeze a part of a model")
+    if is_correction_misled(config):
+        change("rollout.logprobs_mode", "raw_logprobs", "top_p or top_k would make every long rollout look off-policy")
     if not config.trainer.use_v1:
         prompts = config.data.get("gen_batch_size") or config.data.train_batch_size
         if prompts % rollout.agent.num_workers:  # a group's sessions share their prompt, so they run on one worker
@@ -40,6 +42,17 @@ def adjust_config(config: DictConfig) -> list[str]:
             "distillation.distillation_loss.use_task_rewards=True, because only that loss trains on oracles."
         )
     return changes
+
+
+def is_correction_misled(config: DictConfig) -> bool:
+    """Return whether whole sequences are weighed by log-probs that the sampler renormalised after top_p or top_k.
+
+    Each token then loses a few percent, and a long rollout nearly all of its weight beside the oracle's 1.
+    """
+    rollout, correction = config.actor_rollout_ref.rollout, config.algorithm.get("rollout_correction") or {}
+    is_whole = correction.get("rollout_is") == "sequence" or "seq_" in str(correction.get("rollout_rs"))
+    is_cut = rollout.top_p < 1 or rollout.top_k > 0
+    return switch.uses_oracles(config) and is_whole and is_cut and rollout.logprobs_mode != "raw_logprobs"
 
 
 def has_own_reward(config: DictConfig) -> bool:

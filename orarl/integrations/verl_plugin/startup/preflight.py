@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 from collections.abc import Iterator
+from pathlib import Path
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -14,7 +15,8 @@ from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.startup.batch_sizes import find_size_problems
 from orarl.integrations.verl_plugin.startup.overrides import overridden
 from orarl.integrations.verl_plugin.startup.requirements import find_unmet
-from orarl.integrations.verl_plugin.startup.shipping import OUR_REWARD_FILES, ship_tasks
+from orarl.integrations.verl_plugin.startup.resuming import find_resume_problems
+from orarl.integrations.verl_plugin.startup.shipping import ship_tasks
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +37,8 @@ def prepare_launch(config: DictConfig) -> bool:
         check_config(config)
         for warning in find_warnings(config):
             logger.warning("orarl: %s", warning)
+    if is_selected or preset.is_requested(config):
+        refuse_problems(Settings(), find_resume_problems(config))
     return is_selected or preset.is_requested(config)
 
 
@@ -53,18 +57,22 @@ def find_warnings(config: DictConfig) -> Iterator[str]:
 
 
 def fit_reward_to_template(config: DictConfig) -> None:
-    """Set an argument of our reward function, under any estimator, if the run uses it and has not set that."""
-    reward, model = config.reward.custom_reward_function, config.actor_rollout_ref.model
-    if reward.path not in OUR_REWARD_FILES:
+    """Tell the built-in tasks whether the prompts open a think block, if the run's reward function may call them."""
+    path, model = config.reward.custom_reward_function.path, config.actor_rollout_ref.model
+    file = Path(str(path).removeprefix("file://"))
+    if not path or not (
+        switch.is_selected(config) or "orarl" in path or (file.is_file() and b"orarl" in file.read_bytes())
+    ):
         return
-    from orarl.integrations.think_block import ARGUMENT, must_close_think_block
+    from orarl.integrations.think_block import must_close_think_block
+    from orarl.tasks.formats import THINK_VARIABLE, assume_open_think_block
 
+    folder, options = model.tokenizer_path or model.path, config.data.apply_chat_template_kwargs
     key = "reward.custom_reward_function.reward_kwargs"
-    if OmegaConf.select(config, f"{key}.{ARGUMENT}") is not None:
-        return
-    path, options = model.tokenizer_path or model.path, config.data.apply_chat_template_kwargs
-    if must_close_think_block(path, model.custom_chat_template, options, model.trust_remote_code, key):
-        OmegaConf.update(config, f"{key}.{ARGUMENT}", True, force_add=True)
+    is_open = must_close_think_block(folder, model.custom_chat_template, options, model.trust_remote_code, key)
+    assume_open_think_block(is_open)
+    if is_open:
+        OmegaConf.update(config, f"ray_kwargs.ray_init.runtime_env.env_vars.{THINK_VARIABLE}", "1", force_add=True)
 
 
 def any_batch_size(config: DictConfig) -> contextlib.AbstractContextManager[None]:

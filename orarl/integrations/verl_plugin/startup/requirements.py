@@ -8,6 +8,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from orarl.config import PREFIX, OraRLConfig, Settings
 from orarl.integrations.verl_plugin import switch
+from orarl.integrations.verl_plugin.startup.overrides import is_correction_misled
 
 _ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 
@@ -88,6 +89,13 @@ def _required_by_other_settings(config: DictConfig, method: OraRLConfig) -> Iter
         yield Requirement(key, "disabled", "under trainer.use_v1=false, routes are not carried to the kept rows")
     if OmegaConf.select(config, "algorithm.rollout_correction.bypass_mode"):
         yield Requirement(f"{_ROLLOUT}.calculate_log_probs", True, "bypass mode trains on the sampler's log-probs")
+    rollout = config.actor_rollout_ref.rollout
+    if is_correction_misled(config) and (rollout.temperature != 1 or rollout.name == "sglang"):
+        because = (
+            "a correction of whole sequences would take nearly all weight from the rollouts, and none from oracles"
+        )
+        yield Requirement(f"{_ROLLOUT}.top_p", 1.0, because)  # Raw log-probs would lack the temperature.
+        yield Requirement(f"{_ROLLOUT}.top_k", -1, because)
     if actor.policy_loss.loss_mode == "bypass_mode":
         key = f"{_ACTOR}.policy_loss.rollout_correction.rollout_is_batch_normalize"
         yield Requirement(key, False, "the bypass loss would normalise each micro-batch on its own")

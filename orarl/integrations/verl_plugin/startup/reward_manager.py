@@ -5,6 +5,7 @@ import contextlib
 import copy
 import functools
 import importlib
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,22 +18,31 @@ from verl.utils.dataset.rl_dataset import collate_fn
 from verl.utils.import_utils import load_extern_object
 from verl.utils.reward_score import default_compute_score
 
-from orarl.data.samples import Sample, message_text
+from orarl.config import REWARD_TIMEOUT
+from orarl.data.samples import Sample, question_text
 from orarl.integrations.verl_plugin.startup.overrides import overridden
 from orarl.integrations.verl_plugin.startup.patches import TOOLS_APART
 from orarl.oracles.oracle import Oracle
+from orarl.rewards.failures import Hung, as_score, check_signature
 from orarl.rewards.reward_function import RewardFunction, shared_event_loop
+
+_PLAIN_MANAGERS = ("naive", "dapo", "remote")  # They call a function with the four usual arguments.
+_AT_ONCE = min(32, (os.cpu_count() or 1) + 4)  # as many as asyncio gives the manager in a step
 
 
 class ManagedRewardFunction(RewardFunction):
     """The manager adds `reward_kwargs` and its own arguments, so the function gets what it will get in a step."""
 
-    def __init__(self, config: DictConfig, tokenizer: Any) -> None:
+    def __init__(self, config: DictConfig, tokenizer: Any, timeout: float = REWARD_TIMEOUT) -> None:
         """Load the user's file, which also runs its `register_task` calls in this process."""
         custom = config.reward.custom_reward_function
         with _tools_apart():
             function = load_extern_object(custom.path, custom.name) if custom.path else default_compute_score
-        super().__init__(function, needs_reward_model=bool(config.reward.reward_model.enable))
+        super().__init__(function, needs_reward_model=bool(config.reward.reward_model.enable), timeout=timeout)
+        manager = config.reward.reward_manager
+        if manager.source == "register" and manager.name in _PLAIN_MANAGERS and not self.needs_reward_model:
+            check_signature(function, custom.get("reward_kwargs") or () if custom.path else ())
+        self._threads = asyncio.Semaphore(_AT_ONCE)
         self._config = config
         self._tokenizer = tokenizer
 
@@ -51,8 +61,14 @@ class ManagedRewardFunction(RewardFunction):
         return shared_event_loop().run_until_complete(score_all())
 
     async def _score_tokens(self, sample: Sample, response_ids: list[int]) -> float:
-        result = await self._manager.run_single(_as_rollout(sample, response_ids, self._tokenizer))
-        return float(result["reward_score"])
+        row = _as_rollout(sample, response_ids, self._tokenizer)
+        async with self._threads:
+            call = asyncio.ensure_future(self._manager.run_single(row))
+            await asyncio.wait([call], timeout=self.timeout)
+        with self.hangs.watching():
+            if call.cancel():  # It has not ended.
+                raise Hung.after(self.timeout)
+        return as_score(call.result()["reward_score"])
 
     @functools.cached_property
     def _manager(self) -> Any:
@@ -77,7 +93,7 @@ def _tools_apart() -> contextlib.AbstractContextManager[None]:
 
 def _as_rollout(sample: Sample, response_ids: list[int], tokenizer: Any) -> DataProto:
     """Return the row that verl's agent loop would hand to a reward manager. Its prompt has only the text's tokens."""
-    prompt_ids = tokenizer.encode("\n".join(map(message_text, sample["raw_prompt"])), add_special_tokens=False)
+    prompt_ids = tokenizer.encode(question_text(sample), add_special_tokens=False)
     tokens = torch.tensor([[*prompt_ids, *response_ids]])
     tensors = {
         "prompts": tokens[:, : len(prompt_ids)],

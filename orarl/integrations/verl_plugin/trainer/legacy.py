@@ -158,7 +158,7 @@ class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
         oracles = self._collect_oracles()
         if "rm_scores" not in batch.batch:
             self._ask_reward_model(batch, oracles)
-        self._rollouts = DataProto(batch.batch, batch.non_tensor_batch, dict(batch.meta_info))
+        oracles = {number: oracle for number, oracle in oracles.items() if oracle.batch["rm_scores"].isfinite().all()}
         prompt_of_row = np.array([*self._group_of_row, *oracles])
         for number, oracle in oracles.items():
             if not self._prompts[number].loop:  # The user's own loop returns the oracle with its pixels.
@@ -174,12 +174,17 @@ class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
             ),
             "global_steps": np.full(len(self._rows), self.global_steps),
         }
+        has_score = self._rows.batch["rm_scores"].isfinite().all(-1)
+        if not has_score.all():
+            self._rows, prompt_of_row = self._rows.select_idxs(has_score.numpy()), prompt_of_row[has_score.numpy()]
+            batch.reorder(has_score[: len(batch)].nonzero()[:, 0])
+        self._rollouts = DataProto(batch.batch, batch.non_tensor_batch, dict(batch.meta_info))
 
         columns = self._rows.batch
         scores, lengths = columns["rm_scores"].sum(-1).numpy(), columns["attention_mask"].sum(-1).numpy()
         kinds = [RowKind.SAMPLED] * len(batch) + [RowKind.ORACLE] * len(oracles)
         prompt_lengths = columns["attention_mask"][:, : columns["prompts"].shape[1]].sum(-1).numpy()
-        scored = ScoredRows(self._prompts, prompt_of_row, kinds, scores, lengths, self._read_responses)
+        scored = ScoredRows(self._prompts, prompt_of_row, kinds, scores, lengths, self._read_responses, self._counts)
         self._begin_step(scored, prompt_lengths, metrics)
         batch.reorder(torch.as_tensor(self._step.passed_rollouts))
         if self._bypasses_old_pass and not self._speed.skip_old_pass:  # verl makes no pass, but the oracles need one

@@ -89,6 +89,7 @@ class LegacyHost(VerlHost):
             scores = self._trainer._compute_reward_colocate(DataProto.concat(parts)).batch["rm_scores"]
             for output, of_row in zip(outputs.values(), scores, strict=True):
                 output.batch["rm_scores"] = of_row[None]
+        outputs = {number: output for number, output in outputs.items() if output.batch["rm_scores"].isfinite().all()}
         return [_as_ended(outputs[number]) if number in outputs else None for number in range(len(samples))]
 
 

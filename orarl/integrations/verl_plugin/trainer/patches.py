@@ -37,6 +37,12 @@ LEGACY_GROUPS = Patch(
     reason="It gives each worker as many rows, but groups of unlike sizes must each stay whole to share their prompt.",
     remove_when="A prompt can name its own number of rollouts, as in V1.",
 )
+FILE_LOG = Patch(
+    target="verl.utils.tracking",
+    members=("FileLogger",),
+    reason="It empties its file, so a resume would erase the earlier steps.",
+    remove_when="A resumed run adds to its log.",
+)
 POLL_OFTEN = Patch(
     target="verl.trainer.ppo.v1.replay_buffer:ReplayBuffer",
     members=("poll_interval",),

@@ -14,7 +14,7 @@ import ray
 from omegaconf import DictConfig, OmegaConf
 from torch import Tensor
 from verl.trainer.ppo.core_algos import compute_grpo_outcome_advantage, kl_penalty
-from verl.utils import seqlen_balancing
+from verl.utils import seqlen_balancing, tracking
 from verl.utils.checkpoint.checkpoint_manager import find_latest_ckpt_path
 
 from orarl.algorithm.groups import Ints
@@ -25,6 +25,8 @@ from orarl.integrations.verl_plugin.startup.overrides import adjust_config, adju
 from orarl.integrations.verl_plugin.startup.preflight import check_config
 from orarl.integrations.verl_plugin.startup.reward_manager import max_length_penalty
 from orarl.integrations.verl_plugin.startup.run_setup import Setup
+from orarl.integrations.verl_plugin.trainer import patches
+from orarl.integrations.verl_plugin.trainer.file_log import ContinuedFileLogger, find_file_log
 from orarl.integrations.verl_plugin.trainer.stage_host import VerlHost
 from orarl.integrations.verl_plugin.worker.batch_keys import OWN_METRICS, SKIPPED_PASS, WHOLE_NAME, SkippedPass
 from orarl.integrations.verl_plugin.worker.ray_worker import OraRLWorker
@@ -32,7 +34,7 @@ from orarl.models.passes.packing import TokenRow, mark_if_alone
 from orarl.oracles.oracle import refuse_mostly_bad
 from orarl.teachers.compatibility import log_findings
 from orarl.training.clock import Pace
-from orarl.training.group_log import GroupLog
+from orarl.training.group_log import GroupLog, rewind_logs
 from orarl.training.imitation.host import RunFacts
 from orarl.training.imitation.stage import FirstStage
 from orarl.training.instructions import INSTRUCTIONS
@@ -71,6 +73,7 @@ class OraRLStages:
     def _configure(self, config: DictConfig) -> None:
         self._settings = check_config(config)  # again, for launchers that do not call verl's validate_config
         self._announced: set[str] = set()
+        patches.FILE_LOG.set(tracking, FileLogger=ContinuedFileLogger)
         for change in (*adjust_config(config), *adjust_for_objective(config, self._settings)):
             self._announce(f"using {change}")
 
@@ -110,6 +113,8 @@ class OraRLStages:
         self._stage = FirstStage(self._run, self._builder, self._host)
         if self.global_steps:
             self._stage.resume_step(self._resumed_folder() / "actor")
+        if (log := find_file_log(self.config.trainer)) is not None:
+            rewind_logs(log, self._stage.find_last_step_kept(self.config.trainer.resume_mode == "auto"))
 
     def _describe_host(self) -> RunFacts:
         data, roles, trainer = self.config.data, self.config.actor_rollout_ref, self.config.trainer
@@ -280,14 +285,5 @@ def _describe_run(config: DictConfig, settings: Settings, setup: Setup) -> Train
         uses_oracles=switch.uses_oracles(config),
         has_kl_in_reward=bool(config.algorithm.use_kl_in_reward),
         max_penalty=max_length_penalty(config),
-        group_log=_open_group_log(config.trainer),
+        group_log=GroupLog(log) if (log := find_file_log(config.trainer)) else None,
     )
-
-
-def _open_group_log(trainer: DictConfig) -> GroupLog | None:
-    """Put the group log beside the file that verl's `FileLogger` will choose, if the run has that logger."""
-    if "file" not in trainer.logger:
-        return None
-    root = Path(os.environ.get("VERL_FILE_LOGGER_ROOT", ".")).expanduser()
-    default = root / str(trainer.project_name) / f"{trainer.experiment_name}.jsonl"
-    return GroupLog(Path(os.environ.get("VERL_FILE_LOGGER_PATH", default)))

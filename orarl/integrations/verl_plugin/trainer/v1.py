@@ -131,6 +131,7 @@ class V1Stages(OraRLStages, PPOTrainer):
             np.array(stored_rows.read_scores(self._rows)),
             np.array([tag["seq_len"] for tag in self._rows.tags]),
             self._read_responses,
+            [len(sampling.rollout_keys(uid)) for uid in numbers],
         )
         self._begin_step(scored, np.array([tag["prompt_len"] for tag in self._rows.tags]), metrics)
         return stored_rows.take(self._rows, self._step.passed_rollouts)
