@@ -20,25 +20,32 @@ def check_estimator(estimator: str, section: Any) -> None:
         raise OraRLError(f"Estimator names are in lower case: set algorithm.adv_estimator={ESTIMATOR}.")
     if not isinstance(section, Mapping):
         return
-    parts = {name: part for name, part in section.items() if isinstance(part, Mapping)}
-    imitation = parts.get("imitation", {})
-    switches = {
-        "oracle_boost": section.get("oracle_boost"),
-        "imitation.enable": imitation.get("enable") and not imitation.get("share"),
-        "sampling.adaptive": parts.get("sampling", {}).get("adaptive"),
-    }
-    if asked := [f"{PREFIX}.{key}" for key, is_on in switches.items() if is_on]:
+    if asked := find_oracle_switches(section):
         raise OraRLError(
-            f"algorithm.adv_estimator={estimator} would train without oracles, although {asked[0]} is set, as by "
-            f"+orarl=auto. Replace it by algorithm.adv_estimator={ESTIMATOR}."
+            f"algorithm.adv_estimator={estimator} would train without oracles, although {next(iter(asked))} is set, "
+            f"as by +orarl=auto. Replace it by algorithm.adv_estimator={ESTIMATOR}."
         )
     used = list(TRAINER_SECTIONS)
-    if imitation.get("share"):
+    if _read(section, "imitation", "share"):
         used += ["oracle", "reward_range"]
-    if parts.get("teacher", {}).get("template"):
+    if _read(section, "teacher", "template"):
         used.append("oracle")  # the template shows the teacher the oracle's text
     if idle := [f"{PREFIX}.{key}" for key in section if key not in used]:
         logger.warning("orarl: %s has no effect, because algorithm.adv_estimator is %s.", ", ".join(idle), estimator)
+
+
+def find_oracle_switches(section: Mapping[str, Any]) -> dict[str, str]:
+    """Return the keys that are on and ask for oracles in RL, each with the value that turns it off."""
+    switches = {
+        ("oracle_boost", "0"): section.get("oracle_boost"),
+        ("imitation.enable", "false"): _read(section, "imitation", "enable"),
+        ("sampling.adaptive", "false"): _read(section, "sampling", "adaptive"),
+    }
+    return {f"{PREFIX}.{key}": off for (key, off), is_on in switches.items() if is_on}
+
+
+def _read(section: Mapping[str, Any], name: str, key: str) -> Any:
+    return part.get(key) if isinstance(part := section.get(name), Mapping) else None
 
 
 def refuse_problems(settings: Settings, host_problems: Iterable[str]) -> None:

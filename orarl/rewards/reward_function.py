@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from orarl.config import REWARD_TIMEOUT
 from orarl.data.samples import Sample, ground_truth
 from orarl.data.schema import is_prepared
 from orarl.errors import OraRLError, suggest
@@ -33,7 +32,7 @@ class RewardFunction:
     options: Mapping[str, Any] = field(default_factory=dict)  # further keyword arguments
     load_verl_function: Callable[[], Function] | None = None  # needed only where `function` is None
     needs_reward_model: bool = False  # It can then score only in a step, once the host has started that model.
-    timeout: float = REWARD_TIMEOUT
+    timeout: float = 0  # The seconds that one call may take. With 0 there is no limit.
     hangs: HangCounter = field(default_factory=HangCounter)
 
     def resolve(self, sample: Sample) -> Function:

@@ -4,6 +4,7 @@ A check is the same code on every rank, and gets a `Rank`. One with the attribut
 The outcomes go to FOLDER/outcomes.json. RANKS_ONLY, a regular expression, picks checks by name.
 """
 
+import faulthandler
 import gc
 import importlib
 import json
@@ -56,6 +57,7 @@ def run_checks(backend, count, folder, module_names, **variables):
     command = [sys.executable, "-m", __name__, backend, str(count), folder, *module_names]
     result = subprocess.run(command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True, timeout=1800)
     assert result.returncode == 0, result.stderr[-4000:]
+    print(result.stderr[-20000:], file=sys.stderr)
     return read_outcomes(folder)
 
 
@@ -78,11 +80,13 @@ def run_rank(number, backend, count, folder, module_names, names):
     store = f"file://{folder / f'rendezvous-{len(names)}'}"
     dist.init_process_group(backend, store, timedelta(seconds=120), world_size=count, rank=number)
     for name in names:
+        faulthandler.dump_traceback_later(110)  # If a rank hangs, this shows where, just before its peers give up.
         find_checks(module_names)[name](Rank(number, count, device, folder))
         dist.barrier()
         if number == 0:
             record(folder, name, "passed")
         dist.barrier()
+    faulthandler.cancel_dump_traceback_later()
     dist.destroy_process_group()
 
 

@@ -7,7 +7,9 @@ import pytest
 from omegaconf import OmegaConf
 
 from orarl.cli.main import main
+from orarl.config.run_checks import find_oracle_switches
 from orarl.evaluation.comparison.compared_methods import METHODS
+from orarl.evaluation.comparison.schedule import Schedule
 from orarl.evaluation.comparison.trials import Trial
 from orarl.evaluation.report.logs import find_runs
 from orarl.integrations.launch.local_run import parse_overrides
@@ -173,3 +175,10 @@ def test_without_a_rate_for_sft_the_second_stage_is_left_out(launches, capsys):
 def test_a_wrong_command_starts_nothing(launches, refused, arguments, message):
     assert message in refused(*COMMAND, *arguments)
     assert (launches.seen, Path("out").exists()) == ([], False)
+
+
+def test_a_command_with_the_preset_auto_still_has_a_plain_grpo_beside_it():
+    schedule = Schedule(None, None, ["+orarl=[cpu,auto]"], ["grpo"], [0], [0.1])
+    [trial] = schedule.results({"grpo": 0.1})
+    algorithm = verl_config(*trial.arguments).algorithm
+    assert (algorithm.adv_estimator, find_oracle_switches(algorithm.orarl)) == ("grpo", {})

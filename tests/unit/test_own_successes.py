@@ -3,6 +3,7 @@
 import io
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pyarrow.parquet
 import pytest
@@ -11,9 +12,10 @@ from PIL import Image
 from orarl import OraRLError
 from orarl.oracles.oracle import Fault
 from orarl.oracles.successes import SuccessStore, identify_prompt
+from orarl.training.imitation.checkpoints import Checkpoints
 from orarl.training.oracle_memory import SUCCESSES_FILE, WATCH_FILE
 from tests.conftest import ROOT
-from tests.stepping import Driver
+from tests.stepping import Driver, make_run
 from tests.verl_data import row
 
 OWN = {"oracle": {"own_successes": True}}
@@ -138,3 +140,13 @@ def test_a_later_format_is_refused(tmp_path):
     pyarrow.parquet.write_table(table, tmp_path / SUCCESSES_FILE)
     with pytest.raises(OraRLError, match="has orarl_format 2, but this orarl reads 1"):
         Driver(OWN).memory.load(tmp_path)
+
+
+def test_a_checkpoint_that_has_lost_one_of_its_files_is_refused(tmp_path):
+    host, actor = SimpleNamespace(facts=SimpleNamespace(folder=tmp_path)), tmp_path / "global_step_1/actor"
+    Checkpoints(make_run(OWN, memory=remembering_driver().memory), host).before_step_is_saved(actor)
+    Checkpoints(resumed := make_run(OWN), host).resume_step(actor)
+    assert resumed.memory.withholds("mine")
+    (actor / WATCH_FILE).unlink()
+    with pytest.raises(OraRLError, match=f"lacks {WATCH_FILE}, which the run saved there"):
+        Checkpoints(make_run(OWN), host).resume_step(actor)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orarl.config import PREFIX, ImitationSettings
+from orarl.config.run_checks import ESTIMATOR, find_oracle_switches
 from orarl.errors import OraRLError, suggest
 from orarl.evaluation.comparison.compared_methods import METHODS
 from orarl.evaluation.comparison.trials import Trial
@@ -96,6 +97,9 @@ class Schedule:
             overrides.append(f"++{PREFIX}.imitation.share={self.sft_share!r}")
         self._method_overrides[name] = overrides
         config = check_settings(self.config_dir, self.config_name, [*self.overrides, *overrides])
+        if config.algorithm.adv_estimator != ESTIMATOR:  # The user's command may have the preset `auto`.
+            switches = find_oracle_switches(config.algorithm.orarl)
+            overrides += [f"++{key}={off}" for key, off in switches.items()]
         if method.first_stage and self.seconds is None and config.trainer.total_training_steps is not None:
             ImitationSettings(share=self.sft_share).count_steps(config.trainer.total_training_steps)
         return config
