@@ -196,7 +196,8 @@ def test_a_fall_that_lasts_ends_the_stage_early(tmp_path):
     record = run.metrics(1)
     assert (len(texts(imitated(run))), record["imitation/kept"]) == (96, 0)  # It looks after 48 rows and after 96.
     assert record["imitation/hard/score_after"] == pytest.approx(1 / 9)
-    assert_scored_by(make_model(), real(*run.calls("train", 1)), "old_log_probs")
+    [rows] = run.calls("train", 1)
+    assert_same_gradient(*run.gradients(1), gradient_of(policy_loss(model := make_model(), rows), model))
 
 
 @pytest.mark.slow

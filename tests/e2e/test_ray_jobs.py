@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs several l
 
 TRUTHS = ("a", "bb", "ccc")
 # No shell on the way may touch this.
-TEMPLATE = "$HOME `id` it's {answer}"
+TEMPLATE = "$HOME `id` it's ={answer}"
 
 
 def prepare(folder):

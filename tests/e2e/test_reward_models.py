@@ -57,7 +57,7 @@ def test_each_group_is_planned_on_the_span_of_its_own_scores(tmp_path, setup):
         scores = {text: score(prompt, text) for text in (*ROLLOUTS, oracle)}
         lowest, highest = min(scores.values()), max(scores.values())
         rewards = {text: (value - lowest) / (highest - lowest) for text, value in scores.items()}
-        expected |= plan_of(prompt, ROLLOUTS, oracle, rewards.get)
+        expected |= plan_of(prompt, ROLLOUTS, oracle if rewards[oracle] >= 0.9 else None, rewards.get)  # or beaten
         of_oracles.append(scores[oracle])
     assert_step(run, make_model().double(), expected)
     assert run.metrics(1)["orarl/oracle_score_min"] == pytest.approx(min(of_oracles), abs=1e-3)

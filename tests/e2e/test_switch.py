@@ -25,10 +25,10 @@ CASES = {
     "a": (None, "=a"),
     "bb": ("", "=bb"),
     "ccc": ("=ccc", "=ccc"),
-    "poor": ("weak", None),  # Rollouts beat it.
-    "long": ("x" * 40, None),
     "bad": ("wrong answer", None),
+    "long": ("x" * 40, None),
     "": (None, None),
+    "poor": ("weak", None),  # Rollouts beat it.
 }
 ORACLES = {truth: text for truth, (_, text) in CASES.items() if text}
 
@@ -141,7 +141,7 @@ def test_bad_oracles_are_counted_at_every_step_and_named_once(run):
         assert (metrics["orarl/oracle_rows_forced"], metrics["orarl/oracles_beaten"]) == (3, 1)
     named = [line for line in run.log.splitlines() if "trains without an oracle" in line]
     assert len(named) == 3
-    for line, (index, reason) in zip(named, [(4, "takes 41 tokens"), (5, "scored 0"), (6, "is empty")], strict=True):
+    for line, (index, reason) in zip(named, [(3, "scored 0"), (4, "takes 41 tokens"), (5, "is empty")], strict=True):
         assert f"index {index}" in line
         assert reason in line
 

@@ -8,7 +8,7 @@ import zlib
 def grade(response, truth):
     if response.startswith("wrong"):
         return 0.0
-    return 1.0 if response == f"={truth}" else 0.05 + 0.9 * zlib.crc32(response.encode()) / 2**32
+    return 1.0 if response.endswith(f"={truth}") else 0.05 + 0.9 * zlib.crc32(response.encode()) / 2**32
 
 
 def compute_score(data_source, solution_str, ground_truth, extra_info):
