@@ -24,7 +24,8 @@ _LETTER = re.compile(
     r"(?i:\b(?:ans(?:wer)?|option|choice)(?:\W{1,4}(?:is|will be|option|choice)){0,3}\W{1,5}([a-j]))(?=\W*\Z|[.):,])"
     r"|\A\W*(?i:hence|so|thus)?\W*([A-J])\W*\Z"
 )
-_NUMBER = re.compile(r"\\[dt]?frac\{\d+\}\{\d+\}|(?<![A-Za-z0-9_)])-?\d+(?:,\d{3})*(?:\.\d+)?(?:/\d+)?")
+_FRACTION, _DECIMAL = r"\d+/[1-9]\d*(?!\.?\d)", r"\d+(?:,\d{3})*(?:\.\d+)?"
+_NUMBER = re.compile(rf"\\[dt]?frac\{{\d+\}}\{{\d+\}}|(?<![A-Za-z0-9_)])-?(?:{_FRACTION}|{_DECIMAL})")
 _OPERATOR = r"(?:[-+*/^\u00d7\u00f7]|\bx\b|\\times|\\cdot|\\div)"
 _BEFORE_AN_OPERAND, _AFTER_AN_OPERAND = (
     re.compile(rf"{_OPERATOR}[\s$(]*\Z"),
