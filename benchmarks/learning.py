@@ -1,10 +1,13 @@
 """Trains the learning tasks through `orarl compare` and verl's default trainer, with one CPU core for each run.
 
-    python benchmarks/learning.py [--data FOLDER] [--seeds 0,1,2] [--cores 0,1] TASK ...
+    python benchmarks/learning.py [--data FOLDER] [--seeds 0,1,2] [--cores 0,1] [--stretch F] TASK ...
 
 On a task with a time limit, GRPO, SFT, SFT then GRPO and `auto` all get that time. On the others only `auto` runs, for
 the task's steps. The rates come from tuning.py, and the rewards from the test prompts. Each run goes to
 results/learning.json as soon as it ends, and is not made again. learning_report.py prints the tables.
+
+To add seeds on a slower or quicker processor, give --stretch the factor on the time limits at which SFT makes as many
+steps as in the stored runs. Finish all methods of a task and seed on one processor.
 """
 
 import argparse
@@ -23,7 +26,7 @@ from orarl.evaluation.report.logs import find_runs
 from orarl.integrations.launch.local_run import quote, read_json_lines
 
 
-def train(name: str, method: str, seed: int, data: Path | None, core: int) -> None:
+def train(name: str, method: str, seed: int, data: Path | None, stretch: float, core: int) -> None:
     task, (folder, model) = TASKS[name], write_inputs(name, data)
     settings: dict[str, object] = {
         "actor_rollout_ref.model.path": quote(model),
@@ -41,7 +44,7 @@ def train(name: str, method: str, seed: int, data: Path | None, core: int) -> No
     flags = ["--out", str(out), "--methods", method, "--seeds", str(seed), "--test", str(folder / "test.parquet")]
     flags += ["--lrs", ",".join(f"{stage}={rate}" for stage, rate in rates.items())]
     if task.seconds:
-        flags += ["--seconds", str(task.seconds)]
+        flags += ["--seconds", str(task.seconds * stretch)]
         settings["++algorithm.orarl.time.validations"] = 1 if task.grpo_of else 5 if method == "auto" else 2
     else:
         settings["trainer.total_training_steps"] = task.steps
@@ -75,6 +78,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="the folder of the public data")
     parser.add_argument("--seeds", type=numbers, default=[0, 1, 2])
     parser.add_argument("--cores", type=numbers, default=sorted(os.sched_getaffinity(0))[:2])
+    parser.add_argument("--stretch", type=float, default=1.0, help="a factor on the time limits")
     options = parser.parse_args()
     free_cores: queue.Queue[int] = queue.Queue()
     for core in options.cores:
@@ -85,7 +89,7 @@ def main() -> None:
     def train_if_new(name: str, method: str, seed: int) -> None:
         if str(seed) not in LEARNING.read().get(name, {}).get(method, {}):
             try:
-                train(name, method, seed, options.data, core := free_cores.get())
+                train(name, method, seed, options.data, options.stretch, core := free_cores.get())
             finally:
                 free_cores.put(core)
 

@@ -45,9 +45,12 @@ def describe_lead(tasks: Sequence[Runs], baseline: str) -> str:
 
 
 def mean_curve(seeds: Mapping[str, Any]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Return the first seed's seconds, and the mean reward at each."""
+    """Return the first seed's seconds, and the mean reward at each. Any other seed's time is scaled to that."""
     seconds = np.array(next(iter(seeds.values()))["seconds"])
-    return seconds, np.mean([np.interp(seconds, run["seconds"], run["rewards"]) for run in seeds.values()], axis=0)
+    curves = [
+        np.interp(seconds / seconds[-1] * run["seconds"][-1], run["seconds"], run["rewards"]) for run in seeds.values()
+    ]
+    return seconds, np.mean(curves, axis=0)
 
 
 def describe_reaching(runs: Runs) -> str:

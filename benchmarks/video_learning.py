@@ -1,12 +1,13 @@
 """A tiny Qwen3.5 learns temporal grounding from the pixels of MP4 files, through verl on the CPU.
 
-    python benchmarks/video_learning.py
+    python benchmarks/video_learning.py [--methods grpo,auto] [--seeds 0,1]
 
 The starting model knows the answer's format and nothing of the clips. GRPO's learning rate is chosen on
 validation clips, and the results come from test clips. They go to outputs/video. After an interruption, the same
 command keeps the finished runs.
 """
 
+import argparse
 import itertools
 import json
 from pathlib import Path
@@ -32,6 +33,10 @@ def score_best_constant(listing: Path) -> float:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--methods", default=",".join(RATES))
+    parser.add_argument("--seeds", default="0,1")
+    options = parser.parse_args()
     write_inputs(inputs := OUT / "inputs")
     settings = {
         "actor_rollout_ref.model.path": quote(inputs / "model"),
@@ -43,9 +48,9 @@ def main() -> None:
         "trainer.total_training_steps": STEPS,
         "trainer.test_freq": STEPS // 3,
     }
-    flags = ["--out", str(OUT / "runs"), "--methods", ",".join(RATES), "--test", str(inputs / "test.parquet")]
-    flags += ["--seeds", "0,1", "--jobs", "2"]
-    flags += ["--lrs", ",".join(f"{method}={rate}" for method, rates in RATES.items() for rate in rates)]
+    flags = ["--out", str(OUT / "runs"), "--methods", options.methods, "--test", str(inputs / "test.parquet")]
+    flags += ["--seeds", options.seeds, "--jobs", "2"]
+    flags += ["--lrs", ",".join(f"{method}={rate}" for method in options.methods.split(",") for rate in RATES[method])]
     run_comparison(flags, "[cpu,tasks]", settings)
     print(f"{describe_cpu()}. The best constant answer earns {score_best_constant(inputs / 'test.jsonl'):.3f}.")
 
