@@ -107,13 +107,13 @@ class Trainer(ray_trainer.RayPPOTrainer):
         self._stage = FirstStage(self._run, self._setup.builder, host)
         if self.global_step:
             self._stage.resume_step(Path(trainer.load_checkpoint_path or self._checkpoint_folder, "actor").absolute())
+        if trainer.val_only:
+            return
         if "file" in trainer.logger:
             last_kept = self._stage.find_last_step_kept(trainer.find_last_checkpoint)
             rewind_logs(self._folder / EASYR1_LOG, last_kept)
             if last_kept < 0:
                 (self._folder / _GENERATIONS).write_text("")
-        if trainer.val_only:
-            return
         if self._stage.is_pending and trainer.val_before_train:
             host.log(self._validate())
             self.config.trainer.val_before_train = False

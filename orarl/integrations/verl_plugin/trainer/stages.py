@@ -113,7 +113,7 @@ class OraRLStages:
         self._stage = FirstStage(self._run, self._builder, self._host)
         if self.global_steps:
             self._stage.resume_step(self._resumed_folder() / "actor")
-        if (log := find_file_log(self.config.trainer)) is not None:
+        if (log := find_file_log(self.config.trainer)) is not None and not self.config.trainer.val_only:
             rewind_logs(log, self._stage.find_last_step_kept(self.config.trainer.resume_mode == "auto"))
 
     def _describe_host(self) -> RunFacts:
