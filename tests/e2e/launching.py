@@ -96,11 +96,13 @@ def probe_variables(folder):
     }
 
 
-def run_verl(folder, *arguments, python=sys.executable, program=("-m", "verl.trainer.main_ppo"), **variables):
+def run_verl(
+    folder, *arguments, python=sys.executable, program=("-m", "verl.trainer.main_ppo"), seconds=1500, **variables
+):
     with local_ray_environment() as environment, (folder / "verl.log").open("w") as log:
         environment |= probe_variables(folder) | variables
         command = [python, *program, *arguments]
-        process = subprocess.run(command, cwd=folder, env=environment, stdout=log, stderr=log, timeout=1500)
+        process = subprocess.run(command, cwd=folder, env=environment, stdout=log, stderr=log, timeout=seconds)
     return Run(folder, process.returncode, (folder / "verl.log").read_text(errors="replace"))
 
 

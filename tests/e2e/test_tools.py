@@ -128,7 +128,8 @@ def test_the_log_explains_each_sample_that_has_no_oracle(run):
 def test_the_recipe_teaches_a_small_model_to_call_the_calculator(tmp_path):
     assert main(["recipes", "calculator", "--out", str(tmp_path)]) == 0
     subprocess.run([sys.executable, "calculator.py"], cwd=tmp_path, check=True)
-    run = run_verl(tmp_path, "--config-name", "calculator", "+orarl=cpu", "trainer.logger=[file]")
+    command = "--config-name", "calculator", "+orarl=cpu", "trainer.logger=[file]"
+    run = run_verl(tmp_path, *command, seconds=3600)  # It takes over 20 minutes on one slow core.
     assert run.status == 0, run.log[-8000:]
     before, after = (run.metrics(step)["val-core/calculator/reward/mean@1"] for step in (0, 16))
     assert (before, after > 0.8) == (0, True)
