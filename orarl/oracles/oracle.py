@@ -14,7 +14,7 @@ from orarl.errors import MissingExtra, OraRLError, excerpt
 from orarl.models.turns import TurnEnd
 from orarl.oracles.bare import describe_withheld
 from orarl.oracles.finding import OracleText
-from orarl.rewards.failures import NoScore, UnusableFunction
+from orarl.rewards.failures import UnusableFunction, describe_failure
 from orarl.rewards.reward_function import RewardFunction
 
 logger = logging.getLogger(__name__)
@@ -73,9 +73,7 @@ class Oracle:
         if score is None:
             return replace(self, fault=Fault.REJECTED, reason="could not be scored (the error is logged above)")
         if isinstance(score, BaseException):
-            reason = f"could not be scored, because the reward function raised {excerpt(score)}"
-            if isinstance(score, NoScore):
-                reason = f"could not be scored, because {score}"
+            reason = f"could not be scored, because {describe_failure(score)}"
             return replace(self, fault=Fault.REJECTED, reason=reason, error=score)
         if score > max(lowest, self.wrong_score + SCORE_TOLERANCE):
             return replace(self, score=score)

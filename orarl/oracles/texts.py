@@ -38,9 +38,8 @@ class OracleTexts:
         """Return the sample's oracle as a response that the model could have sampled."""
         sample, left_out = self._readings.read(sample)
         found = self._find_unfitted(sample)
-        if not found.text or found.dialogue:
-            return replace(found, left_out=found.left_out or left_out)
-        return replace(self._fit(sample, found, self._forms.of(sample)), left_out=found.left_out or left_out)
+        fitted = self._fit(sample, found, self._forms.of(sample)) if found.text and not found.dialogue else found
+        return replace(fitted, left_out=found.left_out or left_out)
 
     def _find_unfitted(self, sample: Sample) -> OracleText:
         return find_oracle_text(sample, self._settings, self.writers.write, self._solutions.complete)

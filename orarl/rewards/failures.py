@@ -28,6 +28,11 @@ class UnusableFunction(OraRLError):
     """The function can score no response at all."""
 
 
+def describe_failure(error: BaseException) -> str:
+    """Return a clause that says why a response has no score."""
+    return str(error) if isinstance(error, NoScore) else f"the reward function raised {excerpt(error)}"
+
+
 def as_score(value: Any) -> float:
     """Return a finite number as a float, and raise for anything else, such as None, NaN or the text "1.0"."""
     with contextlib.suppress(TypeError, ValueError, OverflowError):
@@ -74,8 +79,8 @@ class _Interrupt(BaseException):
 
 @contextlib.contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
-    """Interrupt a call that takes too long. Only the main thread gets signals, so any other has no limit."""
-    if threading.current_thread() is not threading.main_thread():
+    """Interrupt a call that takes too long. There is no limit with 0, or in a thread that gets no signals."""
+    if not seconds or threading.current_thread() is not threading.main_thread():
         yield
         return
 

@@ -9,7 +9,7 @@ from verl.workers.reward import AutoRewardManager
 
 from orarl.errors import MissingExtra, excerpt
 from orarl.integrations.easyr1 import patches
-from orarl.rewards.failures import NoScore, as_score, time_limit
+from orarl.rewards.failures import as_score, describe_failure, time_limit
 from orarl.tasks.formats import assume_open_think_block
 
 logger = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class RewardManager(AutoRewardManager):
         except Exception as error:  # the user's function may raise anything
             if middle := len(entries) // 2:
                 return [*self._score_some(entries[:middle]), *self._score_some(entries[middle:])]
-            cause = error if isinstance(error, NoScore) else f"the reward function raised {excerpt(error)}"
+            cause = describe_failure(error)
             logger.error("orarl: the response %s is left out, because %s.", excerpt(entries[0]["response"]), cause)
             return [None]
 

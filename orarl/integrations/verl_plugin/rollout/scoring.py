@@ -13,8 +13,7 @@ from typing import Any
 
 from orarl.config import read_settings
 from orarl.data.samples import describe
-from orarl.errors import excerpt
-from orarl.rewards.failures import Hung, NoScore, as_score
+from orarl.rewards.failures import Hung, NoScore, as_score, describe_failure
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +36,7 @@ class GuardedScoring:
             self._extra_names.update(output.extra_fields.get(_EXTRA, ()))
         except Exception as error:  # the user's function may raise anything
             is_ours = isinstance(error, NoScore)
-            cause = error if is_ours else f"the reward function raised {excerpt(getattr(error, 'cause', error))}"
+            cause = describe_failure(getattr(error, "cause", error))  # Ray wraps what the function raised.
             message = f"A response to [{describe(row)}] is left out, because {cause}."
             if self._worker.config.trainer.use_v1:
                 raise NoScore(message) from (None if is_ours else error)

@@ -37,9 +37,9 @@ def prepare_launch(config: DictConfig) -> bool:
         check_config(config)
         for warning in find_warnings(config):
             logger.warning("orarl: %s", warning)
-    if is_selected or preset.is_requested(config):
+    if uses_plugin := is_selected or preset.is_requested(config):
         refuse_problems(Settings(), find_resume_problems(config))
-    return is_selected or preset.is_requested(config)
+    return uses_plugin
 
 
 def find_warnings(config: DictConfig) -> Iterator[str]:
