@@ -30,7 +30,6 @@ _WARM_UPS: dict[str, tuple[int, Callable[[random.Random], Example]]] = {
     "long_look_ups": (1500, functools.partial(look_up, mistakes=MISTAKES, count=_LONG)),
 }
 _SECONDS = 240  # of training on one core, for each method on a public task
-_INSTRUCTION = {"role": "system", "content": "Be brief."}
 
 
 class Task(NamedTuple):
@@ -56,7 +55,7 @@ class Task(NamedTuple):
 
     @property
     def rewards(self) -> ModuleType:
-        return public_tasks if self.family in public_tasks.SOURCES else toy_tasks
+        return public_tasks if self.family in public_tasks.FLAGS else toy_tasks
 
 
 def _public(title: str, source: str, response_tokens: int) -> Task:
@@ -83,16 +82,17 @@ TASKS = {
 def write_inputs(name: str, data: Path | None = None) -> tuple[Path, str]:
     """Return the folder of the task's Parquet files and the path of its model. Existing ones are used as they are."""
     task, folder = TASKS[name], OUT / "inputs" / name
-    if task.rewards is toy_tasks:
-        parts = _generate(task)
-    elif data is None:
-        raise SystemExit(f"The task {name} needs --data, the folder of its files. See benchmarks/public_tasks.py.")
-    else:
-        parts = {part: public_tasks.read_examples(data, task.family, part) for part in PARTS}
+    parts = _generate(task) if task.rewards is toy_tasks else {}
     folder.mkdir(parents=True, exist_ok=True)
-    for part, examples in parts.items():
-        if not (folder / f"{part}.parquet").exists():
-            pandas.DataFrame([_as_row(task, example) for example in examples]).to_parquet(folder / f"{part}.parquet")
+    for part in PARTS:
+        if (file := folder / f"{part}.parquet").exists():
+            continue
+        if parts:
+            pandas.DataFrame([_as_row(task, example) for example in parts[part]]).to_parquet(file)
+        elif data is None:
+            raise SystemExit(f"The task {name} needs --data, the folder of its files. See benchmarks/public_tasks.py.")
+        else:
+            public_tasks.prepare(data, task.family, part, task.has_solutions, file)
     if task.is_pretrained:
         from orarl.cli.demo import fetch_model
 
@@ -124,7 +124,7 @@ def _generate(task: Task) -> dict[str, list[Example]]:
 
 
 def _as_row(task: Task, example: Example) -> dict[str, Any]:
-    instructions = [_INSTRUCTION] if task.is_pretrained else []
+    instructions = [{"role": "system", "content": public_tasks.SYSTEM}] if task.is_pretrained else []
     return {
         "data_source": task.family,
         "prompt": [*instructions, {"role": "user", "content": example.question}],

@@ -7,36 +7,37 @@ The data folder holds NAME-train.jsonl, NAME-val.jsonl and NAME-test.jsonl for e
     svamp       question, solution, answer   Patel et al., arkilpatel/SVAMP, MIT
 """
 
-import json
 import re
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from toy_tasks import Example
+import orarl
+from orarl.cli.main import main
 
-SOURCES = ("banking77", "xquad", "svamp")
+SYSTEM = "Be brief."
+# The flags of `orarl data prepare`. SVAMP's answer is the last number, which the built-in task `math` wants in a box.
+FLAGS = {
+    "banking77": [
+        *("--task", "token_f1", "--instruction", ""),
+        *("--template", "Name the topic of this message to a bank: {{text}}"),
+        *("--field", "answer={{category | lower | replace('_', ' ')}}"),
+    ],
+    "xquad": ["--task", "token_f1", "--instruction", "", "--template", r"{{context}}\n{{question}}"],
+    "svamp": ["--task", "svamp", "--reward", __file__],
+}
 _NUMBER = re.compile(r"\d[\d,]*(?:\.\d+)?")
 
 
-def read_examples(folder: Path, source: str, part: str) -> list[Example]:
-    lines = (folder / f"{source}-{part.removesuffix('idation')}.jsonl").read_text(encoding="utf-8").splitlines()
-    return [_as_example(source, json.loads(line)) for line in lines]
+def prepare(folder: Path, source: str, part: str, has_solutions: bool, out: Path) -> None:
+    file = folder / f"{source}-{part.removesuffix('idation')}.jsonl"
+    flags = [*FLAGS[source], *(["--ignore", "solution"] if source == "svamp" and not has_solutions else [])]
+    if main(["data", "prepare", str(file), *flags, "--system", SYSTEM, "--out", str(out)]):
+        raise SystemExit(1)
 
 
-def _as_example(source: str, record: dict[str, str]) -> Example:
-    if source == "banking77":
-        topic = record["category"].lower().replace("_", " ")
-        return Example(f"Name the topic of this message to a bank: {record['text']}", topic)
-    if source == "xquad":
-        return Example(f"{record['context']}\n{record['question']}", record["answer"])
-    return Example(record["question"], record["answer"], record["solution"])
-
-
-def compute_score(data_source: str, solution_str: str, ground_truth: str, **_: Any) -> float:
-    """SVAMP's last number must be exact. The others earn the F1 of their words, without case and punctuation."""
-    if data_source == "svamp":
-        numbers = _NUMBER.findall(solution_str)
-        return float(bool(numbers) and float(numbers[-1].replace(",", "")) == float(ground_truth))
-    said, meant = (Counter(re.findall(r"\w+", text.lower())) for text in (solution_str, ground_truth))
-    return 2 * (said & meant).total() / max(said.total() + meant.total(), 1)
+def compute_score(data_source: str, solution_str: str, ground_truth: str, **arguments: Any) -> float:
+    """SVAMP's last number must be exact. The others have the built-in reward."""
+    if data_source != "svamp":
+        return orarl.compute_score(data_source, solution_str, ground_truth, **arguments)["score"]
+    numbers = _NUMBER.findall(solution_str)
+    return float(bool(numbers) and float(numbers[-1].replace(",", "")) == float(ground_truth))

@@ -1,11 +1,9 @@
-"""Runs `orarl data prepare` and `orarl data check`, and prints what they found."""
+"""Runs `orarl data check`, and prints what it found."""
 
 import argparse
 import contextlib
 import json
-import shlex
 import sys
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,52 +13,15 @@ from orarl.config import OracleSettings
 from orarl.data.audit import Audit, FileOpener
 from orarl.data.audit_easyr1 import EasyR1Reader
 from orarl.data.easyr1_layout import EASYR1, has_layout
-from orarl.data.prepare.mixture_file import MIXTURE_KEYS, SOURCE_KEYS, is_mixture_file, read_mixture
-from orarl.data.prepare.outputs import Outputs, describe_manifest
-from orarl.data.prepare.run import prepare
 from orarl.data.verl_layout import Keys
-from orarl.errors import NeedsSetting, OraRLError, excerpt
-from orarl.integrations.installed_host import load_verl_reward_function
-from orarl.integrations.launch.local_run import interruptible
+from orarl.errors import OraRLError, excerpt
 from orarl.models.turns import expects_end_of_think_block
 from orarl.oracles.judge import OracleJudge, ResponseLimit
 from orarl.rewards.easyr1_reward import EasyR1RewardFunction
-from orarl.rewards.reward_function import RewardFunction, load_module
+from orarl.rewards.reward_function import RewardFunction
 from orarl.tasks.formats import assume_open_think_block
-from orarl.tasks.registry import TASKS, find_family
 
 _VERL_RESPONSE_LENGTH = 512
-
-
-def run_prepare(options: argparse.Namespace) -> int:
-    registered = getattr(options, "register", [])
-    for path in registered:
-        load_module(path)
-    flags = {key: value for key, value in vars(options).items() if key in (*SOURCE_KEYS, *MIXTURE_KEYS)}
-    if "field" in flags:
-        flags["field"] = dict(flags["field"])
-    outputs = Outputs.beside(options.out)
-    mixture = read_mixture(options.inputs, flags)
-    try:
-        with interruptible():  # so that the drafts are removed
-            manifest = prepare(mixture, outputs)
-    except NeedsSetting as error:
-        if is_mixture_file(options.inputs[0]):
-            raise OraRLError(f"{error} In the mixture file, a flag is a key of its source: `boxes: pixels`.") from None
-        raise
-
-    check = ["orarl", "data", "check", str(outputs.train)]
-    if "held_out" in manifest["files"]:
-        check += ["--val", str(outputs.held_out)]
-    for path in registered:
-        check += ["--register", path]
-    if any("missing_media" in source["notes"] for source in manifest["sources"]):
-        check.append("--skip-media")
-    train: Counter[str] = sum((Counter(source["train"]) for source in manifest["sources"]), Counter())
-    held_out: Counter[str] = sum((Counter(source["held_out"]) for source in manifest["sources"]), Counter())
-    counts = table(["task", "train", "held out"], [[task, train[task], held_out[task]] for task in train | held_out])
-    show([*counts, *describe_manifest(manifest, outputs), f"Next: {shlex.join(check)} --tokenizer MODEL"])
-    return 0
 
 
 def run_check(options: argparse.Namespace) -> int:
@@ -95,14 +56,10 @@ def run_check(options: argparse.Namespace) -> int:
 
 
 def read_as_easyr1(options: argparse.Namespace, keys: Keys) -> tuple[RewardFunction, FileOpener]:
-    for path in options.register:
-        load_module(path)
-    if options.reward in (None, "orarl"):
-        rows = EasyR1Reader(keys, options.answer_key, options.image_dir, True, options.reward_kwargs.get("task"))
-        return RewardFunction(None, options.reward_kwargs, load_verl_reward_function), rows.open
-    if ".py:" in options.reward:
-        options.reward, options.reward_name = options.reward.rsplit(":", 1)
-    reward = EasyR1RewardFunction(options.reward, options.reward_name, options.reward_kwargs)
+    reward = load_reward(options, is_for_easyr1=True)
+    if not isinstance(reward, EasyR1RewardFunction):
+        task = options.reward_kwargs.get("task")
+        return reward, EasyR1Reader(keys, options.answer_key, options.image_dir, True, task).open
     uses_tasks = has_layout(options.files[0]) and reward.reads_prepared_annotations()
     return reward, EasyR1Reader(keys, options.answer_key, options.image_dir, uses_tasks, reward.task).open
 
@@ -111,12 +68,6 @@ def _describe_constant_answers(found: Mapping[str, Mapping[str, Any]]) -> Iterat
     for task, best in found.items():
         answer = excerpt(best["answer"], 120)
         yield f"On {best['rows']} rows of {task}, the constant answer {answer} earns {best['score']:.2f} on average."
-    families = (find_family(task, {}) for task in found)
-    if loose := sorted({name for name in families if name and TASKS[name].score_without_loopholes}):
-        yield (
-            f"The published formula of {' and '.join(loose)} has loopholes. The reward's argument close_loopholes=true "
-            "closes them, and --reward-kwargs '{\"close_loopholes\": true}' shows its effect here."
-        )
 
 
 def _describe_report(report: Mapping[str, Any]) -> Iterator[str]:

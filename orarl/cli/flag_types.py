@@ -4,7 +4,9 @@ import argparse
 import contextlib
 import json
 import math
+import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 
@@ -37,7 +39,21 @@ def pair(text: str) -> tuple[str, str]:
     name, _, value = text.partition("=")
     if not (name and value):
         raise argparse.ArgumentTypeError(f"must be two names with = between them, not {text!r}")
-    return name, value
+    return name, lines(value)
+
+
+def lines(text: str) -> str:
+    r"""Read `\n` as a line break, which a shell passes on as two characters. `\\n` and LaTeX's `\neq` are none."""
+    return re.sub(r"\\(\\?)n(?!(?:eq?|abla|ot|otin|u|eg)\b)", lambda match: r"\n" if match[1] else "\n", text)
+
+
+def labels(text: str) -> list[str]:
+    """Read `spam,ham`, or the labels in the manifest of an earlier command."""
+    if not text.endswith(".manifest.json"):
+        return [label.strip() for label in text.split(",") if label.strip()]
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, StopIteration):
+        return next(filter(None, (source.get("labels") for source in json.loads(Path(text).read_bytes())["sources"])))
+    raise argparse.ArgumentTypeError(f"{text} is no manifest that lists labels")
 
 
 def learning_rate(text: str) -> tuple[str | None, float]:

@@ -6,7 +6,17 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from orarl.cli.flag_types import count, count_or_all, json_object, learning_rate, listed, non_negative, pair
+from orarl.cli.flag_types import (
+    count,
+    count_or_all,
+    json_object,
+    labels,
+    learning_rate,
+    lines,
+    listed,
+    non_negative,
+    pair,
+)
 from orarl.evaluation.comparison.compared_methods import METHODS
 
 
@@ -70,30 +80,46 @@ def _add_prepare(commands: Any) -> None:
         "out. In a mixture file, each flag is a key: --media-root is media_root."
     )
     summary = "write annotations as the Parquet that a trainer reads"
-    parser = _add_command(commands, "prepare", "data:run_prepare", summary, description)
+    parser = _add_command(commands, "prepare", "prepare:run_prepare", summary, description)
     parser.argument_default = argparse.SUPPRESS  # A flag that is not given must not override the mixture file.
     add = parser.add_argument
-    add("inputs", nargs="+", type=Path, metavar="INPUT", help="annotation files, a GOT-10k folder or one MIXTURE.yaml")
-    add("--out", required=True, type=Path, metavar="FILE.parquet", help="the other outputs go beside it")
+    add("inputs", nargs="+", type=Path, metavar="INPUT", help="files, folders, names on the Hub, or one MIXTURE.yaml")
+    add("--out", default=None, type=Path, metavar="FILE.parquet", help="the other outputs go beside it")
+    add("--preview", type=count, nargs="?", const=3, default=0, metavar="N", help="show N samples, and write nothing")
     add("--trainer", metavar="verl|easyr1", help="the host whose layout to write (default: verl)")
 
+    add = parser.add_argument_group("what a record means").add_argument
+    add("--task", help="label, exact_match, token_f1, multiple_choice, math, a video task or one that you registered")
+    field = "a column, a path such as answer=answers.text.0, or a template"
+    add("--field", action="append", type=pair, metavar="OURS=THEIRS", help=field)
+    add("--template", type=lines, metavar="JINJA", help=r"builds the question, as in '{{context}}\n{{question}}'")
+    add("--system", type=lines, metavar="JINJA", help="builds the system message")
+    add("--instruction", type=lines, metavar="TEXT", help="replaces the task's instruction; '' leaves it out")
+    add("--answer-format", type=lines, metavar="TEXT", help="how a response gives its answer, as 'Answer: {answer}'")
+    add("--labels", type=labels, metavar="A,B|FILE.manifest.json", help="the task label's set (default: the input's)")
+
+    add = parser.add_argument_group("your own reward function, which needs no task").add_argument
+    _add_reward_flags(add)
+    add("--full-score", type=float, default=1.0, metavar="X", help="a right answer's score (default: %(default)s)")
+    add("--tokenizer", metavar="MODEL", help="fit the oracles to this model's chat template, to score and show them")
+    _add_tokenizer_flags(add)
+
     add = parser.add_argument_group("reading").add_argument
-    add("--task", help="the family, where neither the layout nor the records name it")
-    add("--register", action="append", metavar="FILE.py", help="a file that registers your own tasks")
     add("--layout", help="the layout of a public data set, or `records` (default: detected)")
-    add("--field", action="append", type=pair, metavar="OURS=THEIRS", help="a column's name, as in question=caption")
-    add("--split", help="keep only the samples of this split")
+    add("--subset", metavar="NAME", help="the configuration of a data set on the Hub")
+    add("--split", help="keep only this split, or `all` (default: all but those for testing and validation)")
     add("--name", help="each sample's extra_info.source (default: the file's name)")
     add("--boxes", metavar="UNIT", help="thousandths, fractions, pixels or pixels-xywh")
     add("--option-numbers", metavar="from-0|from-1|text", help="how a number names the right option")
     add("--decimal-mark", metavar="point|comma", help="how to read 4,125 (default: as the rest of the table shows)")
     add("--clip-times", metavar="clip|video", help="where times count from, if a record shows a clip of its video")
     add("--ignore", action="append", metavar="COLUMN", help="a column that must not be read")
-    add("--late-spans", metavar="keep|trim|drop", help="what to do with spans past the clip's end (default: keep)")
+    add("--late-spans", metavar="keep|trim|drop", help="what to do with spans past the clip's end (default: trim)")
 
     add = parser.add_argument_group("media").add_argument
     add("--media-root", type=Path, metavar="DIR", help="where relative paths start (default: the input's folder)")
     add("--missing-media", metavar="stop|keep|drop", help="what to do if a file is absent (default: stop)")
+    add("--skip-media", action="store_true", help="do not open the files to test them and to learn their length")
     add("--fps", type=float, help="frames that the model sees per second (default: the video entry's, else 2)")
     add("--max-frames", type=count, metavar="N", help="the most frames of a video (default: 128)")
     add("--frame-pixels", type=count, metavar="N", help="the most pixels of a frame (default: 131072)")
@@ -101,7 +127,7 @@ def _add_prepare(commands: Any) -> None:
 
     add = parser.add_argument_group("selecting").add_argument
     add("--quota", type=count, metavar="N", help="training samples from each input (default: all)")
-    add("--held-out", type=int, metavar="N", help="validation samples, which share no media with the others")
+    add("--held-out", type=int, metavar="N", help="validation samples, which the others do not give away")
     add("--max-per-media", type=count, metavar="N", help="the most prompts about one file (default: any number)")
     add("--benchmark", dest="benchmarks", action="append", type=Path, metavar="FILE", help="leave out its samples")
     add("--allow-shortfall", action="store_true", help="go on if a quota cannot be filled")
@@ -244,7 +270,12 @@ def _add_training_arguments(add: Callable[..., Any]) -> None:
 
 
 def _add_reward_flags(add: Callable[..., Any]) -> None:
-    add("--reward", metavar="FILE.py", help="a reward function (default: orarl's for its tasks, else verl's)")
+    add(
+        "--reward",
+        default=None,
+        metavar="FILE.py",
+        help="a reward function (default: orarl's for its tasks, else verl's)",
+    )
     add("--register", action="append", default=[], metavar="FILE.py", help="a file that registers your own tasks")
     add("--reward-name", default="compute_score", metavar="NAME", help="the function's name (default: %(default)s)")
     add("--reward-kwargs", type=json_object, default={}, metavar="JSON", help="further arguments of the function")
@@ -263,7 +294,7 @@ def _add_model_flags(add: Callable[..., Any], max_tokens: int) -> None:
 
 def _add_tokenizer_flags(add: Callable[..., Any]) -> None:
     add("--chat-template-kwargs", type=json_object, default={}, metavar="JSON", help='as {"enable_thinking": false}')
-    add("--trust-remote-code", action="store_true", help="run the code that comes with the model or its tokenizer")
+    add("--trust-remote-code", action="store_true", default=False, help="run the code that comes with the model")
 
 
 def _add_column_flags(add: Callable[..., Any]) -> None:

@@ -13,7 +13,6 @@ from orarl.cli.data import read_as_easyr1
 from orarl.cli.rewards import load_reward
 from orarl.cli.terminal import show
 from orarl.data.easyr1_layout import EASYR1, has_layout
-from orarl.data.oracle_column import Place, TrainingData, was_written_here
 from orarl.data.records import Record
 from orarl.data.samples import Sample, as_text, lookup
 from orarl.data.schema import is_prepared
@@ -24,6 +23,7 @@ from orarl.inference.chats import read_chats
 from orarl.inference.response_log import ResponseLog, Sampling
 from orarl.oracles.judge import ResponseLimit
 from orarl.rewards.reward_function import RewardFunction
+from orarl.teachers.oracle_column import Place, TrainingData, was_written_here
 from orarl.teachers.solution_judge import SolutionJudge
 from orarl.teachers.solution_search import Problem, SolutionSearch
 

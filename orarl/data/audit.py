@@ -6,22 +6,21 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from orarl.data.clips import Clip, read_entry
 from orarl.data.media import REMOTE, Media, Shape, measure
-from orarl.data.misreadings import find_misreading
-from orarl.data.overlap import Prompts, identify
+from orarl.data.overlap import Prompts, identify, is_for_evaluation
 from orarl.data.readers import read_records
 from orarl.data.records import Record
-from orarl.data.samples import Sample
+from orarl.data.samples import Judge, Sample, message_text
 from orarl.data.schema import FORMAT_KEY, LATE_BY
 from orarl.data.tally import Tally
 from orarl.data.verl_layout import Keys, declares_images, read_prompt
 from orarl.errors import OraRLError
 from orarl.tasks.geometry import SCALE
 from orarl.tasks.numbers import read_optional
-from orarl.tasks.registry import BUILT_IN, TASKS, find_family, read_truth
+from orarl.tasks.registry import TASKS, find_family, read_truth
 
 REPORT_FORMAT = 1
 TRAIN, VALIDATION = "train", "val"
@@ -38,9 +37,8 @@ FIXES = {
     "reward_failed": "Name the run's reward function with --reward, or repair it.",
     "media_missing": "Prepare the data again with the right --media-root. To check the rest, add --skip-media.",
     "media_unreadable": "Fetch or encode these files again, or remove their rows.",
-    "span_beyond_clip": "Prepare the data again with --late-spans trim, or with --late-spans drop.",
+    "span_beyond_clip": "Prepare the data again, without --late-spans keep.",
     "box_outside_image": f"Coordinates run from 0 to {SCALE}. Prepare the data again with --boxes pixels.",
-    "misread": "Prepare the data again from its source. This release reads such rows whole, or leaves them out.",
     "duplicate": "Remove the repeats, as orarl data prepare does.",
     "leak": "Prepare the training data with --benchmark and the validation file, or split it with --held-out.",
 }
@@ -48,12 +46,6 @@ _AT_ONCE, _THREADS = 256, 8
 
 Fault = tuple[str, str]  # a key of FIXES, and the reason
 FileOpener = Callable[[Path], Callable[[Record], Any]]  # returns what turns another layout's records into samples
-
-
-class Judge(Protocol):
-    def judge(self, sample: Sample, is_trained: bool) -> Fault | None: ...
-
-    def scores_with_our_tasks(self, sample: Sample) -> bool: ...
 
 
 class _Entry(NamedTuple):
@@ -142,13 +134,17 @@ class Audit:
         if (identity := identify(text, media, _task_of(sample), clips)) in seen:
             yield "duplicate", f"it repeats {seen[identity]}"
         seen.setdefault(identity, where)
-        question = (sample.get("extra_info") or {}).get("question")  # It is the same under any instruction.
-        is_whole = not media and all(message["role"] != "assistant" for message in sample[self._keys.prompt])
-        wordings = [text, question] if isinstance(question, str) and is_whole else [text]
-        for wording in wordings:
+        extra, messages = sample.get("extra_info") or {}, sample[self._keys.prompt]
+        if part == TRAIN and is_for_evaluation(split := sample.get("split", extra.get("split"))):
+            yield "leak", f"its split is {split}"
+            return
+        wordings = [list(map(message_text, messages))]
+        if isinstance(extra.get("question"), str):  # It is the same under any instruction.
+            wordings.append([*(message_text(m) for m in messages[:-1] if m["role"] != "system"), extra["question"]])
+        for turns in wordings:
             if part == VALIDATION:
-                self._validation.add(wording, media, where)
-            elif overlap := self._validation.find(wording, media):
+                self._validation.add(turns, media, where)
+            elif overlap := self._validation.find(turns, media):
                 yield "leak", overlap
                 return
 
@@ -163,16 +159,12 @@ class Audit:
 
     def _check_annotation(self, sample: Sample, media: Sequence[Media], clips: Sequence[Clip]) -> Iterator[Fault]:
         extra = sample.get("extra_info") or {}
-        family = find_family(sample.get("data_source"), extra) or ""
-        task = TASKS.get(family)
-        is_ours = extra.get(FORMAT_KEY) is not None and task is BUILT_IN.get(family)
-        if task is None or not (task.needs_media or is_ours):
+        task = TASKS.get(find_family(sample.get("data_source"), extra) or "")
+        if task is None or not task.needs_media:
             return
         with contextlib.suppress(ValueError):  # The judge reports an annotation that the reward function cannot read.
             truth = (sample.get("reward_model") or {}).get("ground_truth")
             annotation = read_truth(task, truth, extra, sample.get("data_source"))
-            if is_ours and (misreading := find_misreading(family, annotation, extra)):
-                yield "misread", misreading
             outside = [x for x in task.coordinates(annotation) if not 0 <= x <= SCALE] if task.coordinates else []
             if outside and self._judge.scores_with_our_tasks(sample):
                 yield "box_outside_image", f"it has the coordinate {outside[0]:g}"

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from orarl.data.easyr1_layout import ANNOTATION, ANSWER, EASYR1, PROBLEM, as_sam
 from orarl.data.media import locate
 from orarl.data.prepare.conversion import Converter
 from orarl.data.records import Record, read_object
-from orarl.data.sources import Source
+from orarl.data.sources import ALL_SPLITS, Source
 from orarl.data.verl_layout import Keys
 from orarl.errors import OraRLError, excerpt, suggest
 
@@ -26,8 +26,8 @@ class EasyR1Reader:
     def open(self, path: Path) -> Callable[[Record], dict[str, Any]]:
         """Return a function that turns the file's records into samples, and raises where the run could not."""
         if self.uses_tasks and not has_layout(path):
-            source = Source(path, task=self.task, media_root=self.image_dir, missing_media="keep")
-            converter = Converter(source, EASYR1)
+            source = Source(path, task=self.task, media_root=self.image_dir, missing_media="keep", split=ALL_SPLITS)
+            converter = Converter(replace(source, skip_media=True), EASYR1)
             return lambda record: converter.convert(record).sample
         return self._read
 

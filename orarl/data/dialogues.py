@@ -1,7 +1,7 @@
 """Reads a record's dialogue: chat `messages`, or LLaVA's and ShareGPT's `conversations`."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from orarl.data.records import as_list
@@ -15,6 +15,8 @@ MOST_TURNS = 200  # Each question repeats the turns before it, so the output gro
 
 _ROLES = {"system": SYSTEM, "developer": SYSTEM, "user": USER, "human": USER}
 _ROLES |= dict.fromkeys(("assistant", "gpt", "model", "bot"), ASSISTANT)
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_SPELT = re.compile(r"""\s*\[\s*\{\s*['"](?:role|content|from|value)['"]\s*:""")
 _OBJECT = re.compile("<ref-object>(?P<names_a_box>(?=<bbox>))?|<bbox>")
 
 
@@ -22,6 +24,16 @@ class Turn(NamedTuple):
     role: str
     text: str  # The user's parts [{"text": "Find "}, {"type": "video", "video": "a.mp4"}] give "Find <video>".
     media: list[dict[str, Any]]  # those of its parts that are images or videos
+    reasoning: str = ""
+
+
+def lists_turns(value: Any) -> bool:
+    """Return whether the value is a list, or a table's cell that spells a list of messages."""
+    return isinstance(value, list) or (isinstance(value, str) and _SPELT.match(value) is not None)
+
+
+def read_reasoning(message: Mapping[str, Any]) -> str:
+    return str(next(filter(None, map(message.get, REASONING_FIELDS)), ""))
 
 
 def read_turns(messages: Any, objects: Any = None) -> list[Turn]:
@@ -41,27 +53,23 @@ def find_questions(turns: list[Turn]) -> list[int]:
     return [place for place, turn in enumerate(turns) if turn.role == USER and following[place] == ASSISTANT]
 
 
-def find_reply(turns: list[Turn], question: int) -> str | None:
+def find_reply(turns: list[Turn], question: int) -> Turn | None:
     roles = [turn.role for turn in turns[question + 1 : question + 3]]
     if roles == [ASSISTANT, ASSISTANT]:
         raise OraRLError("two turns of the assistant answer its question")
-    return turns[question + 1].text if roles else None
+    return turns[question + 1] if roles else None
 
 
 def _read_turn(message: Any) -> Turn:
     fields = message if isinstance(message, dict) else {}
     content = fields.get("content") if fields.get("content") is not None else fields.get("value")
     if not isinstance(content, str | list):
-        raise OraRLError(
-            f"{excerpt(message)} is not a message with a `role` and a `content`, or a `from` and a `value`"
-        )
+        raise OraRLError(f"{excerpt(message)} has neither `role` and `content`, nor `from` and `value`")
     speaker = str(fields.get("role") or fields.get("from")).strip().lower()
     if speaker not in _ROLES or fields.get("tool_calls"):
         raise OraRLError(f"the turn {excerpt(message)} is not a plain turn of the system, the user or the assistant")
-    if isinstance(content, str):
-        return Turn(_ROLES[speaker], content, [])
     texts, media = [], []
-    for part in content:
+    for part in [{"text": content}] if isinstance(content, str) else content:
         if isinstance(part, dict) and part.get("type") in ("image", "video") and _ROLES[speaker] == USER:
             texts.append(f"<{part['type']}>{part.get('text') or ''}")
             media.append(part)
@@ -69,7 +77,7 @@ def _read_turn(message: Any) -> Turn:
             texts.append(part["text"])
         else:
             raise OraRLError(f"the part {excerpt(part)} of a message is neither text nor the user's image or video")
-    return Turn(_ROLES[speaker], "".join(texts), media)
+    return Turn(_ROLES[speaker], "".join(texts), media, read_reasoning(fields))
 
 
 def _fill_objects(turns: list[Turn], objects: Any) -> list[Turn]:

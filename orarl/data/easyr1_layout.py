@@ -14,10 +14,11 @@ import pyarrow.parquet
 
 from orarl.data.media import REMOTE, Media, embedded_bytes, locate
 from orarl.data.samples import Sample
-from orarl.data.schema import FORMAT, FORMAT_KEY, is_prepared, read_metadata
+from orarl.data.schema import FORMAT_KEY, is_prepared, read_metadata
 from orarl.tasks.maths.marks import find_answer
 
 EASYR1: Final = "easyr1"
+FORMAT = 1  # This layout has no clips, which format 2 of verl's adds.
 PROBLEM, ANSWER, ANNOTATION = "problem", "answer", "annotation"
 
 _LAYOUT_KEY = "orarl_trainer"  # in the file's metadata
@@ -72,6 +73,7 @@ def rewrite(paths: Sequence[Path]) -> None:
 def _choose_schema(paths: Sequence[Path]) -> pa.Schema:
     """Add a column of media only if a sample has some, since EasyR1 then gives every sample to the processor."""
     columns = dict.fromkeys(("data_source", PROBLEM, ANSWER, "solution", ANNOTATION), pa.string())
+    columns[ANSWER] = pyarrow.parquet.read_schema(paths[0]).field("reward_model").type["ground_truth"].type
     for path in paths:
         for sample in itertools.chain.from_iterable(_read_row_groups(path, ["images", "videos"])):
             for name in filter(sample.get, ("images", "videos")):
@@ -91,13 +93,13 @@ def _convert(sample: Sample, holds_bytes: bool) -> dict[str, Any]:
     """Return EasyR1's columns. The math annotation "2 + 2 = 4 #### 4" is the solution there, and its answer is "4"."""
     task, truth = sample["data_source"], sample["reward_model"]["ground_truth"]
     answer, solution = truth, sample["extra_info"]["solution"]
-    if task == "math" and (final := find_answer(truth)) is not None:
+    if task == "math" and is_prepared(sample) and (final := find_answer(truth)) is not None:
         answer = final.answer
         solution = truth if final.start else None
     images = [image["image"] for image in sample["images"]]
     return {
         "data_source": task,
-        PROBLEM: _join_messages(sample["prompt"]),
+        PROBLEM: join_messages(sample["prompt"]),
         ANSWER: answer,
         "solution": solution,
         ANNOTATION: pack(task, truth, sample["extra_info"]),
@@ -106,7 +108,7 @@ def _convert(sample: Sample, holds_bytes: bool) -> dict[str, Any]:
     }
 
 
-def _join_messages(messages: Sequence[Mapping[str, str]]) -> str:
+def join_messages(messages: Sequence[Mapping[str, str]]) -> str:
     """Return one text, since EasyR1 has neither a system message nor earlier turns. A dialogue names its speakers."""
     if not any(message["role"] == "assistant" for message in messages):
         return "\n\n".join(message["content"] for message in messages)

@@ -151,6 +151,9 @@ def measure(media: Media, decodes: bool = False) -> Shape:
         raise OraRLError(f"{media} cannot be read: {reason}") from None
 
 
+measure_once = functools.lru_cache(1 << 16)(measure)
+
+
 def _measure_image(pillow: Any, media: Media, decodes: bool) -> Shape:
     file = io.BytesIO(embedded_bytes(media.path)) if media.is_embedded else media.path
     with pillow.open(file) as image:

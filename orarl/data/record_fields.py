@@ -1,13 +1,15 @@
 """Reads a record's question, annotation and media, under any of the names that the manual lists for them."""
 
 import itertools
+import re
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from orarl.data.dialogues import SYSTEM, Turn, find_questions, find_reply, read_turns
+from orarl.data.dialogues import SYSTEM, Turn, find_questions, find_reply, lists_turns, read_turns
 from orarl.data.media import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Media, MediaFinder, embed, locate
 from orarl.data.options import list_options, read_options
 from orarl.data.records import Values, as_list
+from orarl.data.stated_fields import list_fields
 from orarl.errors import OraRLError, excerpt
 from orarl.tasks.numbers import read_number
 from orarl.tasks.placeholders import is_placeholder
@@ -15,15 +17,15 @@ from orarl.tasks.placeholders import is_placeholder
 DIALOGUE_FIELDS = ("messages", "conversations", "conversation")
 QUESTION_FIELDS = ("problem", "question", "prompt", "query", *DIALOGUE_FIELDS)
 BODY_FIELDS = ("body", "context", "passage")  # text that comes before the question
-ANSWER_FIELDS = (
-    *("answer", "ground_truth", "oracle_label", "oracle_labels", "final_answer", "expected_answer"),
-    "solution",
-)
+FINAL_FIELDS = ("answer", "ground_truth", "oracle_label", "oracle_labels", "final_answer", "expected_answer")
+ANSWER_FIELDS = (*FINAL_FIELDS, "solution")
 IMAGE_FIELDS, VIDEO_FIELDS = ("images", "image", "image_path"), ("videos", "video", "video_path")
 ANY_MEDIA = "path"  # `data_type`, or else the suffix, says whether it is an image or a video.
 QUESTION_NUMBER = "orarl_question"  # We add this field to a dialogue's records, to say which question each asks.
 
-_ANSWER_COLUMNS = ("start", "end"), ("start_time", "end_time"), ("x1", "y1", "x2", "y2"), ("x", "y", "w", "h")
+PARTS_OF_A_QUESTION = ("hint", "table", "input", "instruction", "subtitle", "subtitles", "history", "system_prompt")
+MORE_MEDIA = re.compile(r"(?:image|video|audio)_?[0-9]+|audios?")
+ANSWER_COLUMNS = ("start", "end"), ("start_time", "end_time"), ("x1", "y1", "x2", "y2"), ("x", "y", "w", "h")
 
 
 class Question(NamedTuple):
@@ -34,21 +36,26 @@ class Question(NamedTuple):
     videos: list[Media]
     video_entries: list[dict[str, Any]]  # what the record says beside each video's path
     history: list[Turn]  # the turns between the system's and the question
-    reply: str | None  # the assistant's turn after the question
+    reply: Turn | None  # the assistant's turn after the question
 
     @property
     def media(self) -> list[Media]:
         return self.images + self.videos
 
     @property
+    def texts(self) -> list[str]:
+        return [*(turn.text for turn in self.history), self.text]
+
+    @property
     def whole_text(self) -> str:
-        return "\n".join([*(turn.text for turn in self.history), self.text]) if self.history else self.text
+        return "\n".join(self.texts) if self.history else self.text
 
 
-def read_question(values: Values, finder: MediaFinder, task: str | None) -> Question:
+def read_question(values: Values, finder: MediaFinder, task: str | None, shows_options: bool) -> Question:
+    """`shows_options` says that the user's template lists the options."""
     name = first_of(values, QUESTION_FIELDS)
     if name is None:
-        raise OraRLError(f"it has no question. {_list_fields(values)}; --field question=NAME names one")
+        raise OraRLError(f"it has no question. {list_fields(values)}; --field question=NAME or --template names one")
     text, system, history, reply = values[name], values.get("system"), [], None
     images, videos = _read_entries(values)
     if is_dialogue(name, text):
@@ -59,8 +66,7 @@ def read_question(values: Values, finder: MediaFinder, task: str | None) -> Ques
         text, reply = turns[place].text, find_reply(turns, place)
         system, history = (turns[0].text, turns[1:place]) if turns[0].role == SYSTEM else (system, turns[:place])
         images, videos = _shown_by(place, turns, "image", images), _shown_by(place, turns, "video", videos)
-    text = text.strip() if isinstance(text, str) else ""
-    if not text:
+    if not (text := text.strip() if isinstance(text, str) else ""):
         raise OraRLError(f"its `{name}` holds no question: {excerpt(values[name])}")
     if not values.keys().isdisjoint(BODY_FIELDS):
         bodies = [_read_text(values, body) for body in BODY_FIELDS if body in values]
@@ -71,7 +77,7 @@ def read_question(values: Values, finder: MediaFinder, task: str | None) -> Ques
     if options := read_options(values, task):
         if QUESTION_NUMBER in values:
             raise OraRLError("it has one list of options for several questions")
-        text = list_options(text, options)
+        text = text if shows_options else list_options(text, options)
     return Question(
         text,
         system if system is None or isinstance(system, str) else _read_text(values, "system"),
@@ -85,17 +91,14 @@ def read_question(values: Values, finder: MediaFinder, task: str | None) -> Ques
 
 
 def is_dialogue(name: str, value: Any) -> bool:
-    """Return whether a question's field lists turns, which a table's cell may spell as text."""
-    if isinstance(value, str) and name not in DIALOGUE_FIELDS:
-        return value.startswith(("[{'role':", '[{"role":', "[{'content':", '[{"content":'))
-    return name in DIALOGUE_FIELDS or isinstance(value, list)
+    return name in DIALOGUE_FIELDS or lists_turns(value)
 
 
 def find_annotation_fields(names: Collection[str], has_reply: bool) -> Sequence[str]:
     """Return the fields that hold the annotation. There are none if the assistant's reply does, or if nothing does."""
     if name := first_of(names, ANSWER_FIELDS):
         return (name,)
-    found = (columns for columns in _ANSWER_COLUMNS if all(column in names for column in columns))
+    found = (columns for columns in ANSWER_COLUMNS if all(column in names for column in columns))
     return () if has_reply else next(found, ())
 
 
@@ -106,21 +109,11 @@ def read_annotation_fields(values: Values, fields: Sequence[str], question: Ques
     if "w" in fields:
         x, y, width, height = (read_number(values[column]) for column in fields)
         return [x, y, width, height] if has_sizes else [x, y, x + width, y + height]
-    if not fields and not question.reply:
-        raise OraRLError(f"it has no annotation. {_list_fields(values)}; --field answer=NAME names one")
-    return [values[column] for column in fields] if fields else question.reply
+    return [values[column] for column in fields] if question.reply is None else question.reply.text
 
 
 def first_of(names: Collection[str], synonyms: Sequence[str]) -> str | None:
-    for name in synonyms:
-        if name in names:
-            return name
-    return None
-
-
-def _list_fields(values: Values) -> str:
-    names = ", ".join(name for name in values if name != QUESTION_NUMBER)
-    return f"Its fields are {names if len(names) < 500 else f'{names[:500]} and more'}"
+    return next(filter(names.__contains__, synonyms), None)
 
 
 def _read_text(values: Values, name: str) -> str:
@@ -150,10 +143,7 @@ def find_kind_of_path(values: Values) -> str | None:
 
 
 def _entries(values: Values, names: Sequence[str]) -> list[Any]:
-    for name in names:
-        if name in values and (entries := as_list(values[name])):
-            return entries
-    return []
+    return next(filter(None, (as_list(values[name]) for name in names if name in values)), [])
 
 
 def _shown_by(question: int, turns: list[Turn], kind: str, entries: list[Any]) -> list[Any]:

@@ -1,7 +1,6 @@
 """A record is one entry of a user's file: a line of JSON, an item of an array, or a row of a table."""
 
 import functools
-import re
 from typing import Any, NamedTuple
 
 from orarl.errors import OraRLError, excerpt
@@ -27,8 +26,8 @@ class LeftOut(OraRLError):
 
 @functools.lru_cache(4096)
 def field_name(name: str) -> str:
-    """Return `problem_type` for `Problem Type`. Quotes go too, because the CSV reader keeps those after a space."""
-    return re.sub(r"\s+", "_", name.strip().strip('"').strip().lower())
+    """Return `problem_type` for `Problem Type`."""
+    return "_".join(name.lower().replace('"', "").split())
 
 
 def read_object(record: Record) -> dict[str, Any]:
@@ -43,11 +42,15 @@ def read_object(record: Record) -> dict[str, Any]:
 def read_values(record: Record) -> Values:
     values = {}
     for name, value in read_object(record).items():
-        if value is not None and value != "" and value == value:  # pandas writes NaN into empty cells.
+        if not is_empty(value):
             if (key := field_name(name)) in values:
                 raise OraRLError(f"it has two fields named {key}")
             values[key] = value
     return values
+
+
+def is_empty(value: Any) -> bool:
+    return value is None or value == "" or value != value  # pandas writes NaN into empty cells.
 
 
 def as_list(value: Any) -> list[Any]:

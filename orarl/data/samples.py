@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from orarl.errors import excerpt
 from orarl.tasks.annotations import plain
@@ -10,6 +10,18 @@ from orarl.tasks.annotations import plain
 Sample = Mapping[str, Any]
 
 CHOSEN_ANSWER = "orarl_answer"  # If the ground truth is a list or a record, a copy of its sample has one answer here.
+
+
+class Judge(Protocol):
+    """Knows the run's reward function, and finds the faults of oracles."""
+
+    def judge(self, sample: Sample, is_trained: bool) -> tuple[str, str] | None: ...
+
+    def scores_with_our_tasks(self, sample: Sample) -> bool: ...
+
+    def complete_solution(self, sample: Sample, answer_format: str | None) -> tuple[str, str]: ...
+
+    def takes_oracle_of(self, sample: Sample, other: Sample) -> bool: ...
 
 
 def describe(sample: Sample) -> str:
@@ -52,10 +64,13 @@ def lookup(sample: Sample, key: str) -> Any:
     return lookup(sample[column], rest) if isinstance(sample.get(column), Mapping) else None
 
 
+def as_json(value: Any) -> str:
+    """Return text as it is, and any other value as JSON."""
+    return value if isinstance(value, str) else json.dumps(plain(value), ensure_ascii=False, default=str)
+
+
 def as_text(value: Any) -> str:
-    """Return text as it is, any other value as JSON, and the empty string for a null or blank one."""
+    """Return what `as_json` does, but the empty string for a null or blank value."""
     value = plain(value)
-    if isinstance(value, str):
-        return value if value.strip() else ""
-    is_null = value in (None, [], {}) or value != value  # pandas writes NaN into empty cells.
-    return "" if is_null else json.dumps(value, ensure_ascii=False, default=str)
+    is_blank = not value.strip() if isinstance(value, str) else value in (None, [], {}) or value != value
+    return "" if is_blank else as_json(value)

@@ -11,8 +11,7 @@ from orarl.data.clips import CLIP_MARK, END, START
 from orarl.errors import OraRLError
 from orarl.tasks.registry import RECORD
 
-FORMAT_KEY, FORMAT = "orarl_format", 1  # in each row's extra_info, the file's metadata and the manifest
-FORMAT_WITH_CLIPS = 2  # It adds a window to the entries of videos. Only data that has a clip is written in it.
+FORMAT_KEY, FORMAT = "orarl_format", 2  # in each row's extra_info, the file's metadata and the manifest
 LATE_BY = 0.1  # seconds by which a span may pass its clip's end, since both are rounded
 
 # qwen-vl-utils takes a null for a value, so every field of a media entry is always set.
@@ -20,6 +19,7 @@ _IMAGE = pa.struct([("image", pa.string()), ("min_pixels", pa.int64()), ("max_pi
 _VIDEO = pa.struct(
     [("video", pa.string()), ("fps", pa.float64())]
     + [(name, pa.int64()) for name in ("max_frames", "min_pixels", "max_pixels")]
+    + [(START, pa.float64()), (END, pa.float64()), (CLIP_MARK, pa.bool_())]  # Format 1 lacks these.
 )
 TEXT_FIELDS = ("problem_id", "problem_type", "question_type", "data_type", "segmentation_output", "solution", "oracle")
 NUMBER_FIELDS = ("fps", "video_second")
@@ -39,10 +39,6 @@ SCHEMA = pa.schema(
     },
     metadata={FORMAT_KEY: str(FORMAT)},
 )
-_CLIP = pa.struct([*_VIDEO, (START, pa.float64()), (END, pa.float64()), (CLIP_MARK, pa.bool_())])
-SCHEMA_WITH_CLIPS = SCHEMA.set(SCHEMA.get_field_index("videos"), pa.field("videos", pa.list_(_CLIP))).with_metadata(
-    {FORMAT_KEY: str(FORMAT_WITH_CLIPS)}
-)
 
 
 def check_format(subject: object, version: Any, known: int) -> None:
@@ -54,7 +50,7 @@ def check_format(subject: object, version: Any, known: int) -> None:
 def is_prepared(sample: Mapping[str, Any]) -> bool:
     version = (sample.get("extra_info") or {}).get(FORMAT_KEY)
     if version is not None:
-        check_format("The data", version, FORMAT_WITH_CLIPS)
+        check_format("The data", version, FORMAT)
     return version is not None
 
 

@@ -9,11 +9,14 @@ from pydantic import Field, StrictFloat, StrictInt
 
 from orarl.config.field_types import Switch
 from orarl.config.validation import Validated, must, suggest_among
-from orarl.data.boxes import Unit
 from orarl.data.decimal_marks import Mark
+from orarl.data.readers import is_on_the_hub
 from orarl.errors import OraRLError
+from orarl.tasks.box_units import Unit
 
 MIN_PIXELS = 4096  # qwen-vl-utils scales a tiny image up to this many.
+
+ALL_SPLITS = "all"
 
 MissingMedia = Literal["stop", "keep", "drop"]
 LateSpans = Literal["keep", "trim", "drop"]
@@ -42,7 +45,7 @@ class Source(Validated):
     missing_media: Annotated[MissingMedia, suggest_among(MissingMedia)] = "stop"
     boxes: Annotated[Unit | None, suggest_among(Unit)] = None
     option_numbers: Annotated[OptionNumbers | None, suggest_among(OptionNumbers)] = None
-    late_spans: Annotated[LateSpans, suggest_among(LateSpans)] = "keep"
+    late_spans: Annotated[LateSpans, suggest_among(LateSpans)] = "trim"
     quota: _Limit | None = None
     fps: _Rate | None = None
     max_frames: _Frames = 128
@@ -51,17 +54,27 @@ class Source(Validated):
     decimal_mark: Annotated[Mark | None, suggest_among(Mark)] = None
     clip_times: Annotated[ClipTimes | None, suggest_among(ClipTimes)] = None
     ignore: Annotated[tuple[str, ...], must("list the names of columns, as in [hint]")] = ()
+    template: str | None = None
+    system: str | None = None
+    instruction: str | None = None
+    answer_format: str | None = None
+    labels: Annotated[tuple[str, ...], must("list texts, as in [spam, 'no', '1']")] = ()
+    subset: str | None = None
+    skip_media: Switch = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not os.path.exists(self.input):  # Path.exists raises on a name that is too long.
+        if self.answer_format is not None and self.answer_format.count("{answer}") != 1:
+            raise OraRLError("answer_format needs one {answer} in the answer's place, as in 'Answer: {answer}'.")
+        if not (os.path.exists(self.input) or is_on_the_hub(self.input)):  # Path.exists raises on a long name.
             raise OraRLError(f"{self.input} does not exist.")
         if self.media_root is not None and not os.path.isdir(self.media_root) and self.missing_media == "stop":
             raise OraRLError(f"The media root {self.media_root} is not a folder.")
 
     @property
     def root(self) -> Path:
-        return self.media_root or (self.input if self.input.is_dir() else self.input.parent)
+        folder = self.input if self.input.is_dir() else self.input.parent if self.input.exists() else Path()
+        return self.media_root or folder
 
 
 @dataclass(frozen=True)

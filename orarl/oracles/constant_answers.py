@@ -53,7 +53,7 @@ class ConstantAnswers:
             with contextlib.suppress(ValueError):
                 extra = sample.get("extra_info") or {}
                 annotations.append(read_truth(TASKS[family], ground_truth(sample), extra, sample.get("data_source")))
-        return write_guesses(family, annotations) if annotations else []
+        return write_guesses(family, annotations, samples[0].get("extra_info") or {}) if annotations else []
 
     def _score(self, sample: Sample, response: str) -> float:
         """Give 0 where the reward function fails, which it may on an answer that suits another sample."""

@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from orarl.data.dialogues import read_reasoning
 from orarl.data.samples import message_text
 from orarl.tasks.annotations import plain
 from orarl.tasks.formats import END_THINK, THINK
@@ -12,7 +13,6 @@ from orarl.tasks.formats import END_THINK, THINK
 Message = Mapping[str, Any]
 
 _ROLES = ("system", "user", "assistant", "tool")
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
 def read_dialogue(value: Any, prompt: Sequence[Message]) -> list[Message]:
@@ -36,10 +36,6 @@ def read_dialogue(value: Any, prompt: Sequence[Message]) -> list[Message]:
 
 def is_one_answer(dialogue: Sequence[Message]) -> bool:
     return len(dialogue) == 1 and not dialogue[0].get("tool_calls")
-
-
-def read_reasoning(message: Message) -> str:
-    return str(next(filter(None, map(message.get, _REASONING_FIELDS)), ""))
 
 
 def write_out(message: Message) -> str:

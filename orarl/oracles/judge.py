@@ -6,16 +6,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from orarl.config import OracleSettings
-from orarl.data.samples import Sample
+from orarl.data.samples import Sample, lookup
 from orarl.errors import OraRLError
 from orarl.models.prompt_forms import PromptForms
 from orarl.models.turns import find_turn_end, load_tokenizer, read_generation_config
 from orarl.oracles.bare import WATCH_NOTE, describe_withheld
 from orarl.oracles.constant_answers import ConstantAnswers
-from orarl.oracles.finding import check_oracle_key
+from orarl.oracles.finding import OracleText, check_oracle_key
 from orarl.oracles.oracle import SCORE_TOLERANCE, Fault, Oracle, build_oracle, call_in_this_process, score_oracles
 from orarl.oracles.texts import OracleTexts
 from orarl.rewards.reward_function import RewardFunction
+from orarl.tasks.task import AGREEING_OVERLAP
 
 
 class ResponseLimit:
@@ -45,6 +46,7 @@ class OracleJudge:
         # Only training samples choose the training data's texts, as in a run.
         self._training_texts = OracleTexts(settings, reward, reward_range, forms)
         self._validation_texts = OracleTexts(settings, reward, reward_range, forms)
+        self._solution_texts: dict[str | None, OracleTexts] = {}  # by the format of the answer
         self.constant_answers = ConstantAnswers(reward, self._training_texts.writers)
         self._samples = Counter[str]()  # the training samples of each task
         self._bare = Counter[tuple[str, str]]()  # their bare answers, by task and by any reason to withhold them
@@ -60,21 +62,12 @@ class OracleJudge:
         self.reward_functions.add(f"{function.__module__}.{getattr(function, '__name__', 'compute_score')}")
         self._layouts.setdefault((*sample, *(sample.get("extra_info") or ())), sample)
         texts = self._training_texts if is_trained else self._validation_texts
-        text = texts.find(sample)
+        oracle = self.score(sample, text := texts.find(sample), is_trained)
         if is_trained:
             task = str(sample.get("data_source"))
             self._samples[task] += 1
             if text.is_bare:
                 self._bare[task, texts.why_withheld(sample)] += 1
-        if self._limit is None:
-            oracle = Oracle.without_tokens(text)
-            call = call_in_this_process(self._reward)
-        else:
-            max_tokens = self._limit.max_tokens if is_trained else sys.maxsize
-            oracle = build_oracle("", text, self._limit.tokenizer, self._limit.turn_end, max_tokens)
-            call = call_in_this_process(self._reward, self._limit.tokenizer)
-        [oracle] = score_oracles([sample], [oracle], [self._lowest_score], call)
-
         if oracle.fault in (Fault.MISSING, Fault.TOO_LONG):
             return f"oracle_{oracle.fault.value}", oracle.verdict
         if oracle.score is None:
@@ -83,10 +76,39 @@ class OracleJudge:
             self.constant_answers.add(sample)
         if oracle.score > self._full_score + SCORE_TOLERANCE:
             return "oracle_above_full_score", oracle.verdict
-        if oracle.score >= self._full_score - SCORE_TOLERANCE:
+        has_mask = lookup(sample, "extra_info.segmentation_output") and self.scores_with_our_tasks(sample)
+        if oracle.score >= self._full_score * (AGREEING_OVERLAP if has_mask else 1) - SCORE_TOLERANCE:
             return ("solution_left_out", text.left_out) if text.left_out and is_trained else None
         fix = f". {text.fix}" if text.fix and oracle.fault is Fault.REJECTED else ""
         return "oracle_below_full_score", oracle.verdict + fix
+
+    def find(self, sample: Sample) -> tuple[Oracle, str]:
+        """Return a training sample's scored oracle, and why a run withholds it from the start, if it does."""
+        text = self._training_texts.find(sample)
+        return self.score(sample, text), self._training_texts.why_withheld(sample) if text.is_bare else ""
+
+    def score(self, sample: Sample, text: OracleText, is_trained: bool = True) -> Oracle:
+        if self._limit is None:
+            oracle = Oracle.without_tokens(text)
+            call = call_in_this_process(self._reward)
+        else:
+            max_tokens = self._limit.max_tokens if is_trained else sys.maxsize
+            oracle = build_oracle("", text, self._limit.tokenizer, self._limit.turn_end, max_tokens)
+            call = call_in_this_process(self._reward, self._limit.tokenizer)
+        return score_oracles([sample], [oracle], [self._lowest_score], call)[0]
+
+    def complete_solution(self, sample: Sample, answer_format: str | None) -> tuple[str, str]:
+        """Return `extra_info.solution` as a whole response for any model, and why it is left out, if it is."""
+        if answer_format not in self._solution_texts:
+            settings = OracleSettings(key="extra_info.solution", template=answer_format)
+            scores = self._lowest_score, self._full_score
+            self._solution_texts[answer_format] = OracleTexts(settings, self._reward, scores, PromptForms())
+        found = self._solution_texts[answer_format].find(sample)
+        return found.text, found.left_out
+
+    def takes_oracle_of(self, sample: Sample, other: Sample) -> bool:
+        """Return whether the other sample's oracle earns the full score as a response to this one."""
+        return self.score(sample, self._training_texts.find(other)).rank >= self._full_score - SCORE_TOLERANCE
 
     def scores_with_our_tasks(self, sample: Sample) -> bool:
         return self._training_texts.writers.find_scoring_task(sample) is not None

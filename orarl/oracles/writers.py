@@ -24,7 +24,7 @@ from orarl.oracles.oracle import Oracle
 from orarl.oracles.trials import MOST_TRIALS, Trials
 from orarl.rewards.easyr1_reward import EasyR1RewardFunction
 from orarl.rewards.stock_formats import find_solution
-from orarl.tasks import math, registry
+from orarl.tasks import answer_formats, math, registry
 from orarl.tasks.formats import END_THINK
 from orarl.tasks.maths.conclusions import why_wrong
 
@@ -127,16 +127,20 @@ class Writers:
 
     def _write_with_task(self, sample: Sample, name: str) -> OracleText:
         task = registry.TASKS[name]
-        source = sample.get("data_source")
+        source, extra_info = sample.get("data_source"), sample.get("extra_info") or {}
         try:
-            annotation = registry.read_truth(task, ground_truth(sample), sample.get("extra_info") or {}, source)
-            text = task.oracle(annotation)
+            annotation = registry.read_truth(task, ground_truth(sample), extra_info, source)
+            text = registry.write_oracle(task, annotation, extra_info)
         except ValueError as error:
             return OracleText("", f"the annotation is unusable: {error}")
         # A task may respell its annotation in any way. Only a maths annotation can bring working with it.
         is_bare = name != "math" and END_THINK not in text
         left_out = annotation.left_out if isinstance(annotation, math.Solution) else ""
-        return OracleText(text, f"the writer for {source}", is_bare, left_out=left_out)
+        final = ""
+        if isinstance(annotation, math.Solution) and (own := registry.find_answer_format(task, extra_info)):
+            final = own.replace(answer_formats.SLOT, annotation.answer)
+            is_bare = text == final
+        return OracleText(text, f"the writer for {source}", is_bare, final, left_out=left_out)
 
     def _write_without_task(self, sample: Sample) -> OracleText:
         bare, stock = self.write_bare(sample), self._reward_function.stock_format(sample)

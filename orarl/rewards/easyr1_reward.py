@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from orarl.data.easyr1_layout import ANNOTATION, pack, unpack
+from orarl.data.easyr1_layout import ANNOTATION, FORMAT, pack, unpack
 from orarl.data.samples import Sample, ground_truth
-from orarl.data.schema import FORMAT, FORMAT_KEY
+from orarl.data.schema import FORMAT_KEY
 from orarl.errors import OraRLError, excerpt
 from orarl.rewards.reward_function import RewardFunction, call_without_exit, find_function, load_module
 from orarl.rewards.stock_formats import EASYR1_FORMATS, StockFormat
@@ -72,7 +72,7 @@ class EasyR1RewardFunction(RewardFunction):
         """Call the function as EasyR1's reward manager does, but count the response's words in place of its tokens."""
         truth = ground_truth(sample)
         extra_info = sample.get("extra_info") or {}
-        if FORMAT_KEY in extra_info:
+        if extra_info.get(FORMAT_KEY):
             truth = pack(sample["data_source"], truth, extra_info)
         entry = {"response": response, "response_length": len(response.split()), "ground_truth": truth}
         if self._takes_batches:

@@ -1,5 +1,6 @@
 """Writes the constant answers with which a model could earn a task's reward without reading its prompts."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -8,9 +9,10 @@ from typing import Any
 
 from orarl.tasks.geometry import SCALE, Box, Point, Span
 from orarl.tasks.maths.marks import box
-from orarl.tasks.registry import TASKS
+from orarl.tasks.registry import TASKS, write_oracle
 from orarl.tasks.segmentation import Segment
 from orarl.tasks.spatial_temporal_grounding import Tube
+from orarl.tasks.task import Extra
 from orarl.tasks.tracking import Track
 
 COMMONEST = 3
@@ -19,13 +21,13 @@ _WHOLE_IMAGE: Box = (0, 0, SCALE, SCALE)
 _CORNERS: list[Point] = [(0, 0), (SCALE, 0), (0, SCALE)]
 
 
-def write_guesses(family: str, annotations: Sequence[Any]) -> list[str]:
-    """Return responses that may score on many of these annotations, of a built-in task."""
+def write_guesses(family: str, annotations: Sequence[Any], extra_info: Extra) -> list[str]:
+    """Return responses that may score on many of these annotations, of a built-in task and in one sample's format."""
     if family == "math":
-        return find_commonest(box(annotation.answer) for annotation in annotations)
-    oracle = TASKS[family].oracle
+        annotations = [annotation._replace(text=box(annotation.answer)) for annotation in annotations]
+    oracle = functools.partial(write_oracle, TASKS[family], extra_info=extra_info)
     guesses = find_commonest(map(oracle, annotations))
-    if family != "video_qa":
+    if family != "video_qa" and TASKS[family].needs_media:
         made_up = _MADE_UP[family](annotations) if family in _MADE_UP else ()
         guesses += map(oracle, [*made_up, *annotations[:_COPIED]])
     return list(dict.fromkeys(guesses))

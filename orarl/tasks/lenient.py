@@ -10,7 +10,7 @@ from typing import Any
 
 from orarl.tasks import spatial_grounding, spatial_intelligence
 from orarl.tasks.annotations import read_annotation
-from orarl.tasks.choices import names_several, split_label
+from orarl.tasks.choices import LETTERS, letters_among, names_several, split_label
 from orarl.tasks.formats import CLOSE, OPEN, after_reasoning, write_answer, write_json
 from orarl.tasks.maths.marks import box, find_answer
 from orarl.tasks.numbers import read_number, read_seconds, write_number
@@ -69,13 +69,14 @@ def _find_conclusions(text: str) -> list[str]:
 
 def _read_letters(text: str, annotation: Any) -> Iterator[str]:
     """Read the first line and the last. Any other line that starts with a letter shows a list of the options."""
+    letters = LETTERS if annotation not in letters_among(0) else letters_among(0)
     for conclusion in _find_conclusions(text):
         lines = re.sub(r"[*`$\"\u3002]|\A\[|\]\Z", "", conclusion).strip().splitlines()
         for number, line in enumerate(lines, 1):
             line = re.sub(r"\A(?:[Oo]ption|[Cc]hoice) ", "", line.strip())
-            line = re.sub(r"(?<=\A[A-H])(?:, | (?:because|since|is (?:the )?(?:correct|right|best))\b).*", "", line)
-            letter, rest = split_label(line)
-            if letter and (names_several(line) or re.match(r"is (?:not|wrong|incorrect)", rest)):
+            line = re.sub(r"(?<=\A[A-Z])(?:, | (?:because|since|is (?:the )?(?:correct|right|best))\b).*", "", line)
+            letter, rest = split_label(line, letters)
+            if letter and (names_several(line, letters) or re.match(r"is (?:not|wrong|incorrect)", rest)):
                 raise ValueError("it does not choose that letter")
             if letter and (number in (1, len(lines)) or rest):
                 yield write_answer(letter)
@@ -145,6 +146,7 @@ _READERS: dict[str, Callable[[str, Any], Iterator[str]]] = {
     "spatial_temporal_grounding": _read_objects,
     "segmentation": _read_objects,
     "video_qa": _read_letters,
+    "multiple_choice": _read_letters,
     "spatial_intelligence": _read_letters_or_quantities,
     "math": _read_maths,
 }

@@ -24,6 +24,12 @@ _SENTENCE = re.compile(
     r"(?<![\\\w])(?:[A-Za-z]{2,30}[,:]? ){3}[^0-9]{0,99}[0-9]|[a-z$}]\.\s+[A-Z][a-z]+,? "
     r"|\A(?:So|Hence|Thus|Therefore|Then|Since|We|Let|It|This|Sorry|I(?= [a-z]{2})|(?:The|Final) answer|Answer)\b"
 )
+# A question with several blanks, or with one of these phrases, asks for its answers in an order.
+_BLANK = re.compile(r"_{2,}|(?:\\_){2,}|\\underline ?\{(?:\s|\\[ ,;]|\\q?quad|\\hspace|\\phantom|~)|\\qquad(?= ?\$)")
+_IN_ORDER = re.compile(
+    r"\brespectively\W*\Z|\bin (?:that|this|\w+(?:scending|creasing)) order|\bordered (?:pair|triple)|分别[是为]\W*\Z"
+    r"|\bfrom (?:the )?(?:least|smallest|lowest|greatest|largest|highest) to\b"
+)
 
 
 class Solution(NamedTuple):
@@ -31,6 +37,7 @@ class Solution(NamedTuple):
     answer: str
     option: str = ""  # the right one of the question's options, as in `(C) 42`, where the answer names it
     left_out: str = ""  # why `extra_info.solution` is not in the text
+    is_ordered: bool = False  # The answer is a list whose order counts.
 
 
 def parse(ground_truth: Any, extra_info: Extra) -> Solution:
@@ -61,7 +68,8 @@ def parse(ground_truth: Any, extra_info: Extra) -> Solution:
         raise OraRLError(
             f"{excerpt(ground_truth)} is neither a final answer nor a solution that ends in `#### N` or a box"
         )
-    solution = Solution(text, answer, _find_option(answer, question), left_out)
+    is_ordered = not answer.isalnum() and (len(_BLANK.findall(question)) > 1 or bool(_IN_ORDER.search(question)))
+    solution = Solution(text, answer, _find_option(answer, question), left_out, is_ordered)
     if not score(text, solution):
         raise OraRLError(f"the solution {excerpt(text)} does not end in the answer {excerpt(answer)}")
     return solution
@@ -71,12 +79,15 @@ def score(response: str, truth: Solution) -> float:
     marked = _find_final(response)
     if marked is None or not marked.answer or len(marked.answer) > len(truth.answer) + _LONGER_BY:
         return 0.0
-    return float(are_equal(truth.answer, marked.answer) or are_equal(truth.option, marked.answer))
+    if are_equal(truth.answer, marked.answer, truth.is_ordered) or are_equal(truth.option, marked.answer):
+        return 1.0
+    return float(truth.option.startswith(f"({marked.answer.strip('()')})"))
 
 
-def are_equal(truth: str, answer: str) -> bool:
+def are_equal(truth: str, answer: str, is_ordered: bool = False) -> bool:
     try:
-        return bool(truth) and equality.are_equal(truth, answer)
+        is_equal = bool(truth) and equality.are_equal(truth, answer)
+        return is_equal and (not is_ordered or equality.keeps_order(truth, answer))
     except symbolic.TooSlow:
         limit = f"{symbolic.SECONDS:g} s"
         warnings.warn(f"The answer {excerpt(answer)} scores 0: it was not read within {limit}.", stacklevel=1)
@@ -164,11 +175,13 @@ def _choose_working(texts: list[str], answer: str, question: str) -> tuple[str, 
 
 
 def _choose_solution(texts: list[str]) -> str:
-    """Take texts that all mark the same answer for alternatives, and any others for the steps of one solution."""
-    if len(texts) < 2:
-        return "".join(texts)
-    first, *others = (marked.answer if (marked := find_answer(text)) else "" for text in texts)
-    return texts[0] if all(are_equal(first, other) for other in others) else "\n\n".join(texts)
+    """Take texts that each mark an answer for alternatives, which must agree, and others for one solution's steps."""
+    first, *others = answers = [marked.answer if (marked := find_answer(text)) else "" for text in texts]
+    if all(are_equal(first, other) for other in others):
+        return texts[0]
+    if all(answers) and all(END_THINK in text for text in texts):
+        raise OraRLError(f"its solutions arrive at different answers, {excerpt(answers)}")
+    return "\n\n".join(texts)
 
 
 def _is_worked(text: str, marked: Marked | None) -> bool:

@@ -6,6 +6,8 @@ from typing import Any
 
 Extra = Mapping[str, Any]  # a sample's `extra_info`
 VIOLATIONS = "format_violations"
+FULL_SCORE = 1 - 1e-6
+AGREEING_OVERLAP = 0.5  # Two spans, boxes or masks with this score against each other show the same target.
 
 
 def reaches(overlap: float, threshold: float) -> float:
@@ -15,7 +17,7 @@ def reaches(overlap: float, threshold: float) -> float:
 
 def add_new_targets(known: list[Any], others: list[Any], iou: Callable[[Any, Any], float]) -> list[Any]:
     """Join two lists of spans or boxes. One with an IoU of 0.5 with a known one is the same target, drawn again."""
-    return [*known, *(other for other in others if all(iou(other, target) < 0.5 for target in known))]
+    return [*known, *(other for other in others if all(iou(other, target) < AGREEING_OVERLAP for target in known))]
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,9 @@ from orarl.config.objective import OfflineSettings
 from orarl.data.demonstrations import Demonstration, read_demonstrations
 from orarl.errors import OraRLError, suggest
 from orarl.models.passes.packing import TokenRow
+from orarl.models.response_form import read_response_form
 from orarl.models.turns import encode_prompt, find_turn_end
+from orarl.tasks.formats import END_THINK, THINK
 from orarl.teachers.compatibility import Finding
 from orarl.training.rows import Row, RowKind, RowNote
 
@@ -54,10 +56,12 @@ class Encoder:
         """`student` has a `tokenizer` and a `generation_config`. `max_tokens` limits prompt and response together."""
         self._tokenizer, self._template_options, self._max_tokens = student.tokenizer, template_options, max_tokens
         self._turn_end = find_turn_end(student.tokenizer, student.generation_config, template_options)
+        self._form = read_response_form(student.tokenizer, template_options, self._turn_end)
 
     def encode(self, row: Demonstration, weight: float | None) -> EncodedDemonstration:
         prompt = encode_prompt(self._tokenizer, row.prompt, self._template_options, row.where)
-        response = self._turn_end.encode(self._tokenizer, row.response, row.finished)
+        text = self._form.fit(f"{THINK}{row.reasoning}{END_THINK}{row.response}") if row.reasoning else row.response
+        response = self._turn_end.encode(self._tokenizer, text, row.finished)
         if not response or self._turn_end.comes_early(response):
             raise OraRLError(f"{row.where}: the response is empty, or ends the model's turn before its own end.")
         if (length := len(prompt) + len(response)) > self._max_tokens:

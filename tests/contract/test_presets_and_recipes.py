@@ -12,8 +12,8 @@ from verl.utils.config import omega_conf_to_dataclass
 
 from orarl import OraRLConfig
 from orarl.cli.main import main
+from orarl.cli.mixture_file import read_mixture
 from orarl.data.layouts.detection import LAYOUTS
-from orarl.data.prepare.mixture_file import read_mixture
 from orarl.integrations.verl_plugin.startup.doctor import compose_config
 from orarl.integrations.verl_plugin.startup.preflight import check_config
 from orarl.tasks.registry import BUILT_IN

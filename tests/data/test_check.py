@@ -46,7 +46,7 @@ def test_each_fault_is_found_counted_and_shown_with_its_fix(check, capsys):
         clip("missing", "soon", "a.mp4"),
         clip("long", f"[0.{'123456789' * 2}, 1.23456789]", "a.mp4"),
         clip("late", "[1, 13]", "a.mp4"),
-        clip(" GOOD", "[1, 2]", "./a.mp4"),
+        clip(" good", "[1, 2]", "./a.mp4"),
         *(clip("file", "[1, 2]", f"{name}.mp4") for name in ("none", "cut", "text", "copy")),
         clip("<video>", "[1, 2]", "a.mp4"),
     ]

@@ -1,12 +1,13 @@
 """Records that show a window of their video."""
 
+import json
 from pathlib import Path
 
 import pytest
 
 from orarl.models.chat_media import decode_media
 from tests.conftest import ROOT
-from tests.data.test_records import SPANS, records
+from tests.data.test_records import KEEP, SPANS, records, write
 from tests.tiny_vision import write_video
 
 JUMP = {"question": "a jump", "video": "a.mp4", "answer": [2, 6]}
@@ -20,9 +21,7 @@ def windows(prepared):
     "record",
     [
         JUMP | {"video_start": 40, "video_end": "1:10"},
-        JUMP | {"start": 40, "end": 70},
         JUMP | {"video": [{"video": "a.mp4", "video_start": 40, "video_end": 70}]},
-        {"path": "a.mp4", "question": "a jump", "answer": "2-6", "start": 40, "end": 70, "duration": 30},
         {"video": "a.mp4", "sentence": "a jump", "timestamp": [2, 6], "video_start": 40, "video_end": 70},
     ],
 )
@@ -34,29 +33,29 @@ def test_the_window_reaches_the_entry_of_the_video(prepare, check, record):
     assert windows(prepare(prepared.path, *SPANS, out="again.parquet")) == [(40, 70)]
 
 
+def test_the_layout_of_tvgbench_states_that_start_and_end_are_its_window(prepare):
+    record = {"path": "a.mp4", "question": "a jump", "answer": "2-6", "start": 40, "end": 70, "duration": 30}
+    prepared = prepare(write("a.json", json.dumps([record])), *KEEP)
+    assert (windows(prepared), prepared.truths) == ([(40, 70)], ["[[2, 6]]"])
+
+
 def test_two_clips_of_one_video_are_two_samples_and_a_whole_video_has_no_null(prepare, check):
     prepared = prepare(records(JUMP | {"video_end": 30}, JUMP | {"video_start": 30}, JUMP), *SPANS)
     assert windows(prepared) == [(0, 30), (30, 1e9), (0, 1e9)]
     assert check(prepared.path, "--skip-media")["ok"]
 
 
-def test_columns_that_repeat_the_span_are_no_window(prepare):
-    prepared = prepare(records(JUMP | {"start": 2, "end": 6}), *SPANS)
-    assert (windows(prepared), prepared.manifest["orarl_format"]) == ([(None, None)], 1)
-
-
-@pytest.mark.parametrize("window", [{"video_start": 40, "video_end": 70}, {"start": 40, "end": 100}])
-def test_times_that_may_count_from_the_video_s_start_need_the_flag(prepare, refused, window):
-    file = records(JUMP | {"answer": [42, 46]} | window)
+def test_times_that_may_count_from_the_video_s_start_need_the_flag(prepare, refused):
+    file = records(JUMP | {"answer": [42, 46], "video_start": 40, "video_end": 70})
     assert "--clip-times clip or video" in refused(file, *SPANS)
     assert prepare(file, *SPANS, "--clip-times", "video").truths == ["[[2, 6]]"]
-    assert prepare(file, *SPANS, "--clip-times", "clip").truths == ["[[42, 46]]"]
+    assert prepare(file, *SPANS, "--clip-times", "clip", "--late-spans", "keep").truths == ["[[42, 46]]"]
 
 
 def test_a_question_s_start_and_end_may_only_mark_its_evidence(prepare, refused):
     file, flags = records(JUMP | {"answer": "A", "start": 3, "end": 5}), ("--task", "mc", "--missing-media", "keep")
-    assert "--field video_start=start --field video_end=end, and if not, --ignore start" in refused(file, *flags)
-    assert windows(prepare(file, *flags, "--ignore", "start", "--ignore", "end")) == [(None, None)]
+    assert "--field video_end=NAME. To go on without it, add --ignore start" in refused(file, *flags)
+    assert windows(prepare(file, *flags, "--ignore", "start", "--ignore", "end")) == [(0, 1e9)]
     clipped = prepare(file, *flags, "--field", "video_start=start", "--field", "video_end=end")
     assert windows(clipped) == [(3, 5)]
     assert "1 kept, clip. For example, a.jsonl, line 1: the model sees its video from 3 s to 5 s" in clipped.printed

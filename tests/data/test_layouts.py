@@ -20,13 +20,13 @@ def test_charades_ends_past_the_clip_are_found_and_trimmed(prepare, check):
     write_video(Path("videos/AO8RW.mp4"), seconds=3)
     lines = ["AO8RW 0.0 1.5##a person sits.", "", "AO8RW 2 9.5##a person ## stands.", "AO8RW 5 6##late.", "AO8RW 1##no"]
     Path("sta.txt").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
-    kept = prepare("sta.txt", "--media-root", "videos")
+    kept = prepare("sta.txt", "--media-root", "videos", "--late-spans", "keep")
     assert (kept.truths, list(kept.reasons)) == (["[[0, 1.5]]", "[[2, 9.5]]", "[[5, 6]]"], ["line 5"])
     late = check(kept.path)["faults"]["span_beyond_clip"]
     assert late["examples"][0].endswith("(from sta.txt, line 3): it reaches 9.5 s, in a clip of 3 s")
-    assert "--late-spans trim" in late["fix"]
+    assert "without --late-spans keep" in late["fix"]
 
-    trimmed = prepare("sta.txt", "--media-root", "videos", "--late-spans", "trim")
+    trimmed = prepare("sta.txt", "--media-root", "videos")
     assert (trimmed.truths, trimmed.left_out[0]["kind"]) == (["[[0, 1.5]]", "[[2, 3]]"], "late_span")
     assert "1 kept, trimmed" in trimmed.printed
     assert check(trimmed.path)["ok"]
@@ -72,11 +72,10 @@ def write_refcoco(references):
     Path("refs(unc).p").write_bytes(pickle.dumps(references, protocol=0))
 
 
-def test_refcoco_needs_a_split_and_is_rescaled(prepare, refused):
+def test_refcoco_trains_on_its_training_split_and_is_rescaled(prepare):
     reference = {"ann_id": 7, "image_id": 1, "split": "train", "sentences": [{"sent": "left cat"}, {"raw": "Cat!"}]}
     write_refcoco([reference, reference | {"ann_id": 8}, reference | {"split": "testA", "sentences": [{"sent": "x"}]}])
-    assert "holds the splits testA, train. Choose one with --split" in refused("refs(unc).p")
-    prepared = prepare("refs(unc).p", "--split", "train", "--media-root", "images")
+    prepared = prepare("refs(unc).p", "--media-root", "images")
     assert prepared.truths == ["[100, 100, 500, 505]"] * 2
     assert [entry["kind"] for entry in prepared.left_out] == ["unreadable", "other_split"]
 

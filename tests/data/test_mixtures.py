@@ -6,11 +6,13 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orarl.data.prepare.selection import Candidates, Fate, digest_sample, select
+from orarl.data.prepare.selection import Candidates, Digests, Fate, select
+from orarl.data.sources import Mixture, Source
 from tests.annotated import write_records
 
 MIXTURE = """
@@ -18,6 +20,7 @@ seed: 3
 held_out: 6
 max_per_media: 2
 media_root: media
+skip_media: true
 sources:
   - {input: spans.jsonl, task: temporal, quota: 20}
   - input: sums.jsonl
@@ -70,7 +73,7 @@ def test_a_mixture_fills_its_quotas_and_accounts_for_every_row(prepare, check, m
     assert check(prepared.path, "--val", "out/train.held_out.parquet", "--skip-media")["ok"]
 
     manifest = prepared.manifest
-    assert (manifest["orarl_format"], manifest["seed"], manifest["files"]["left_out"]["rows"]) == (1, 3, len(listed))
+    assert (manifest["orarl_format"], manifest["seed"], manifest["files"]["left_out"]["rows"]) == (2, 3, len(listed))
     for entry in manifest["files"].values():
         assert entry["sha256"] == hashlib.sha256(outputs()[entry["name"]]).hexdigest()
     assert manifest["sources"][1]["sha256"] == hashlib.sha256(Path("mix/sums.jsonl").read_bytes()).hexdigest()
@@ -100,7 +103,7 @@ def test_copies_of_a_file_are_held_out_together(prepare, check, size):
     for number in range(12):
         Path(f"{number}.mp4").write_text(f"video {number // 2}" * size)
     rows = [{"query": f"q{number}", "answer": [1, 2], "video": f"{number}.mp4"} for number in range(12)]
-    prepared = prepare(write_records(Path("a.jsonl"), rows), "--task", "temporal", "--held-out", 6)
+    prepared = prepare(write_records(Path("a.jsonl"), rows), "--task", "temporal", "--held-out", 6, "--skip-media")
     assert (len(prepared.rows), len(prepared.held_out)) == (6, 6)
     assert check(prepared.path, "--val", "out/train.held_out.parquet", "--skip-media")["ok"]
 
@@ -160,7 +163,7 @@ def test_neither_an_input_nor_a_stranger_s_file_is_replaced(prepare, refused, mi
         ('fps: "2"', "fps: .nan", "source 2: fps must be a number above 0, not nan"),
         ("quota: 10", "field: [caption]", "source 2: field must map our names to the file's"),
         ("seed: 3", "seed: true", "seed must be a whole number from 0 up"),
-        ("seed: 3", "sources: []", "line 6: the key sources is there twice"),
+        ("seed: 3", "sources: []", "line 7: the key sources is there twice"),
         ("seed: 3", "seed: [3", "mix.yaml, line 3:"),
         ("seed: 3", "seed: !!python/object/apply:os.getpid []", "could not determine a constructor"),
         ("sums.jsonl", "sum.jsonl", "mix/sum.jsonl does not exist"),
@@ -186,8 +189,10 @@ def test_a_selection_keeps_its_bounds_and_shares_no_media(rows, cap, quota, held
     candidates = Candidates()
     for source, question, files in rows:
         identity = hashlib.md5(f"{question}{sorted(files)}".encode()).digest()
-        candidates.add(source, [digest_sample(identity, "", sorted(files))])
-    fates = select(candidates, [quota, None], held_out, cap, seed=0).fates
+        candidates.add(source, [Digests(identity, bytes(8), b"".join(name.encode() * 8 for name in sorted(files)))])
+    prompts = [row[1:] for row in rows]
+    mixture = Mixture((Source(Path(), quota=quota), Source(Path())), held_out=held_out, max_per_media=cap)
+    fates = select(candidates, np.array(list(map(prompts.index, prompts)), int), (), mixture)
     train, held = (list(itertools.compress(rows, fates == fate)) for fate in (Fate.TRAIN, Fate.HELD_OUT))
     uses = [Counter(name for *_, files in part for name in files) for part in (train, held)]
     assert not uses[0] & uses[1]

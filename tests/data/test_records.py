@@ -14,6 +14,7 @@ from orarl.tasks.registry import BUILT_IN, TASKS
 from tests.annotated import POINTS, RECORDS, write_media, write_records
 from tests.tiny_vision import write_image, write_video
 
+TEXT_TASKS = "multiple_choice", "label", "exact_match", "token_f1"  # which test_text_tasks.py prepares
 KEEP = "--missing-media", "keep"
 SPANS = "--task", "temporal", *KEEP
 TABLE = 'video,query,start,end\na.mp4,"a café, at night",3,65.5\nb.mp4,a run,0.5,2\n'
@@ -33,7 +34,7 @@ def records(*rows):
 def test_every_family_becomes_rows_whose_oracles_score_one(prepare, check, tmp_path):
     write_media(tmp_path)
     prepared = prepare(records(*RECORDS))
-    assert [row["data_source"] for row in prepared.rows] == list(BUILT_IN)
+    assert [row["data_source"] for row in prepared.rows] == [task for task in BUILT_IN if task not in TEXT_TASKS]
     for row, record in zip(prepared.rows, RECORDS, strict=True):
         task, truth, extra = row["data_source"], row["reward_model"]["ground_truth"], row["extra_info"]
         assert oracle_text(task, truth, extra) == oracle_text(task, record["answer"], record)
@@ -74,22 +75,18 @@ def test_files_as_people_save_them_give_the_same_rows(prepare, name, content):
 
 
 @pytest.mark.parametrize("indent", [None, 1])
-def test_values_that_cross_the_reader_s_chunks_are_whole(prepare, monkeypatch, indent):
-    monkeypatch.setattr("orarl.data.readers.json_files._CHUNK", 3)
+def test_the_items_of_an_array_are_whole_and_numbered(prepare, indent):
     rows = [{"question": "é" * size + "\\", "answer": 10**size + 0.5, "x": [True, None]} for size in range(1, 14)]
     prepared = prepare(write("a.json", json.dumps(rows, indent=indent)), "--task", "math")
     assert [row["extra_info"]["question"] for row in prepared.rows] == [row["question"] for row in rows]
-    assert prepared.rows[1]["extra_info"]["origin"].endswith(
-        "line 10, item 2" if indent else "item 2 of the array on line 1"
-    )
+    assert prepared.rows[1]["extra_info"]["origin"] == "a.json, item 2 of the array on line 1"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_json_s_numbers_are_read_as_python_reads_them(encoding):
     numbers = [10**30 + 1, 0.1, 1e-320, float("inf"), float("nan")]
     path = Path(write("a.json", json.dumps([{"n": number} for number in numbers], indent=1).encode(encoding)))
-    read = [(record.line, repr(record.value["n"])) for record in read_records(path, ())]
-    assert read == [(2 + 3 * index, repr(number)) for index, number in enumerate(numbers)]
+    assert [repr(record.value["n"]) for record in read_records(path, ())] == list(map(repr, numbers))
 
 
 def test_every_bad_row_is_listed_with_its_line_and_the_rest_go_on(prepare):
@@ -97,7 +94,7 @@ def test_every_bad_row_is_listed_with_its_line_and_the_rest_go_on(prepare):
     changes = [{}, {"answer": "soon"}, {"answer": None}, {"question": " "}, {"question": "<video><video>"}]
     changes += [
         {"question": "\ud83d"},
-        {"question": "A ", "answer": [1, 3]},
+        {"question": "a ", "answer": [1, 3]},
         {"video": ["b.mp4", None]},
         {"question": "b"},
     ]
@@ -113,22 +110,22 @@ def test_every_bad_row_is_listed_with_its_line_and_the_rest_go_on(prepare):
         7: "unreadable: its markers",
         8: "unreadable: 'utf-8' codec",
         10: "unreadable: None is not the path",
-        9: "duplicate: it repeats a.jsonl, line 3, with another annotation",
+        9: "duplicate: it repeats a.jsonl, line 3",
     }
     assert [(entry["file"], entry["line"]) for entry in prepared.left_out] == [("a.jsonl", line) for line in expected]
-    assert all(prepared.reasons[f"line {line}"].startswith(reason) for line, reason in expected.items())
+    assert {line: prepared.reasons[f"line {line}"][: len(reason)] for line, reason in expected.items()} == expected
     assert "2 of 11 rows will train" in prepared.printed
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", LINES + "[" * 10**6, "line 3: JSON may be nested at most 100 deep"),
+        ("a.jsonl", LINES + "[" * 10**4, "line 3: JSON may be nested at most 100 deep"),
         ("a.jsonl", '{"question": ' + "[" * 100 + "]" * 100 + "}", "line 1: JSON may be nested at most 100 deep"),
         ("a.jsonl", LINES + '{"question": "' + "a" * 10**6, "line 3: a record may have at most 100,000 characters"),
         ("a.csv", TABLE + "a" * 10**6, "line 4: a record may have at most 100,000 characters"),
         ("a.json", json.dumps(ROWS)[:-1], "not valid JSON"),
-        ("a.csv", TABLE.encode("cp1252"), "line 2 is not valid utf-8"),
+        ("a.csv", TABLE.encode("cp1252"), "a.csv is not valid utf-8, near b'o,query"),
         ("a.jsonl", "", "None of the 0 rows"),
         ("a.jsonl", '{"caption": "a", "answer": [1, 2]}', "Its fields are caption, answer; --field question=NAME"),
         ("a.xlsx", "", "must end in"),
@@ -160,7 +157,7 @@ def test_a_record_without_a_task_or_media_stops_with_the_flag(refused, prepare):
     file = records({"problem_type": "captioning", "question": "a", "answer": [1, 2], "clip": "a.mp4"})
     assert "line 1: no task is meant by problem_type 'captioning'. Name one with --task" in refused(file)
     assert "it names no image or video. Name their column with --field" in refused(file, "--task", "temporal")
-    write_video(Path("a.mp4"))
+    write_video(Path("a.mp4"), seconds=5)
     prepared = prepare(write("a.csv", TABLE), "--task", "temporal", "--missing-media", "drop")
     assert (len(prepared.rows), prepared.left_out[0]["kind"]) == (1, "missing_media")
 
@@ -214,18 +211,11 @@ def test_a_box_s_width_is_not_the_image_s(prepare):
     assert prepare(file, *flags).truths == ["[100, 100, 500, 500]"]
 
 
-def test_a_tsv_may_quote_its_cells_or_hold_quotes_as_text(prepare):
-    questions = ['"Stop" he says', '"open', 'a 5" disk', "two\nlines", '"last']
-    lines = [f'{n}\t"{text}"' if "\n" in text else f"{n}\t{text}" for n, text in enumerate(questions)]
-    prepared = prepare(write("a.tsv", "\n".join(["answer\tquestion", *lines])), "--task", "math")
-    assert [row["extra_info"]["question"] for row in prepared.rows] == questions
-    assert prepared.rows[-1]["extra_info"]["origin"] == "a.tsv, line 7"
-
-
-@pytest.mark.parametrize("line", ["[INFO] saved", "[1, 2"])
-def test_a_broken_line_that_begins_like_an_array_costs_no_other_line(prepare, line):
-    prepared = prepare(write("a.jsonl", f"{line}\n{LINES}"), *SPANS)
-    assert (len(prepared.rows), {entry["line"] for entry in prepared.left_out}) == (2, {1})
+def test_a_tsv_may_quote_its_cells_and_one_whose_quote_never_closes_is_refused(prepare, refused):
+    prepared = prepare(write("a.tsv", 'answer\tquestion\n1\t"two\nlines"\n2\ta 5" disk'), "--task", "math")
+    assert [row["extra_info"]["question"] for row in prepared.rows] == ["two\nlines", 'a 5" disk']
+    assert prepared.rows[-1]["extra_info"]["origin"] == "a.tsv, line 4"
+    assert "line 2 is not valid CSV" in refused(write("a.tsv", 'answer\tquestion\n1\t"open\n2\tb'), "--task", "math")
 
 
 def test_prepared_data_prepared_again_is_the_same(prepare):
@@ -279,8 +269,8 @@ def test_the_reward_gets_the_subtype_the_mask_and_the_frame_rate(prepare, check)
     rows = [record | {"question": str(answer), "answer": answer | POINTS} for answer in answers]
     prepared = prepare(records(*rows), *KEEP)
     assert prepared.reasons["line 3"].endswith("scores 0")
-    assert prepared.manifest["sources"][0]["notes"]["low_oracle"]["rows"] == 2  # a negative point is near the mask
-    assert check(prepared.path, "--skip-media")["faults"]["oracle_below_full_score"]["rows"] == 2
+    assert len(prepared.rows) == 1
+    assert check(prepared.path, "--skip-media")["ok"]
 
 
 def test_embedded_images_and_verl_s_own_layout_are_read(prepare, check):

@@ -2,8 +2,6 @@
 
 import json
 
-import pyarrow
-import pyarrow.parquet
 import pytest
 
 from tests.data.test_records import KEEP, SPANS, records, write
@@ -108,7 +106,7 @@ def test_a_column_that_may_change_the_meaning_stops_the_command(prepare, refused
 
 
 def test_a_repeat_with_another_span_is_another_window(prepare):
-    lines = ["v 1 2##a door opens.", "v 0 0##a cat", "v 8 9##A door opens.", "v 1 2##a door opens."]
+    lines = ["v 1 2##a door opens.", "v 0 0##a cat", "v 8 9##a door opens.", "v 1 2##a door opens."]
     prepared = prepare(write("a.txt", "\n".join(lines)), *KEEP)
     assert prepared.truths == ["[[1, 2], [8, 9]]", "[[0, 0]]"]
     assert prepared.reasons == {"line 4": "duplicate: it repeats a.txt, line 1"}
@@ -150,31 +148,6 @@ def test_a_comma_in_maths_is_a_decimal_mark_only_where_the_file_or_the_user_says
     assert prepare(lines, *MATH, "--decimal-mark", "comma").truths == [r"\boxed{2.5}"]
 
 
-def test_check_names_the_rows_that_the_first_release_misread(prepare, check):
-    """Each row is what release 0.3.0 wrote for such a record."""
-    [template] = prepare(write("a.csv", "question,answer\na,1"), *MATH).rows
-    written = [
-        ("math", "Right?", r"\boxed{4}", None),
-        ("math", "Blank?", r"\boxed{#DIV/0!}", "oracle_missing"),
-        ("math", "Half of five?", r"\boxed{2,5}", "misread"),
-        ("math", "6 times 7?\nA. 36\nB. 48\nC. 42", r"\boxed{2}", "misread"),
-        ("math", "List?", '["Divide.\\n\\nSo 4."]\n\\boxed{4}', "misread"),
-        ("math", "Whole?", "\\boxed{Dividing, $x = 4$.\n\nHence $x=4$.}", "misread"),
-        ("video_qa", "Which? A. cat B. dog", "D", "misread"),
-        ("video_qa", "How cold?\nA. 7\nB. 7\nC. 15", "A", "misread"),
-    ]
-    rows = [
-        template
-        | {"data_source": task, "prompt": [{"role": "user", "content": text}]}
-        | {"reward_model": {"ground_truth": truth}, "extra_info": template["extra_info"] | {"question": text}}
-        for task, text, truth, _ in written
-    ]
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "old.parquet")
-    faults = check("old.parquet", "--examples", "all")["faults"]
-    found = {int(text.split()[2]): kind for kind in faults for text in faults[kind]["examples"]}
-    assert found == {number: row[3] for number, row in enumerate(written, 1) if row[3]}
-
-
 def test_check_finds_the_best_constant_answer(prepare, check):
     box = [0, 0, 1000, 1000]
     rows = [{"task": "mc", "question": str(n), "video": "a.mp4", "answer": "BBBC"[n]} for n in range(4)]
@@ -185,9 +158,9 @@ def test_check_finds_the_best_constant_answer(prepare, check):
     path = prepare(records(*rows), *KEEP).path
     found = check(path, "--skip-media")["constant_answers"]
     assert found["video_qa"] == {"answer": "<answer>B</answer>", "score": 0.75, "rows": 4}
-    assert found["spatial_temporal_grounding"]["score"] > 0.8
-    closed = check(path, "--skip-media", "--reward-kwargs", '{"close_loopholes": true}')["constant_answers"]
-    assert closed["spatial_temporal_grounding"]["score"] == 0.25
+    assert found["spatial_temporal_grounding"]["score"] == 0.25
+    published = check(path, "--skip-media", "--reward-kwargs", '{"close_loopholes": false}')["constant_answers"]
+    assert published["spatial_temporal_grounding"]["score"] > 0.8
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,12 @@ from tests.annotated import write_records
 MATH = "--task", "math"
 
 
-def test_prepare_and_check_count_working_that_arrives_elsewhere(prepare, check):
+def test_working_that_arrives_elsewhere_is_counted_and_not_written(prepare, check):
     rows = [{"question": f"{n} times 7?", "solution": "The answer is 13.", "answer": a} for n, a in enumerate((42, 13))]
     prepared = prepare(write_records(Path("a.jsonl"), rows), *MATH)
     assert prepared.truths == [r"\boxed{42}", "The answer is 13.\n\\boxed{13}"]
     assert "1 kept, wrong working" in prepared.printed
-    assert {kind: found["rows"] for kind, found in check(prepared.path)["faults"].items()} == {"solution_left_out": 1}
+    assert check(prepared.path)["ok"]
 
 
 def test_check_reports_a_score_above_the_full_one_and_one_that_is_text(check):

@@ -65,6 +65,15 @@ CASES = {
         [("1/2", "0.5"), ("3", "4"), (None, "4")],
         {"accuracy": 1 / 3, "format_violations": 1 / 3, "reward": 1 / 3},
     ),
+    "multiple_choice": ([("j", "J"), ("A", "J")], {"accuracy": 0.5, "format_violations": 0, "reward": 0.5}),
+    "label": ([("Top up.", "top_up"), ("top", "top_up")], {"accuracy": 0.5, "format_violations": 0, "reward": 0.5}),
+    **{
+        task: (
+            [("The tower", "tower"), ("old red tower", "tower")],
+            {"exact_match": 0.5, "F1": 0.75, "format_violations": 0, "reward": reward},
+        )
+        for task, reward in (("exact_match", 0.5), ("token_f1", 0.75))
+    },
 }
 
 

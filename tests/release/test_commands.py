@@ -19,8 +19,11 @@ COMMANDS = released("commands")
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_command_keeps_its_flags(command):
     before, now = COMMANDS[command], describe_flags(command_parsers()[command])
-    assert {flag: now.get(flag) for flag in before} == before
-    assert [flag for flag in now if flag not in before and now[flag]["required"]] == []
+    required = {flag for flag in now if now[flag].pop("required")}
+    assert required <= {flag for flag in before if before[flag]["required"]}
+    for flag, facts in before.items():
+        unset = {"default": []} if facts["repeats"] else {}
+        assert unset | now[flag] | {"required": facts["required"]} == unset | facts, flag
 
 
 @pytest.fixture

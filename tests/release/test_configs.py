@@ -130,7 +130,7 @@ def test_a_task_arrives_through_the_entry_point_group(tmp_path):
 
 
 def test_a_task_arrives_through_the_environment():
-    task = SimpleNamespace(parse="{}".format, oracle=str.upper)
+    task = SimpleNamespace(parse="{}".format, oracle=str.upper, store=None)
     shipped = base64.b64encode(pickle.dumps({"shout": task})).decode()
     result = python("-c", "import orarl; print(orarl.oracle_text('shout', 'hi'))", ORARL_TASKS=shipped)
     assert result.stdout == "HI\n", result.stderr

@@ -1,4 +1,4 @@
-"""Spatial grounding, tracking and spatial-temporal grounding, on numbers worked by hand."""
+"""Spatial grounding, tracking and spatial-temporal grounding, by the published formulas, on numbers worked by hand."""
 
 import json
 
@@ -11,7 +11,7 @@ BOX, HALF = [0, 0, 100, 100], [0, 0, 100, 50]
 
 def score(task, answer, truth):
     text = answer if isinstance(answer, str) else json.dumps(answer)
-    return compute_score(task, f"<answer>{text}</answer>", truth)["score"]
+    return compute_score(task, f"<answer>{text}</answer>", truth, close_loopholes=False)["score"]
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ SEGMENT = {
 
 def both_scores(task, answer, truth, extra=None):
     response = f"<answer>{json.dumps(answer)}</answer>"
-    return [compute_score(task, response, truth, extra, close_loopholes=closes)["score"] for closes in (False, True)]
+    return [compute_score(task, response, truth, extra, **given)["score"] for given in ({"close_loopholes": False}, {})]
 
 
 @pytest.mark.parametrize(("span", "scores"), [([50, 51], [0.8, 0]), ([10, 14], [0.9, 0.5]), ([10, 12], [1, 1])])
@@ -39,6 +39,7 @@ def test_boxes_at_every_second_earn_only_as_much_as_the_span(span, scores):
         ({}, [1, 1]),
         ({"positive_points": [[100, 100], [100, 100], [101, 100]]}, [1, 0.6 + 0.4 / 3]),
         ({"negative_points": [[-50, 0], [5000, 0], [0, 1200]]}, [1, 0.85]),
+        ({"boxes": [0, 0, 10, 10]}, [0.2, 0.0002]),
         ({"time": -5}, [1, 0]),
         ({"time": 11}, [1, 0]),
         ({"boxes": [0, 0, 1000, 1000]}, [0.825, 0.5]),
@@ -52,9 +53,10 @@ def test_points_and_times_that_say_nothing_earn_nothing(change, scores):
 @given(data=st.data())
 def test_an_oracle_keeps_its_full_score(task, data):
     truth = data.draw(ANNOTATIONS[task])
-    assert compute_score(task, oracle_text(task, truth), truth, close_loopholes=True)["score"] == 1
+    assert compute_score(task, oracle_text(task, truth), truth)["score"] == 1
 
 
 def test_easyr1_s_function_takes_the_argument_too():
     entry = {"response": f"<answer>{json.dumps(TUBE | {'time': [50, 51]})}</answer>", "ground_truth": TUBE}
-    assert easyr1_reward.compute_score([entry], "stvg", close_loopholes=True)[0]["overall"] == 0
+    assert easyr1_reward.compute_score([entry], "stvg")[0]["overall"] == 0
+    assert easyr1_reward.compute_score([entry], "stvg", close_loopholes=False)[0]["overall"] == pytest.approx(0.8)

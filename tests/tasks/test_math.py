@@ -109,3 +109,16 @@ def test_real_solutions_are_their_own_oracles(shared_file):
     solutions = [json.loads(line)["answer"] for line in shared_file("data/gsm8k-train.jsonl").read_text().splitlines()]
     assert [oracle_text("math", solution) for solution in solutions] == solutions
     assert {score(rf"\boxed{{{solution.split()[-1].replace(',', '')}}}", solution) for solution in solutions} == {1}
+
+
+@pytest.mark.parametrize(
+    ("question", "swapped"),
+    [
+        ("The quotient is ____ and the remainder is ____.", 0),
+        ("Give the quotient and the remainder, respectively.", 0),
+        ("Find all roots.", 1),
+    ],
+)
+def test_the_order_of_answers_counts_where_the_question_gives_one(question, swapped):
+    scores = [compute_score("math", rf"\boxed{{{text}}}", "2, 1", {"question": question}) for text in ("2, 1", "1, 2")]
+    assert [found["score"] for found in scores] == [1, swapped]

@@ -323,8 +323,9 @@ def test_a_slow_answer_holds_up_no_other(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*unusable")
-def test_the_reported_rewards_are_right(shared_file):
-    cases = map(json.loads, shared_file("inputs/rewards.jsonl").read_text().splitlines())
+@pytest.mark.parametrize("name", ["rewards", "maths-answers"])
+def test_the_reported_rewards_are_right(shared_file, name):
+    cases = map(json.loads, shared_file(f"inputs/{name}.jsonl").read_text().splitlines())
     for case in cases:
         result = compute_score(case["data_source"], case["response"], case["ground_truth"])
         assert result["score"] == (0 if case.get("lenient_only") else case["score"]), case

@@ -19,6 +19,7 @@ TRACK = st.dictionaries(st.integers(0, 40).map(str), BOX, min_size=1, max_size=5
 POINTS = st.lists(st.lists(COORDINATE, min_size=2, max_size=2), min_size=3, max_size=3)
 LETTER = st.sampled_from("ABCDEFGHabcdefgh") | st.builds("{}. {}".format, st.sampled_from("ABCDEFGH"), st.text("ab 1"))
 NUMBER = st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.integers().map("{:,}".format)
+WORDS = st.from_regex(r"[a-z][a-mo-z]{1,5}( [a-zé]{2,6}){0,2}", fullmatch=True)
 ANNOTATIONS = {
     "temporal_grounding": SPAN
     | st.lists(SPAN, min_size=1, max_size=3)
@@ -34,7 +35,13 @@ ANNOTATIONS = {
     "video_qa": LETTER,
     "spatial_intelligence": LETTER | NUMBER,
     "math": NUMBER | st.builds("{} so\n#### {}".format, st.text("ab1 \n{}"), NUMBER) | st.fractions().map(str),
+    "multiple_choice": LETTER | st.sampled_from("JZ"),
+    "label": WORDS,
+    "exact_match": WORDS | st.lists(WORDS, min_size=1, max_size=3),
+    "token_f1": WORDS | st.lists(WORDS, min_size=1, max_size=3),
 }
+PLAIN_TEXT = ("label", "exact_match", "token_f1")  # These ask for no format.
+FREE_TEXT = ("math", *PLAIN_TEXT)  # Any text is an annotation of these.
 SEGMENT = {"boxes": [1, 2, 30, 40], "positive_points": [[5, 5]] * 3, "negative_points": [[90, 90]] * 3, "time": 2}
 MASK = {"segmentation_output": {"segmentation_rle": {"0": {"size": [4, 4], "counts": [0, 16]}}}, "video_second": 3}
 EXAMPLES = [
@@ -50,8 +57,14 @@ EXAMPLES = [
     ("spatial_intelligence", "12.5", {}),
     ("math", "12", {}),
     ("math", "3 * 4\n#### 12", {}),
+    ("multiple_choice", "J", {}),
+    ("label", "lost_card", {"labels": ["lost_card", "top_up"]}),
+    ("exact_match", "Paris", {}),
+    ("token_f1", ["the Eiffel Tower", "La Tour Eiffel"], {}),
 ]
-for_each_example = pytest.mark.parametrize(("task", "truth", "extra"), EXAMPLES, ids=[task for task, *_ in EXAMPLES])
+CASES = [pytest.param(*example, id=example[0]) for example in EXAMPLES]
+for_each_example = pytest.mark.parametrize(("task", "truth", "extra"), CASES)
+for_each_format = pytest.mark.parametrize(("task", "truth", "extra"), [c for c in CASES if c.id not in PLAIN_TEXT])
 HOSTILE = [
     *("[", "{", "(", '{"boxes":', "9", "9 ", "9.", "1,", ",000", " ", "\n", "\\", '"', "-"),
     *(
@@ -85,7 +98,10 @@ def test_every_valid_annotation_s_oracle_scores_one_in_every_spelling(task, data
     oracle, family = oracle_text(task, truth), BUILT_IN[task]
     text = truth if isinstance(truth, str) else json.dumps(truth)
     stored = family.store(family.parse(truth, {}))
-    for spelling in (truth, str(truth), stored, f"<answer>{text}</answer>", f"```json\n{text}\n```"):
+    wrapped = (
+        () if task in FREE_TEXT and isinstance(truth, list) else (f"<answer>{text}</answer>", f"```json\n{text}\n```")
+    )
+    for spelling in (truth, str(truth), stored, *wrapped):
         assert oracle_text(task, spelling) == oracle or task == "math"  # which keeps the text that it is given
         assert compute_score(task, oracle, spelling) == {"score": 1, "annotation_ok": 1}
     assert task == "math" or not re.search(r"\d\.0\b|\d[eE]", oracle)
@@ -129,7 +145,7 @@ def test_no_annotation_raises(task, no_subprocess):
         assert compute_score(task, oracle, truth) == {"score": bool(oracle), "annotation_ok": bool(oracle)}
 
     check()
-    assert task == "math" or oracle_text(task, "[" * 900 + "]" * 900) == oracle_text(task, "[" * 10**6) == ""
+    assert task in FREE_TEXT or oracle_text(task, "[" * 900 + "]" * 900) == oracle_text(task, "[" * 10**6) == ""
 
 
 @for_each_example
@@ -141,16 +157,16 @@ def test_a_megabyte_of_nesting_scores_nothing(task, truth, extra, no_subprocess)
             assert compute_score(task, response, truth, extra)["score"] == 0
 
 
-@for_each_example
+@for_each_format
 def test_the_instruction_s_example_is_in_the_format_that_scores(task, truth, extra):
     family = BUILT_IN[task]
     example = family.instruction(family.parse(truth, extra)).rpartition("as in")[2].strip()
     assert compute_score(task, example, example, {"data_type": extra.get("data_type")})["score"] == 1
-    shape = re.compile(r"[\d.]+|\b[A-H]\b|\"\d\": \[.*\]|.*\n")
+    shape = re.compile(r"[\d.]+|\b[A-Z]\b|\"\d\": \[.*\]|.*\n")
     assert shape.sub("", example) == shape.sub("", oracle_text(task, truth, extra))
 
 
-@for_each_example
+@for_each_format
 def test_only_one_tagged_answer_after_any_reasoning_is_well_formed(task, truth, extra):
     oracle = oracle_text(task, truth, extra)
     full = compute_score(task, oracle, truth, extra)["score"]
@@ -166,5 +182,5 @@ def test_no_text_is_run(task, truth, extra, no_subprocess, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(builtins, "eval", None)
         assert compute_score(task, f"<answer>{code}</answer>", truth, extra)["score"] == 0
-        assert compute_score(task, "<answer>1</answer>", code, extra)["score"] == 0
+        assert compute_score(task, "<answer>7</answer>", code, extra)["score"] == 0
     assert not hasattr(sys, "was_run")

@@ -24,7 +24,9 @@ def rle(rows=slice(20, 60), columns=slice(40, 120)):
 
 
 def score(changes, truth=TRUTH, **extra):
-    return compute_score("segmentation", f"<answer>{json.dumps(truth | changes)}</answer>", truth, extra)["score"]
+    """By the published formula. test_loopholes.py compares the default with it."""
+    response = f"<answer>{json.dumps(truth | changes)}</answer>"
+    return compute_score("segmentation", response, truth, extra, close_loopholes=False)["score"]
 
 
 def test_without_a_mask_points_are_paired_and_corners_sorted():

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from orarl import compute_score, oracle_text
 from orarl.tasks.registry import BUILT_IN
-from tests.tasks.test_properties import ANNOTATIONS
+from tests.tasks.test_properties import ANNOTATIONS, FREE_TEXT
 
 NUMBER = st.integers(1, 999).map(str)
 JOINT = st.sampled_from([" ", ", ", "; ", "-", " - ", "/", " or ", " and ", " to ", "\n", " # ", " ft ", " x "])
@@ -38,7 +38,7 @@ def read(task, truth):
         return None
 
 
-@pytest.mark.parametrize("task", [task for task in BUILT_IN if task not in ("video_qa", "math")])
+@pytest.mark.parametrize("task", [task for task in BUILT_IN if task not in ("video_qa", "multiple_choice", *FREE_TEXT)])
 @given(data=st.data())
 def test_a_tail_changes_the_value_or_is_refused(task, data):
     valid = ANNOTATIONS[task].map(json.dumps) if task != "spatial_intelligence" else st.nothing()

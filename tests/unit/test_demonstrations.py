@@ -1,4 +1,5 @@
 import json
+import re
 from dataclasses import replace
 
 import pandas
@@ -59,7 +60,7 @@ def test_files_as_people_save_them_read_alike(tmp_path, name, content):
         (
             "a.jsonl",
             LINES + '\n{"prompt": "?", "answer": "a"}',
-            "line 4: it has no `response`. Its fields are: prompt, answer",
+            "line 4: it has no `response`. Its fields are prompt, answer",
         ),
         ("a.jsonl", '{"response": "a"}', "line 1: it has no `prompt`"),
         ("a.jsonl", '{"prompt": "?", "response": "a", "weight": -1}', "line 1: `weight` must be a finite number"),
@@ -75,8 +76,8 @@ def test_files_as_people_save_them_read_alike(tmp_path, name, content):
         ("a.csv", 'prompt;response;weight\n?;"a\nb";1\n?;a;0,5', "line 4: `weight` must be .* not '0,5'"),
         ("a.csv", "prompt,response\n?,a, b", "line 2: it has more cells than the header"),
         ("a.csv", 'prompt,response\n?,"a\n?,b', "line 2 is not valid CSV"),
-        ("a.csv", "question,answer\n?,a", "no header with a column named prompt or messages"),
-        ("a.csv", "prompt,response\ncafé,a".encode("cp1252"), "line 2 is not valid utf-8"),
+        ("a.csv", "question,answer\n?,a", "line 2: it has no `prompt`. Its fields are question, answer"),
+        ("a.csv", "prompt,response\ncafé,a".encode("cp1252"), "a.csv is not valid utf-8, near"),
         ("a.parquet", LINES, "not a valid Parquet file"),
         ("a.xlsx", "", "must end in"),
     ],
@@ -135,3 +136,23 @@ def test_the_stream_passes_over_every_row_and_can_be_entered_anywhere(tmp_path):
     assert [sorted(shuffled[start : start + 7]) for start in (0, 7, 14)] == [list(range(1, 8))] * 3
     assert shuffled[:7] != shuffled[7:14]
     assert weights([5], seed=0) == shuffled[12:15] != weights([5], seed=1)
+
+
+def test_every_part_of_a_record_trains_or_is_refused_by_name(tmp_path):
+    def trained(record):
+        (tmp_path / "a.jsonl").write_text(json.dumps(record))
+        stream = DemonstrationStream(OfflineSettings(path=str(tmp_path / "a.jsonl")), make_encoder(200), 1, None)
+        example = stream.for_warm_up(0)[0]
+        return make_tokenizer().decode([*example.prompt, *example.response])
+
+    question, answer = {"role": "user", "content": "six sevens"}, {"role": "assistant", "content": "42"}
+    whole = trained({"messages": [question, answer | {"reasoning_content": "multiply"}]})
+    assert re.search("six sevens.*<think>.*multiply.*</think>.*42", whole, re.DOTALL)
+    whole = trained({"system": "in french", "prompt": "translate", "input": "morning", "response": "matin"})
+    assert re.search("in french.*translate.*morning.*matin", whole, re.DOTALL)
+    for part in ("tool_calls", "audio"):
+        with pytest.raises(OraRLError, match=f"line 1: a message has `{part}`"):
+            trained({"messages": [question, answer | {part: [{"name": "clock"}]}]})
+    for part in ("context", "tools", "video"):
+        with pytest.raises(OraRLError, match=f"line 1: .*{part}"):
+            trained({"prompt": "?", "response": "a", part: "more"})

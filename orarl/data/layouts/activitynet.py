@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from orarl.data.readers.json_files import read_json
+from orarl.data.readers.text_files import read_json
 from orarl.data.records import Record
 from orarl.data.sources import Source
 from orarl.errors import OraRLError

@@ -9,21 +9,23 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from orarl.data.boxes import from_pixels
 from orarl.data.media import IMAGE_SUFFIXES, locate, measure
 from orarl.data.readers.text_files import PROGRESS_BAR, read_lines
 from orarl.data.records import Record, Values
 from orarl.data.sources import Source
 from orarl.errors import OraRLError
+from orarl.tasks.box_units import from_pixels
 
 BOXES, ABSENCE = "groundtruth.txt", "absence.label"
 FRAMES_PER_SECOND, SECONDS = 10, 32
 
 
+def find_sequences(folder: Path) -> list[Path]:
+    return sorted(path.parent for pattern in (BOXES, f"*/{BOXES}") for path in folder.glob(pattern))
+
+
 def read(source: Source) -> Iterator[Record]:
-    folders = sorted(path.parent for pattern in (BOXES, f"*/{BOXES}") for path in source.input.glob(pattern))
-    if not folders:
-        raise OraRLError(f"{source.input} is a folder, but neither it nor a folder in it has GOT-10k's {BOXES}.")
+    folders = find_sequences(source.input)
     for number, folder in enumerate(tqdm(folders, source.input.name, **PROGRESS_BAR), 1):
         try:
             yield Record(number, f"sequence {folder.name}", _read_sequence(folder))

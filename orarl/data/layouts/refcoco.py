@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from orarl.data.boxes import from_pixels
 from orarl.data.readers.text_files import open_text
 from orarl.data.records import Record
 from orarl.data.sources import Source
-from orarl.errors import NeedsSetting, OraRLError
+from orarl.errors import OraRLError
+from orarl.tasks.box_units import from_pixels
 
 INSTANCES = "instances.json"
 _COCO_FIELDS = ("images", "annotations", "id", "bbox", "file_name", "width", "height")
@@ -25,9 +25,6 @@ class _DataOnly(pickle.Unpickler):
 
 def read(source: Source) -> Iterator[Record]:
     references = _read_references(source.input)
-    splits = sorted({str(reference.get("split")) for reference in references})
-    if source.split is None and len(splits) > 1:
-        raise NeedsSetting(f"{source.input} holds the splits {', '.join(splits)}. Choose one with --split.")
     images, annotations = _read_instances(source.input.with_name(INSTANCES))
     for number, reference in enumerate(references, 1):
         try:

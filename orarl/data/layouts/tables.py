@@ -1,24 +1,22 @@
-"""Reads tables of records, and renames the columns of the public data sets that come as tables."""
+"""Reads tables of records, and converts those of the public data sets for which naming the fields is not enough."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from orarl.data.media import MARKER
-from orarl.data.readers import read_records
-from orarl.data.record_fields import ANSWER_FIELDS, BODY_FIELDS, QUESTION_FIELDS
+from orarl.data.readers import read_data_set, read_records
+from orarl.data.record_fields import BODY_FIELDS, PARTS_OF_A_QUESTION
 from orarl.data.records import Record, Values, as_list, field_name
 from orarl.data.sources import Source
-from orarl.errors import OraRLError, excerpt
-from orarl.tasks.numbers import read_number
+from orarl.errors import OraRLError
 
-_NOT_IN_A_PROMPT = (*BODY_FIELDS, "system", "hint", "table", "input", "instruction")
-_NEXT_QA_LETTERS = "ABCDE"  # of the columns a0 to a4
+_NOT_IN_A_PROMPT = (*BODY_FIELDS, "system", *PARTS_OF_A_QUESTION)
 
 
-def read(source: Source) -> Iterator[Record]:
-    """Yield the file's records, also where JSON wraps them in one object, as in {"version": 1, "data": [...]}."""
-    columns = list_header(source)
-    for record in read_records(source.input, columns):
+def read(source: Source, columns: Collection[str]) -> Iterator[Record]:
+    """Yield the records, also where JSON wraps them in one object, as in {"version": 1, "data": [...]}."""
+    is_file = source.input.is_file()
+    for record in read_records(source.input, columns) if is_file else read_data_set(source.input, source.subset):
         wrapped = []
         if record.line == 1 and isinstance(record.value, dict) and not set(map(field_name, record.value)) & {*columns}:
             wrapped = [name for name, value in record.value.items() if _lists_objects(value)]
@@ -29,39 +27,14 @@ def read(source: Source) -> Iterator[Record]:
             yield record
 
 
-def list_header(source: Source) -> tuple[str, ...]:
-    """Return the columns by which a table's header is known."""
-    return (*QUESTION_FIELDS, *ANSWER_FIELDS, "sentence", *map(field_name, source.field.values()))
-
-
-def time_r1(values: Values) -> Values:
-    return _with_our_names(values, question="sentence", answer="timestamp", video_second="duration", problem_id="qid")
-
-
 def video_r1(values: Values) -> Values:
     """Give each kind of question the task that scores as Video-R1 does: a count exactly, an estimate by its error."""
     task = {"numerical": "math", "regression": "spatial_intelligence"}.get(str(values.get("problem_type")).lower())
     return _present(task=task) | values
 
 
-def qvhighlights(values: Values) -> Values:
-    return _with_our_names(values, video="vid", answer="relevant_windows", video_second="duration", problem_id="qid")
-
-
 def next_qa(values: Values) -> Values:
-    answer = None
-    if "answer" in values:
-        if (index := read_number(values["answer"])) not in range(len(_NEXT_QA_LETTERS)):
-            raise OraRLError(f"its answer {excerpt(values['answer'])} is not an option's number, from 0 to 4")
-        answer = _NEXT_QA_LETTERS[int(index)]
-    options = [f"{letter}. {values.get(f'a{number}', '')}" for number, letter in enumerate(_NEXT_QA_LETTERS)]
-    return values | _present(options=options, answer=answer, problem_id=values.get("qid"))
-
-
-def vsi_bench(values: Values) -> Values:
-    if "scene_name" not in values or "dataset" not in values:
-        raise OraRLError("it has no `dataset` or no `scene_name`")
-    return values | _present(video=f"{values['dataset']}/{values['scene_name']}", problem_id=values.get("id"))
+    return values | {"options": [f"{letter}. {values.get(f'a{n}', '')}" for n, letter in enumerate("ABCDE")]}
 
 
 def verl(values: Values) -> Values:
@@ -84,10 +57,6 @@ def verl(values: Values) -> Values:
     # The prompt is whole, so no field of `extra_info` may add to it.
     extras = {f"extra_info.{name}" if name in _NOT_IN_A_PROMPT else name: value for name, value in extra_info.items()}
     return _present(**extras) | values | renamed
-
-
-def _with_our_names(values: Values, **names: str) -> Values:
-    return values | {ours: values[theirs] for ours, theirs in names.items() if theirs in values}
 
 
 def _present(**fields: Any) -> Values:

@@ -8,24 +8,17 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from orarl.data.media import fingerprint
-from orarl.data.overlap import Prompts, identify
-from orarl.data.prepare.conversion import Converter
+from orarl.data.overlap import Prompts, digest, identify, identify_answered, identify_question
+from orarl.data.prepare.conversion import Converted, Converter
 from orarl.data.prepare.parallel import map_in_order
-from orarl.data.prepare.selection import Digests, digest_sample
+from orarl.data.prepare.selection import Digests
 from orarl.data.records import LeftOut, Record
 from orarl.data.schema import SCHEMA
 from orarl.errors import NeedsSetting, OraRLError
 
 MOST_RECORDS, _MOST_BYTES = 4096, 8 << 20
-BATCH_SCHEMA = pa.schema(
-    [
-        *SCHEMA,
-        ("line", pa.int64()),
-        ("place", pa.string()),
-        ("notes", pa.list_(pa.list_(pa.string()))),
-        ("clips", pa.list_(pa.list_(pa.float64()))),
-    ]
-)
+_NOTES = pa.list_(pa.list_(pa.string()))
+BATCH_SCHEMA = pa.schema([*SCHEMA, ("line", pa.int64()), ("place", pa.string()), ("notes", _NOTES)])
 
 
 class Batch(NamedTuple):
@@ -35,35 +28,39 @@ class Batch(NamedTuple):
     unread: set[str]  # columns of which a record made no use
 
 
-def convert_source(converter: Converter, benchmarks: Prompts, finds_copies: bool, first_index: int) -> Iterator[Batch]:
-    """Return the batches. `finds_copies` opens each media file, so that the selection counts its copies as one file."""
-    convert = functools.partial(_convert, converter, benchmarks, finds_copies)
-    return map_in_order(convert, _pack(converter.records(), first_index))
+def convert_source(
+    converter: Converter, benchmarks: Prompts, selects: bool, first_index: int, most_records: int
+) -> Iterator[Batch]:
+    """Return the batches. `selects` adds the digests by which samples are capped and held out."""
+    convert = functools.partial(_convert, converter, benchmarks, selects)
+    batches = _pack(converter.records(), first_index, most_records)
+    # A user's reward function may hold a connection, which must not be shared by forked processes.
+    return map(convert, batches) if converter.judge else map_in_order(convert, batches)
 
 
-def _pack(records: Iterable[Record], first_index: int) -> Iterator[list[bytes]]:
+def _pack(records: Iterable[Record], first_index: int, most_records: int) -> Iterator[list[bytes]]:
     """Pickle the records one by one, which tells their size: one may hold an image, or the masks of a whole video."""
     packed, size = [], 0
     for index, record in enumerate(records, first_index):
         packed.append(pickle.dumps((index, *record)))
         size += len(packed[-1])
-        if len(packed) == MOST_RECORDS or size > _MOST_BYTES:
+        if len(packed) == most_records or size > _MOST_BYTES:
             yield packed
             packed, size = [], 0
     if packed:
         yield packed
 
 
-def _convert(converter: Converter, benchmarks: Prompts, finds_copies: bool, packed: list[bytes]) -> Batch:
+def _convert(converter: Converter, benchmarks: Prompts, selects: bool, packed: list[bytes]) -> Batch:
     samples, digests, left_out = [], [], []
     for index, *fields in map(pickle.loads, packed):
         record = Record(*fields)
         try:
-            sample, question, notes, clips = converter.convert(record)
-            if overlap := benchmarks.find(question.whole_text, question.media):
+            sample, question, notes, *_ = converted = converter.convert(record)
+            if overlap := benchmarks.find(question.texts, question.media):
                 raise LeftOut("benchmark", overlap)
             _refuse_surrogates(sample)
-            files = [fingerprint(item) if finds_copies else item.identity for item in question.media]
+            digests.append(_digest(converted, selects))
         except NeedsSetting as error:
             raise NeedsSetting(f"{converter.source.input}, {record.place}: {error}") from None
         except ValueError as error:
@@ -72,11 +69,20 @@ def _convert(converter: Converter, benchmarks: Prompts, finds_copies: bool, pack
             raise OraRLError(f"{converter.source.input}, {record.place}: reading it raised {error!r}.") from error
         else:
             sample["extra_info"]["index"] = index
-            samples.append(sample | {"line": record.line, "place": record.place, "notes": notes, "clips": clips})
-            identity = identify(question.whole_text, question.media, sample["data_source"], clips or ())
-            digests.append(digest_sample(identity, sample["reward_model"]["ground_truth"], files))
+            samples.append(sample | {"line": record.line, "place": record.place, "notes": notes})
     table = pa.RecordBatch.from_struct_array(pa.array(samples, pa.struct(BATCH_SCHEMA)))
     return Batch(table, digests, left_out, converter.unread)
+
+
+def _digest(converted: Converted, selects: bool) -> Digests:
+    sample, question, _, clips, group = converted
+    identity = identify(f"{question.system or ''} {question.whole_text}", question.media, sample["data_source"], clips)
+    files = dict.fromkeys(fingerprint(item) if selects else item.identity for item in question.media)
+    digests = Digests(identity, digest(sample["reward_model"]["ground_truth"]), b"".join(map(digest, files)))
+    if not selects:
+        return digests
+    ties = (b"" if files else identify_question(question.texts)) + (b"" if group is None else digest(group))
+    return digests._replace(ties=ties, answered=b"".join(identify_answered(question.texts)))
 
 
 def _refuse_surrogates(sample: dict[str, Any]) -> None:

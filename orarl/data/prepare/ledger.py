@@ -6,41 +6,34 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, TextIO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from orarl.data.clips import CLIP_MARK, END, START, WHOLE_VIDEO
-from orarl.data.prepare.conversion import Converter, Notes
-from orarl.data.prepare.merging import Merged
+from orarl.data.prepare.conversion import Converter
 from orarl.data.prepare.outputs import Outputs
-from orarl.data.prepare.selection import Fate, Selection
-from orarl.data.schema import SCHEMA, SCHEMA_WITH_CLIPS
+from orarl.data.prepare.own_reward import unpack
+from orarl.data.prepare.repeats import Repeats
+from orarl.data.prepare.selection import Fate
+from orarl.data.schema import SCHEMA
 from orarl.data.tally import Tally
+from orarl.errors import excerpt
 
 _REASONS: dict[int, str] = {
     Fate.MEDIA_CAP: "its media have as many prompts as max_per_media allows",
     Fate.OVER_QUOTA: "its source's quota is full",
-    Fate.SHARES_HELD_OUT_MEDIA: "it shares media with a held-out row",
+    Fate.SHARES_HELD_OUT_MEDIA: "it shares its media, question, dialogue or group with a held-out row",
 }
 
 
 class Ledger:
     def __init__(self, converter: Converter, listing: TextIO) -> None:
-        self.converter = converter
-        self._listing = listing
-        self.file = str(converter.source.input)
+        self.converter, self.file, self._listing = converter, str(converter.source.input), listing
         self.records = 0
         self.train: Counter[str] = Counter()  # by task
         self.held_out: Counter[str] = Counter()
         self.left_out, self.notes = Tally(), Tally()
         self.unread: set[str] = set()  # columns
-        self.has_clips = False
-
-    def keep(self, place: str, task: str, notes: Notes, is_held_out: bool) -> None:
-        counts = self.held_out if is_held_out else self.train
-        counts[task] += 1
-        for kind, reason in notes:
-            self.notes.add(kind, f"{self.file}, {place}: {reason}")
 
     def leave_out(self, line: int, place: str, kind: str, reason: str) -> None:
         self.left_out.add(kind, f"{self.file}, {place}: {reason}")
@@ -48,61 +41,56 @@ class Ledger:
         self._listing.write(json.dumps(entry) + "\n")
 
     def describe(self) -> dict[str, Any]:
-        kept = {"train": dict(sorted(self.train.items())), "held_out": dict(sorted(self.held_out.items()))}
+        kept: Any = {"train": dict(sorted(self.train.items())), "held_out": dict(sorted(self.held_out.items()))}
         findings = {"left_out": self.left_out.describe(), "notes": self.notes.describe()}
+        kept |= {"labels": self.converter.labels} if "label" in self.train and self.converter.has_task else {}
         unread = sorted(self.unread | self.converter.hidden_columns)
         return {**self.converter.describe(), "rows": self.records, **kept, **findings, "unused_columns": unread}
 
 
 def write_samples(
-    batches: Iterable[pa.RecordBatch],
-    selection: Selection,
-    merged: Merged,
-    ledger_of: Sequence[Ledger],
-    outputs: Outputs,
+    batches: Iterable[Any], schema: Any, fates: Any, repeats: Repeats, ledger_of: Sequence[Ledger], outputs: Outputs
 ) -> None:
-    """Write the samples as the selection says, and enter each in its source's ledger, `ledger_of[index]`."""
-    repeated = dict.fromkeys(selection.first[selection.fates == Fate.DUPLICATE].tolist(), "")  # from index to place
-    has_clips = any(ledger.has_clips for ledger in set(ledger_of))
-    schema = SCHEMA_WITH_CLIPS if has_clips else SCHEMA
+    """Write the samples as their fates say, and enter each in its source's ledger, `ledger_of[index]`."""
+    repeated = dict.fromkeys(repeats.first[fates == Fate.DUPLICATE].tolist(), "")  # from index to place
     with contextlib.ExitStack() as stack:
         writers = {
             fate: stack.enter_context(pyarrow.parquet.ParquetWriter(path, schema, compression="zstd"))
             for fate, path in ((Fate.TRAIN, outputs.train), (Fate.HELD_OUT, outputs.held_out))
-            if (selection.fates == fate).any()
+            if (fates == fate).any()
         }
         start = 0
         for batch in batches:
-            fates = selection.fates[start : start + len(batch)]
-            samples = merged.apply(batch, start)
-            samples = _with_clips(samples) if has_clips else samples.select(SCHEMA.names)
+            own_fates, samples = fates[start : start + len(batch)], batch.select(SCHEMA.names)
+            if repeats.truths or schema is not SCHEMA:
+                rows = list(map(unpack, samples.to_pylist()))
+                for index in repeats.truths.keys() & range(start, start + len(rows)):
+                    rows[index - start]["reward_model"]["ground_truth"] = repeats.truths[index]
+                samples = pa.RecordBatch.from_pylist(rows, schema)
             for fate, writer in writers.items():
-                if len(chosen := samples.filter(pa.array(fates == fate))):
+                if len(chosen := samples.take(np.flatnonzero(own_fates == fate))):
                     writer.write(chosen)
 
-            columns = [fates.tolist(), *(batch[name].to_pylist() for name in ("data_source", "line", "place", "notes"))]
+            columns = [
+                own_fates.tolist(),
+                *batch.select(["data_source", "line", "place", "notes"]).to_pydict().values(),
+            ]
             for index, (fate, task, line, place, notes) in enumerate(zip(*columns, strict=True), start):
                 ledger = ledger_of[index]
                 if index in repeated:
                     repeated[index] = f"{ledger.file}, {place}"
                 if fate in writers:
-                    ledger.keep(place, task, notes, is_held_out=fate == Fate.HELD_OUT)
-                elif index in merged.absorbed:
-                    reason = f"its annotation is another right answer to {repeated[selection.first[index]]}"
-                    ledger.notes.add("merged", f"{ledger.file}, {place}: {reason}")
-                elif fate == Fate.DUPLICATE:
-                    how = ", with another annotation" if selection.disagrees[index] else ""
-                    ledger.leave_out(line, place, "duplicate", f"it repeats {repeated[selection.first[index]]}{how}")
-                else:
+                    (ledger.train if fate == Fate.TRAIN else ledger.held_out)[task] += 1
+                    for kind, reason in notes:
+                        ledger.notes.add(kind, f"{ledger.file}, {place}: {reason}")
+                elif fate == Fate.CONFLICT:
+                    one, other = map(excerpt, repeats.conflicts[repeats.first[index]])
+                    ledger.leave_out(line, place, "conflict", f"its prompt has the annotations {one} and {other}")
+                elif fate != Fate.DUPLICATE:
                     ledger.leave_out(line, place, Fate(fate).name.lower(), _REASONS[fate])
+                elif index in repeats.absorbed and fates[repeats.first[index]] in writers:
+                    reason = f"its annotation is another right answer to {repeated[repeats.first[index]]}"
+                    ledger.notes.add("merged", f"{ledger.file}, {place}: {reason}")
+                else:
+                    ledger.leave_out(line, place, "duplicate", f"it repeats {repeated[repeats.first[index]]}")
             start += len(batch)
-
-
-def _with_clips(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Return the samples with a window in the entry of every video, since all entries need the same fields."""
-    videos = batch["videos"].to_pylist()
-    for entries, clips in zip(videos, batch["clips"].to_pylist(), strict=True):
-        for entry, (start, end) in zip(entries, clips or [WHOLE_VIDEO] * len(entries), strict=True):
-            entry |= {START: start, END: end, CLIP_MARK: True}
-    columns = {name: videos if name == "videos" else batch[name] for name in SCHEMA.names}
-    return pa.RecordBatch.from_pydict(columns, SCHEMA_WITH_CLIPS)

@@ -36,7 +36,7 @@ class Outputs(NamedTuple):
         """Raise if writing would replace anything but an earlier run's outputs."""
         existing = [path for path in self if path.exists()]
         for given in inputs:
-            if any(path.samefile(given) for path in existing):
+            if given.exists() and any(path.samefile(given) for path in existing):
                 raise OraRLError(f"The output would replace the input {given}. Choose another --out.")
         for path in existing:
             if not _is_ours(self.train if path == self.left_out else path):
@@ -63,8 +63,7 @@ class Outputs(NamedTuple):
             raise OraRLError(f"Cannot prepare {self.train}: {error}") from None
 
 
-def describe_manifest(manifest: Mapping[str, Any], outputs: Outputs) -> Iterator[str]:
-    """Put a manifest into words."""
+def describe_sources(manifest: Mapping[str, Any]) -> Iterator[str]:
     for source in manifest["sources"]:
         count = sum(source["train"].values())
         yield f"\n{source['input']} ({source['layout']}): {count} of {source['rows']} rows will train."
@@ -76,6 +75,10 @@ def describe_manifest(manifest: Mapping[str, Any], outputs: Outputs) -> Iterator
         if unused := source.get("unused_columns"):
             yield f"  Columns that were not used: {', '.join(unused)}."
     yield ""
+
+
+def describe_manifest(manifest: Mapping[str, Any], outputs: Outputs) -> Iterator[str]:
+    yield from describe_sources(manifest)
     for source in manifest["benchmarks"]:
         yield f"Compared with {source['input']}: {source['rows']} rows, {source['rows_with_media']} of them with media."
     for part, file in manifest["files"].items():

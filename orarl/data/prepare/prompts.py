@@ -1,16 +1,37 @@
-"""Writes a sample's messages and the entries of its media."""
+"""Writes a sample's messages, with one instruction, and the entries of its media."""
 
 from collections.abc import Sequence
 from typing import Any
 
+from orarl.data.clips import CLIP_MARK, END, START, WHOLE_VIDEO, Clip
 from orarl.data.dialogues import SYSTEM, USER
 from orarl.data.media import MARKER
 from orarl.data.record_fields import Question
+from orarl.data.records import LeftOut
 from orarl.data.sources import MIN_PIXELS, Source
 from orarl.errors import OraRLError
+from orarl.tasks import answer_formats
 from orarl.tasks.numbers import read_optional
+from orarl.tasks.task import Task
 
 DEFAULT_FPS = 2.0
+
+
+def choose_instruction(task: Task, annotation: Any, question: Question, source: Source) -> tuple[str, str | None]:
+    """Return the instruction to add, and the format of answer if the prompt asks for another than the task's own."""
+    usual, stated = task.instruction(annotation) if source.instruction is None else "", source.answer_format
+    if task.store is None:  # A user's task or reward function has its own format.
+        return usual or source.instruction or "", None
+    asked = answer_formats.find_asked(f"{question.system or ''}\n{question.text}\n{source.instruction or ''}")
+    own = answer_formats.find_own(task.instruction(annotation))
+    has_syntax = task.coordinates is not None or task.last_second(annotation) is not None  # The usual text shows it.
+    if stated is None and (asked == answer_formats.UNKNOWN or (has_syntax and asked not in (None, own))):
+        fix = "State that with --answer-format, or choose the prompt's text with --template"
+        raise LeftOut("own_instruction", f"its prompt asks for a format of answer that the task does not know. {fix}")
+    if asked is not None and not (has_syntax and asked == (stated or own)):
+        usual = ""
+    chosen = None if (stated or asked) == own else stated or asked
+    return source.instruction or (answer_formats.ask_for(chosen, usual) if chosen and usual else usual), chosen
 
 
 def write_messages(question: Question, instruction: str) -> list[dict[str, str]]:
@@ -32,9 +53,10 @@ def write_images(question: Question, pixels: int) -> Sequence[dict[str, Any]]:
     return [{"image": item.path, "min_pixels": MIN_PIXELS, "max_pixels": pixels} for item in question.images]
 
 
-def write_videos(question: Question, source: Source) -> Sequence[dict[str, Any]]:
+def write_videos(question: Question, clips: Sequence[Clip], source: Source) -> Sequence[dict[str, Any]]:
     frames = {"max_frames": source.max_frames, "min_pixels": MIN_PIXELS, "max_pixels": source.frame_pixels}
     return [
         {"video": item.path, "fps": source.fps or read_optional(entry.get("fps")) or DEFAULT_FPS, **frames}
-        for item, entry in zip(question.videos, question.video_entries, strict=True)
+        | {START: clip.start, END: clip.end, CLIP_MARK: clip != WHOLE_VIDEO}
+        for item, entry, clip in zip(question.videos, question.video_entries, clips, strict=True)
     ]

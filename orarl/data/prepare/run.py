@@ -6,27 +6,30 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from orarl.data.easyr1_layout import EASYR1, rewrite
 from orarl.data.media import file_digest
 from orarl.data.overlap import Prompts
-from orarl.data.prepare.batch_conversion import BATCH_SCHEMA, convert_source
+from orarl.data.prepare.batch_conversion import BATCH_SCHEMA, MOST_RECORDS, convert_source
 from orarl.data.prepare.benchmarks import add_benchmark, require_media
 from orarl.data.prepare.conversion import Converter
 from orarl.data.prepare.ledger import Ledger, write_samples
-from orarl.data.prepare.merging import Merged
 from orarl.data.prepare.outputs import SPOOL, Outputs
+from orarl.data.prepare.own_reward import find_schema
+from orarl.data.prepare.repeats import Repeats
 from orarl.data.prepare.selection import Candidates, select
-from orarl.data.schema import FORMAT, FORMAT_KEY, FORMAT_WITH_CLIPS
+from orarl.data.samples import Judge
+from orarl.data.schema import FORMAT, FORMAT_KEY, SCHEMA
 from orarl.data.sources import Mixture
 from orarl.errors import NeedsSetting, OraRLError
 
 
-def prepare(mixture: Mixture, outputs: Outputs) -> dict[str, Any]:
-    """Write the outputs, and return their manifest."""
+def prepare(mixture: Mixture, outputs: Outputs, judge: Judge | None = None, enough: int | None = None) -> Any:
+    """Write the outputs, and return their manifest. With `enough`, a source ends once it has that many usable rows."""
     outputs.check(source.input for source in (*mixture.sources, *mixture.benchmarks))
-    converters = [Converter(source, mixture.trainer) for source in mixture.sources]
+    converters = [Converter(source, mixture.trainer, judge) for source in mixture.sources]
     forbidden = Prompts()
     benchmarks = [add_benchmark(forbidden, source, mixture.sources) for source in mixture.benchmarks]
 
@@ -34,18 +37,18 @@ def prepare(mixture: Mixture, outputs: Outputs) -> dict[str, Any]:
         with drafts.left_out.open("w", encoding="utf-8") as listing:
             ledgers = [Ledger(converter, listing) for converter in converters]
             spool = drafts.train.with_suffix(SPOOL)
-            candidates = _convert(ledgers, forbidden, spool, bool(mixture.held_out or mixture.max_per_media))
-            if candidates.all_have_media():
+            candidates = _convert(ledgers, forbidden, spool, bool(mixture.held_out or mixture.max_per_media), enough)
+            if np.diff(candidates.media.ends).all():
                 require_media(benchmarks)
-            quotas = [source.quota for source in mixture.sources]
-            selection = select(candidates, quotas, mixture.held_out, mixture.max_per_media, mixture.seed)
-            merged = Merged(_read_spool(spool), selection, candidates.sources)
-            write_samples(_read_spool(spool), selection, merged, [ledgers[n] for n in candidates.sources], drafts)
+            repeats = Repeats(_read_spool(spool), candidates, judge)
+            fates = select(candidates, repeats.first, repeats.conflicts, mixture)
+            schema = SCHEMA if all(one.has_task for one in converters) else find_schema(_read_spool(spool))
+            write_samples(_read_spool(spool), schema, fates, repeats, [ledgers[n] for n in candidates.sources], drafts)
         _check_counts(mixture, ledgers)
         if mixture.trainer == EASYR1:
             rewrite([path for path in (drafts.train, drafts.held_out) if path.exists()])
         manifest = {
-            FORMAT_KEY: FORMAT_WITH_CLIPS if any(ledger.has_clips for ledger in ledgers) else FORMAT,
+            FORMAT_KEY: FORMAT,
             "orarl_version": version("orarl"),
             **{key: value for key, value in vars(mixture).items() if key not in ("sources", "benchmarks")},
             "files": _describe_files(drafts, ledgers),
@@ -56,24 +59,29 @@ def prepare(mixture: Mixture, outputs: Outputs) -> dict[str, Any]:
     return manifest
 
 
-def _convert(ledgers: Sequence[Ledger], forbidden: Prompts, spool: Path, finds_copies: bool) -> Candidates:
+def _convert(ledgers: Sequence[Ledger], forbidden: Prompts, spool: Path, selects: bool, enough: Any) -> Candidates:
     """Write the usable samples to the spool, where they wait for the selection, and return their digests."""
     candidates = Candidates()
     with pa.ipc.new_stream(str(spool), BATCH_SCHEMA, options=pa.ipc.IpcWriteOptions(compression="lz4")) as writer:
         for number, ledger in enumerate(ledgers):
             first_index = sum(other.records for other in ledgers)
-            for batch in convert_source(ledger.converter, forbidden, finds_copies, first_index):
+            for batch in convert_source(ledger.converter, forbidden, selects, first_index, enough or MOST_RECORDS):
                 writer.write(batch.samples)
                 candidates.add(number, batch.digests)
                 ledger.records += len(batch.samples) + len(batch.left_out)
                 ledger.unread |= batch.unread
-                ledger.has_clips |= batch.samples["clips"].null_count < len(batch.samples)
                 for entry in batch.left_out:
                     ledger.leave_out(*entry)
-            if ledger.records == ledger.left_out.counts.total():
-                examples = "".join(f" {examples[0].rstrip('.')}." for examples in ledger.left_out.examples.values())
-                raise OraRLError(f"None of the {ledger.records} rows of {ledger.file} is usable.{examples}")
+                if enough and ledger.records - ledger.left_out.counts.total() >= enough:
+                    break
+            _require_usable_row(ledger)
     return candidates
+
+
+def _require_usable_row(ledger: Ledger) -> None:
+    if ledger.records == ledger.left_out.counts.total():
+        examples = "".join(f" {examples[0].rstrip('.')}." for examples in ledger.left_out.examples.values())
+        raise OraRLError(f"None of the {ledger.records} rows of {ledger.file} is usable.{examples}")
 
 
 def _read_spool(spool: Path) -> Iterator[pa.RecordBatch]:
@@ -83,9 +91,8 @@ def _read_spool(spool: Path) -> Iterator[pa.RecordBatch]:
 
 def _check_counts(mixture: Mixture, ledgers: Sequence[Ledger]) -> None:
     if not any(ledger.train for ledger in ledgers):
-        raise OraRLError(
-            f"With {mixture.held_out} rows held out, and those that share their media, none is left to train on."
-        )
+        _require_usable_row(ledgers[0])
+        raise OraRLError(f"With {mixture.held_out} rows held out, and those tied to them, none is left to train on.")
     shortfalls = []
     for source, ledger in zip(mixture.sources, ledgers, strict=True):
         if (count := ledger.train.total()) < (source.quota or 0):

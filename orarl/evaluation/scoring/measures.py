@@ -19,7 +19,16 @@ from orarl.rewards.reward_function import RewardFunction
 from orarl.rewards.stock_formats import find_stock_format
 from orarl.tasks import lenient
 from orarl.tasks.formats import assume_open_think_block, drop_open_reasoning
-from orarl.tasks.registry import BUILT_IN, TASKS, compute_score, find_family, read_truth
+from orarl.tasks.registry import (
+    BUILT_IN,
+    RECORD,
+    TASKS,
+    compute_score,
+    find_answer_format,
+    find_family,
+    read_response,
+    read_truth,
+)
 from orarl.tasks.task import VIOLATIONS, Task
 
 REWARD, UNUSABLE = "reward", "unusable_annotations"
@@ -94,16 +103,19 @@ class Measures:
             response = drop_open_reasoning(response, is_open)
         values = self._measure_response(task, annotation, sample, response)
         if self._is_lenient and task is BUILT_IN.get(family):
-            respelt = lenient.respell(task, response, annotation)
-            read = values if respelt == response else self._measure_response(task, annotation, sample, respelt)
+            respelt = lenient.respell(task, read_response(task, response, extra_info) or response, annotation)
+            plain = {**sample, "extra_info": {**extra_info, RECORD: None}}  # `respelt` has the task's own format.
+            is_same = respelt == response and find_answer_format(task, extra_info) is None
+            read = values if is_same else self._measure_response(task, annotation, plain, respelt)
             values = values | {LENIENT + name: value for name, value in read.items()}
         return family, values
 
     def _measure_response(self, task: Task, annotation: Any, sample: Sample, response: str) -> dict[str, float]:
+        read = read_response(task, response, sample["extra_info"])
         if self._reward.function not in (None, compute_score):
-            return task.measure(response, annotation) | {REWARD: self._reward.score(sample, response)}
-        score = task.choose_score(self._reward.options.get("close_loopholes", False))
-        return task.measure(response, annotation) | {REWARD: float(score(response, annotation))}
+            return task.measure(read, annotation) | {REWARD: self._reward.score(sample, response)}
+        score = task.choose_score(self._reward.options.get("close_loopholes", False))  # Scores are as published.
+        return task.measure(read, annotation) | {REWARD: float(score(read, annotation))}
 
 
 def bootstrap(values: list[float]) -> Estimate:

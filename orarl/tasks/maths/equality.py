@@ -12,10 +12,12 @@ from decimal import Decimal
 from orarl.tasks.maths import symbolic
 from orarl.tasks.maths.equations import ABOUT, split_name
 from orarl.tasks.maths.exact_numbers import THOUSANDS, read_exact
+from orarl.tasks.maths.sets import align_sets
 from orarl.tasks.maths.spelling import respell, split, unbracket
 from orarl.tasks.maths.units import Measured, is_word, split_unit
 
 _LABELLED = re.compile(r"(?:\(([A-H])\)|([A-H])[.):](?= ))[.:]? ?(.*)|([A-H])")
+_LATE_LABEL = re.compile(r"\(?([I-Z])[.)] (.+)")  # Without a value after it, such a letter is a variable.
 _JOINT = re.compile(r"[,;] ?(?:or |and )?| (?:or|and) |[或和]")
 _COMMA = re.compile("[,;]")
 _GROUPED = re.compile(rf"(?<![0-9.,_^]){THOUSANDS}(?!,[0-9])")
@@ -32,7 +34,23 @@ _MOST_LEVELS = 8  # of lists within lists
 @functools.lru_cache(4096)  # A group's responses often agree.
 def are_equal(truth: str, answer: str) -> bool:
     """Return whether the whole answer means the whole truth. Raise `symbolic.TooSlow` if SymPy cannot tell in time."""
-    return truth == answer or _compare_labelled(respell(truth), respell(answer))
+    return truth == answer or _compare_labelled(_without_braces(respell(truth)), _without_braces(respell(answer)))
+
+
+def keeps_order(truth: str, answer: str) -> bool:
+    """Return whether an answer that equals the truth also lists its members in that order, or names each of them."""
+    truths, answers = (_read_point(text) or _split_list(text) for text in (respell(truth), respell(answer)))
+    is_named = bool(_sort_by_name(truths) and _sort_by_name(answers))
+    return len(truths) == 1 or len(answers) == 1 or is_named or _compare_in_order(truths, answers, 0)
+
+
+def _without_braces(text: str) -> str:
+    """Drop braces that only group, as in `{{C}}`. Those around a list or a condition may mean a set."""
+    inside = text.lstrip("{ ")
+    for _ in range(min(text[: len(text) - len(inside)].count("{"), _MOST_LEVELS)):
+        brackets, inside = unbracket(text)
+        text = inside if brackets == "{}" and not re.search(r"[,|:]|\\mid", inside) else text
+    return text
 
 
 def is_number(answer: str) -> bool:
@@ -52,6 +70,8 @@ def _compare_labelled(truth: str, answer: str) -> bool:
 
 
 def _split_label(text: str) -> tuple[str, str]:
+    if late := _LATE_LABEL.fullmatch(text):
+        return late[1], late[2]
     match = _LABELLED.fullmatch(re.sub(r"\A\\text\{ ?(\(?[A-H](?:[.):][^{}]*)?) ?\}", r"\1", text))
     if match is None or re.match(r"[,;]|(?:or|and) |\([A-H]\)", match[3] or ""):
         return "", text
@@ -63,7 +83,7 @@ def _compare(truth: str, answer: str, level: int) -> bool:
         return True
     if not truth or not answer or level > _MOST_LEVELS:
         return False
-    truth, answer = _MEMBER_OF.sub("", truth), _MEMBER_OF.sub("", answer)
+    truth, answer = align_sets(_MEMBER_OF.sub("", truth), _MEMBER_OF.sub("", answer))
     truths, answers = _split_list(truth), _split_list(answer)
     if len(truths) == len(answers) == 1:
         return _compare_sides(truths[0], answers[0], level)

@@ -9,7 +9,7 @@ from orarl.tasks.formats import CLOSE, OPEN
 HASHES = "####"
 BOXED = r"\boxed{"
 
-_BRACES = re.compile(r"\\(?:boxed|fbox)\s?\{|\\boxed [^\s${}]{1,99}(?![^\s$}])|\\.|[{}]")
+_BRACES = re.compile(r"\\(?:boxed|fbox)\s?\{|\\boxed (?![A-Za-z]{2}|[A-Za-z] [a-z])[^\s${}]{1,99}(?![^\s$}])|\\.|[{}]")
 _BOX = re.compile(r"\\boxed|\\fbox")
 _NUMBER_FIRST = re.compile(r"[-+\u2212$.\\* ]{0,4}[0-9]")
 _NUMBERED_HEADING = re.compile(r"[* ]{0,4}[0-9]{1,2}(?:(?:\.[0-9]{1,2})?[.):]\**|st|nd|rd|th) +\S")

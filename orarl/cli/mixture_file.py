@@ -7,14 +7,15 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from orarl.data.readers.yaml_files import read_yaml
+from orarl.cli.yaml_files import read_yaml
+from orarl.data.readers import is_on_the_hub
 from orarl.data.sources import Mixture, Source
 from orarl.errors import OraRLError, excerpt, suggest
 
 SOURCE_KEYS = [field.name for field in fields(Source)]
 MIXTURE_KEYS = [field.name for field in fields(Mixture)]
 _PATH_KEYS = ("input", "media_root")
-_TEXT_KEYS = (*_PATH_KEYS, "name", "layout", "task", "split")
+_TEXT_KEYS = (*_PATH_KEYS, *(field.name for field in fields(Source) if field.type == str | None))
 _BENCHMARKS_INHERIT = ("media_root", "missing_media")  # The other settings describe the training files.
 
 
@@ -79,7 +80,9 @@ def _read_keys(content: Any, known: Sequence[str], folder: Path) -> dict[str, An
         if key in _TEXT_KEYS:
             if isinstance(value, bool | list | dict) or (isinstance(value, int) and abs(value) > 1e100):
                 raise OraRLError(f"{key} must be text.")
-            value = folder / os.path.expanduser(str(value)) if key in _PATH_KEYS else str(value)
+            path = folder / os.path.expanduser(value := str(value))
+            if key in _PATH_KEYS:
+                value = Path(value) if is_on_the_hub(Path(value)) and not os.path.exists(path.parent) else path
         elif key == "ignore":
             value = [value] if isinstance(value, str) else value
         elif isinstance(value, str):  # It may be a number in quotes.

@@ -46,16 +46,9 @@ class _Loader(yaml.SafeLoader):
     def construct_object(self, node: Any, deep: bool = False) -> Any:
         try:
             return super().construct_object(node, deep)
-        except (
-            ValueError,
-            LookupError,
-            AttributeError,
-            OverflowError,
-        ):  # as for 2024-02-30, or an integer of 5,000 digits
-            kind = node.tag.rpartition(":")[2]
-            raise _error(
-                node, f"{excerpt(node.value, 40)} is no valid {kind}. If it is text, put it in quotes"
-            ) from None
+        except (ValueError, LookupError, AttributeError, OverflowError):  # as for 2024-02-30
+            problem = f"{excerpt(node.value, 40)} is no valid {node.tag.rpartition(':')[2]}"
+            raise _error(node, f"{problem}. If it is text, put it in quotes") from None
 
 
 def _refuse_equal_keys(mapping: Any) -> None:
