@@ -40,7 +40,7 @@ def measure(rows: int) -> tuple[float, float]:
         for number in range(rows // ROWS_FOR_A_FILE + 1):
             (folder / f"{number}.mp4").touch()
         command = [str(Path(sys.executable).with_name("orarl")), "data", "prepare", "records.jsonl"]
-        command += ["--out", "out/train.parquet", "--held-out", "512", "--max-per-media", "9"]
+        command += ["--out", "out/train.parquet", "--held-out", "512", "--max-per-media", "9", "--skip-media"]
         start = time.perf_counter()
         process, peak = psutil.Popen(command, cwd=folder, stdout=subprocess.DEVNULL), 0
         while process.poll() is None:

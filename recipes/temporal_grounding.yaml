@@ -1,6 +1,6 @@
 # Runs paper.yaml on temporal grounding, on one node of 8 GPUs. These commands start from the files of Charades-STA:
 #
-#   orarl data prepare charades_sta_train.txt --media-root Charades_v1 --late-spans trim --held-out 512 \
+#   orarl data prepare charades_sta_train.txt --media-root Charades_v1 --held-out 512 \
 #       --out ~/data/temporal/train.parquet
 #   orarl data check ~/data/temporal/train.parquet --val ~/data/temporal/train.held_out.parquet \
 #       --tokenizer Qwen/Qwen3.5-4B --max-response-length 64 --chat-template-kwargs '{"enable_thinking": false}'

@@ -1,6 +1,6 @@
 # Trains on temporal grounding with the paper's settings under EasyR1, on one node of 8 GPUs.
 #
-#   orarl data prepare charades_sta_train.txt --media-root Charades_v1 --late-spans trim --held-out 512 \
+#   orarl data prepare charades_sta_train.txt --media-root Charades_v1 --held-out 512 \
 #       --trainer easyr1 --out ~/data/temporal_easyr1/train.parquet
 #   orarl recipes easyr1/temporal_grounding --out .
 #   python -m orarl.easyr1 config=temporal_grounding.yaml [KEY=VALUE ...]

@@ -22,7 +22,8 @@ from tests.tiny_model import save_tiny_model
 from tests.verl_config import PRESETS, launch_arguments, verl_config
 
 OPD_ALONE = ["opd", "opd_cpu", "self_teaching"]
-RECIPES = sorted(path.stem for path in ROOT.glob("recipes/*.yaml") if path.stem not in (*OPD_ALONE, "calculator"))
+WITH_AUTO = ["calculator", "text"]  # Tests in tests/e2e launch these.
+RECIPES = sorted(path.stem for path in ROOT.glob("recipes/*.yaml") if path.stem not in OPD_ALONE + WITH_AUTO)
 NEEDS = {
     "fast": ["algorithm.adv_estimator=orarl"],
     "tasks": ["algorithm.adv_estimator=orarl"],
@@ -90,6 +91,11 @@ def test_a_recipe_s_launch_line_passes_overrides_through_and_has_the_paper_s_set
     assert actor.optim.lr == (1e-6 if config.trainer.nnodes > 1 else 2e-6)
 
 
+@pytest.mark.parametrize("use_v1", [True, False])
+def test_the_recipe_for_text_is_valid_for_gpus(use_v1):
+    assert validate(compose_config(None, "text", [f"trainer.use_v1={use_v1}"])).drop_weightless
+
+
 @pytest.mark.parametrize("recipe", OPD_ALONE)
 @pytest.mark.parametrize("use_v1", [True, False])
 def test_a_recipe_of_opd_alone_samples_from_the_whole_distribution_in_one_update(recipe, use_v1):
@@ -119,7 +125,7 @@ def test_the_seven_task_mixture_is_valid_once_its_files_exist(tmp_path):
         (tmp_path / name).mkdir(parents=True, exist_ok=True)
     mixture = read_mixture([tmp_path / "mixture.yaml"], {})
     tasks = {source.task or LAYOUTS[source.layout].task for source in mixture.sources}
-    assert tasks == BUILT_IN.keys() - {"math"}
+    assert tasks == BUILT_IN.keys() - {"math", "multiple_choice", "label", "exact_match", "token_f1"}
     assert (sum(source.quota for source in mixture.sources), mixture.held_out) == (100_032, 512)
 
 

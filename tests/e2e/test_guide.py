@@ -1,15 +1,20 @@
-"""The guide's experiment as it is written, from the installed wheel and outside the checkout, on a tiny Qwen3.5."""
+"""The guide's commands as they are written, outside the checkout and on tiny models."""
 
+import os
 import re
+import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pandas
 import pytest
 
+from orarl.integrations.launch.local_ray import local_ray_environment
 from tests.conftest import ROOT
 from tests.e2e.cluster import start_cluster
 from tests.e2e.installing import make_environment
+from tests.tiny_model import save_tiny_model
 from tests.tiny_vision import save_model, write_video
 
 TINY = (
@@ -18,10 +23,28 @@ TINY = (
 )
 
 
-def read_blocks():
+def read_blocks(heading):
     """Return the guide's description of the user's setup, and then each block of its commands."""
-    text = (ROOT / "docs/guide.md").read_text().partition("\n## One experiment\n")[2].partition("\n## ")[0]
+    text = (ROOT / "docs/guide.md").read_text().partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
     return [textwrap.dedent(block) for block in re.findall(r"(?m)(?:^    .*\n)+", text)]
+
+
+@pytest.mark.slow
+def test_three_commands_lead_from_a_table_to_a_model_that_knows_its_labels(tmp_path):
+    rows = [{"text": f"{n}, {word}", "label": word[0]} for n in range(160) for word in ("aaaa", "bbbb")]
+    pandas.DataFrame(rows).to_csv(tmp_path / "tickets.csv", index=False)
+    setup, commands = read_blocks("From a table to a model")
+    hardware = "+orarl=cpu trainer.total_training_steps=2 ++algorithm.orarl.imitation.lr=1e-2"
+    ours = {"MODEL": save_tiny_model(tmp_path / "model"), "HARDWARE": f"({hardware})"}
+    assert re.findall(r"(?m)^(\w+)=", setup) == list(ours)
+    assert len(re.findall(r"(?m)^\w", commands)) == 3
+    script = "\n".join(["set -eu", *(f"{name}={value}" for name, value in ours.items()), commands])
+    with local_ray_environment() as environment:
+        environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}"
+        run = subprocess.run(["bash", "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout[-4000:] + run.stderr[-4000:]
+    [accuracy] = re.findall(r"(?m)^label +accuracy +([\d.]+) .* 64$", run.stdout)
+    assert float(accuracy) > 0.4  # The starting model writes no label at all.
 
 
 def write_charades(folder):
@@ -38,7 +61,7 @@ def write_charades(folder):
 def test_its_commands_lead_from_charades_sta_to_a_job_and_an_evaluation(tmp_path, wheel):
     shared, python = tmp_path / "shared", make_environment(tmp_path / "installed", wheel)
     write_charades(shared)
-    setup, *stages = read_blocks()
+    setup, *stages = read_blocks("One experiment")
     with start_cluster(tmp_path, python) as cluster:
         ours = {"MODEL": save_model(tmp_path / "model", "qwen3_5"), "SHARED": shared, "HELD_OUT": 2}
         ours |= {"CLUSTER": cluster.address, "ONE_NODE": f"({TINY} trainer.use_v1=false)", "ALL_NODES": f"({TINY})"}
