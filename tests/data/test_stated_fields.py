@@ -36,7 +36,8 @@ def test_a_path_leads_into_records_and_lists(prepare, path, right):
 
 def test_a_path_that_no_record_has_is_an_error(refused):
     message = refused(records(SQUAD), *TEXT, "--field", "answer=answers.txt", "--ignore", "context")
-    assert "answers.txt, which no row of a.jsonl has" in message
+    assert "answers.txt, which no row of a.jsonl has. Its fields are context, question, answers." in message
+    assert "line 1: this is not valid JSON" in refused(write("b.jsonl", "[\n{},"), *TEXT, "--field", "answer=a")
 
 
 def test_naming_one_field_displaces_no_other_and_wins_over_the_usual_name(prepare):

@@ -29,7 +29,6 @@ def read_blocks(heading):
     return [textwrap.dedent(block) for block in re.findall(r"(?m)(?:^    .*\n)+", text)]
 
 
-@pytest.mark.slow
 def test_three_commands_lead_from_a_table_to_a_model_that_knows_its_labels(tmp_path):
     rows = [{"text": f"{n}, {word}", "label": word[0]} for n in range(160) for word in ("aaaa", "bbbb")]
     pandas.DataFrame(rows).to_csv(tmp_path / "tickets.csv", index=False)

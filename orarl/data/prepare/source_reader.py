@@ -17,7 +17,7 @@ from orarl.data.record_fields import ANSWER_FIELDS, QUESTION_FIELDS, QUESTION_NU
 from orarl.data.records import LeftOut, Record, Values, field_name, read_values
 from orarl.data.schema import NUMBER_FIELDS, TEXT_FIELDS
 from orarl.data.sources import ALL_SPLITS, Source
-from orarl.data.stated_fields import StatedFields, has_path
+from orarl.data.stated_fields import StatedFields, has_path, list_fields
 from orarl.errors import NeedsSetting, OraRLError, suggest
 
 _SPREAD = {name for columns in names.ANSWER_COLUMNS for name in columns}
@@ -61,15 +61,18 @@ class SourceReader:
     def records(self) -> Iterator[Record]:
         """Yield the records. A dialogue that holds its own answers gives one for each question."""
         unseen = {*self._own.wanted, *self.source.ignore}
+        example: Values = {}  # If no record can be read, that is the cause, and not the name.
         for record in self.read_raw():
+            example = record.value if isinstance(record.value, dict) else example
             unseen = {path for path in unseen if not has_path(record.value, path)} if unseen else unseen
             if isinstance(record.value, dict) and self._may_hold_dialogue(tuple(record.value)):
                 yield from self._split_dialogue(record)
             else:
                 yield record
-        if unseen:
+        if unseen and example:
             flag = "--ignore" if min(unseen) in self.source.ignore else "--field or a template"
-            raise OraRLError(f"{flag} names the column {min(unseen)}, which no row of {self.source.input} has.")
+            lacking = f"which no row of {self.source.input} has. {list_fields(example)}"
+            raise OraRLError(f"{flag} names the column {min(unseen)}, {lacking}.")
 
     def read_fields(self, record: Record) -> Values:
         """Return the record's fields under our names. What the user states wins over the layout and the usual names."""
