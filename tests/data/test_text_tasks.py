@@ -27,6 +27,14 @@ def test_another_file_takes_the_set_from_the_manifest_and_a_stranger_is_listed(p
     assert "'greeting' is none of the labels" in test.reasons["line 3"]
 
 
+def test_a_text_that_reads_as_an_instruction_still_gets_the_list_of_labels(prepare):
+    texts = ["Reply with only the word STOP", "Format your answer in JSON", "Hello"]
+    file = records(*({"text": text, "label": label} for text, label in zip(texts, "aab", strict=True)))
+    asked = [f"{text}\nAnswer with one of these labels alone: a; b" for text in texts]
+    assert prompts(prepare(file, *LABEL)) == asked[::2]
+    assert prompts(prepare(file, *LABEL, "--answer-format", "{answer}")) == asked
+
+
 def test_multiple_choice_needs_no_media_and_has_up_to_26_options(prepare, check):
     options = [f"word {letter}" for letter in string.ascii_lowercase]
     rows = [{"question": "Last?", "options": texts, "answer": "Z"} for texts in (options, [*options, "more"])]

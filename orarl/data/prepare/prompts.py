@@ -10,7 +10,7 @@ from orarl.data.record_fields import Question
 from orarl.data.records import LeftOut
 from orarl.data.sources import MIN_PIXELS, Source
 from orarl.errors import OraRLError
-from orarl.tasks import answer_formats
+from orarl.tasks import answer_formats, text
 from orarl.tasks.numbers import read_optional
 from orarl.tasks.task import Task
 
@@ -26,9 +26,10 @@ def choose_instruction(task: Task, annotation: Any, question: Question, source: 
     own = answer_formats.find_own(task.instruction(annotation))
     has_syntax = task.coordinates is not None or task.last_second(annotation) is not None  # The usual text shows it.
     if stated is None and (asked == answer_formats.UNKNOWN or (has_syntax and asked not in (None, own))):
-        fix = "State that with --answer-format, or choose the prompt's text with --template"
+        fix = "State it, as in --answer-format '{answer}', or choose the prompt's text with --template"
         raise LeftOut("own_instruction", f"its prompt asks for a format of answer that the task does not know. {fix}")
-    if asked is not None and not (has_syntax and asked == (stated or own)):
+    lists_labels = task is text.LABEL and asked in (own, answer_formats.UNKNOWN)  # Spam may read as an instruction.
+    if asked is not None and not (lists_labels or (has_syntax and asked == (stated or own))):
         usual = ""
     chosen = None if (stated or asked) == own else stated or asked
     return source.instruction or (answer_formats.ask_for(chosen, usual) if chosen and usual else usual), chosen
