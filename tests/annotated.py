@@ -4,6 +4,7 @@ import json
 
 from tests.tiny_vision import write_image, write_video
 
+TEXT_TASKS = {"multiple_choice", "label", "exact_match", "token_f1"}  # RECORDS has one record of each other task.
 POINTS = {"positive_points": [[1, 2], [3, 4], [5, 6]], "negative_points": [[70, 8], [9, 90], [80, 80]]}
 RECORDS = [
     {"problem_type": "temporal grounding", "problem": "<video> a jump", "answer": [1, 2.5], "videos": ["0.mp4"]},

@@ -17,6 +17,7 @@ from orarl.data.layouts.detection import LAYOUTS
 from orarl.integrations.verl_plugin.startup.doctor import compose_config
 from orarl.integrations.verl_plugin.startup.preflight import check_config
 from orarl.tasks.registry import BUILT_IN
+from tests.annotated import TEXT_TASKS
 from tests.conftest import ROOT
 from tests.tiny_model import save_tiny_model
 from tests.verl_config import PRESETS, launch_arguments, verl_config
@@ -125,7 +126,7 @@ def test_the_seven_task_mixture_is_valid_once_its_files_exist(tmp_path):
         (tmp_path / name).mkdir(parents=True, exist_ok=True)
     mixture = read_mixture([tmp_path / "mixture.yaml"], {})
     tasks = {source.task or LAYOUTS[source.layout].task for source in mixture.sources}
-    assert tasks == BUILT_IN.keys() - {"math", "multiple_choice", "label", "exact_match", "token_f1"}
+    assert tasks == BUILT_IN.keys() - {"math", *TEXT_TASKS}
     assert (sum(source.quota for source in mixture.sources), mixture.held_out) == (100_032, 512)
 
 

@@ -11,10 +11,9 @@ from PIL import Image
 from orarl import compute_score, oracle_text
 from orarl.data.readers import read_records
 from orarl.tasks.registry import BUILT_IN, TASKS
-from tests.annotated import POINTS, RECORDS, write_media, write_records
+from tests.annotated import POINTS, RECORDS, TEXT_TASKS, write_media, write_records
 from tests.tiny_vision import write_image, write_video
 
-TEXT_TASKS = "multiple_choice", "label", "exact_match", "token_f1"  # which test_text_tasks.py prepares
 KEEP = "--missing-media", "keep"
 SPANS = "--task", "temporal", *KEEP
 TABLE = 'video,query,start,end\na.mp4,"a café, at night",3,65.5\nb.mp4,a run,0.5,2\n'

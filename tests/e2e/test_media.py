@@ -12,7 +12,7 @@ from qwen_vl_utils import vision_process
 from orarl.cli.main import main
 from orarl.models.video import read_video
 from orarl.tasks import registry
-from tests.annotated import RECORDS, write_media, write_records
+from tests.annotated import RECORDS, TEXT_TASKS, write_media, write_records
 from tests.e2e.launching import KEEP_BARE, LEGACY, PROBES, TEMPERATURE, TINY_RUN, V1, probe_variables, run_verl
 from tests.e2e.probes import shouting
 from tests.e2e.reference import real
@@ -188,7 +188,8 @@ def test_a_group_s_media_are_decoded_and_processed_once_and_not_copied(case, run
         assert decoded == {path.name: 2 for path in run.folder.glob("?.*")} | {"1.png": 4}
         assert len(run.read("__call__.jsonl")) == 2 * len(ALL)
     else:
-        assert {name.split("/")[1] for name in run.metrics(2) if name.startswith("val-core")} >= set(registry.BUILT_IN)
+        validated = {name.split("/")[1] for name in run.metrics(2) if name.startswith("val-core")}
+        assert validated >= registry.BUILT_IN.keys() - TEXT_TASKS
 
 
 @pytest.mark.slow
