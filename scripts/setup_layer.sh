@@ -1,16 +1,18 @@
 #!/usr/bin/env bash
-# scripts/setup_layer.sh easyr1|newest-torch: makes a test environment, .venv-NAME, that has a few packages of its own
+# scripts/setup_layer.sh easyr1|newest-torch|newest-transformers|vllm: makes a test environment, .venv-NAME, that has a few packages of its own
 # and finds the rest in .venv. It does nothing when that exists and is up to date; delete it to get a newer torch.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 case "${1:-}" in
   easyr1) packages=(transformers==4.57.6 'datasets<5' einops 'numpy<2.5') ;;
   newest-torch) packages=(torch torchvision 'numpy<2.5') ;;
-  *) echo "usage: scripts/setup_layer.sh easyr1|newest-torch" >&2; exit 2 ;;
+  newest-transformers) packages=(transformers) ;;
+  vllm) packages=(--no-deps --requirement tests/vllm/requirements.txt) ;;
+  *) echo "usage: scripts/setup_layer.sh easyr1|newest-torch|newest-transformers|vllm" >&2; exit 2 ;;
 esac
 scripts/setup.sh
 folder=.venv-$1
-wanted="$(cat .venv/orarl-setup scripts/setup_layer.sh | cksum)"
+wanted="$(cat .venv/orarl-setup scripts/setup_layer.sh tests/vllm/requirements.txt | cksum)"
 [ "$(cat "$folder/orarl-setup" 2>/dev/null)" != "$wanted" ] || exit 0
 
 echo "Installing ${packages[*]} into $PWD/$folder." >&2

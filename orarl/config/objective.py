@@ -118,6 +118,8 @@ class GuardSettings(Validated):
     kl_every: Count = 0
     kl_rows: PositiveCount = 8
     kl_limit: Positive | None = None
+    # In bfloat16, rounding moves SmolLM2-135M's log-probs by 0.04 to 0.08 in the mean.
+    sampler_gap_limit: Positive | None = 0.3
 
     def __post_init__(self) -> None:
         super().__post_init__()

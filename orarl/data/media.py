@@ -168,11 +168,12 @@ def _measure_video(av: Any, media: Media, decodes: bool) -> Shape:
             raise ValueError("it has no video stream")
         stream = container.streams.video[0]
         seconds = float(stream.duration * stream.time_base) if stream.duration else (container.duration or 0) / 1e6
+        if (first := next(container.decode(stream), None)) is None:  # Only a frame tells the rotation.
+            raise ValueError("it has no frame")
         if decodes:
-            if (first := next(container.decode(stream), None)) is None:
-                raise ValueError("it has no frame")
             container.seek(first.pts + int(seconds / stream.time_base), stream=stream)
             end = max((frame.time - first.time for frame in container.decode(stream)), default=0)
             if stream.duration and end < seconds - max(1, 2 / (stream.average_rate or 1)):
                 raise ValueError(f"it should last {seconds:g} s, but its frames end early")
-        return Shape(stream.width, stream.height, seconds or None)
+        width, height = (first.height, first.width) if round(first.rotation / 90) % 2 else (first.width, first.height)
+        return Shape(width, height, seconds or None)

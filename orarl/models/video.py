@@ -22,12 +22,17 @@ def read_video(entry: dict[str, Any]) -> tuple[Tensor, dict[str, Any], float]:
     numbers = torch.linspace(first, last, smart_nframes(entry, total, fps)).round().long().tolist()
     with av.open(path) as container:
         decoded = zip(range(last + 1), container.decode(video=0), strict=False)
-        frames = {number: frame.to_ndarray(format="rgb24") for number, frame in decoded if number in numbers}
+        frames = {number: _show_upright(frame) for number, frame in decoded if number in numbers}
     if last not in frames:
         raise ValueError(f"{path} ends before its frame {last}.")
     video = torch.from_numpy(np.stack([frames[number] for number in numbers])).permute(0, 3, 1, 2)
     metadata = {"fps": fps, "frames_indices": numbers, "total_num_frames": total, "video_backend": "pyav"}
     return video, metadata, len(numbers) / total * fps
+
+
+def _show_upright(frame: Any) -> np.ndarray:
+    """A phone stores its frames as its sensor saw them, with a tag that says how far to turn them."""
+    return np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
 
 
 def count_from_first_frame(fetched: Any) -> None:

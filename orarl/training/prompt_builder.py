@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from orarl.config import PREFIX, Settings
-from orarl.data.samples import Sample, describe, question_text
+from orarl.data.samples import Sample, describe, question_text, read_messages
 from orarl.errors import OraRLError
 from orarl.models.prompt_forms import PromptForms
 from orarl.models.turns import find_turn_end, options_of_model
@@ -76,8 +76,8 @@ class PromptBuilder:
         if self._teacher is not None:  # It is shown a solution as the data has it.
             shown = self.texts.find_as_stored(sample) if self._needs_text else text
             teacher_prompt = self._teacher.build(sample, shown)
-        question = question_text(sample)
-        prompt = Prompt(oracle, self._find_range(sample), task, teacher_prompt, question, loop=self.find_loop(sample))
+        question, loop, media = question_text(sample), self.find_loop(sample), _name_media(sample)
+        prompt = Prompt(oracle, self._find_range(sample), task, teacher_prompt, question, loop=loop, media=media)
         if not self._uses_oracles:
             return prompt
         if self._settings.oracle.own_successes or self._settings.sampling.adaptive:
@@ -177,3 +177,9 @@ class PromptBuilder:
                     task,
                 )
         return build_oracle(describe(sample), text, self._tokenizer, self._turn_end, self._max_tokens)
+
+
+def _name_media(sample: Sample) -> str:
+    contents = (message.get("content") for message in read_messages(sample))
+    kinds = {part.get("type") for content in contents if isinstance(content, list) for part in content}
+    return " and ".join(kind for kind in ("image", "video", "audio") if kind in kinds)

@@ -44,6 +44,7 @@ class Prompt:
     loop: str = ""  # the name of the host's agent loop that answers it, unless that is a single turn
     bare: Oracle | None = None  # the data's oracle, if the watch follows it as a bare answer, even while it is withheld
     has_returned: bool = False  # It was stuck in the last step, and is in this one beside the data's next prompts.
+    media: str = ""  # the kinds of media that it shows, such as "image and video"
     sample: Sample = field(default_factory=dict)
 
     @property

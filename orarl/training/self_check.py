@@ -51,7 +51,7 @@ class Verdict:
 
 def choose_rows(group: Sequence[TokenRow]) -> list[TokenRow]:
     """Choose a few distinct responses to one prompt. A lone response is joined by its reverse, to share its prompt."""
-    shortened = [_shorten(row) for row in sorted(group, key=lambda row: -len(row.response))]
+    shortened = [shorten(row) for row in sorted(group, key=lambda row: -len(row.response))]
     rows = list({tuple(row.response.tolist()): row for row in shortened}.values())[:ROWS]
     if len(rows) > 1 or rows[0].is_alone:
         return rows
@@ -101,7 +101,7 @@ def _distance(fast: Sequence[Tensor], plain: Sequence[Tensor], device: torch.dev
     return largest.item()
 
 
-def _shorten(row: TokenRow) -> TokenRow:
+def shorten(row: TokenRow) -> TokenRow:
     if row.is_alone:  # Its media need all their placeholders.
         return row
     positions = None if row.positions is None else row.positions[..., : len(row.prompt) + RESPONSE_TOKENS]

@@ -26,7 +26,7 @@ class TeacherServer:
         """Return what verl's vLLM server does: for each position, the next token or the k likeliest, with log-probs."""
         seen = self._media.read(prompt_ids, *map(media.get, ("image_data", "video_data", "mm_processor_kwargs")))
         inputs = {} if seen is None else {"position_ids": seen.positions[:, None], **seen.inputs}
-        tokens = torch.tensor(prompt_ids)
+        tokens = torch.tensor(prompt_ids if seen is None else seen.prompt)
         every = self._model(tokens[None], use_cache=False, **inputs).logits[0].log_softmax(-1)
         count = sampling_params["prompt_logprobs"]
         ids = every.topk(count).indices if count else tokens.roll(-1)[:, None]  # verl never reads the last position.

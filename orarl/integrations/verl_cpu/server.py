@@ -14,6 +14,7 @@ from verl.workers.rollout.utils import get_vision_placeholder_token_ids
 from orarl.errors import OraRLError
 from orarl.integrations.verl_cpu import SAMPLE_NUMBER
 from orarl.integrations.verl_cpu.vision import MediaReader
+from orarl.integrations.verl_plugin import switch
 from orarl.models.cpu.contexts import Media
 from orarl.models.cpu.generation import Request, Response, Sampler, Sampling
 from orarl.models.turns import find_stop_ids
@@ -86,18 +87,20 @@ class RolloutServer:
         seen = self._media.read(prompt_ids, *map(media.get, ("image_data", "video_data", "mm_processor_kwargs")))
         options = dict(sampling_params)
         wants_log_probs = options.pop("logprobs", False)
-        request = self._read_request(tuple(prompt_ids), seen, options)
+        prompt = tuple(prompt_ids) if seen is None else seen.prompt
+        request = self._read_request(prompt, seen, options)
         response = Response(request, self._read_sampling(options))
         self._callers[response] = answered = asyncio.get_running_loop().create_future()
         self._sampler.waiting.append(response)
         if self._serving is None or self._serving.done():
             self._serving = asyncio.create_task(self._serve())
         stop_reason = await answered
+        length = {switch.PROMPT_LENGTH: len(prompt)} if request_id.startswith(switch.REQUEST_MARK) else {}
         return TokenOutput(
             token_ids=response.token_ids,
             log_probs=response.log_probs if wants_log_probs else None,
             stop_reason=stop_reason,
-            extra_fields={"global_steps": self._version},
+            extra_fields={"global_steps": self._version} | length,
         )
 
     def _read_request(self, prompt: tuple[int, ...], media: Media | None, options: dict[str, Any]) -> Request:

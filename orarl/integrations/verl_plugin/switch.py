@@ -23,6 +23,8 @@ LOSSES_BY_MICRO_BATCH = ("clip_cov", "kl_cov")
 ROW_INPUTS = "orarl_row_inputs"
 GROUP_COLUMN = "orarl_group"  # the column that holds each prompt's `replay.Group`
 CLIP_MARK = "orarl_clip"  # This is `orarl.data.clips.CLIP_MARK`, whose module is too heavy to import here.
+# A request whose id starts with this mark is told, in a further field, how long its prompt was in the sampler.
+REQUEST_MARK, PROMPT_LENGTH = "orarl-", "orarl_prompt_length"
 SEQUENCE_RANKS = "ulysses_sequence_parallel_size"
 _ENTRY = "orarl.integrations.verl_plugin.entry"
 

@@ -1,9 +1,11 @@
-"""The index of the patches to verl's agent loops and their reader of videos. Every `import verl` loads this file."""
+"""The index of the patches to verl's agent loops, samplers and reader of videos. Every `import verl` loads this."""
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+from orarl.errors import OraRLError
 from orarl.integrations.patching import Patch
 from orarl.integrations.verl_plugin import switch
 
@@ -26,6 +28,27 @@ GUARD_SCORES = Patch(
     "of every row.",
     remove_when="verl checks a score, and can leave a row out under both trainers.",
 )
+CLIENT_REQUESTS = Patch(
+    target="verl.workers.rollout.llm_server:LLMServerClient",
+    members=("_acquire_server",),
+    reason="verl sends vLLM a placeholder for each frame of a video with timestamps, where it needs one for the video "
+    "(verl issue 5024). It sends SGLang no stop tokens (verl issue 5649).",
+    remove_when="verl mends both, and compares the sampler's prompt with its own.",
+)
+# The worker has the processor that its clients' requests need.
+WORKER_S_CLIENTS = replace(CLIENT_REQUESTS, target=GUARD_SCORES.target, members=("__init__",))
+TIMESTAMPS_APART = Patch(
+    target="verl.experimental.agent_loop.agent_loop:AgentLoopBase",
+    members=("ct_build_initial_tokens",),
+    reason="transformers 5.9 may join a video's first timestamp and the text before it in one token. vLLM never does.",
+    remove_when="verl needs transformers 5.10, which keeps a tag between the two.",
+)
+REPORT_PROMPT_LENGTH = Patch(
+    target="verl.workers.rollout.vllm_rollout.vllm_async_server",
+    members=("extract_prompt_logprobs",),
+    reason="The server does not say how many tokens vLLM made of a prompt. It hands every result to this function.",
+    remove_when="It returns that number.",
+)
 TIMES_OF_A_CLIP = Patch(
     target="qwen_vl_utils.vision_process",
     members=("fetch_video",),
@@ -41,7 +64,35 @@ def install() -> None:
     ORACLE_LOOP.on_import(lambda module: module._agent_loop_registry.update(loops))
     REUSE_ROW_INPUTS.wrap_on_import(_compute_multi_modal_inputs=_reuse_or_compute)
     GUARD_SCORES.wrap_on_import(_compute_score=_score_guarded, _postprocess=_join_rows)
+    WORKER_S_CLIENTS.wrap_on_import(__init__=_make_worker)
+    TIMESTAMPS_APART.wrap_on_import(ct_build_initial_tokens=_tokenize_as_vllm)
+    REPORT_PROMPT_LENGTH.wrap_on_import(extract_prompt_logprobs=_report_prompt_length)
     TIMES_OF_A_CLIP.wrap_on_import(fetch_video=_fetch_clip)
+
+
+def _make_worker(initialize: Callable[..., None], worker: Any, *args: Any, **kwargs: Any) -> None:
+    initialize(worker, *args, **kwargs)
+    if switch.is_selected(worker.config):
+        from orarl.integrations.verl_plugin.rollout.requests import route_requests
+
+        route_requests(worker)
+
+
+async def _tokenize_as_vllm(tokenize: Callable[..., Any], loop: Any, *args: Any, **kwargs: Any) -> list[int]:
+    prompt = await tokenize(loop, *args, **kwargs)
+    if kwargs.get("videos") and switch.is_selected(loop.config):
+        from orarl.models.video_tokens import has_timestamps, separate_timestamps
+
+        prompt = separate_timestamps(prompt, loop.processor) if has_timestamps(loop.processor) else prompt
+        if len(prompt) > (limit := loop.rollout_config.prompt_length):
+            raise OraRLError(f"With its videos, a prompt takes {len(prompt)} tokens, over data.max_prompt_length={limit}.")
+    return prompt
+
+
+def _report_prompt_length(extract: Callable[..., None], output: Any, num_prompt_logprobs: Any, result_dict: Any) -> None:
+    extract(output, num_prompt_logprobs, result_dict)
+    if output.request_id.startswith(switch.REQUEST_MARK):
+        result_dict[switch.PROMPT_LENGTH] = len(output.prompt_token_ids)
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from orarl.data.media import REMOTE
 from orarl.data.samples import Sample, describe
 from orarl.data.verl_layout import find_media
 from orarl.errors import OraRLError
+from orarl.integrations.verl_plugin.rollout.requests import NO_VIDEO_UNDER_SGLANG
 
 _CHECK_ALL = "`orarl data check` lists all such samples."
 
@@ -28,6 +29,8 @@ def check_media(samples: Sequence[Sample], dataset: Any, model: Any, config: Dic
         for media in find_media([part for part in parts if isinstance(part.get(part["type"]), str)]):
             if media.is_missing and not media.path.startswith(REMOTE):
                 raise OraRLError(f"[{describe(sample)}] needs {media}, which is not on this node. {_CHECK_ALL}")
+    if "video" in firsts and config.actor_rollout_ref.rollout.name == "sglang":
+        raise OraRLError(f"[{describe(firsts['video'])}] has a video. {NO_VIDEO_UNDER_SGLANG}")
     if hasattr(dataset, "process_multi_modal_info"):
         for sample in firsts.values():
             _check_prompt(sample, dataset, model, config)

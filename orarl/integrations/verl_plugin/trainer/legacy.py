@@ -38,6 +38,7 @@ from orarl.models.passes.packing import TokenRow
 from orarl.training.placement import Placement
 from orarl.training.post_selection import spread_over_tokens
 from orarl.training.rows import RowKind, ScoredRows, unpad_row
+from orarl.training.sampler_check import Sampled
 
 logger = logging.getLogger(__name__)
 
@@ -290,6 +291,12 @@ class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
     def _read_token_row(self, number: int) -> TokenRow:
         row, media = self._rows.batch[number], self._rows.non_tensor_batch["multi_modal_inputs"][number]
         return unpad_row(row, len(row["prompts"]), media)
+
+    def _read_sampled(self, number: int) -> Sampled | None:
+        row = self._rows.batch[number]
+        if "rollout_log_probs" not in row:
+            return None
+        return Sampled(self._read_token_row(number), row["rollout_log_probs"], row["response_mask"])
 
     def _read(self, rows: Ints, *names: str) -> DataProto:
         return DataProto(self._rows.batch.select(*names)[torch.as_tensor(rows)])

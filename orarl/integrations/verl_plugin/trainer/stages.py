@@ -43,6 +43,7 @@ from orarl.training.post_selection import token_sum
 from orarl.training.prompt_builder import SAMPLES_CHECKED
 from orarl.training.rows import ScoredRows
 from orarl.training.run import TrainingRun
+from orarl.training.sampler_check import Sampled, SamplerCheck
 from orarl.training.self_check import choose_rows
 from orarl.training.step import Step
 
@@ -172,6 +173,8 @@ class OraRLStages:
             self.check_fast_paths(map(self._read_token_row, longest_group.tolist()))
             metrics.update(self._self_check_metrics)
             self._has_checked_a_group = True
+        if self._sampler_check is not None:
+            metrics.update(self._sampler_check.check(rows, prompt_lengths))
         self._shared_rows = SharedRows(rows.prompt_of_row, prompt_lengths) if self._speed.shared_prompt else None
         self._step = Step(self._run, self.global_steps, rows, metrics)
 
@@ -187,6 +190,22 @@ class OraRLStages:
             verdict.log()
             metrics["speed/self_check_error"] = max(metrics.get("speed/self_check_error", 0.0), verdict.error)
         metrics["speed/self_check_seconds"] = time.perf_counter() - start
+
+    @cached_property
+    def _sampler_check(self) -> SamplerCheck | None:
+        roles, limit = self.config.actor_rollout_ref, self._settings.objective.guards.sampler_gap_limit
+        rollout = roles.rollout
+        if limit is None or not rollout.calculate_log_probs or roles.actor.strategy not in switch.FSDP_ENGINES:
+            return None
+        is_raw = rollout.logprobs_mode == "raw_logprobs" and rollout.name != "sglang"  # which ignores that setting
+        temperature = 1.0 if is_raw else rollout.temperature or 1.0
+
+        def run_actor(rows: list[TokenRow]) -> list[Tensor]:
+            marked = [mark_if_alone(row, self._model_config) for row in rows]
+            return list(self.actor_rollout_wg.score_rows(marked, temperature)[0])
+
+        is_cut = rollout.top_p < 1 or rollout.top_k > 0
+        return SamplerCheck(self._read_sampled, run_actor, limit, is_renormalised=is_cut and not is_raw)
 
     def _plan_with_kl(self, passed: Mapping[str, Tensor]) -> None:
         """Plan the step with verl's KL penalty. `passed` holds the `KL_FIELDS` of the passed rows."""
@@ -227,6 +246,9 @@ class OraRLStages:
         raise NotImplementedError
 
     def _read_token_row(self, number: int) -> TokenRow:
+        raise NotImplementedError
+
+    def _read_sampled(self, number: int) -> Sampled | None:
         raise NotImplementedError
 
     def _read_token_rows(self, numbers: Ints) -> list[TokenRow]:

@@ -28,6 +28,7 @@ from orarl.integrations.verl_plugin.worker.own_log_probs import describe_sampler
 from orarl.models.passes.packing import TokenRow
 from orarl.training.placement import Placement
 from orarl.training.rows import ScoredRows
+from orarl.training.sampler_check import Sampled
 
 _POLL_SECONDS = 0.1  # how often the trainer looks for finished rollouts
 
@@ -212,6 +213,13 @@ class V1Stages(OraRLStages, PPOTrainer):
     def _read_token_row(self, number: int) -> TokenRow:
         row = stored_rows.read_whole(self._rows, number)
         return TokenRow(row["prompts"], row["responses"], row["position_ids"], row.get("multi_modal_inputs") or None)
+
+    def _read_sampled(self, number: int) -> Sampled | None:
+        is_old = (self._rows.tags[number]["min_global_steps"] or 0) < self.global_steps - 1
+        row = stored_rows.read_whole(self._rows, number)
+        if "rollout_log_probs" not in row or (is_old and self.trainer_mode != "sync"):
+            return None
+        return Sampled(self._read_token_row(number), row["rollout_log_probs"], row["response_mask"])
 
     def _read_token_rows(self, numbers: Ints) -> list[TokenRow]:
         columns = stored_rows.read(stored_rows.take(self._rows, numbers), "prompts", "responses")

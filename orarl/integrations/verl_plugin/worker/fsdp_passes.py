@@ -53,11 +53,11 @@ class FsdpPasses:
             self._outputs.is_on = speed.shared_prompt or speed.response_logits
             self._outputs.in_chunks = speed.response_logits
 
-    def try_out(self, speed: SpeedSettings, rows: Sequence[TokenRow]) -> list[Tensor]:
+    def try_out(self, speed: SpeedSettings, rows: Sequence[TokenRow], temperature: float = 1.0) -> list[Tensor]:
         """Return each response's log-probs on these paths. With `skip_old_pass`, the model is in training mode."""
         engine = self._engine
         before = self.speed
-        batch = make_trial_batch(rows, engine, together=speed.shared_prompt)
+        batch = make_trial_batch(rows, engine, speed.shared_prompt, temperature)
         self.switch(speed)
         with engine.eval_mode():
             buffers = [(buffer, buffer.clone()) for buffer in engine.module.buffers()]  # Training may change them.

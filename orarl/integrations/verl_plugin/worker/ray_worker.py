@@ -168,7 +168,7 @@ class OraRLWorker(ActorRolloutRefWorker):
         """Turn off the paths that fail. The actor's verdict comes first, and holds for its copy, the reference."""
         pixels.restore_inputs([row.media for row in rows])
         passes, engine = self.actor.passes, self.actor.engine
-        run = functools.partial(passes.try_out, rows=rows)
+        run = functools.partial(passes.try_out, rows=rows)  # A temperature below 1 would magnify rounding errors.
         verdicts = [check_paths("actor", run, passes.speed, engine._autocast_dtype, find_device())]
         for model in filter(None, (self.actor, self.ref)):
             if model.passes is not None:
@@ -176,6 +176,12 @@ class OraRLWorker(ActorRolloutRefWorker):
         if self.actor.teacher is not None and (verdict := self.actor.teacher.check_sharing(rows)):
             verdicts.append(verdict)
         return verdicts
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def score_rows(self, rows: list[TokenRow], temperature: float) -> list[torch.Tensor]:
+        """Return the actor's log-probs of a few responses. Every rank gets the same rows."""
+        pixels.restore_inputs([row.media for row in rows])
+        return list(self.actor.passes.try_out(self.actor.passes.speed, rows, temperature))
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def call_stage(self, method: str, *args: Any, **kwargs: Any) -> Any:

@@ -71,13 +71,10 @@ def make_batch(
     return _as_batch(even.rows, engine, temperature, sizes)
 
 
-def make_trial_batch(rows: Sequence[TokenRow], engine: Any, together: bool) -> TensorDict:
-    """Make a batch of a few rows that every rank has, with all of them in one micro-batch or each in its own.
-
-    The temperature is 1, because a lower one would magnify rounding errors.
-    """
+def make_trial_batch(rows: Sequence[TokenRow], engine: Any, together: bool, temperature: float) -> TensorDict:
+    """Make a batch of a few rows that every rank has, with all of them in one micro-batch or each in its own."""
     sizes = {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": len(rows) if together else 1}
-    return _as_batch(rows, engine, 1.0, sizes)
+    return _as_batch(rows, engine, temperature, sizes)
 
 
 def _as_batch(rows: Sequence[TokenRow], engine: Any, temperature: float, sizes: dict[str, Any]) -> TensorDict:
