@@ -37,6 +37,14 @@ def test_activation_offload_brings_checkpointing_where_it_is_wrong_alone(kind, i
     assert config.actor_rollout_ref.model.enable_gradient_checkpointing == is_needed
 
 
+def test_gemma_3_is_refused_under_the_transformers_that_cannot_train_it(monkeypatch):
+    assert adjust_for_model(verl_config(), make_architecture("gemma3").config) == []
+    monkeypatch.setattr("orarl.integrations.verl_plugin.startup.overrides.version", lambda _: "5.5.3")
+    with pytest.raises(OraRLError, match=r"transformers 5\.5\.3 trains Gemma 3 only.*transformers==5\.9\.0"):
+        adjust_for_model(verl_config(), make_architecture("gemma3").config)
+    assert adjust_for_model(verl_config(), make_architecture("gemma3_text").config) == []
+
+
 def test_recurrent_layers_are_split_over_ranks_only_where_verl_can_do_that():
     assert adjust_for_model(verl_config(f"{SPLIT}=2"), make_architecture("qwen3_5").config) == []
     for kind, preset in (("qwen3_next", []), ("qwen3_5", ["+orarl=rehearsal"])):

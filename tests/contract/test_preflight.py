@@ -36,6 +36,15 @@ def test_a_sound_config_is_left_as_it_is(overrides):
     assert config == verl_config(*overrides)
 
 
+@pytest.mark.parametrize("kind", ["tensor", "pipeline"])
+def test_torchtitan_needs_data_parallelism_beside_any_other(kind):
+    titan = "actor_rollout_ref.actor.torchtitan"
+    settings = (*SELECTED, "model_engine=torchtitan", f"{titan}.{kind}_parallel_size=2")
+    prepare_launch(verl_config(*settings, f"{titan}.data_parallel_shard_size=4"))
+    with pytest.raises(OraRLError, match=f"would hang. Set {titan}.data_parallel_shard_size"):
+        prepare_launch(verl_config(*settings, "trainer.n_gpus_per_node=2"))
+
+
 def test_every_unsupported_option_is_a_key_of_verl_and_all_are_named_at_once():
     config = verl_config(*SELECTED)
     for requirement in ALWAYS:

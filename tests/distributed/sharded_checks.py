@@ -18,12 +18,22 @@ from tests.token_rows import token_row
 PRECISION = {"param_dtype": torch.bfloat16, "reduce_dtype": torch.float32}
 
 
+def assert_aligned(experts, _):
+    """On a GPU, torch's grouped product demands this."""
+    assert experts.gate_up_proj.data_ptr() % 16 == experts.down_proj.data_ptr() % 16 == 0
+
+
 def shard(model, rank, engine):
     model.train().gradient_checkpointing_enable({"use_reentrant": False})
     layers, device = model.get_decoder().layers, torch.empty(0, device=rank.device).device
+    experts = [layer.mlp.experts for layer in layers if hasattr(layer.mlp, "experts")]
+    for module in experts:
+        module.register_forward_pre_hook(assert_aligned)
     if engine == "fsdp":
         options = {"auto_wrap_policy": ModuleWrapPolicy([type(layers[0])]), "device_id": device}
-        options["use_orig_params"] = hasattr(model.config, "vision_config")  # the tower asks its weights for their type
+        # A tower asks its weights for their type. And only with this does FSDP 1 align a weight that follows one of
+        # a few numbers, such as a tiny model's 2 sinks. The sizes of real models are multiples of 8.
+        options["use_orig_params"] = hasattr(model.config, "vision_config") or bool(experts)
         return FullyShardedDataParallel(model, mixed_precision=MixedPrecision(**PRECISION), **options)
     mesh = init_device_mesh(rank.device, (rank.count,))
     for module in (*layers, model):

@@ -1,7 +1,12 @@
 """What a model's config says about its passes. A test compares each type that is listed here with the plain path."""
 
+import copy
 import re
 from typing import Any
+
+import torch
+
+from orarl.models.passes.attention import BranchingAttention
 
 QWEN2_VL = ("qwen2_vl", "qwen2_5_vl")
 QWEN3_VL = ("qwen3_vl", "qwen3_vl_moe")
@@ -70,7 +75,20 @@ def why_not_shared(config: Any) -> str | None:
     of_layers = [part for part in (rotary, *rotary.values()) if isinstance(part, dict)]  # Gemma has one for each kind.
     if any(part.get("rope_type") in ("dynamic", "longrope") for part in of_layers):
         return "the model's rotary frequencies depend on a micro-batch's length"
-    return why_random(config)
+    return why_random(config) or _find_missing_member(config)
+
+
+def _find_missing_member(config: Any) -> str | None:
+    """Fit the shared prompt to a model without weights, because a version of transformers may move what it needs."""
+    import transformers
+
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(copy.deepcopy(config), attn_implementation="eager")
+    try:
+        BranchingAttention(model)
+    except AttributeError as error:
+        return f"under transformers {transformers.__version__}, {error}"
+    return None
 
 
 def why_random(config: Any) -> str | None:

@@ -39,7 +39,7 @@ class BranchingAttention:
         """Turn this attention on or off, but never between a forward pass and its backward pass."""
         self._config._attn_implementation = _NAME if on else self._plain
         for recurrence in self._recurrences:
-            recurrence.switch(on)
+            recurrence.is_on = on
 
     def _add_branches(self, _: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
         """Pass the branches as an argument of the layers, so that a checkpointed layer gets them again."""

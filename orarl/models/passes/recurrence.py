@@ -2,13 +2,15 @@
 
 Such a layer mixes tokens in two places: a short convolution, and a recurrence over a state. Each response starts from
 its prompt's last inputs in the first, and from its prompt's final state in the second. The gradient flows back through
-both. The layer calls the two through attributes, in transformers' version and in verl's, so nothing else is replaced.
+both. Those two functions are replaced while the layer runs, and nothing else is.
 """
 
 import functools
+import inspect
 import itertools
 import logging
 import math
+import pkgutil
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -31,23 +33,36 @@ class BranchingRecurrence:
     """Serves one decoder layer, which gets the pack's `branches` as a keyword."""
 
     _branches: Branches
+    is_on = False
 
     def __init__(self, decoder_layer: Any) -> None:
+        """Raise an AttributeError if the layer finds the two functions in a place that is not known."""
         self._layer = layer = decoder_layer.linear_attn
-        self._plain_convolution, self._plain_rule = layer.causal_conv1d_fn, layer.chunk_gated_delta_rule
+        modeling = sys.modules[type(layer).__module__]
+        self._own_rule = inspect.unwrap(modeling.torch_chunk_gated_delta_rule)
+        self._reach = layer.conv_kernel_size - 1
+        # They are attributes of the layer in transformers 5.9 and in verl's version, and its module's in 5.17.
+        if hasattr(layer, "chunk_gated_delta_rule"):
+            self._owner, self._names = layer, ("causal_conv1d_fn", "chunk_gated_delta_rule")
+        else:
+            self._owner, self._names = modeling, ("causal_conv1d_fn", "torch_chunk_gated_delta_rule")
+        self._plain = [getattr(self._owner, name) for name in self._names]
         decoder_layer.register_forward_pre_hook(self._note_branches, with_kwargs=True)
+        layer.register_forward_pre_hook(lambda *_: self._put(self._convolve, self._recur))
+        layer.register_forward_hook(lambda *_: self._put(*self._plain), always_call=True)
 
-    def switch(self, on: bool) -> None:
-        self._layer.causal_conv1d_fn = self._convolve if on else self._plain_convolution
-        self._layer.chunk_gated_delta_rule = self._recur if on else self._plain_rule
+    def _put(self, *functions: Any) -> None:
+        if self.is_on:
+            for name, function in zip(self._names, functions, strict=True):
+                setattr(self._owner, name, function)
 
     def _note_branches(self, _: Any, args: Any, kwargs: dict[str, Any]) -> None:
         if "branches" in kwargs:
             self._branches = kwargs["branches"]
 
-    def _convolve(self, x: Tensor, **options: Any) -> Tensor:
+    def _convolve(self, x: Tensor, *weights: Any, **options: Any) -> Tensor:
         """Take and return (1, channels, tokens). One call serves all, with a lead-in before each sequence."""
-        reach = self._layer.conv_kernel_size - 1
+        reach, plain = self._reach, self._plain[0]
         pieces = iter(x[0].T.split(self._branches.parts))
         spaced: list[Tensor] = []  # the lead-ins and the parts, in turn
         for _, sizes in self._branches.groups:
@@ -58,10 +73,7 @@ class BranchingRecurrence:
             for response in itertools.islice(pieces, len(sizes)):
                 spaced += lead_in, response
         x = torch.cat(spaced).T[None]
-        if self._plain_convolution is None:
-            x = silu(self._layer.conv1d(x)[..., : x.shape[-1]])
-        else:
-            x = self._plain_convolution(x=x, **options)
+        x = silu(self._layer.conv1d(x)[..., : x.shape[-1]]) if plain is None else plain(x, *weights, **options)
         return torch.cat(x[0].T.split(list(map(len, spaced)))[1::2]).T[None]
 
     def _recur(
@@ -85,13 +97,21 @@ class BranchingRecurrence:
         return torch.cat([outputs[number] for number in sorted(outputs)])[None], None
 
     def _run(self, sequences: list[Inputs], states: list[Tensor] | None) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        modeling = sys.modules[type(self._layer).__module__]
-        library, own = modeling.chunk_gated_delta_rule, modeling.torch_chunk_gated_delta_rule
-        value = sequences[0][2]
-        # transformers imports the library's kernel if flash-linear-attention can run.
+        library, own, value = find_library_rule(), self._own_rule, sequences[0][2]
         if library is not None and library_works(library, own, value.device, value.dtype, value.shape[1:]):
             return recur_at_once(library, sequences, states)
         return recur_in_batches(own, sequences, states)
+
+
+@functools.cache
+def find_library_rule() -> Rule | None:
+    """Return the kernel of flash-linear-attention, if that can run here."""
+    from transformers.utils.import_utils import is_flash_linear_attention_available
+
+    if not is_flash_linear_attention_available():
+        return None
+    rule: Rule = pkgutil.resolve_name("fla.ops.gated_delta_rule:chunk_gated_delta_rule")
+    return rule
 
 
 @functools.cache

@@ -21,6 +21,13 @@ def find_size_problems(config: DictConfig) -> Iterator[str]:
         yield f"One sampler spans {sampler} {misfit}. Lower actor_rollout_ref.rollout.tensor_model_parallel_size."
     if _gpus(config) % actor:
         yield f"One copy of the actor spans {actor} {misfit}. Lower the parallel sizes under actor_rollout_ref.actor."
+    if (titan := config.actor_rollout_ref.actor.get("torchtitan")) and _gpus(config) > 1:
+        kinds = ("data_parallel_shard", "data_parallel_replicate", "context_parallel")
+        if all(titan[f"{kind}_size"] == 1 for kind in kinds):  # torch would take the missing group for all ranks.
+            yield (
+                "Without data parallelism, TorchTitan has no group of ranks to sum the loss over, and the run would "
+                "hang. Set actor_rollout_ref.actor.torchtitan.data_parallel_shard_size to 2 or more."
+            )
 
 
 def describe_step(config: DictConfig, settings: Settings, shares_prompts: bool) -> str:

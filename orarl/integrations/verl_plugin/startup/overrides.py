@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from importlib.metadata import version
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -107,6 +108,11 @@ def adjust_for_model(config: DictConfig, architecture: Any) -> list[str]:
     roles = config.actor_rollout_ref
     kind = architecture.model_type
     reasons = {}
+    if kind == "gemma3" and (installed := version("transformers")).startswith("5.5."):
+        raise OraRLError(
+            f"transformers {installed} trains Gemma 3 only with token types, which verl does not give it. "
+            "Run: pip install transformers==5.9.0"
+        )
     if roles.actor.strategy not in switch.FSDP_ENGINES:
         return []
     if adapts_last_layer(roles.model):
