@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# scripts/setup_layer.sh easyr1|newest-torch|newest-transformers|vllm: makes a test environment, .venv-NAME, that has a few packages of its own
-# and finds the rest in .venv. It does nothing when that exists and is up to date; delete it to get a newer torch.
+# scripts/setup_layer.sh NAME: makes a test environment, .venv-NAME, that has a few packages of its own and finds the
+# rest in .venv. It does nothing when that exists and is up to date; delete a `newest` one to get a newer version.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 case "${1:-}" in

@@ -5,6 +5,8 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 scripts/setup.sh
+scripts/setup_layer.sh vllm
+scripts/setup_layer.sh newest-transformers
 [ -z "${EASYR1:-}" ] || scripts/setup_layer.sh easyr1
 python=(.venv/bin/python)
 if [ "${1:-}" = --all ]; then

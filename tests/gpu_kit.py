@@ -16,7 +16,7 @@ from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parents[1]
 NEEDED = ("torch", "transformers", "pytest")
-SECONDS, SECONDS_FOR_A_PART = 465, 200
+SECONDS, SECONDS_FOR_A_PART, SECONDS_FOR_LAUNCHES = 465, 200, 1800
 CPU_PATIENCE = 5  # Without a GPU the limits only have to end a hang, and a busy machine must not reach them.
 TESTS = {
     "Triton kernels": "tests/unit/test_softmax.py",
@@ -68,10 +68,16 @@ class Kit:
         results = json.loads(saved.read_text())
         return [judge(part, results[part], None if self._on_cpu else target) for part, target in targets.items()]
 
-    def _run(self, *arguments):
+    def launch(self):
+        saved, tiny = self._folder / "launches.json", ["--tiny"] if self._on_cpu else []
+        if problem := self._run("-m", "tests.gpu_launches", "--save", saved, *tiny, limit=SECONDS_FOR_LAUNCHES):
+            return [Line("Launches", f"FAILED: {problem}", False)]
+        return [Line(part, *result) for part, result in json.loads(saved.read_text()).items()]
+
+    def _run(self, *arguments, limit=None):
         """Returns what went wrong, or None."""
         print(f"\n$ python {' '.join(map(str, arguments))}", flush=True)
-        limit = max(min(SECONDS_FOR_A_PART * self._patience, self._end - time.monotonic()), 0)
+        limit = limit or max(min(SECONDS_FOR_A_PART * self._patience, self._end - time.monotonic()), 0)
         paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         variables = {"PYTHONPATH": paths, "HF_HUB_OFFLINE": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
         variables |= {"CUDA_VISIBLE_DEVICES": ""} if self._on_cpu else {}
@@ -120,6 +126,7 @@ def left_out(cards):
 def main():
     parser = argparse.ArgumentParser("scripts/test_gpu.sh", epilog="Other arguments go to pytest.", allow_abbrev=False)
     parser.add_argument("--cpu", action="store_true", help="run on the CPU, at tiny sizes")
+    parser.add_argument("--launches", action=argparse.BooleanOptionalAction, help="run only those, or all else")
     options, arguments = parser.parse_known_args()
     if missing := [name for name in NEEDED if not importlib.util.find_spec(name)]:
         sys.exit(f"{sys.executable} lacks {', '.join(missing)}. Set PYTHON to an interpreter that has them.")
@@ -129,13 +136,20 @@ def main():
 
     with tempfile.TemporaryDirectory() as folder:
         kit = Kit(Path(folder), options.cpu)
-        if arguments:
+        lacking = [name for name in ("verl", *["vllm"] * (not options.cpu)) if not importlib.util.find_spec(name)]
+        if options.launches:
+            lines = [Line("Launches", f"FAILED: they need {' and '.join(lacking)}", False)] if lacking else kit.launch()
+        elif arguments:
             files = " ".join({path.partition("::")[0]: None for path in TESTS.values()})
             lines = [kit.test("The tests that you chose", "-o", f"testpaths={files}", *arguments)]
             kit.skipped.append("the other tests and the benchmarks: run it without arguments for those")
         else:
             lines = [kit.test(part, path) for part, path in TESTS.items()]
             lines += [line for command, targets in TARGETS.items() for line in kit.measure(command, targets)]
+            if lacking:
+                kit.skipped.append(f"the launches on text and on video: they need {' and '.join(lacking)}")
+            elif options.launches is None:
+                lines += kit.launch()
     print(f"\n{describe(cards)}; {time.monotonic() - start:.0f} s\n\n| Part | Result |\n|-|-|")
     print(*(f"| {line.part} | {line.outcome} |" for line in lines), sep="\n")
     print("\nSkipped:", *(f"- {reason}" for reason in (*kit.skipped, *left_out(cards))), sep="\n")

@@ -22,6 +22,7 @@ EXISTS = None
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 # EasyR1's group of workers takes its methods from the worker's class, once it has started.
 _DEFINED_BY = {"verl.single_controller.ray:RayWorkerGroup": "verl.workers.fsdp_workers:FSDPWorker"}
+_NEED_VLLM = {"verl.workers.rollout.vllm_rollout.vllm_async_server"}  # to be imported
 # Python documents these names, although they begin with an underscore.
 _STANDARD_LIBRARY = {"_asdict", "_exit", "_field_defaults", "_fields", "_make", "_replace"}
 
@@ -87,6 +88,8 @@ def describe(target, name):
 
     The source also shows what only an instance has, what only a GPU machine defines, and what we have patched.
     """
+    if target in _NEED_VLLM:
+        return _describe_from_file(target, name)
     owner = pkgutil.resolve_name(_DEFINED_BY.get(target, target))
     if target == "torch:ops.aten":
         arguments = getattr(owner, name).default._schema.arguments
@@ -100,6 +103,12 @@ def describe(target, name):
     if isinstance(node, ast.ImportFrom) and (node.level or node.module.startswith(("verl.", "ray."))):
         return describe(importlib.util.resolve_name("." * node.level + node.module, owner.__package__), name)
     return _signature(node) if isinstance(node, _FUNCTIONS) else EXISTS
+
+
+def _describe_from_file(target, name):
+    path = Path(importlib.util.find_spec("verl").origin).parents[1] / f"{target.replace('.', '/')}.py"
+    node = _members(parse(path))[name]
+    return _describe_from_file(node.module, name) if isinstance(node, ast.ImportFrom) else _signature(node)
 
 
 def assert_defined(target, members):

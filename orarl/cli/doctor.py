@@ -36,6 +36,7 @@ def _findings(options: argparse.Namespace) -> Iterator[tuple[str, str]]:
     if options.config_dir or options.config_name or options.arguments:
         config = doctor.compose_config(options.config_dir, options.config_name or "ppo_trainer", options.arguments)
         yield from doctor.check_run(config, options.samples)
+        yield from doctor.check_gpu_packages(config)
     else:
         yield "warn", "No run was checked. To check one, add the overrides of its training command."
 

@@ -11,6 +11,8 @@ logger = logging.getLogger(__name__)
 
 ESTIMATOR = "orarl"
 
+KL_NEEDS_OLD_PASS = "the KL penalty in the reward needs the log-probs before rows are chosen"
+
 
 def check_estimator(estimator: str, section: Any) -> None:
     """Raise if our estimator is misspelt or overrides `+orarl=auto`. Warn of other idle keys in `algorithm.orarl`."""
@@ -69,7 +71,7 @@ def why_old_pass_is_needed(epochs: int, prompts: int, prompts_per_update: int, h
     if prompts_per_update < prompts:
         yield f"a batch gets several updates, each of {prompts_per_update} of its {prompts} prompts"
     if has_kl_in_reward:
-        yield "the KL penalty in the reward needs the log-probs before rows are chosen"
+        yield KL_NEEDS_OLD_PASS
 
 
 def describe_kept_rows(method: OraRLConfig, prompts: int, rollouts: int, uses_oracles: bool) -> tuple[int, str]:

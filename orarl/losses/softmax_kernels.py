@@ -45,16 +45,23 @@ def _forward(
     number, count = tl.program_id(0).to(tl.int64), tl.num_programs(0)
     logits += number // positions * row_stride + number % positions * position_stride
     # `total` sums exp(x - largest) and `mean` sums that times (x - largest). Both are rescaled when `largest` grows.
-    largest, total, mean = -1e30, 0.0, 0.0
+    # Each run of logits that one thread loads at once has sums of its own, so the threads meet only at the end.
+    run: tl.constexpr = 1 if vocabulary % 16 else 8  # Triton loads them one by one unless the rows are aligned.
+    runs = tl.arange(0, block // run)[:, None] * run + tl.arange(0, run)[None, :]
+    largest = tl.full((block // run,), -1e30, tl.float32)
+    total, mean = tl.zeros_like(largest), tl.zeros_like(largest)
     for start in range(0, vocabulary, block):
-        ids = start + tl.arange(0, block)
+        ids = start + runs
         values = tl.load(logits + ids * id_stride, ids < vocabulary, float("-inf")).to(tl.float32)
-        grown = tl.maximum(largest, tl.max(values))
-        shrink, weights = tl.exp(largest - grown), tl.exp(values - grown)
-        products = weights * tl.maximum(values - grown, -1e30)
-        mean = shrink * (mean + (largest - grown) * total) + tl.sum(products)
-        total = shrink * total + tl.sum(weights)
+        grown = tl.maximum(largest, tl.max(values, 1))
+        shifted = tl.maximum(values - grown[:, None], -1e30, tl.PropagateNan.ALL)
+        shrink, weights = tl.exp(largest - grown), tl.exp(shifted)
+        mean = shrink * (mean + (largest - grown) * total) + tl.sum(weights * shifted, 1)
+        total = shrink * total + tl.sum(weights, 1)
         largest = grown
+    behind = largest - tl.max(largest)
+    mean, total = tl.sum(tl.exp(behind) * (mean + behind * total)), tl.sum(tl.exp(behind) * total)
+    largest = tl.max(largest)
     chosen = tl.load(logits + tl.load(tokens + number) * id_stride).to(tl.float32)
     tl.store(results + number, chosen - largest - tl.log(total))
     tl.store(results + count + number, tl.log(total) - mean / total)

@@ -111,20 +111,26 @@ def _deal_groups(
     balancer: Balancer, update: Ints, lengths: Ints, ranks: int, shared: SharedRows, balance: bool
 ) -> list[Ints]:
     """Keep each group whole unless a rank would get no rows. Prefer equal shares, which need no padding."""
-    groups = [update[shared.group[update] == group] for group in np.unique(shared.group[update])]
+    in_order = update[shared.group[update].argsort(kind="stable")]
+    groups = np.split(in_order, np.flatnonzero(np.diff(shared.group[in_order])) + 1)
     while len(groups) < min(ranks, len(update)):
         groups.sort(key=len)
         groups += np.array_split(groups.pop(), 2)
     shares = [share.tolist() for share in np.array_split(np.arange(len(groups)), ranks)]
     if balance and len(groups) > ranks:
-        prompts = [_work(shared.prompt_length[group]) for group in groups]
-        costs = [int(p[0] + (_work(lengths[group]) - p).sum()) for group, p in zip(groups, prompts, strict=True)]
+        rows, starts = np.concatenate(groups), np.cumsum([0, *map(len, groups[:-1])])
+        prompts = _work(shared.prompt_length[rows])
+        costs = (prompts[starts] + np.add.reduceat(_work(lengths[rows]) - prompts, starts)).tolist()
         idle = [0] * (-len(costs) % ranks)
-        even = balancer.get_seqlen_balanced_partitions(costs + idle, ranks, True)
-        free = balancer.get_seqlen_balanced_partitions(costs + idle, ranks, False)
-        slowest = [max(np.take(costs + idle, share).sum() for share in way) for way in (even, free)]
-        shares = even if slowest[0] <= _EVEN_COSTS_AT_MOST * slowest[1] else free
+        shares = balancer.get_seqlen_balanced_partitions(costs + idle, ranks, True)
+        if (slowest := _find_slowest(costs + idle, shares)) > _EVEN_COSTS_AT_MOST * sum(costs) / ranks:
+            free = balancer.get_seqlen_balanced_partitions(costs + idle, ranks, False)  # This one is slow.
+            shares = shares if slowest <= _EVEN_COSTS_AT_MOST * _find_slowest(costs + idle, free) else free
     return [np.array([row for n in share if n < len(groups) for row in groups[n]], np.intp) for share in shares]
+
+
+def _find_slowest(costs: list[int], shares: list[list[int]]) -> int:
+    return max(sum(costs[number] for number in share) for share in shares)
 
 
 def _work(lengths: Ints) -> Ints:

@@ -69,7 +69,9 @@ class SamplerCheck:
 
     def _judge(self, gap: float, kind: str, prompt: Prompt) -> None:
         if gap <= self._limit:
-            logger.info("orarl: on a prompt with %s, the sampler's log-probs differ from the actor's by %.2g.", kind, gap)
+            logger.info(
+                "orarl: on a prompt with %s, the sampler's log-probs differ from the actor's by %.2g.", kind, gap
+            )
             return
         causes = "it runs other weights than the actor's, such as quantised ones or ones without the adapter"
         if kind != "text":

@@ -12,6 +12,7 @@ import ray
 from orarl.cli.main import main
 from tests.e2e.launching import CUSTOM_REWARD, KEEP_BARE, write_inputs
 from tests.tiny_model import make_teacher, make_tokenizer, save_tiny_model
+from tests.tiny_vision import save_model, write_video
 from tests.verl_config import launch_arguments
 from tests.verl_data import STOCK_ROWS, row
 
@@ -226,3 +227,26 @@ def test_a_function_that_can_score_no_oracle_rightly_stops_the_run(doctor, funct
     overrides = "reward.custom_reward_function.path=mine.py", "++algorithm.orarl.time.reward_timeout=1"
     status, report = doctor(samples("=a", "=a"), *RUN, *overrides)
     assert (status, message in report) == (1, True), report
+
+
+@pytest.mark.parametrize(("gpus", "status", "verdict"), [(0, 0, "warn"), (8, 1, "FAIL")])
+def test_it_names_the_gpu_packages_that_this_machine_lacks(doctor, monkeypatch, gpus, status, verdict):
+    monkeypatch.setattr("orarl.integrations.verl_plugin.startup.doctor.find_spec", lambda _: None)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
+    command = samples("=a", "=a"), *RUN, CUSTOM_REWARD, KEEP_BARE
+    found, report = doctor(*command)
+    assert (found, f"{verdict}  The command needs vllm and flash_attn," in report) == (status, True)
+    assert "pip install 'verl[vllm]==0.9.1' && pip install --no-build-isolation flash-attn" in report
+    assert "needs vllm, " in doctor(*command, "+actor_rollout_ref.model.override_config.attn_implementation=sdpa")[1]
+    monkeypatch.setenv("RAY_ADDRESS", "http://head:8265")
+    found, report = doctor(*command)
+    assert (found, "vllm" in report) == (0, False)
+
+
+def test_a_video_under_sglang_is_refused(doctor, tmp_path):
+    save_model(tmp_path / "seeing")
+    videos = {"videos": [{"video": str(write_video(tmp_path / "a.mp4"))}]}
+    rows = [row("mine", "<video>?", "a", index=index, oracle="=a") | videos for index in range(2)]
+    overrides = "actor_rollout_ref.model.path=seeing", "actor_rollout_ref.rollout.name=sglang"
+    status, report = doctor(rows, *RUN, CUSTOM_REWARD, *overrides)
+    assert (status, "has a video. SGLang gives a video the positions of plain text" in report) == (1, True)

@@ -52,6 +52,7 @@ CONTRACT = {
         "generate_sequences": "async prompts",
     },
     "verl.experimental.agent_loop.agent_loop:AgentLoopWorker": {
+        "__init__": "config, llm_client, teacher_client=, reward_loop_worker_handles=",
         "_compute_multi_modal_inputs": "output, input_ids",
         "_compute_score": "async outputs, kwargs",
         "_postprocess": "inputs, input_non_tensor_batch=, validate=",
@@ -170,6 +171,10 @@ CONTRACT = {
         "train_mini_batch": "data",
     },
     "verl.workers.rollout.base": {"_ROLLOUT_REGISTRY": EXISTS},
+    "verl.workers.rollout.llm_server:LLMServerClient": {"_acquire_server": "async request_id, **extra"},
+    "verl.workers.rollout.vllm_rollout.vllm_async_server": {
+        "extract_prompt_logprobs": "output, num_prompt_logprobs, result_dict"
+    },
     "verl.workers.rollout.replica:RolloutReplica": {
         "_server_address": EXISTS,
         "_server_handle": EXISTS,

@@ -27,8 +27,9 @@ ALLOWED = {
     # These adapt the transformers model that they are given. The index has them as SHARED_PROMPTS and RESPONSE_OUTPUTS.
     "models/passes/attention.py": {"self._config._attn_implementation", "decoder.register_forward_pre_hook"},
     "models/passes/recurrence.py": {
-        "self._layer.causal_conv1d_fn",
-        "self._layer.chunk_gated_delta_rule",
+        "setattr(self._owner)",
+        "layer.register_forward_pre_hook",
+        "layer.register_forward_hook",
         "decoder_layer.register_forward_pre_hook",
     },
     "models/passes/response_head.py": {"self._module.forward"},

@@ -1,24 +1,31 @@
 """Each fast path in our worker, on FSDP2 and under gradient checkpointing, against each row alone."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
+from shared_pass import SharedPass
 from tensordict import TensorDict
 from torch.distributions import Categorical
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.flop_counter import FlopCounterMode
 from verl import DataProto
 from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_add_to_batch
 from verl.utils import tensordict_utils
+from verl.utils.flops_counter import FlopsCounter
 from verl.workers.utils.padding import no_padding_2_padding
 
 from orarl.config import SpeedSettings
 from orarl.integrations.verl_plugin.worker.batch_keys import SkippedPass
+from orarl.integrations.verl_plugin.worker.utilization import count_teraflops
+from orarl.models.passes.packing import pack
 from tests.architectures import make_architecture, make_groups, plain_log_probs, plain_logits, policy_gradient
 from tests.distributed.objective_checks import EVERY_TERM, PACKED, TEMPERATURE, WARM, assert_plain, objective_of
 from tests.distributed.working import ACTOR, MICRO_BATCHES, hand_out, record_gradients, save, start_worker, update
 from tests.plain_objective import PlainTeacher
 from tests.tiny_model import make_model, make_teacher
+from tests.token_rows import token_row
 from tests.whole_batch import assert_same_gradient, whole_batch_gradient
 
 FUSED = "actor_rollout_ref.model.use_fused_kernels=true"
@@ -131,3 +138,45 @@ def check_the_teacher_s_terms_are_the_same_without_the_fast_paths(rank):
         assert_plain(
             rank, worker, actor, PlainTeacher(make_teacher(), TEMPERATURE), objective, micro_batch_size_per_gpu=None
         )
+
+
+def check_several_updates_are_the_same_with_an_old_pass_over_the_later_rows_alone(rank):
+    model = make_architecture("qwen3_vl")
+    rows = make_groups(model)[:9]
+    passed = [row | {"old_log_probs": plain_log_probs(model, row, TEMPERATURE).tolist()} for row in rows]
+    rate = f"{ACTOR}.optim.lr=0.003", f"{ACTOR}.optim.optimizer=SGD"
+    for speed, shuffles in ((SpeedSettings(), False), (SpeedSettings().only("skip_old_pass"), True)):
+        results = []
+        for given, skipped in ((passed, None), (rows, SkippedPass(None))):
+            worker, _ = start_worker(rank, model, PACKED, *rate, speed=speed)
+            gradients = record_gradients(worker, steps=True)
+            options = {"mini_batch_size": rank.count, "epochs": 2, "dataloader_kwargs": {"shuffle": shuffles}}
+            metrics = update(worker, rank, given, temperature=TEMPERATURE, skipped_pass=skipped, **options)
+            results.append((gradients, metrics["actor/ppo_kl"]))
+        (expected, kl), (found, own_kl) = results
+        assert len(found) >= 6
+        assert (own_kl, abs(kl) > 1e-4) == (pytest.approx(kl, abs=1e-5), True)
+        for one, other in zip(found, expected, strict=True):
+            assert_same_gradient(one, other)
+        entropy = torch.cat([Categorical(logits=plain_logits(model, row) / TEMPERATURE).entropy() for row in rows])
+        assert metrics["=actor/entropy"] == pytest.approx(entropy.mean().item(), rel=1e-5)
+
+
+def check_the_utilization_counts_the_operations_that_torch_counts(rank):
+    model = make_architecture("llama", hidden_size=512, intermediate_size=1024, vocab_size=2048)
+    rows = [token_row(row, "cpu") for row in make_groups(model)]
+    counter, speed = FlopsCounter(model.config), SpeedSettings()
+    with FlopCounterMode(display=False) as counted:
+        SharedPass(model).log_probs(model, rows).sum().backward()
+    tokens = pack(rows).input_ids.numel()
+    embedding = 6 * 2048 * 512 * tokens  # verl counts the look-up as a product, and so do we
+    assert 1e12 * count_teraflops(counter, rows, speed) == pytest.approx(counted.get_total_flops() + embedding, rel=0.1)
+
+    logged = []
+    for paths in (speed, speed.only()):
+        worker, _ = start_worker(rank, model, speed=paths)
+        with mock.patch("codetiming.Timer.stop", lambda timer: setattr(timer, "last", 1.0)):
+            logged.append(update(worker, rank, make_groups(model), **ONE_UPDATE)["mfu"])
+    share = count_teraflops(counter, rows, speed) / counter.estimate_flops([len(row.tokens) for row in rows], 1)[0]
+    assert logged[0] / logged[1] == pytest.approx(share, rel=0.1)
+    assert share < 0.6

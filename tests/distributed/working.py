@@ -76,15 +76,15 @@ def whole(worker):
     return torch.cat([weight.full_tensor().flatten() for weight in weights if weight.requires_grad]).detach().cpu()
 
 
-def record_gradients(worker):
-    """In place of the optimiser's steps, so that the weights stay."""
-    gradients = []
+def record_gradients(worker, steps=False):
+    """In place of the optimiser's steps, so that the weights stay, or else before them."""
+    gradients, owner = [], worker.actor.runner if isinstance(worker, OraRLWorker) else worker.actor.engine
 
-    def record():
+    def record(step=owner.optimizer_step):
         gradients.append(torch.cat([part.flatten() for part in gather_gradients(worker.actor.engine.module).values()]))
-        return 0.0
+        return step() if steps else 0.0
 
-    (worker.actor.runner if isinstance(worker, OraRLWorker) else worker.actor.engine).optimizer_step = record
+    owner.optimizer_step = record
     return gradients
 
 
@@ -174,6 +174,7 @@ def update(
 ):
     """One update on `rows`, which may also hold `is_oracle` and `teacher_prompt`. Returns its metrics."""
     data, placement, _ = hand_to(worker, rank, rows, media, options)
+    size = options.get("mini_batch_size", placement.update_size)
     kinds = [RowKind.ORACLE if row.get("is_oracle") else RowKind.SAMPLED for row in rows]
     hints = [TeacherPrompt(row["teacher_prompt"]) if "teacher_prompt" in row else None for row in rows]
     notes = [RowNote(f"row {n}", kinds[n], hints[n]) for n in range(len(rows))]
@@ -183,6 +184,6 @@ def update(
     if skipped_pass is not None:
         options[SKIPPED_PASS] = skipped_pass
     options["global_batch_size"] = len(rows)
-    tensordict_utils.assign_non_tensor(data, mini_batch_size=placement.update_size, temperature=temperature, **options)
+    tensordict_utils.assign_non_tensor(data, mini_batch_size=size, temperature=temperature, **options)
     output = worker.update_actor(data)
     return {} if output is None else reduce_metrics(tensordict_utils.get(output, "metrics"))

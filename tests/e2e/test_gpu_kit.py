@@ -25,7 +25,14 @@ def test_every_part_runs_without_verl_or_an_installed_orarl(tmp_path):
     assert all(re.fullmatch(r"\d+ passed", table[part]) for part in gpu_kit.TESTS), table
     assert all("times as fast" in table[part] for targets in gpu_kit.TARGETS.values() for part in targets)
     assert "No card: the CPU, at tiny sizes; torch 2." in kit.stdout
-    assert "Skipped:\n- CUDA, NCCL and the speed targets" in kit.stdout
+    assert "Skipped:\n- the launches on text and on video: they need verl\n- CUDA, NCCL and the speed" in kit.stdout
+
+
+def test_its_launches_are_rehearsed():
+    kit = run_kit("--cpu", "--launches", PYTHON=sys.executable)
+    assert kit.returncode == 0, kit.stdout[-3000:] + kit.stderr[-8000:]
+    for kind in ("text", "video"):
+        assert re.search(rf"launch on {kind} \| the sampler agrees .* a step takes .* GiB, and GRPO's", kit.stdout)
 
 
 def test_arguments_choose_among_its_tests():

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -49,6 +50,19 @@ def test_easyr1(tmp_path, paths):
     assert_all_pass(
         python_of("easyr1"), tmp_path, *(f"tests/easyr1/{path}" for path in paths), PYTHONPATH=str(checkout)
     )
+
+
+def test_vllm_s_own_processor(tmp_path):
+    assert_all_pass(python_of("vllm"), tmp_path, "tests/vllm", HF_HUB_OFFLINE="1")
+
+
+def test_the_gpu_kit_under_the_newest_transformers():
+    """That version is too new for verl, so the launches are left out."""
+    command = [ROOT / "scripts/test_gpu.sh", "--cpu", "--no-launches"]
+    variables = os.environ | {"PYTHON": str(python_of("newest-transformers"))}
+    kit = subprocess.run(command, env=variables, capture_output=True, text=True)
+    assert kit.returncode == 0, kit.stdout[-8000:] + kit.stderr[-2000:]
+    assert f"transformers {version('transformers')}" not in kit.stdout
 
 
 @pytest.mark.slow

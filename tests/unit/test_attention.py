@@ -78,7 +78,7 @@ def test_our_calls_of_the_gpu_s_operators_are_exact_by_their_definition(pack):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("window", "has_sinks"), [(1, True), (4, False), (128, True), (None, True)])
+@pytest.mark.parametrize(("window", "has_sinks"), [(1, True), (4, False), (128, True), (441, False), (None, True)])
 @pytest.mark.parametrize("pack", PACKS)
 def test_sliding_windows_and_sinks_are_exact_in_every_way(device, window, has_sinks, pack):
     options = {"window": window, "has_sinks": has_sinks}
@@ -87,6 +87,14 @@ def test_sliding_windows_and_sinks_are_exact_in_every_way(device, window, has_si
     assert_exact(attention.attend_in_turn, PACKS[pack], device, torch.float32, **options)
     with flash_on_cpu():
         assert_exact(functools.partial(ragged.attend_at_once, GpuKernel), PACKS[pack], "cpu", torch.float16, **options)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "responses", "window"),
+    [(256, [2048] * 4, 2305), (4096, [32] * 4, None), (2048, [2048] * 4, None), (256, [2048], None)],
+)
+def test_only_long_responses_to_a_short_prompt_take_one_call_with_copied_keys(prompt, responses, window):
+    assert Branches([(prompt, responses)] * 3).window_of_one_call == window
 
 
 def test_that_definition_serves_torch_s_own_caller_too():

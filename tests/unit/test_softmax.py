@@ -40,13 +40,15 @@ def assert_exact(device, dtype, way=None, overwrites=False, bonus=0, vocabulary=
 @pytest.mark.parametrize(("overwrites", "bonus"), [(False, 0), (True, 0), (True, 0.7)])
 @pytest.mark.filterwarnings("error:Log-probabilities are computed in chunks")
 def test_values_entropy_and_gradient(device, dtype, overwrites, bonus):
-    assert_exact(device, dtype, overwrites=overwrites, bonus=bonus)
+    for vocabulary in (9000, 9008):  # The kernel reads a multiple of 16 in another way.
+        assert_exact(device, dtype, overwrites=overwrites, bonus=bonus, vocabulary=vocabulary)
 
 
 def test_the_kernels_in_triton_s_interpreter():
     pytest.importorskip("triton")
     code = "from tests.unit.test_softmax import *; from orarl.losses.softmax_kernels import Kernels\n"
-    code += "assert_exact('cpu', torch.float32, Kernels); assert_exact('cpu', torch.float16, Kernels, True, 0.7)"
+    code += "assert_exact('cpu', torch.float32, Kernels); assert_exact('cpu', torch.float16, Kernels, True, 0.7)\n"
+    code += "assert_exact('cpu', torch.float32, Kernels, vocabulary=9008)"
     assert not subprocess.run(
         [sys.executable, "-c", code], cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "1"}
     ).returncode

@@ -9,9 +9,7 @@ import torch
 
 pytest.importorskip("vllm", reason="needs the environment of `scripts/setup_layer.sh vllm`")
 
-import transformers
 from qwen_vl_utils import vision_process
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from verl import DataProto
 from verl.experimental.agent_loop.agent_loop import AgentLoopWorker
 from verl.utils.config import omega_conf_to_dataclass
@@ -24,16 +22,10 @@ from vllm.outputs import CompletionOutput, RequestOutput
 from orarl import OraRLError
 from orarl.integrations.verl_cpu.vision import MediaReader
 from orarl.models.video import read_video
-from tests.tiny_vision import TOKENS, write_image, write_video
+from tests.qwen_like import FAMILIES, make_config, make_processor, make_tokenizer
+from tests.tiny_vision import write_image, write_video
 from tests.verl_config import verl_config
 
-TEMPLATE = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
-    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
-    "{% if part.type == 'text' %}{{ part.text }}{% else %}<|vision_start|><|{{ part.type }}_pad|><|vision_end|>"
-    "{% endif %}{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 PROMPTS = {
     "text": ["Hello"],
     "images": ["wide.png", "tall.png", "Which?"],
@@ -42,42 +34,14 @@ PROMPTS = {
     "text before a video": ["Watch: ", "long.mp4"],
     "videos and an image": ["long.mp4", "short.mp4", "and:", "clip", "wide.png", "Which?"],
 }
-FAMILIES = {
-    "qwen3_5": ("Qwen3_5", "Qwen3VL", "Qwen3VL", 16),
-    "qwen3_vl": ("Qwen3VL", "Qwen3VL", "Qwen3VL", 16),
-    "qwen2_5_vl": ("Qwen2_5_VL", "Qwen2_5_VL", "Qwen2VL", 14),
-}
-
-
-def make_tokenizer():
-    """Like Qwen's own, it joins `<` to a space or a colon before it."""
-    merges = [("Ġ", "<"), (":", "<")]
-    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
-    backend = Tokenizer(models.BPE({piece: number for number, piece in enumerate(pieces)}, merges))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    backend.add_special_tokens(["<|im_start|>", *TOKENS])
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="<|im_end|>", pad_token="<|endoftext|>", chat_template=TEMPLATE
-    )
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def folder(request, tmp_path_factory):
     """A model without weights, and the media."""
     folder, tokenizer = tmp_path_factory.mktemp(request.param), make_tokenizer()
-    model, processor, of_videos, patch = FAMILIES[request.param]
-    names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
-    ids = dict(zip(names, tokenizer.convert_tokens_to_ids(list(TOKENS)), strict=True))
-    transformers.AutoConfig.for_model(
-        request.param, architectures=[f"{model}ForConditionalGeneration"], **ids
-    ).save_pretrained(folder)
-    sizes = {"patch_size": patch, "size": {"shortest_edge": 4 * patch**2, "longest_edge": 1 << 20}}
-    getattr(transformers, f"{processor}Processor")(
-        transformers.Qwen2VLImageProcessor(**sizes),
-        tokenizer,
-        getattr(transformers, f"{of_videos}VideoProcessor")(**sizes),
-        chat_template=TEMPLATE,
-    ).save_pretrained(folder)
+    make_config(request.param, tokenizer).save_pretrained(folder)
+    make_processor(request.param, tokenizer).save_pretrained(folder)
     write_image(folder / "wide.png", 128, 64)
     write_image(folder / "tall.png", 64, 96, seed=1)
     write_video(folder / "long.mp4", seconds=12)
@@ -99,7 +63,9 @@ class Engine:
 
     async def generate(self, prompt, request_id, **_):
         self.request = prompt
-        self.made = self._processor(prompt["prompt_token_ids"], self._processor.info.parse_mm_data(prompt["multi_modal_data"]))
+        self.made = self._processor(
+            prompt["prompt_token_ids"], self._processor.info.parse_mm_data(prompt["multi_modal_data"])
+        )
         answer = CompletionOutput(0, "", [40], None, None, finish_reason="stop")
         yield RequestOutput(request_id, None, self.made["prompt_token_ids"], None, [answer], finished=True)
 
@@ -152,7 +118,8 @@ def test_vllm_reads_the_tokens_and_the_pixels_that_train(folder, name):
     assert engine.made["prompt_token_ids"] == trained_prompt(row)
     trained = row.non_tensor_batch["multi_modal_inputs"][0]
     for kind, pixels in {"image": "pixel_values", "video": "pixel_values_videos"}.items():
-        assert len(items := engine.made["mm_kwargs"].get(kind, ())) == len(trained.get(f"{kind}_grid_thw", ()))
+        items = engine.made["mm_kwargs"].get(kind, ())
+        assert len(items) == len(trained.get(f"{kind}_grid_thw", ()))
         if items:
             torch.testing.assert_close(torch.cat([item[pixels].data for item in items]), trained[pixels])
 
@@ -176,8 +143,8 @@ def test_stock_verl_is_left_as_it_is_and_the_cpu_sampler_shows_its_fault(folder)
         assert engine.made["prompt_token_ids"] == trained_prompt(row)
         return
     assert len(engine.made["prompt_token_ids"]) > len(trained_prompt(row))
+    videos = engine.request["multi_modal_data"]["video"]
     with pytest.raises(OraRLError, match="vLLM would sample from a corrupted prompt"):
-        videos = engine.request["multi_modal_data"]["video"]
         MediaReader(server.model_config.processor).read(trained_prompt(row), None, videos, None)
 
 

@@ -246,9 +246,17 @@ class Trainer(ray_trainer.RayPPOTrainer):
         rows.meta_info = {
             **{name: getattr(data, name) for name in ("min_pixels", "max_pixels", "video_fps")},
             "temperature": self.config.worker.rollout.temperature,
-            "global_token_num": self._step.lengths[placement.rows[~placement.is_padding]].tolist(),
+            "global_token_num": self._count_computed_tokens(placement.rows[~placement.is_padding]).tolist(),
         }
         return placement, rows
+
+    def _count_computed_tokens(self, rows: Ints) -> Ints:
+        """Count a shared prompt only in its group's first row, because EasyR1 makes `perf/mfu_actor` of these."""
+        if (shared := self._shared_rows) is None:
+            return self._step.lengths[rows]
+        repeated = shared.prompt_length[rows]
+        repeated[np.unique(shared.group[rows], return_index=True)[1]] = 0
+        return self._step.lengths[rows] - repeated
 
     def _decode_responses(self, numbers: Ints) -> list[str]:
         return list(self.tokenizer.batch_decode(self._read_responses(numbers), skip_special_tokens=True))

@@ -60,10 +60,11 @@ def _attend(
     """Take states of shape (1, heads, tokens, size), and return an output of shape (1, tokens, heads, size)."""
     query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotation may have widened them
     window = branches.find_window(others.get("sliding_window"))
-    arguments = query, key, value, scaling, branches, window, others.get("s_aux")
-    if kernel := find_ragged_kernel(query.device, query.dtype, query.shape[-1], window is not None):
-        return attend_at_once(kernel, *arguments), None
-    return attend_in_turn(*arguments), None
+    states, sinks = (query, key, value, scaling, branches), others.get("s_aux")
+    fused_window = window or (branches.window_of_one_call if query.is_cuda else None)  # The CPU's would need masks.
+    if kernel := find_ragged_kernel(query.device, query.dtype, query.shape[-1], fused_window is not None):
+        return attend_at_once(kernel, *states, fused_window, sinks), None
+    return attend_in_turn(*states, window, sinks), None
 
 
 def attend_in_turn(

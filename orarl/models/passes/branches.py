@@ -52,6 +52,16 @@ class Branches:
         """Return a layer's sliding window, or None if it hides nothing in this pack."""
         return window if window and window < self._longest else None
 
+    @property
+    def window_of_one_call(self) -> int | None:
+        """Return a window that hides nothing, if copying the prompts' keys for one call costs less than two calls.
+
+        Joining two calls moves about three times as many bytes for each token of a branch as copying does for each
+        key, even in a model with as many heads for keys as for queries. The margin also bounds the copies' memory.
+        """
+        in_branches = sum(size for borrowed, size in self.sequences if borrowed)
+        return self._longest + 1 if sum(map(sum, self.sequences)) <= 2 * in_branches else None
+
     def ragged(self, device: torch.device, window: int | None = None) -> Ragged:
         if window not in self._ragged:
             self._ragged[window] = self._in_two_parts(device) if window is None else self._windowed(device, window)

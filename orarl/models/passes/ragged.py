@@ -5,7 +5,8 @@ weighted by their softmax's denominators. Given that output and the sum of the d
 pass is exact for each part, as in ring attention. So a layer keeps no more for a token than on the plain path.
 
 A sink, as in gpt-oss, is a further term of the denominator that has no value. Under a sliding window each branch sees
-another part of the prompt, so there is one call, with copies of those keys that last only as long as the call.
+another part of the prompt, so there is one call, with copies of those keys that last only as long as the call. That
+is also the cheaper way for long responses to a short prompt.
 """
 
 import functools
@@ -101,7 +102,8 @@ def find_ragged_kernel(device: torch.device, dtype: torch.dtype, size: int, has_
         return None
     kernel: Kernel = CpuKernel if device.type == "cpu" else GpuKernel
     try:
-        check_ragged_kernel(kernel, device, dtype, size, 70 if has_window else None)
+        for window in (70, 1000) if has_window else (None,):  # One that hides nothing takes another path in the kernel.
+            check_ragged_kernel(kernel, device, dtype, size, window)
     except (AttributeError, IndexError, TypeError, ValueError, RuntimeError, AssertionError) as error:
         logger.warning("orarl: attention takes a call for each response, as torch's fused kernel failed: %s", error)
         return None

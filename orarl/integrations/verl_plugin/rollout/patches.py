@@ -85,11 +85,13 @@ async def _tokenize_as_vllm(tokenize: Callable[..., Any], loop: Any, *args: Any,
 
         prompt = separate_timestamps(prompt, loop.processor) if has_timestamps(loop.processor) else prompt
         if len(prompt) > (limit := loop.rollout_config.prompt_length):
-            raise OraRLError(f"With its videos, a prompt takes {len(prompt)} tokens, over data.max_prompt_length={limit}.")
+            raise OraRLError(f"A prompt with videos takes {len(prompt)} tokens, over data.max_prompt_length={limit}.")
     return prompt
 
 
-def _report_prompt_length(extract: Callable[..., None], output: Any, num_prompt_logprobs: Any, result_dict: Any) -> None:
+def _report_prompt_length(
+    extract: Callable[..., None], output: Any, num_prompt_logprobs: Any, result_dict: Any
+) -> None:
     extract(output, num_prompt_logprobs, result_dict)
     if output.request_id.startswith(switch.REQUEST_MARK):
         result_dict[switch.PROMPT_LENGTH] = len(output.prompt_token_ids)

@@ -2,14 +2,17 @@
 
 import importlib
 import logging
+import os
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import torch
 from hydra import compose, initialize_config_dir, initialize_config_module
 from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException
@@ -39,6 +42,25 @@ def check_installation() -> Iterator[Finding]:
     for trainer in ("v1", "legacy"):
         importlib.import_module(f"orarl.integrations.verl_plugin.trainer.{trainer}")
     yield "ok", "Plugin: verl loads it."
+
+
+def check_gpu_packages(config: DictConfig) -> Iterator[Finding]:
+    """Name what a command for GPUs lacks here. That is a failure only on a machine that could run the command."""
+    roles, address = config.actor_rollout_ref, OmegaConf.select(config, "ray_kwargs.ray_init.address")
+    if config.trainer.device == "cpu" or (address or os.environ.get("RAY_ADDRESS")) not in (None, "local", "auto"):
+        return
+    needed = {roles.rollout.name: f"'verl[{roles.rollout.name}]=={switch.SUPPORTED_VERSION}'"}
+    attention = OmegaConf.select(roles.model, "override_config.attn_implementation") or "flash_attention_2"
+    if attention == "flash_attention_2" and roles.actor.strategy in switch.FSDP_ENGINES:
+        needed["flash_attn"] = "--no-build-isolation flash-attn==2.8.3"
+    missing = [name for name in ("vllm", "sglang", "flash_attn") if name in needed and not find_spec(name)]
+    if not missing:
+        return
+    lack = f"The command needs {' and '.join(missing)}, which this environment lacks."
+    fix = " && ".join(f"pip install {needed[name]}" for name in missing)
+    if torch.cuda.device_count():
+        raise OraRLError(f"{lack} Run: {fix}\nIf it goes to another machine, set RAY_ADDRESS to that cluster.")
+    yield "warn", f"{lack} This machine has no GPU either. On the one that trains, run: {fix}"
 
 
 def compose_config(folder: str | None, name: str, overrides: Sequence[str]) -> DictConfig:

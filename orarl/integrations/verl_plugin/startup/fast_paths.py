@@ -7,7 +7,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from orarl.config import PREFIX, Settings, SpeedSettings
-from orarl.config.run_checks import why_old_pass_is_needed
+from orarl.config.run_checks import KL_NEEDS_OLD_PASS
 from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.startup.lora import why_adapter_is_random
 from orarl.models.passes.architectures import has_plain_head, why_not_shared, why_random
@@ -37,9 +37,8 @@ def choose_fast_paths(config: DictConfig, settings: Settings, model: Any, teache
 
 def _against_skipping(config: DictConfig, settings: Settings, model: Any) -> Reasons:
     actor = config.actor_rollout_ref.actor
-    yield from why_old_pass_is_needed(
-        actor.ppo_epochs, config.data.train_batch_size, actor.ppo_mini_batch_size, config.algorithm.use_kl_in_reward
-    )
+    if config.algorithm.use_kl_in_reward:
+        yield KL_NEEDS_OLD_PASS
     correction = config.algorithm.get("rollout_correction") or {}
     if not correction.get("bypass_mode"):
         if correction.get("rollout_is") and correction.get("rollout_is_batch_normalize"):

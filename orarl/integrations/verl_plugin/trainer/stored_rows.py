@@ -34,7 +34,10 @@ def unbind(prompts: TensorDict) -> list[dict[str, Any]]:
 
 
 def take(batch: KVBatchMeta, numbers: Iterable[int]) -> KVBatchMeta:
-    return batch.select_keys([batch.keys[number] for number in numbers])
+    """The batch's own `select_keys` goes through all of its rows, however few are taken."""
+    chosen = list(numbers)
+    keys, tags = [batch.keys[number] for number in chosen], [batch.tags[number] for number in chosen]
+    return KVBatchMeta(keys, tags, batch.partition_id, batch.fields, batch.extra_info)
 
 
 def join(first: KVBatchMeta, second: KVBatchMeta) -> KVBatchMeta:

@@ -44,13 +44,17 @@ class FsdpPasses:
         """Return how many tokens this rank computed in the latest batch, or None if it shared no prompts."""
         return self._shared.computed_tokens if self._shared is not None and self._shared.is_on else None
 
+    @property
+    def saves_operations(self) -> bool:
+        return self.speed.shared_prompt or self.speed.response_logits
+
     def switch(self, speed: SpeedSettings) -> None:
         """Switch, between passes, to a subset of the fast paths that the constructor was given."""
         self.speed = speed
         if self._shared is not None:
             self._shared.is_on = speed.shared_prompt
         if self._outputs is not None:  # Sharing needs these outputs too, because verl cannot read a pack's rows.
-            self._outputs.is_on = speed.shared_prompt or speed.response_logits
+            self._outputs.is_on = self.saves_operations
             self._outputs.in_chunks = speed.response_logits
 
     def try_out(self, speed: SpeedSettings, rows: Sequence[TokenRow], temperature: float = 1.0) -> list[Tensor]:

@@ -10,6 +10,7 @@ from tensordict import NonTensorData, TensorDict
 from verl.single_controller.base.decorator import Dispatch, register
 from verl.utils import tensordict_utils
 from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.flops_counter import get_device_flops
 from verl.utils.memory_utils import aggressive_empty_cache
 from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 
@@ -18,7 +19,7 @@ from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.rollout import pixels
 from orarl.integrations.verl_plugin.startup.policy_loss import clipped_ratio
 from orarl.integrations.verl_plugin.worker import patches
-from orarl.integrations.verl_plugin.worker.batch_keys import COUNTED_TOKENS, SKIPPED_PASS
+from orarl.integrations.verl_plugin.worker.batch_keys import COUNTED_TOKENS, SKIPPED_PASS, WHOLE_NAME
 from orarl.integrations.verl_plugin.worker.engine_runner import EngineBatch, EngineRunner
 from orarl.integrations.verl_plugin.worker.fsdp_passes import FsdpPasses
 from orarl.integrations.verl_plugin.worker.logits_loss import LogitsLoss
@@ -26,6 +27,7 @@ from orarl.integrations.verl_plugin.worker.own_log_probs import OwnLogProbs
 from orarl.integrations.verl_plugin.worker.teacher import EngineTeacher, read_teacher_config
 from orarl.integrations.verl_plugin.worker.token_rows import ROW, find_device, read_rows
 from orarl.integrations.verl_plugin.worker.update_loss import UpdateLoss
+from orarl.integrations.verl_plugin.worker.utilization import count_teraflops
 from orarl.integrations.verl_plugin.worker.verl_distillation import VerlDistillation
 from orarl.integrations.verl_plugin.worker.vision import freeze_vision_tower, repair_position_ids
 from orarl.losses.reductions import gather_objects
@@ -48,7 +50,22 @@ class Model(TrainingWorker):
             self.passes = FsdpPasses(self.engine, speed, trains_entropy)
 
     def infer_batch(self, data: TensorDict) -> Any:
-        return super().infer_batch(repair_position_ids(pixels.restore(data)))
+        self._count_operations(data := repair_position_ids(pixels.restore(data)))
+        return super().infer_batch(data)
+
+    def _count_operations(self, data: TensorDict) -> None:
+        self._teraflops = None
+        if self.passes is not None and self.passes.saves_operations and self.flops_counter is not None:
+            own = count_teraflops(self.flops_counter, read_rows(data), self.passes.speed)
+            self._teraflops = sum(gather_objects(own, self.engine.get_data_parallel_group()))
+
+    def _postprocess_output(self, output: dict[str, Any], *, forward_only: bool, **options: Any) -> TensorDict:
+        result = super()._postprocess_output(output, forward_only=forward_only, **options)
+        metrics = tensordict_utils.get(result, "metrics")
+        if self._teraflops is not None and "mfu" in metrics:
+            promised = options["delta_time"] * get_device_flops() * torch.distributed.get_world_size()
+            metrics["mfu"] = self._teraflops / promised / (3 if forward_only else 1)
+        return result
 
 
 class Actor(Model):
@@ -81,18 +98,22 @@ class Actor(Model):
             data["loss_mask"] = data[COUNTED_TOKENS]
         data[ROW] = torch.arange(len(data))
         self._instructions: Instructions = tensordict_utils.pop(data, INSTRUCTIONS)
-        self._skipped_pass = tensordict_utils.pop(data, SKIPPED_PASS)
+        skipped_pass = tensordict_utils.pop(data, SKIPPED_PASS)
         self._epochs = tensordict_utils.get(data, "epochs", 1)
 
         notes = self._instructions.notes_of(self.runner.dp_rank, len(data))
         rows = map(Row.from_host, notes, read_rows(data), data["response_mask"].unbind(), data["loss_mask"].unbind())
         self._step = WorkerStep(self._instructions, list(rows), self.runner, self.teacher)
+        self._own = None if skipped_pass is None else OwnLogProbs(skipped_pass, self.engine, self._step.rows)
         with self._step.guarding_drift(data["temperature"]):
             output = super().train_mini_batch(data)
+        if self._own is not None and not self._step.was_skipped:
+            described = self._own.describe(self._actor_config, self.runner.group)
+            self._step.metrics.update({WHOLE_NAME + name: value for name, value in described.items()})
         if output is not None:
             metrics = tensordict_utils.get(output, "metrics")
             metrics.update({name: [value] for name, value in self._step.metrics.items()})
-        del self._step, self._policy  # this frees the teacher's last layer before the sampler wakes
+        del self._step, self._policy, self._own  # this frees the teacher's last layer before the sampler wakes
         self.loss_fn = None
         return output
 
@@ -101,13 +122,16 @@ class Actor(Model):
         rows = [self._step.rows[number] for number in data[ROW].tolist()]
         data[ROW] = torch.arange(len(rows))
         self._count_without_padding(data)
+        self._count_operations(data)
+        if self._own is not None:
+            self._own.begin_update(data, rows)
         settings = getattr(self._stock_loss, "keywords", {}).get("distillation_config")  # verl binds them to its loss.
         self._policy = UpdateLoss(
             self._stock_loss,
             self._actor_config,
             self.runner,
             task_weight=self._instructions.objective.opd.task_weight,
-            own=None if self._skipped_pass is None else OwnLogProbs(self._skipped_pass, data),
+            own=self._own,
             # In this mode of Megatron the engine, and not a group of ranks, gathers the micro-batches' metrics.
             reduces_metrics=not getattr(self.engine_config, "dynamic_context_parallel", False),
             distillation=settings and VerlDistillation(self._actor_config, settings, rows, self.runner),

@@ -71,7 +71,7 @@ def make_batch(
     return _as_batch(even.rows, engine, temperature, sizes)
 
 
-def make_trial_batch(rows: Sequence[TokenRow], engine: Any, together: bool, temperature: float) -> TensorDict:
+def make_trial_batch(rows: Sequence[TokenRow], engine: Any, together: bool, temperature: float = 1.0) -> TensorDict:
     """Make a batch of a few rows that every rank has, with all of them in one micro-batch or each in its own."""
     sizes = {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": len(rows) if together else 1}
     return _as_batch(rows, engine, temperature, sizes)

@@ -12,7 +12,6 @@ from tensordict import TensorDict
 from torch import Tensor
 from verl.utils.metric import AggregationType, Metric
 
-from orarl.integrations.verl_plugin.worker.batch_keys import WHOLE_NAME
 from orarl.integrations.verl_plugin.worker.own_log_probs import OwnLogProbs
 from orarl.integrations.verl_plugin.worker.token_rows import copy_columns
 from orarl.integrations.verl_plugin.worker.verl_distillation import VerlDistillation
@@ -76,8 +75,6 @@ class UpdateLoss:
             else:
                 _, highest, lowest, _ = distributed_mean_max_min_std(values, group=group)
                 reduced[name] = _number(highest if kind is AggregationType.MAX else lowest)
-        if self._own is not None:
-            reduced |= {WHOLE_NAME + name: value for name, value in self._own.describe(self._actor, group).items()}
         return reduced
 
     def _compute(
