@@ -24,9 +24,9 @@ from tests.qwen_like import make_config, make_processor, make_tokenizer
 from tests.tiny_vision import write_video
 
 # The shapes of Qwen3-0.6B and Qwen3.5-0.8B, with the sizes of a step. The first step only warms up.
-FULL = {"vocabulary": 151936, "width": 1024, "layers": 24, "prompts": 8, "text": 2048, "pixels": 256, "steps": 3}
+FULL = {"vocabulary": 151936, "width": 1024, "layers": 24, "prompts": 8, "text": 2048, "pixels": 448, "steps": 3}
 TINY = {"vocabulary": 320, "width": 32, "layers": 4, "prompts": 2, "text": 32, "pixels": 64, "steps": 2}
-RESPONSE, SECONDS = 16, 4
+RESPONSE, SECONDS = 16, 8
 MOST_DIFFERENT = 0.03  # of a token's probability in the sampler and the actor; sound runs on an H200 had up to 0.007
 PLAIN_PASSES = "++algorithm.orarl.speed={skip_old_pass:false,response_logits:false,shared_prompt:false}"
 GRPO = {  # Stock verl would sample from a corrupted video prompt, so that baseline has the plugin's requests.

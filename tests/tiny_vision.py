@@ -80,11 +80,13 @@ def write_image(path, width=64, height=64, seed=0):
     return path
 
 
-def write_video(path, seconds=3, width=64, height=64, seed=0, fps=4, **options):
+def write_video(path, seconds=3, width=64, height=64, seed=0, fps=4, rotation=0, **options):
     """H.264. Frame n is `draw(width, height, (seed, n))`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", options=options) as container:
         stream = container.add_stream("libx264", rate=fps, width=width, height=height, options={"crf": "10"})
+        if rotation:
+            stream.set_display_rotation(rotation)
         for number in range(round(seconds * fps)):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(draw(width, height, (seed, number)), "rgb24")))
         container.mux(stream.encode())

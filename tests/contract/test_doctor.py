@@ -111,7 +111,7 @@ def test_a_row_that_verl_cannot_read_is_named(doctor):
 def test_it_warns_of_withheld_bare_answers_with_their_number_the_reason_and_the_remedy(doctor):
     status, report = doctor([sample for sample, _ in STOCK_ROWS], *RUN)
     assert (status, "1 of all 4 are usable" in report) == (0, True)
-    [warning] = [line for line in report.splitlines() if line.startswith("warn")]
+    [warning] = [line for line in report.splitlines() if line.startswith("warn") and "vllm" not in line]
     assert "1 of 1 oracles of math_dapo are bare answers, and are withheld because this is maths data" in warning
     assert "orarl teacher generate" in warning
     status, report = doctor([row("math_dapo", "?", "34", index=0)] * 2, *RUN)
@@ -233,7 +233,7 @@ def test_a_function_that_can_score_no_oracle_rightly_stops_the_run(doctor, funct
 def test_it_names_the_gpu_packages_that_this_machine_lacks(doctor, monkeypatch, gpus, status, verdict):
     monkeypatch.setattr("orarl.integrations.verl_plugin.startup.doctor.find_spec", lambda _: None)
     monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
-    command = samples("=a", "=a"), *RUN, CUSTOM_REWARD, KEEP_BARE
+    command = samples("=a", "=a"), *RUN, CUSTOM_REWARD, KEEP_BARE, "actor_rollout_ref.model.lora_rank=8"
     found, report = doctor(*command)
     assert (found, f"{verdict}  The command needs vllm and flash_attn," in report) == (status, True)
     assert "pip install 'verl[vllm]==0.9.1' && pip install --no-build-isolation flash-attn" in report

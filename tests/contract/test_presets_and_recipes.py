@@ -23,7 +23,7 @@ from tests.tiny_model import save_tiny_model
 from tests.verl_config import PRESETS, launch_arguments, verl_config
 
 OPD_ALONE = ["opd", "opd_cpu", "self_teaching"]
-WITH_AUTO = ["calculator", "text"]  # Tests in tests/e2e launch these.
+WITH_AUTO = ["calculator", "text", "text_7b", "text_7b_lora"]
 RECIPES = sorted(path.stem for path in ROOT.glob("recipes/*.yaml") if path.stem not in OPD_ALONE + WITH_AUTO)
 NEEDS = {
     "fast": ["algorithm.adv_estimator=orarl"],
@@ -93,8 +93,10 @@ def test_a_recipe_s_launch_line_passes_overrides_through_and_has_the_paper_s_set
 
 
 @pytest.mark.parametrize("use_v1", [True, False])
-def test_the_recipe_for_text_is_valid_for_gpus(use_v1):
-    assert validate(compose_config(None, "text", [f"trainer.use_v1={use_v1}"])).drop_weightless
+@pytest.mark.parametrize("recipe", ["text", "text_7b", "text_7b_lora"])
+def test_the_recipes_for_text_are_valid_for_gpus(recipe, use_v1):
+    overrides = [f"trainer.use_v1={use_v1}", "actor_rollout_ref.model.lora.merge=true"]  # or verl would import vLLM
+    assert validate(compose_config(None, recipe, overrides)).drop_weightless
 
 
 @pytest.mark.parametrize("recipe", OPD_ALONE)

@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from orarl.data.media import locate, measure
 from orarl.models.chat_media import decode_media
+from orarl.models.video import read_video
 from tests.conftest import ROOT
 from tests.data.test_records import KEEP, SPANS, records, write
 from tests.tiny_vision import write_video
@@ -92,3 +94,14 @@ def test_a_stored_file_of_format_2_opens_whole(prepare, check):
     assert check(stored, "--skip-media")["ok"]
     again = prepare(stored, *SPANS)
     assert (windows(again), again.truths) == ([(40, 70), (0, 1e9)], ["[[2, 6]]", "[[1, 2]]"])
+
+
+@pytest.mark.parametrize(("rotation", "corner"), [(0, (0, 0)), (90, (-1, 0)), (-90, (0, -1)), (180, (-1, -1))])
+def test_a_video_is_measured_and_read_as_a_player_shows_it(tmp_path, rotation, corner):
+    """The tag turns it counterclockwise, so 90 takes the stored top left corner to the bottom left."""
+    stored, _, _ = read_video({"video": str(write_video(tmp_path / "plain.mp4", width=96))})
+    path = str(write_video(tmp_path / "phone.mp4", width=96, rotation=rotation))
+    frames, _, _ = read_video({"video": path})
+    shape = measure(locate(path, is_video=True))
+    assert frames.shape[2:] == (shape.height, shape.width) == ((96, 64) if rotation % 180 else (64, 96))
+    assert frames[:, :, corner[0], corner[1]].equal(stored[:, :, 0, 0])

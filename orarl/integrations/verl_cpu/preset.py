@@ -92,6 +92,8 @@ def _size_ray(config: DictConfig, ranks: int) -> None:
         helpers = config.reward.num_workers + config.actor_rollout_ref.rollout.agent.num_workers + storage_units
         # These are only Ray's slots. verl reserves 3 CPUs with each GPU, and a CPU for each other actor.
         defaults[f"{_RAY_INIT}.num_gpus"] = gpus = ranks + hardware.count_further_gpus(config)
+        if "CUDA_VISIBLE_DEVICES" in os.environ:  # Ray wants an entry for each slot. No GPU has these numbers.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(str(1000 + number) for number in range(gpus))
         defaults[f"{_RAY_INIT}.num_cpus"] = 3 * gpus + helpers + 4
         defaults[f"{_RAY_INIT}.address"] = "local"
         defaults[f"{_RAY_INIT}.include_dashboard"] = False

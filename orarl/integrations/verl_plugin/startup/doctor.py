@@ -101,7 +101,7 @@ def check_run(config: DictConfig, samples: int | None) -> Iterator[Finding]:
     from verl.trainer.ppo.utils import create_rl_dataset, need_reference_policy
     from verl.utils.config import omega_conf_to_dataclass, validate_config
 
-    from orarl.integrations.verl_plugin.startup.overrides import adjust_config, adjust_for_objective
+    from orarl.integrations.verl_plugin.startup.overrides import adjust_config, adjust_for_objective, overridden
     from orarl.integrations.verl_plugin.startup.preflight import check_config, find_warnings
     from orarl.integrations.verl_plugin.startup.run_setup import Setup
 
@@ -110,7 +110,10 @@ def check_run(config: DictConfig, samples: int | None) -> Iterator[Finding]:
             f"These overrides do not select the method. Add algorithm.adv_estimator={switch.ESTIMATOR}, or +orarl=opd."
         )
     logging.getLogger(find_warnings.__module__).setLevel(logging.ERROR)  # its warnings become findings
-    validate_config(config, use_reference_policy=need_reference_policy(config), use_critic=False)
+    # verl imports vLLM to check the rank of an adapter that is not merged, and the last check names missing packages.
+    without_vllm = {} if find_spec("vllm") else {"actor_rollout_ref.model.lora.merge": True}
+    with overridden(config, without_vllm):
+        validate_config(config, use_reference_policy=need_reference_policy(config), use_critic=False)
     OmegaConf.resolve(config)
     omega_conf_to_dataclass(config.actor_rollout_ref.rollout)  # this dataclass checks its own fields
     settings = check_config(config)
