@@ -34,6 +34,7 @@ from orarl.training.instructions import Instructions
 from orarl.training.prompt_builder import PromptBuilder
 from orarl.training.rows import Prompt, RowKind, ScoredRows
 from orarl.training.run import TrainingRun
+from orarl.training.run_record import RunRecord, name_method
 from orarl.training.step import Step
 
 AUTO = yaml.safe_load((Path(__file__).parents[1] / "configs/orarl/auto.yaml").read_text())["algorithm"]["orarl"]
@@ -110,6 +111,17 @@ class QuickRun(Host):
             model_config=inputs.start.config,
             uses_lora=False,
             ranks=1,
+            record=RunRecord(
+                method=name_method(settings, "orarl" if uses_oracles else "grpo"),
+                experiment="",
+                log=None,
+                model="the tiny model",
+                adapter=None,
+                precision="float32",
+                max_tokens=limit,
+                template_options={},
+            ),
+            fast_paths="",
         )
         self.step, self._random = 0, random.Random(seed)
         self._waiting: list[Sample] = []

@@ -42,7 +42,7 @@ actor_rollout_ref:
 
 trainer:
   experiment_name: calculator
-  logger: [console]
+  logger: [console, file]
   n_gpus_per_node: 1
   total_training_steps: 16
   test_freq: 16

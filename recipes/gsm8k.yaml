@@ -27,6 +27,6 @@ actor_rollout_ref:
 
 trainer:
   experiment_name: gsm8k_orarl
-  logger: [console]
+  logger: [console, file]
   test_freq: 20
   save_freq: 50

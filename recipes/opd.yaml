@@ -39,7 +39,7 @@ actor_rollout_ref:
 
 trainer:
   experiment_name: gsm8k_opd
-  logger: [console]
+  logger: [console, file]
   total_epochs: 1
   test_freq: 20
   save_freq: 50

@@ -32,6 +32,6 @@ actor_rollout_ref:
 
 trainer:
   experiment_name: paper_orarl
-  logger: [console]
+  logger: [console, file]
   test_freq: 50
   save_freq: 50

@@ -33,7 +33,7 @@ actor_rollout_ref:
 trainer:
   experiment_name: text_orarl
   default_local_dir: checkpoints/text
-  logger: [console]
+  logger: [console, file]
   total_epochs: 2
   test_freq: 50
   save_freq: 50

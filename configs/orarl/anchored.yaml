@@ -4,6 +4,8 @@
 # not want to 0. This preset selects no estimator, for the reason that opd.yaml gives.
 algorithm:
   orarl:
+    console:
+      brief: true
     teacher:
       path: null
     anchor:

@@ -3,6 +3,8 @@
 algorithm:
   adv_estimator: orarl
   orarl:
+    console:
+      brief: true
     oracle_boost: 4.0
     boost_weight: shortfall  # an oracle is boosted as far as its group's rollouts fall short of it, in the mean
     drop_weightless: true

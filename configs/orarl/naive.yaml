@@ -3,6 +3,8 @@
 algorithm:
   adv_estimator: orarl
   orarl:
+    console:
+      brief: true
     advantages: grpo
     prune: false
     correct: false

@@ -4,6 +4,8 @@
 # estimator would start a critic, so the plugin replaces it with grpo at launch.
 algorithm:
   orarl:
+    console:
+      brief: true
     teacher:
       path: null
 

@@ -4,6 +4,9 @@
 algorithm:
   adv_estimator: orarl
   use_kl_in_reward: false
+  orarl:
+    console:
+      brief: true
 
 data:
   train_batch_size: 64

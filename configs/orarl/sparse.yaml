@@ -3,4 +3,6 @@
 algorithm:
   adv_estimator: orarl
   orarl:
+    console:
+      brief: true
     oracle_boost: 1.0

@@ -52,7 +52,7 @@ def compute_advantages(groups: Groups, rewards: Floats, scores: Floats, config: 
         cap = np.clip(config.oracle_cap_ratio * best, config.oracle_cap_min, config.oracle_cap_max)
         oracle_advantage = np.minimum(raw, cap)
         oracle_stats["oracle_cap_mean"] = cap
-    oracle_stats["oracle_advantage_mean"] = oracle_advantage
+    oracle_stats["oracle_advantage_capped_mean"] = oracle_advantage
     oracle_stats["oracle_cap_applied_fraction"] = (oracle_advantage < raw).astype(np.float64)
 
     values = oracle_advantage[groups.of_row]

@@ -96,7 +96,14 @@ def plan_groups(
         selection, values = replace(selection, keep=selection.keep[is_weighty]), values[is_weighty]
         metrics["orarl/weightless_rows"] = float((~is_weighty).sum())
     metrics |= {f"orarl/{name}": value for name, value in describe_selection(groups, before, selection).items()}
+    metrics |= describe_advantages(groups.is_oracle[selection.keep], values)
     return StepPlan(selection.keep, values, before, metrics)
+
+
+def describe_advantages(is_oracle: Flags, advantages: Floats) -> dict[str, float]:
+    """Return the metrics of the advantages that the kept rows train with."""
+    means = {"oracle_advantage_mean": advantages[is_oracle], "abs_advantage_kept_mean": abs(advantages)}
+    return {f"orarl/{name}": float(values.mean()) for name, values in means.items() if len(values)}
 
 
 def to_unit_range(scores: Floats, lowest: float | Floats, highest: float | Floats) -> Floats:

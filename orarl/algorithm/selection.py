@@ -70,7 +70,7 @@ def describe_selection(groups: Groups, advantages: Floats, selection: Selection)
     kept[selection.keep] = True
     sign, chosen, fills = np.sign(np.rint(advantages / RESOLUTION)), kept & ~groups.is_oracle, kept & selection.fills
     metrics = {
-        "selection_groups": len(groups.ids),
+        "selection_groups": (groups.sum(kept) > 0).sum(),
         "keep_per_group": kept.sum() / len(groups.ids),
         "kept_rows": kept.sum(),
         "dropped_rows": (~kept).sum(),
@@ -82,9 +82,8 @@ def describe_selection(groups: Groups, advantages: Floats, selection: Selection)
         "cross_sign_fallback_rows": (sign[fills] != 0).sum(),
         "zero_fallback_rows": (sign[fills] == 0).sum(),
     }
-    for name, rows in (("kept", kept), ("dropped", ~kept)):
-        if rows.any():
-            metrics[f"abs_advantage_{name}_mean"] = np.abs(advantages[rows]).mean()
+    if not kept.all():
+        metrics["abs_advantage_dropped_mean"] = np.abs(advantages[~kept]).mean()
     return {name: float(value) for name, value in metrics.items()}
 
 

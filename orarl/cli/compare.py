@@ -11,13 +11,14 @@ from orarl.cli.terminal import show, table
 from orarl.errors import OraRLError, import_extra
 from orarl.evaluation.comparison.running import Start, locked, run_trials
 from orarl.evaluation.comparison.schedule import Rates, Schedule
-from orarl.evaluation.comparison.trials import FAILED, FINISHED, LOG, METRICS, Trial
+from orarl.evaluation.comparison.trials import FAILED, FINISHED, LOG, Trial
 from orarl.evaluation.report.logs import find_runs, read_run
 from orarl.evaluation.report.page import write_report
 from orarl.evaluation.report.series import Series, group_runs
 from orarl.evaluation.report.tables import tabulate_leads, tabulate_results, tabulate_tokens
 from orarl.integrations.installed_host import require_verl
 from orarl.integrations.launch.local_run import Launch, interruptible, quiet_verl
+from orarl.training.run_record import METRICS
 
 _OVERRIDE = re.compile(r"[+~]*[\w.]+=")
 
@@ -33,6 +34,8 @@ def run_compare(options: argparse.Namespace) -> int:
     import_extra("matplotlib", "report", "The comparison's report")
     with quiet_verl():
         schedule = _make_schedule(options)
+    if schedule.notes:
+        show(schedule.notes, sys.stderr)
     out = options.out.resolve()
     start = _choose_start(options)
 
@@ -65,7 +68,7 @@ def _make_schedule(options: argparse.Namespace) -> Schedule:
         config_dir=os.path.abspath(options.config_dir) if options.config_dir else None,
         config_name=options.config_name,
         overrides=options.arguments,
-        methods=options.methods,
+        methods=options.methods or (),
         seeds=options.seeds,
         rates=shared_rates,
         own_rates=own_rates,

@@ -35,6 +35,13 @@ def json_object(text: str) -> dict[str, Any]:
     raise argparse.ArgumentTypeError(f"must be a JSON object, not {text!r}")
 
 
+def template_file(text: str) -> str:
+    try:
+        return Path(text).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise argparse.ArgumentTypeError(f"must be a file with a chat template: {error}") from None
+
+
 def pair(text: str) -> tuple[str, str]:
     name, _, value = text.partition("=")
     if not (name and value):

@@ -16,8 +16,11 @@ from orarl.cli.flag_types import (
     listed,
     non_negative,
     pair,
+    template_file,
 )
 from orarl.evaluation.comparison.compared_methods import METHODS
+
+_PRECISIONS = ("float32", "bfloat16", "float16")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -32,6 +35,7 @@ def make_parser() -> argparse.ArgumentParser:
     _add_prepare(data_commands)
     _add_check(data_commands)
     _add_eval(commands)
+    _add_export(commands)
     _add_compare(commands)
     _add_report(commands)
     _add_submit(commands)
@@ -167,8 +171,8 @@ def _add_check(commands: Any) -> None:
 
 def _add_eval(commands: Any) -> None:
     description = (
-        "Score a model's greedy answers, or a file of predictions, with each field's own metrics. "
-        "After an interruption, the same command goes on where it stopped."
+        "Score a model's answers, or a file of predictions, with each field's own metrics. A checkpoint answers and is "
+        "scored as in its run's validation. After an interruption, the same command goes on where it stopped."
     )
     parser = _add_command(commands, "eval", "evaluate:run_eval", "score a checkpoint or its predictions", description)
     add = parser.add_argument
@@ -179,13 +183,34 @@ def _add_eval(commands: Any) -> None:
     _add_reward_flags(add)
 
     add = parser.add_argument_group("answering").add_argument
-    add("--model", help="a checkpoint of verl, a Hugging Face name or folder, or the server's name for it")
+    add("--model", help="a run's folder, a checkpoint, a Hugging Face name or folder, or the server's name for it")
     add("--data", nargs="+", type=Path, metavar="FILE", help="prepared data, or any in verl's layout")
     add("--out", type=Path, metavar="FILE.jsonl", help="the file for the predictions (default: under outputs/eval)")
     _add_server_flags(add)
     add("--tokenizer", metavar="MODEL", help="the server's model, to see whether its chat template opens <think>")
-    _add_model_flags(add, max_tokens=1024)
+    add("--max-tokens", type=count, metavar="N", help="answer length (default: the run's, else 1024)")
+    add("--dtype", choices=_PRECISIONS, help="the precision to compute in (default: that of the run's sampler)")
+    _add_model_flags(add)
     _add_column_flags(add)
+
+    add = parser.add_argument_group("sampling, for pass@k and mean@k").add_argument
+    add("--samples", type=count, default=1, metavar="K", help="responses to each prompt (default: %(default)s)")
+    add("--temperature", type=non_negative, metavar="X", help="(default: 0, or 1 with --samples above 1)")
+    add("--seed", type=int, default=0, help="the seed of the sampling (default: %(default)s)")
+    add("--full-score", type=float, default=1.0, metavar="X", help="a right answer's score (default: %(default)s)")
+
+
+def _add_export(commands: Any) -> None:
+    description = (
+        "Write a checkpoint as a Hugging Face folder that transformers and vLLM load, with any adapter merged."
+    )
+    summary = "turn a checkpoint into a model that you can serve"
+    add = _add_command(commands, "export", "export:run_export", summary, description).add_argument
+    add("run", metavar="RUN", help="a run's folder, for its latest checkpoint, or one checkpoint")
+    add("--out", required=True, type=Path, metavar="FOLDER", help="a new folder")
+    add("--dtype", choices=_PRECISIONS, help="(default: the checkpoint's, and float32 with an adapter)")
+    add("--base", metavar="MODEL", help="the model of a checkpoint that holds only an adapter (default: the run's)")
+    add("--trust-remote-code", action="store_true", help="run the code that comes with the model")
 
 
 def _add_compare(commands: Any) -> None:
@@ -197,7 +222,7 @@ def _add_compare(commands: Any) -> None:
     add = _add_command(commands, "compare", "compare:run_compare", summary, description).add_argument
     _add_training_arguments(add)
     add("--out", type=Path, default=Path("outputs/compare"), metavar="DIR", help="(default: %(default)s)")
-    add("--methods", type=listed(str), default=["grpo", "orarl"], metavar="A,B", help="(default: grpo,orarl)")
+    add("--methods", type=listed(str), metavar="A,B", help="(default: grpo, and the method of the overrides)")
     add("--seeds", type=listed(int), default=[0, 1, 2], metavar="A,B", help="(default: 0,1,2)")
     rates = "learning rates to choose from; a method that has any of the form METHOD=RATE gets only those"
     add("--lrs", type=listed(learning_rate), default=[], metavar="A,METHOD=B", help=rates)
@@ -213,7 +238,7 @@ def _add_compare(commands: Any) -> None:
 def _add_report(commands: Any) -> None:
     summary = "write one HTML page about runs"
     add = _add_command(commands, "report", "compare:run_report", summary, "Write one HTML page from logs.").add_argument
-    add("runs", nargs="+", type=Path, metavar="RUN", help="a log, or a folder of logs, runs or a comparison")
+    add("runs", nargs="+", type=Path, metavar="RUN", help="a run's folder, a log, or a folder of either")
     add("--out", type=Path, default=Path("report.html"), metavar="FILE.html", help="(default: %(default)s)")
 
 
@@ -233,7 +258,8 @@ def _add_generate(commands: Any) -> None:
 
     add = parser.add_argument_group("the teacher").add_argument
     _add_server_flags(add)
-    _add_model_flags(add, max_tokens=512)
+    add("--max-tokens", type=count, default=512, metavar="N", help="answer length (default: %(default)s)")
+    _add_model_flags(add)
     add("--temperature", type=non_negative, metavar="X", help="(default: 0, or 0.7 with --samples above 1)")
     add("--seed", type=int, default=0, help="the seed of the sampling (default: %(default)s)")
 
@@ -286,8 +312,8 @@ def _add_server_flags(add: Callable[..., Any]) -> None:
     add("--api-key-env", metavar="NAME", help="the environment variable that holds its key")
 
 
-def _add_model_flags(add: Callable[..., Any], max_tokens: int) -> None:
-    add("--max-tokens", type=count, default=max_tokens, metavar="N", help="answer length (default: %(default)s)")
+def _add_model_flags(add: Callable[..., Any]) -> None:
+    add("--chat-template", type=template_file, metavar="FILE.jinja", help="a template for a model that has none")
     add("--batch-size", type=count, default=16, metavar="N", help="prompts at a time (default: %(default)s)")
     _add_tokenizer_flags(add)
 

@@ -21,6 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     options.arguments = [*getattr(options, "arguments", ()), *rest]
     options.words = words
+    if template := getattr(options, "chat_template", None):  # transformers takes it as one more option.
+        options.chat_template_kwargs = {**options.chat_template_kwargs, "chat_template": template}
     try:
         return int(pkgutil.resolve_name(options.handler)(options))
     except (OraRLError, MissingExtra) as error:

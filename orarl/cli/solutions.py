@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import re
 import shlex
 import sys
 from collections.abc import Callable, Iterator
@@ -18,9 +19,10 @@ from orarl.data.samples import Sample, as_text, lookup
 from orarl.data.schema import is_prepared
 from orarl.data.verl_layout import Keys
 from orarl.errors import OraRLError, import_extra
-from orarl.inference.answers import Chat, StreamingAnswerer, sole_writer
+from orarl.inference.answers import Answerer, Chat, sole_writer
 from orarl.inference.chats import read_chats
 from orarl.inference.response_log import ResponseLog, Sampling
+from orarl.integrations.launch.local_run import quote
 from orarl.oracles.judge import ResponseLimit
 from orarl.rewards.reward_function import RewardFunction
 from orarl.teachers.oracle_column import Place, TrainingData, was_written_here
@@ -50,7 +52,7 @@ class _Inputs(NamedTuple):
     place: Place
 
 
-def write_solutions(options: argparse.Namespace, teacher: StreamingAnswerer, limit: ResponseLimit | None) -> int:
+def write_solutions(options: argparse.Namespace, teacher: Answerer, limit: ResponseLimit | None) -> int:
     """Write the training data and print what became of its rows. `limit` describes the student."""
     out = options.out
     log_path = out.with_suffix(".responses.jsonl")
@@ -204,7 +206,7 @@ def _describe_responses(search: SolutionSearch, judge: SolutionJudge, log_path: 
 
 
 def _describe_next_steps(options: argparse.Namespace, search: SolutionSearch, place: Place) -> Iterator[str]:
-    overrides = f"algorithm.adv_estimator=orarl data.train_files={shlex.quote(str(options.out))}"
+    overrides = f"algorithm.adv_estimator=orarl {as_override('data.train_files', options.out, place is Place.VERL)}"
     check = ["orarl", "data", "check", str(options.out)]
     for name, default in _FLAGS_OF_THE_CHECK.items():
         check += _as_flag(name, getattr(options, name), default)
@@ -223,6 +225,14 @@ def _describe_next_steps(options: argparse.Namespace, search: SolutionSearch, pl
         )
     yield f"Check it with: {shlex.join(check)}"
     yield f"Train on it by adding these to your {'verl' if place is Place.VERL else 'EasyR1'} command: {overrides}"
+
+
+def as_override(key: str, path: Path, is_for_verl: bool = True) -> str:
+    """Return the shell's word that sets a key to this path. Hydra reads verl's overrides, and YAML reads EasyR1's."""
+    text = str(path)
+    if not re.fullmatch(r"[\w./-]+", text, re.ASCII):
+        text = quote(path) if is_for_verl else json.dumps(text.replace("${", "\\${"), ensure_ascii=False)
+    return shlex.quote(f"{key}={text}")
 
 
 def _as_flag(name: str, value: Any, default: Any) -> list[str]:

@@ -3,21 +3,25 @@
 import argparse
 import json
 import sys
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from orarl.cli.servers import connect
-from orarl.cli.solutions import write_solutions
+from orarl.cli.servers import choose_temperature, connect
+from orarl.cli.solutions import as_override, write_solutions
+from orarl.cli.terminal import show
+from orarl.config import PREFIX
 from orarl.data.demonstrations import FORMAT, read_prompts
 from orarl.data.schema import FORMAT_KEY
 from orarl.errors import OraRLError
-from orarl.inference.answers import Answer, Answerer, Chat, StreamingAnswerer, write_answers
+from orarl.inference.answers import Answer, Answerer, Chat, Key, PromptRefused, sole_writer, write_answers
 from orarl.inference.chats import derive_seed, digest
 from orarl.inference.reasoning import fit_reasoning
 from orarl.models.response_form import ResponseForm, ThinkBlock
 from orarl.oracles.judge import ResponseLimit
 
 _TEMPERATURE_OF_SEVERAL = 0.7
+_WEIGHT = 0.15  # of the demonstrations' term, as in the preset `anchored`
 # The flags that mean nothing to a file of demonstrations, with their defaults.
 _ONLY_FOR_SOLUTIONS: dict[str, object] = {
     "samples": 1,
@@ -40,8 +44,7 @@ _ONLY_FOR_SOLUTIONS: dict[str, object] = {
 def run_generate(options: argparse.Namespace) -> int:
     writes_solutions = options.out.suffix == ".parquet"
     _check_flags(options, writes_solutions)
-    if options.temperature is None:
-        options.temperature = _TEMPERATURE_OF_SEVERAL if options.samples > 1 else 0.0
+    options.temperature = choose_temperature(options, _TEMPERATURE_OF_SEVERAL)
 
     limit = None
     if options.student:
@@ -67,15 +70,13 @@ def _check_flags(options: argparse.Namespace, writes_solutions: bool) -> None:
                 )
     elif options.origin != "teacher":
         raise OraRLError("--origin names demonstrations, which need --out FILE.jsonl.")
-    if options.samples > 1 and options.temperature == 0:
-        raise OraRLError(f"At --temperature 0, all of the --samples {options.samples} would be the same response.")
     if (options.max_response_length or options.student_template_kwargs) and not options.student:
         raise OraRLError("--max-response-length and --student-template-kwargs describe a student. Add --student MODEL.")
     if options.api_key_env is not None and not options.server:
         raise OraRLError("--api-key-env holds the key of a server. Add --server URL.")
 
 
-def _open_teacher(options: argparse.Namespace, writes_solutions: bool) -> StreamingAnswerer:
+def _open_teacher(options: argparse.Namespace, writes_solutions: bool) -> Answerer:
     if options.server:
         # A response that will be fitted to a student keeps both tags, whatever the teacher's own template writes.
         is_fitted = writes_solutions or options.student
@@ -85,7 +86,7 @@ def _open_teacher(options: argparse.Namespace, writes_solutions: bool) -> Stream
 
     settings = options.chat_template_kwargs, options.max_tokens, options.trust_remote_code
     return LocalModel(
-        lambda: options.teacher,
+        options.teacher,
         "teacher",
         *settings,
         skips_special_tokens=writes_solutions,
@@ -103,9 +104,11 @@ class _FittedTeacher:
     def check(self, chat: Chat) -> None:
         self.teacher.check(chat)
 
-    def answer(self, chats: Sequence[Chat]) -> list[Answer]:
-        answers = self.teacher.answer(chats)
-        return [Answer(fit_reasoning(text, finished, self.form), finished) for text, finished in answers]
+    def stream(self, waiting: deque[tuple[Key, Chat]], size: int) -> Iterator[tuple[Key, Answer | PromptRefused]]:
+        for key, outcome in self.teacher.stream(waiting, size):
+            if isinstance(outcome, Answer):
+                outcome = outcome._replace(response=fit_reasoning(*outcome, self.form))
+            yield key, outcome
 
 
 def _write_demonstrations(options: argparse.Namespace, teacher: Answerer, form: ResponseForm | None) -> int:
@@ -126,9 +129,19 @@ def _write_demonstrations(options: argparse.Namespace, teacher: Answerer, form: 
     known = [{**stamp, "prompt": chat.messages} for chat in chats]
     if form is not None:
         teacher = _FittedTeacher(teacher, form)
-    rows = write_answers(options.out, chats, known, teacher, options.batch_size)
+    with sole_writer(options.out):
+        written = write_answers(options.out, chats, known, teacher, options.batch_size, may_lack_some=True)
 
-    print(f"{options.out} holds {len(rows)} answers. Train on it with ++algorithm.orarl.offline.path={options.out}")
+    rows = [record for record in written.records if record is not None]
+    lines = [f"{options.out} holds {len(rows)} answers."]
+    if written.stored:
+        lines.append(f"{written.stored} of them are from an earlier command. For new ones, choose another --out.")
     if cut := sum(not row["finished"] for row in rows):
-        print(f"--max-tokens {options.max_tokens} cut off {cut} of them. They will train without an end of turn.")
-    return 0
+        lines.append(
+            f"--max-tokens {options.max_tokens} cut off {cut} of them. They will train without an end of turn."
+        )
+    overrides = f"{as_override(f'++{PREFIX}.offline.path', options.out)} ++{PREFIX}.offline.weight={_WEIGHT}"
+    show([*lines, f"Train on it by adding these to your verl command: {overrides}"])
+    if written.refusals:
+        show([f"orarl: {written.describe_refusals()}"], sys.stderr)
+    return 1 if written.refusals else 0

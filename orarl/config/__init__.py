@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from orarl.config.method import ANSWER_SLOT as ANSWER_SLOT
 from orarl.config.method import EPS as EPS
 from orarl.config.method import REWARD_TIMEOUT as REWARD_TIMEOUT
+from orarl.config.method import ConsoleSettings as ConsoleSettings
 from orarl.config.method import CorrectionConfig as CorrectionConfig
 from orarl.config.method import ImitationSettings as ImitationSettings
 from orarl.config.method import OracleSettings as OracleSettings
@@ -31,7 +32,12 @@ TRAINER_SECTIONS: dict[str, Any] = {
     "imitation": ImitationSettings,
     "time": TimeSettings,
 }
-_SECTIONS: dict[str, Any] = {"oracle": OracleSettings, "sampling": SamplingSettings, **TRAINER_SECTIONS}
+_SECTIONS: dict[str, Any] = {
+    "oracle": OracleSettings,
+    "sampling": SamplingSettings,
+    "console": ConsoleSettings,
+    **TRAINER_SECTIONS,
+}
 KEYS = (
     *(key.name for key in fields(OraRLConfig)),
     *(f"{name}.{key.name}" for name, section in _SECTIONS.items() for key in fields(section)),
@@ -51,6 +57,7 @@ class Settings:
     sampling: SamplingSettings = field(default_factory=SamplingSettings)
     imitation: ImitationSettings = field(default_factory=ImitationSettings)
     time: TimeSettings = field(default_factory=TimeSettings)
+    console: ConsoleSettings = field(default_factory=ConsoleSettings)
 
 
 def read_settings(section: Any, opd_defaults: Mapping[str, float] | None = None) -> Settings:
@@ -68,7 +75,7 @@ def read_settings(section: Any, opd_defaults: Mapping[str, float] | None = None)
         imitation = replace(imitation, share=1.0)
     if oracle.bare == "auto" and imitation.share:  # SFT has nothing else to train on.
         oracle = replace(oracle, bare="always")
-    others = records["speed"], records["sampling"], imitation, records["time"]
+    others = records["speed"], records["sampling"], imitation, records["time"], records["console"]
     return Settings(config, oracle, "reward_range" in method, objective, *others)
 
 

@@ -124,6 +124,11 @@ class ImitationSettings(Validated):
 
 
 @dataclass(frozen=True)
+class ConsoleSettings(Validated):
+    brief: Switch = False  # The console gets one line for each step, and every metric goes to the file log.
+
+
+@dataclass(frozen=True)
 class TimeSettings(Validated):
     limit: Positive | None = None  # in seconds of training
     validations: Count = 0  # at even distances within the limit

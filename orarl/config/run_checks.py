@@ -24,10 +24,10 @@ def check_estimator(estimator: str, section: Any) -> None:
         return
     if asked := find_oracle_switches(section):
         raise OraRLError(
-            f"algorithm.adv_estimator={estimator} would train without oracles, although {next(iter(asked))} is set, "
+            f"algorithm.adv_estimator={estimator} would train without oracles, although {asked[0]} is set, "
             f"as by +orarl=auto. Replace it by algorithm.adv_estimator={ESTIMATOR}."
         )
-    used = list(TRAINER_SECTIONS)
+    used = [*TRAINER_SECTIONS, "console"]  # Every preset sets the last, so that is no slip.
     if _read(section, "imitation", "share"):
         used += ["oracle", "reward_range"]
     if _read(section, "teacher", "template"):
@@ -36,14 +36,14 @@ def check_estimator(estimator: str, section: Any) -> None:
         logger.warning("orarl: %s has no effect, because algorithm.adv_estimator is %s.", ", ".join(idle), estimator)
 
 
-def find_oracle_switches(section: Mapping[str, Any]) -> dict[str, str]:
-    """Return the keys that are on and ask for oracles in RL, each with the value that turns it off."""
+def find_oracle_switches(section: Mapping[str, Any]) -> list[str]:
+    """Return the keys that are on and ask for oracles in RL."""
     switches = {
-        ("oracle_boost", "0"): section.get("oracle_boost"),
-        ("imitation.enable", "false"): _read(section, "imitation", "enable"),
-        ("sampling.adaptive", "false"): _read(section, "sampling", "adaptive"),
+        "oracle_boost": section.get("oracle_boost"),
+        "imitation.enable": _read(section, "imitation", "enable"),
+        "sampling.adaptive": _read(section, "sampling", "adaptive"),
     }
-    return {f"{PREFIX}.{key}": off for (key, off), is_on in switches.items() if is_on}
+    return [f"{PREFIX}.{key}" for key, is_on in switches.items() if is_on]
 
 
 def _read(section: Mapping[str, Any], name: str, key: str) -> Any:

@@ -1,12 +1,12 @@
 """Writes a model's answers to a file, in such a way that an interrupted command goes on where it stopped.
 
-Answers go to OUT.partial as they come, and that becomes OUT at the end. So a file under its own name is whole.
+Answers go to OUT.partial as they come, and to OUT, in the order of the prompts, once all have been asked for.
 """
 
 import contextlib
 import json
 import os
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -18,6 +18,9 @@ from orarl.errors import OraRLError
 
 Fields = Mapping[str, Any]
 Key = TypeVar("Key")
+
+# If this many prompts are refused before the first answer, the command is at fault and not the prompts.
+MOST_REFUSALS_AT_FIRST = 32
 
 
 class Chat(NamedTuple):
@@ -32,16 +35,12 @@ class Answer(NamedTuple):
 
 
 class PromptRefused(OraRLError):
-    """The model cannot answer this prompt, such as one that exceeds its context, though it may answer others."""
+    """The model gives no answer to this prompt, such as one that exceeds its context, though it may answer others."""
 
 
 class Answerer(Protocol):
     def check(self, chat: Chat) -> None: ...
 
-    def answer(self, chats: Sequence[Chat]) -> list[Answer]: ...
-
-
-class StreamingAnswerer(Answerer, Protocol):
     def stream(self, waiting: deque[tuple[Key, Chat]], size: int) -> Iterator[tuple[Key, Answer | PromptRefused]]:
         """Take `size` chats at a time from the left of `waiting`, and yield each key and outcome as it comes.
 
@@ -66,77 +65,110 @@ def sole_writer(out: Path) -> Iterator[None]:
         raise OraRLError(f"Cannot write {out}: {error}") from None
 
 
+class Written(NamedTuple):
+    records: list[Fields | None]  # one for each chat, and None for one that got no answer
+    refusals: list[PromptRefused]
+    stored: int  # the number of records that an earlier command had written
+
+    def describe_refusals(self) -> str:
+        examples = " ".join(map(str, self.refusals[:3]))
+        return f"{len(self.refusals)} prompt(s) got no answer. The same command asks only for those. {examples}"
+
+
 def write_answers(
     out: Path,
     chats: Sequence[Chat],
     known: Sequence[Fields],
     model: Answerer,
     batch_size: int,
+    *,
     remark: Callable[[], Fields] = dict,
-) -> list[Fields]:
-    """Write a record for each chat that `out` still lacks, and return all of its records.
+    may_lack_some: bool = False,
+) -> Written:
+    """Ask for each answer that no earlier command stored. The caller must be the `sole_writer` of `out`.
 
     Args:
         known: each record's fields that are known before its answer, which an earlier record must match. The first
             field marks a record as ours. A record lacks the fields whose value is None.
-        remark: gives further fields of each new record, which an earlier record need not have.
+        remark: gives further fields of each new record. An earlier record may lack them, but not contradict them.
+        may_lack_some: write `out` even if some prompts were refused. OUT.partial then stays too.
     """
     if out.suffix.lower() != ".jsonl":
         raise OraRLError(f"--out must end in .jsonl, not {out.name}.")
-    partial = out.with_name(f"{out.name}.partial")
-    with sole_writer(out):
-        if not out.exists():
-            _append_the_rest(partial, chats, known, model, batch_size, remark)
-            partial.rename(out)
-        records = _own_records(out, out.read_bytes(), known)
-    if len(records) < len(known):
-        raise OraRLError(f"{out} answers only some of these prompts. To add the rest, rename it to {partial}.")
-    return records
+    partial, remarks = out.with_name(f"{out.name}.partial"), remark()
+    records = read_own_records(out, known, remarks)
+    if out.exists() and not partial.exists():
+        if None in records:
+            raise OraRLError(f"{out} answers only some of these prompts. To add the rest, rename it to {partial}.")
+        return Written(records, [], len(records))
 
-
-def _append_the_rest(
-    partial: Path,
-    chats: Sequence[Chat],
-    known: Sequence[Fields],
-    model: Answerer,
-    size: int,
-    remark: Callable[[], Fields],
-) -> None:
-    content = partial.read_bytes() if partial.exists() else b""
-    whole_lines = content[: content.rfind(b"\n") + 1]  # A kill may have torn the last line.
-    done = len(_own_records(partial, whole_lines, known))
-    for chat in tqdm(chats[done:], "Checking prompts", delay=5):
+    records = read_own_records(partial, known, remarks, may_be_torn=True)
+    waiting = deque((number, chat) for number, chat in enumerate(chats) if records[number] is None)
+    written = Written(records, [], len(chats) - len(waiting))
+    for _, chat in tqdm(waiting, "Checking prompts", delay=5):
         model.check(chat)
-    with partial.open("ab") as file, tqdm(total=len(known), initial=done, unit=" answers") as bar:
-        file.truncate(len(whole_lines))
-        for start in range(done, len(chats), size):
-            batch, remarks = model.answer(chats[start : start + size]), remark()
-            for answer, fields in zip(batch, known[start : start + size], strict=True):
-                present = {key: value for key, value in fields.items() if value is not None}
-                line = json.dumps({**answer._asdict(), **present, **remarks}, ensure_ascii=False)
-                file.write(line.encode(errors="backslashreplace") + b"\n")
+    with partial.open("a+b") as file, tqdm(total=len(chats), initial=written.stored, unit=" answers") as bar:
+        file.truncate(len(_whole_lines(partial.read_bytes())))
+        for number, outcome in model.stream(waiting, batch_size):
+            if isinstance(outcome, PromptRefused):
+                written.refusals.append(outcome)
+                if len(written.refusals) == min(MOST_REFUSALS_AT_FIRST, len(chats)) and not bar.n:
+                    raise OraRLError(f"None of the first {len(written.refusals)} prompts got an answer. {outcome}")
+                continue
+            present = {key: value for key, value in known[number].items() if value is not None}
+            records[number] = record = {**outcome._asdict(), **present, **remark()}
+            file.write(_as_line(record))
+            file.flush()
+            bar.update()
+
+    if may_lack_some or not written.refusals:
+        draft = out.with_name(f".{out.name}")
+        with draft.open("wb") as file:
+            file.writelines(_as_line(record) for record in records if record is not None)
             file.flush()
             os.fsync(file.fileno())
-            bar.update(len(batch))
+        draft.replace(out)
+    if not written.refusals:
+        partial.unlink()
+    return written
 
 
-def _own_records(path: Path, content: bytes, known: Sequence[Fields]) -> list[Fields]:
-    """Return the records of an earlier run of the same command. Anything else is an error, and stays in the file."""
-    records: list[Fields] = []
-    for index, line in enumerate(content.splitlines()):
+def read_own_records(
+    path: Path, known: Sequence[Fields], remarks: Fields, may_be_torn: bool = False
+) -> list[Fields | None]:
+    """Return each chat's record from an earlier run of the same command. Any other line is an error."""
+    records: list[Fields | None] = [None] * len(known)
+    if not path.exists():
+        return records
+    places: dict[str, deque[int]] = defaultdict(deque)  # A server's answers come in any order.
+    for number, fields in enumerate(known):
+        places[json.dumps(list(fields.values()))].append(number)
+    content = path.read_bytes()
+    for index, line in enumerate((_whole_lines(content) if may_be_torn else content).splitlines()):
         try:
             record = dict(json.loads(line))
         except (TypeError, ValueError):
             record = {}
+        free = places[json.dumps(list(map(record.get, known[0])))]
+        different = [key for key, value in remarks.items() if record.get(key, value) != value]
+        if free and not different:
+            records[free.popleft()] = record
+            continue
         fields = known[min(index, len(known) - 1)]
-        different = [key for key, value in fields.items() if json.dumps(record.get(key)) != json.dumps(value)]
-        if different or index >= len(known):
-            reason = f"has another {different[0]}" if different else "is one too many"
-            if next(iter(fields)) in different:
-                reason = "is not an answer"
-            raise OraRLError(
-                f"{path}, line {index + 1} {reason}, so this command did not write it. Choose another --out, or "
-                "remove that file."
-            )
-        records.append(record)
+        different += [key for key, value in fields.items() if json.dumps(record.get(key)) != json.dumps(value)]
+        reason = f"has another {different[0]}" if different else "is one too many"
+        if next(iter(fields)) in different:
+            reason = "is not an answer"
+        raise OraRLError(
+            f"{path}, line {index + 1} {reason}, so this command did not write it. Choose another --out, or remove "
+            "that file."
+        )
     return records
+
+
+def _whole_lines(content: bytes) -> bytes:
+    return content[: content.rfind(b"\n") + 1]  # A kill may have torn the last line.
+
+
+def _as_line(record: Fields) -> bytes:
+    return json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"

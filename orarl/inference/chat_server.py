@@ -2,19 +2,19 @@
 
 import contextlib
 import io
+import json
 import logging
 import mimetypes
 import queue
 import threading
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from orarl.data.clips import WHOLE_VIDEO, read_entry
 from orarl.data.media import REMOTE, embed
-from orarl.errors import OraRLError, excerpt
+from orarl.errors import OraRLError
 from orarl.inference.answers import Answer, Chat, Key, PromptRefused
 from orarl.inference.reasoning import join_reasoning
 from orarl.inference.server_client import ServerClient
@@ -29,7 +29,16 @@ _PATCH_SIZE = 16  # This is Qwen3-VL's. A server scales an image again if its mo
 _ANSWER_SECONDS = 1800
 _RETRIES = 4
 _REFUSALS = (400, 413, 422)  # These statuses are about one request, and not about the server.
-_UNFINISHED = ("length", "content_filter", "abort", "error", "repetition")  # values of `finish_reason`
+_BROKEN_OFF = ("abort", "error")  # values of `finish_reason`
+_UNFINISHED = ("length", "content_filter", "repetition")
+# A server fills in the sampling settings that a request leaves out from the model's generation config, so each request
+# turns them off. OpenAI's protocol has only `top_p`. The first spelling of the others is that of vLLM, SGLang and
+# llama.cpp, the second that of `transformers serve`, and the last is for a server that refuses both.
+_PLAIN_SAMPLING: tuple[dict[str, Any], ...] = (
+    {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0},
+    {"generation_config": json.dumps({"do_sample": True, "top_k": 0, "repetition_penalty": 1.0})},
+    {},
+)
 _REASONING_FIELDS = ("reasoning", "reasoning_content")  # The second is vLLM's former name, which others still use.
 
 
@@ -45,9 +54,10 @@ class ChatServer:
         block: ThinkBlock | None = None,
     ) -> None:
         """`block` is the think block that the responses follow. If it is None, the server is asked about its own."""
-        client = ServerClient("--server", url, key, _ANSWER_SECONDS, _RETRIES)
-        self._url, self._openai, self._client, headers = client.url, client.openai, client.api, client.headers
-        self._options = {"model": model, "max_tokens": max_tokens, "temperature": temperature, "extra_headers": headers}
+        self._client = ServerClient("--server", url, key, _ANSWER_SECONDS, _RETRIES)
+        self._url, self._openai = self._client.url, self._client.openai
+        self._options = {"model": model, "max_tokens": max_tokens, "temperature": temperature, "top_p": 1.0}
+        self._spelling = 0  # of `_PLAIN_SAMPLING`
         self._extra_body = {"chat_template_kwargs": dict(template_options)} if template_options else {}
         self._block = block
         self._block_lock = threading.Lock()
@@ -60,10 +70,6 @@ class ChatServer:
                 raise OraRLError(f"{chat.where}: a server would see the whole video, and not its clip. Load the model.")
             if any(part["type"] == "video" and not isinstance(part["video"], str) for part in parts):
                 raise OraRLError(f"{chat.where}: a server takes a video as one file, and not as a list of frames.")
-
-    def answer(self, chats: Sequence[Chat]) -> list[Answer]:
-        with ThreadPoolExecutor(len(chats)) as threads:
-            return list(threads.map(self._ask, chats))
 
     def stream(self, waiting: deque[tuple[Key, Chat]], size: int) -> Iterator[tuple[Key, Answer | PromptRefused]]:
         """Keep `size` requests under way. After a failure, yield the answers to the others before raising it."""
@@ -94,22 +100,38 @@ class ChatServer:
             raise failure
 
     def _ask(self, chat: Chat) -> Answer:
+        """Ask until the server gives an answer. One that it broke off, or that is empty, is none."""
         messages = [_encode(message, chat.where) for message in chat.messages]
-        sampling = {"seed": chat.seed} if self._options["temperature"] else {}
-        reply = self._post(chat.where, messages=messages, extra_body=self._extra_body, **sampling)
+        for attempt in range(_RETRIES + 1):
+            sampling = {"seed": (chat.seed + attempt) % 2**31} if self._options["temperature"] else {}
+            text, reason = self._read(self._post_plainly(chat.where, messages=messages, **sampling), chat.where)
+            if text.strip() and reason not in _BROKEN_OFF:
+                return Answer(text, finished=reason not in _UNFINISHED)
+        fault = f"ended with finish_reason {reason}" if reason in _BROKEN_OFF else "had no content"
+        raise PromptRefused(f"{chat.where}: the last of {_RETRIES + 1} replies from {self._url} {fault}.")
+
+    def _read(self, reply: Any, where: str) -> tuple[str, Any]:
+        """Return a reply's text, with any reasoning, and its `finish_reason`."""
         try:
             choice = reply.json()["choices"][0]
             content = choice["message"].get("content")
             reasoning = next(filter(None, map(choice["message"].get, _REASONING_FIELDS)), "")
         except (ValueError, LookupError, TypeError, AttributeError):  # It may be any text.
-            raise OraRLError(self._describe(reply, chat.where)) from None
+            raise OraRLError(self._describe(reply, where)) from None
         if not (isinstance(content, str | None) and isinstance(reasoning, str)):
-            raise OraRLError(self._describe(reply, chat.where))
+            raise OraRLError(self._describe(reply, where))
         text = content or ""
         if reasoning and not text.lstrip().startswith(THINK):  # Some servers leave the reasoning in the content too.
             text = join_reasoning(reasoning, content, self._find_block())
-        text = text.encode(errors="replace").decode()  # JSON can spell half of a character, which no tokenizer reads.
-        return Answer(text, finished=choice.get("finish_reason") not in _UNFINISHED)
+        # JSON can spell half of a character, which no tokenizer reads.
+        return text.encode(errors="replace").decode(), choice.get("finish_reason")
+
+    def find_weights(self) -> str | None:
+        """Return the path of the weights behind the model's name, if the server shows it as vLLM does."""
+        with contextlib.suppress(self._openai.APIError, ValueError, LookupError, TypeError, AttributeError):
+            cards = self._client.api.with_options(max_retries=0).models.with_raw_response.list().http_response.json()
+            return next((card.get("root") for card in cards["data"] if card["id"] == self._options["model"]), None)
+        return None
 
     def opens_think_block(self) -> bool:
         """Return whether the answers so far are known to start inside a think block."""
@@ -140,10 +162,24 @@ class ChatServer:
             self._block = ThinkBlock.after(prompt)
             return self._block
 
+    def _post_plainly(self, where: str, **request: Any) -> Any:
+        """Post a request with the first spelling of `_PLAIN_SAMPLING` that the server does not refuse by name."""
+        while True:
+            fields = _PLAIN_SAMPLING[spelling := self._spelling]
+            try:
+                return self._post(where, extra_body=self._extra_body | fields, **request)
+            except PromptRefused as refusal:
+                if not any(name in str(refusal) for name in fields):
+                    raise
+            if self._spelling == spelling:
+                self._spelling += 1
+                if not _PLAIN_SAMPLING[self._spelling]:
+                    logger.warning("orarl: %s keeps its own top_k and repetition penalty, as it takes none.", self._url)
+
     def _post(self, where: str, **request: Any) -> Any:
         """Return the server's HTTP response, or raise unless its status is a success."""
         try:
-            return self._client.chat.completions.with_raw_response.create(**self._options | request).http_response
+            return self._client.api.chat.completions.with_raw_response.create(**self._options | request).http_response
         except self._openai.APIConnectionError as error:
             raise OraRLError(
                 f"Cannot reach {self._url} ({type(error.__cause__).__name__}). "
@@ -154,7 +190,7 @@ class ChatServer:
             raise kind(self._describe(error.response, where)) from None
 
     def _describe(self, reply: Any, where: str) -> str:
-        return f"{where}: {self._url} answered {reply.status_code}, {excerpt(reply.text, 400)}."
+        return f"{where}: {self._url} answered {reply.status_code}, {self._client.quote(reply.text)}."
 
 
 def _encode(message: Mapping[str, Any], where: str) -> dict[str, Any]:

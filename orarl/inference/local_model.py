@@ -12,6 +12,7 @@ import torch
 from orarl.errors import OraRLError, import_extra
 from orarl.inference.answers import Answer, Chat, Key, PromptRefused
 from orarl.models.chat_media import decode_media, has_media
+from orarl.models.loading import choose_loader, load_whole
 from orarl.models.turns import encode_prompt, expects_end_of_think_block, find_stop_ids
 
 
@@ -40,20 +41,22 @@ class _Sampler:
 class LocalModel:
     """The weights load only for the first answer, so that all prompts can be checked before that."""
 
-    locate: Callable[[], str]  # returns the model's name or folder, and may first have to merge a checkpoint
+    path: str  # the model's name or folder
     role: str  # `teacher` or `model`, for errors
     template_options: Mapping[str, Any]
     max_tokens: int
     trust_remote_code: bool
     skips_special_tokens: bool  # as verl does for a reward function
     temperature: float = 0  # At 0 the answers are greedy.
+    precision: str | None = None  # Without one, a GPU computes in that of the weights, and a CPU in float32.
+    load_weights: Callable[..., Any] | None = None  # for a checkpoint, of which `path` holds only the configs
 
     def check(self, chat: Chat) -> None:
         """Raise if the model cannot read the chat. A prompt with media is measured later, once they are decoded."""
         if not has_media(chat.messages):
             self._check_length(len(self._encode(chat)), chat.where)
         elif not hasattr(self._config, "vision_config") or not hasattr(self._processor, "image_processor"):
-            raise OraRLError(f"{chat.where} has images or videos, but the {self.role} {self._path} reads only text.")
+            raise OraRLError(f"{chat.where} has images or videos, but the {self.role} {self.path} reads only text.")
 
     @torch.inference_mode()
     def answer(self, chats: Sequence[Chat]) -> list[Answer]:
@@ -129,10 +132,6 @@ class LocalModel:
             )
 
     @functools.cached_property
-    def _path(self) -> str:
-        return self.locate()
-
-    @functools.cached_property
     def _tokenizer(self) -> Any:
         return self._load("AutoTokenizer")
 
@@ -146,24 +145,32 @@ class LocalModel:
 
     @functools.cached_property
     def _model(self) -> Any:
-        placing = {"device_map": "auto", "dtype": "auto"} if torch.cuda.is_available() else {"dtype": torch.float32}
-        reads_media = hasattr(self._config, "vision_config")
-        model = self._load("AutoModelForImageTextToText" if reads_media else "AutoModelForCausalLM", **placing)
-        adapter = os.path.join(self._path, "lora_adapter")  # This is where verl's merger leaves it.
+        has_gpu = torch.cuda.is_available()
+        placing: dict[str, Any] = {"device_map": "auto"} if has_gpu else {}
+        if self.precision or not has_gpu:
+            placing["dtype"] = getattr(torch, self.precision or "float32")
+        load = self.load_weights or functools.partial(load_whole, choose_loader(self._config), self.path)
+        model = self._load_with(load, **placing)
+        if hasattr(model, "get_base_model"):  # peft's layers work without its wrapper.
+            model = model.get_base_model()
+        adapter = os.path.join(self.path, "lora_adapter")  # This is where verl's merger leaves it.
         if os.path.isdir(adapter):
             model.load_adapter(adapter)
         stop_ids = find_stop_ids(self._tokenizer, model.generation_config)
         if not stop_ids:
-            raise OraRLError(f"{self._path} has no end-of-sequence token. Set its tokenizer's eos_token.")
+            raise OraRLError(f"{self.path} has no end-of-sequence token. Set its tokenizer's eos_token.")
         # The whole config is replaced, because many ship a repetition penalty that would apply to greedy answers too.
         model.generation_config = type(model.generation_config)(
             max_new_tokens=self.max_tokens, eos_token_id=sorted(stop_ids), pad_token_id=min(stop_ids)
         )
         return model
 
-    def _load(self, kind: str, **options: Any) -> Any:
+    def _load(self, kind: str) -> Any:
         loader = getattr(import_extra("transformers", "verl", f"Running a {self.role}"), kind)
+        return self._load_with(functools.partial(loader.from_pretrained, self.path))
+
+    def _load_with(self, load: Callable[..., Any], **options: Any) -> Any:
         try:
-            return loader.from_pretrained(self._path, trust_remote_code=self.trust_remote_code, **options)
+            return load(trust_remote_code=self.trust_remote_code, **options)
         except (OSError, ValueError) as error:
-            raise OraRLError(f"Cannot load the {self.role} {self._path}: {error}") from error
+            raise OraRLError(f"Cannot load the {self.role} {self.path}: {error}") from error

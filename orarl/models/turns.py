@@ -112,6 +112,11 @@ def render_chat(tokenizer: Any, messages: Any, template_options: Mapping[str, An
 
 
 def render_prompt(tokenizer: Any, messages: Any, template_options: Mapping[str, Any], where: str) -> str:
+    if not has_template(tokenizer, template_options):
+        raise OraRLError(
+            f"{where}: the model has no chat template, as is usual for a base model. Give it one: a command takes "
+            "--chat-template FILE.jinja, and verl actor_rollout_ref.model.custom_chat_template."
+        )
     options = {**template_options, "add_generation_prompt": True, "tokenize": False}
     try:
         return str(tokenizer.apply_chat_template(list(messages), **options))

@@ -6,13 +6,17 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import math
 import sys
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from numbers import Real
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from orarl.data.samples import Sample, ground_truth
 from orarl.data.schema import is_prepared
@@ -60,8 +64,16 @@ class RewardFunction:
 
     def score(self, sample: Sample, response: str) -> float:
         """Return the response's score, or raise if the function gives it none."""
+        return self.score_with_parts(sample, response)[0]
+
+    def score_with_parts(self, sample: Sample, response: str) -> tuple[float, dict[str, float]]:
+        """Also return the finite numbers that the function gives under further keys, such as `acc`."""
         with self.hangs.watching(), time_limit(self.timeout):
-            return as_score(self._call(sample, response))
+            result = self._call(sample, response)
+            if not isinstance(result, dict):
+                return as_score(result), {}
+            parts = {str(key): float(part) for key, part in result.items() if isinstance(part, Real | np.bool_)}
+            return as_score(result["score"]), {k: v for k, v in parts.items() if k != "score" and math.isfinite(v)}
 
     def _call(self, sample: Sample, response: str) -> Any:
         """Call the function as verl's `naive` reward manager does."""
@@ -77,7 +89,7 @@ class RewardFunction:
         except TypeError:
             check_signature(self.resolve(sample), self.options)
             raise
-        return result["score"] if isinstance(result, dict) else result
+        return result
 
 
 def call_without_exit(function: Function, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,7 @@
 """Checks that a teacher suits the student, before any weights load."""
 
 import logging
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -36,6 +37,11 @@ def check_teacher(
     Each model has a `tokenizer`, a `processor`, a `generation_config` and an `hf_config`.
     """
     settings = objective.teacher
+    if os.path.isdir(os.path.join(str(settings.path), "lora_adapter")):
+        raise OraRLError(
+            f"The teacher {settings.path} is the model from before its training, because verl's merger has left the "
+            "adapter in a subfolder. Give the checkpoint to `orarl export`."
+        )
     tokens = compare_vocabularies(student, teacher)
     context = getattr(teacher.hf_config.get_text_config(), "max_position_embeddings", None) or float("inf")
     if context < sum(lengths):

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from orarl.config import PREFIX
 from orarl.config.objective import ServerSettings, TeacherSettings
-from orarl.errors import OraRLError, excerpt, suggest
+from orarl.errors import OraRLError, suggest
 from orarl.inference.server_client import ServerClient
 from orarl.losses.anchor import LOG_FLOOR
 from orarl.models.passes.packing import TokenRow
@@ -39,7 +39,7 @@ class ServedTeacher:
         self._client = ServerClient(f"{setting}.server", address.server, key, settings.timeout, settings.retries)
         self.url, self._settings = self._client.url, settings
         with self._asking("The request for its models"):
-            reply = self._client.api.models.with_raw_response.list(extra_headers=self._client.headers).http_response
+            reply = self._client.api.models.with_raw_response.list().http_response
             cards = {str(card["id"]): card for card in reply.json()["data"]}
         if address.model not in cards and (address.model or len(cards) != 1):
             choices = suggest(address.model or "", list(cards))
@@ -70,7 +70,7 @@ class ServedTeacher:
 
     def _echo(self, ids: list[int], name: str, options: dict[str, Any] | None = None) -> dict[str, list[Any]]:
         with self._asking(name):
-            request = {"model": self.model, "prompt": ids, "extra_headers": self._client.headers, "extra_body": options}
+            request = {"model": self.model, "prompt": ids, "extra_body": options}
             reply = self._client.api.completions.with_raw_response.create(**request, **_REQUEST).http_response
             echoed = reply.json()["choices"][0].get("logprobs") or {}
             values, tokens = echoed.get("token_logprobs") or [], echoed.get("tokens") or []
@@ -99,7 +99,8 @@ class ServedTeacher:
                 f"command resumes from the last checkpoint. To wait longer, raise {_KEY}.retries."
             ) from None
         except openai.APIStatusError as error:
-            raise OraRLError(f"{start} answered {error.status_code}, {excerpt(error.response.text, 400)}.") from None
+            reply = self._client.quote(error.response.text)
+            raise OraRLError(f"{start} answered {error.status_code}, {reply}.") from None
         except (ValueError, LookupError, TypeError, AttributeError) as error:  # The reply may be any text.
             raise OraRLError(f"{start} did not answer in OpenAI's format ({error!r}).") from None
 

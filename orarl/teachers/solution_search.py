@@ -10,13 +10,10 @@ from tqdm import tqdm
 from orarl.data.samples import Sample
 from orarl.data.tally import Tally
 from orarl.errors import OraRLError
-from orarl.inference.answers import Answer, Chat, PromptRefused, StreamingAnswerer
+from orarl.inference.answers import MOST_REFUSALS_AT_FIRST, Answer, Answerer, Chat, PromptRefused
 from orarl.inference.chats import derive_seed, digest
 from orarl.inference.response_log import ResponseLog
 from orarl.teachers.solution_judge import Rejection, Solution, SolutionJudge
-
-# If the teacher refuses this many prompts before its first response, the command is at fault and not the prompts.
-_MOST_REFUSALS_AT_FIRST = 32
 
 
 class Problem(NamedTuple):
@@ -51,7 +48,7 @@ class SolutionSearch:
         self.new_responses = 0
         self.stored_responses = 0
 
-    def run(self, problems: Sequence[Problem], teacher: StreamingAnswerer, batch_size: int) -> None:
+    def run(self, problems: Sequence[Problem], teacher: Answerer, batch_size: int) -> None:
         """Judge the stored responses, and then ask for those that are still needed.
 
         A prompt has one request under way at a time, so the teacher writes nothing after the prompt's solution.
@@ -111,7 +108,7 @@ class SolutionSearch:
         prompt.unsolved = [problem for problem, _ in rejected]
 
     def _stop_if_all_are_refused(self, refused: int) -> None:
-        if self._log.is_empty and refused >= _MOST_REFUSALS_AT_FIRST:
+        if self._log.is_empty and refused >= MOST_REFUSALS_AT_FIRST:
             raise OraRLError(f"The teacher refused its first {refused} prompts. For example, {self.refusals[-1]}")
 
 

@@ -44,6 +44,11 @@ class OracleMemory:
         self._store = SuccessStore(oracle.own_successes_max_tokens) if oracle.own_successes else None
         self.visits = Visits()
         self.set_aside: dict[str, str] = {}  # why the first stage withholds all oracles of these data sources
+        self.news: list[str] = []  # what the run has announced, and will repeat at its end
+
+    def announce(self, sentence: str, level: int = logging.WARNING) -> None:
+        self.news.append(sentence)
+        logger.log(level, "orarl: %s", sentence)
 
     def choose_oracle(self, prompt: Prompt) -> Prompt:
         """Before sampling, withhold a bare answer, and put the model's own success in the place of a lacking oracle."""
@@ -67,6 +72,7 @@ class OracleMemory:
 
     def presume_reasoning(self, task: str) -> None:
         self._evidence[task] = Evidence(reasons=True)
+        self.announce(f"The bare answers of {task} are now withheld, because the model cannot answer directly.")
 
     def apply_watch(self, prompt: Prompt) -> Prompt:
         if prompt.bare is not None and prompt.replaced_oracle is None and self.withholds(prompt.task):
@@ -173,7 +179,9 @@ class OracleMemory:
         withheld = self.withholds(task)
         self._evidence.setdefault(task, Evidence()).add(watch.gather_evidence(groups))
         if withheld and not self.withholds(task):
-            logger.warning("orarl: the bare answers of %s train again, because direct answers earn as much.", task)
+            self.announce(f"The bare answers of {task} train again, because direct answers earn as much.")
+        elif self.withholds(task) and not withheld:
+            self.announce(f"The bare answers of {task} are now withheld, because {watch.REASON}.")
 
 
 def _read_evidence(path: Path) -> dict[str, Evidence]:

@@ -1,6 +1,7 @@
 """Gives each training sample its oracle, written for the reward function of this run, and its teacher's prompt."""
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -14,7 +15,7 @@ from orarl.models.turns import find_turn_end, options_of_model
 from orarl.oracles.bare import NEEDS_A_DIALOGUE
 from orarl.oracles.dialogue_turns import DialogueEncoder
 from orarl.oracles.finding import OracleText, find_dialogue, lacks_key
-from orarl.oracles.oracle import Fault, Oracle, RewardCall, build_oracle, score_oracles
+from orarl.oracles.oracle import Fault, Oracle, RewardCall, build_oracle, refuse_mostly_bad, score_oracles
 from orarl.oracles.score_probes import PROBES, Probe, measure_wrong_score, refuse_unstated_range
 from orarl.oracles.successes import identify_prompt
 from orarl.oracles.texts import OracleTexts
@@ -58,6 +59,7 @@ class PromptBuilder:
         self.texts = OracleTexts(settings.oracle, reward_function, settings.method.reward_range, forms)
         self._dialogues = DialogueEncoder(model.tokenizer, template_options, self._turn_end, forms.usual, max_tokens)
         self._wrong_scores: dict[str, float] = {}  # by data source
+        self.checked: dict[str, Prompt] = {}  # the prompts whose oracles were judged at launch, by their sample's name
         self._tasks_lacking_key: set[str] = set()
         self.memory = OracleMemory(settings, model.tokenizer, self._turn_end.stop_ids, max_tokens)
 
@@ -120,11 +122,14 @@ class PromptBuilder:
         Then learn what its scores mean. This also raises for a data source that has no teacher.
         """
         probes: dict[str, list[Probe]] = defaultdict(list)
+        others: list[Sample] = []  # Their oracles are missing, or are dialogues, which only a step can score.
         for sample in map(read_sample, first_of_each_source(table, size) if self._needs_text or self.served else ()):
             task = str(sample.get("data_source"))
             text = self._find_text(sample) if self._needs_text else None
             if self._writes_oracles and text and text.text and not text.dialogue and len(probes[task]) < PROBES:
                 probes[task].append(Probe(sample, text, self.texts.trials.score(sample, [text])[0].rank))
+            elif self._writes_oracles and text and (text.dialogue or not text.text):
+                others.append(sample)
             if self._teacher is not None:
                 self._teacher.is_served(task)
         for task, found in probes.items():
@@ -132,6 +137,18 @@ class PromptBuilder:
             if self._uses_oracles and not self._settings.has_reward_range:
                 refuse_unstated_range(found, reward_range)
             self._wrong_scores[task] = measure_wrong_score(self.texts.trials, found, reward_range)
+            for probe in found:
+                prompt = self.build(probe.sample, to_imitate=True)
+                if math.isfinite(probe.score):
+                    prompt = replace(prompt, oracle=prompt.oracle.scored(probe.score, reward_range[0]))
+                self.checked[prompt.oracle.sample] = prompt
+        for sample in others:
+            self.checked[describe(sample)] = self.build(sample, to_imitate=True)
+
+    def check_oracles(self, prompts: Sequence[Prompt], which: str) -> None:
+        """Raise if most of these scored oracles are unusable. `which` says which they are."""
+        refuse_mostly_bad([prompt.oracle for prompt in prompts], which)
+        self.checked |= {prompt.oracle.sample: prompt for prompt in prompts}
 
     def check_for_teacher(self, samples: Sequence[Sample]) -> None:
         """Raise if the teacher cannot read a sample, or if most samples lack the annotation for its template."""

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from orarl.algorithm.diagnostics import describe_groups
 from orarl.algorithm.groups import Flags, Floats, Groups, Ints
-from orarl.algorithm.plan import PlainGroups, StepPlan, plan_groups, to_unit_range
+from orarl.algorithm.plan import PlainGroups, StepPlan, describe_advantages, plan_groups, to_unit_range
 from orarl.algorithm.scaling import scale_per_task
 from orarl.models.passes.packing import TokenRow
 from orarl.oracles.oracle import SCORE_TOLERANCE
@@ -220,6 +220,8 @@ class Step:
         advantages[is_scaled], metrics = scale_per_task(advantages[is_scaled], tasks, floor)
         self.plan = replace(self.plan, advantages=advantages)
         self.metrics.update(metrics)
+        if self._run.uses_oracles:
+            self.metrics.update(describe_advantages(self._groups.is_oracle[self.plan.keep], advantages))
 
     def _grpo_advantages(self, penalties: Floats) -> Floats:
         """Return the advantage that the host's own estimator gives each usable rollout, and 0 for other rows.

@@ -39,6 +39,7 @@ ALLOWED = {
     "models/cpu/contexts.py": {"copied.layers", "setattr(layer)"},
     "integrations/think_block.py": {"tokenizer.chat_template"},
     "models/turns.py": {"tokenizer.chat_template"},
+    "evaluation/export.py": {"model.generation_config"},
     "inference/local_model.py": {"model.generation_config"},
     # This registers the user's reward file as a module.
     "rewards/reward_function.py": {"sys.modules[]"},

@@ -142,7 +142,11 @@ def test_the_trainer_composes_what_the_doctor_does_from_a_user_s_copy_and_with_s
     command = [sys.executable, "-m", "verl.trainer.main_ppo", *arguments, "--cfg", "job"]
     printed = OmegaConf.create(subprocess.check_output(command, cwd=tmp_path, text=True))
     monkeypatch.setattr("sys.argv", ["orarl", "doctor", *arguments])
-    assert (printed.trainer.test_freq, printed.algorithm.orarl) == (7, {"oracle_boost": 1, "prune": False})
+    assert (printed.trainer.test_freq, printed.algorithm.orarl.oracle_boost, printed.algorithm.orarl.prune) == (
+        7,
+        1,
+        False,
+    )
     assert OmegaConf.to_container(printed) == OmegaConf.to_container(
         compose_config(str(copy.parent), "paper_multinode", overrides)
     )

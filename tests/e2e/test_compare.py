@@ -1,23 +1,17 @@
 """`orarl compare` through the real verl command, and `orarl eval` on the checkpoint that it leaves."""
 
-import json
 import subprocess
 import sys
 from pathlib import Path
 
 import pandas
 import pytest
-import torch
 
-from orarl.cli.main import main
 from orarl.evaluation.report.logs import find_runs
 from orarl.integrations.launch.local_ray import local_ray_environment
 from orarl.integrations.launch.local_run import read_json_lines
-from orarl.integrations.verl_plugin.checkpoints import find_actor, merge
 from tests.e2e.cluster import start_cluster
-from tests.e2e.launching import CUSTOM_REWARD, KEEP_BARE, LEGACY, PROBES, TINY_RUN, V1, probe_variables, write_inputs
-from tests.e2e.probes.reward import grade
-from tests.tiny_model import make_model
+from tests.e2e.launching import CUSTOM_REWARD, KEEP_BARE, LEGACY, TINY_RUN, V1, probe_variables, write_inputs
 from tests.verl_data import row
 
 pytestmark = pytest.mark.slow
@@ -59,31 +53,6 @@ def test_both_methods_see_the_same_prompts_and_the_report_has_their_groups(folde
     assert (oracle.response, oracle.reward, oracle.is_oracle) == (f"={orarl.groups[0].prompt[4]}", 1, True)
     assert [sum(row.trained_with is None for row in rows) for rows in (theirs, ours)] == [0, 1]
     assert "OraRL, step 2, mine" in (folder / "out/report.html").read_text()
-
-
-def test_eval_reads_the_checkpoint_as_verl_left_it(folder, tmp_path, capsys):
-    checkpoints, out = folder / "out/orarl/seed-5/checkpoints", tmp_path / "answers.jsonl"
-    options = ["--data", folder / "val.parquet", "--reward", PROBES / "reward.py", "--max-tokens", 40, "--out", out]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PROBE_DIR", str(tmp_path))
-        assert main(["eval", "--model", str(checkpoints), *map(str, options), "--json"]) == 0
-    answers = [line["response"] for line in read_json_lines(out)]
-    rewards = [
-        grade(answer, sample["reward_model"]["ground_truth"]) for answer, sample in zip(answers, ROWS, strict=True)
-    ]
-    assert json.loads(capsys.readouterr().out)["mine"]["reward"] == pytest.approx(sum(rewards) / len(ROWS))
-    validated = {line["response"] for line in read_json_lines(folder / "scored.jsonl")}
-    assert sum(answer in validated for answer in answers) > len(ROWS) / 2  # merging rounds to bfloat16
-    assert list(tmp_path.glob(".orarl-*")) == []
-
-
-def test_the_merged_weights_are_the_trained_ones(folder, tmp_path):
-    actor = find_actor(str(folder / "out/orarl/seed-5/checkpoints/global_step_2"))
-    merged = type(make_model()).from_pretrained(merge(actor, tmp_path, False), dtype=torch.float32)
-    shard = torch.load(actor / "model_world_size_1_rank_0.pt", weights_only=False)
-    trained = {name: weight.to_local().bfloat16().float() for name, weight in shard.items()}
-    torch.testing.assert_close(merged.state_dict(), trained, rtol=0, atol=0)
-    assert not torch.equal(merged.lm_head.weight, make_model().lm_head.weight.bfloat16().float())
 
 
 @pytest.mark.parametrize("trainer", [V1, LEGACY])

@@ -12,7 +12,7 @@ from verl.utils.config import omega_conf_to_dataclass
 
 from tests.conftest import ROOT
 from tests.e2e.launching import CUSTOM_REWARD, KEEP_BARE, LEGACY, TEMPERATURE, TINY_RUN, V1, train_tiny_model
-from tests.e2e.reference import assert_scored_by, planned_advantages, real, trained_advantages
+from tests.e2e.reference import assert_scored_by, log_probs, planned_advantages, real, trained_advantages
 from tests.plain_objective import PlainTeacher, exact_kl, gradient_of, offline_terms, rollout_terms
 from tests.release.metric_names import OF_THE_METHOD, OF_THE_OBJECTIVE, OF_THE_ROLLOUTS, released_names
 from tests.tiny_model import END, make_model, make_teacher, make_tokenizer, save_tiny_model
@@ -101,6 +101,8 @@ def replay(run):
     model, teacher, steps = make_model().double(), PlainTeacher(make_teacher(), TEMPERATURE), {}
     for step in (0, *STEPS):
         gradients, metrics, calls = [], [], run.calls("train", step) or [None]
+        for sample in (sample for rows in calls for sample in rows or ()):
+            sample["old_log_probs"] = log_probs(model, sample).tolist()
         for number, rows in enumerate(calls):
             loss, figures = offline_terms(model, teacher, examples_at(3 * step)[number :: len(calls)], 0.2)
             gradient = gradient_of(loss, model)

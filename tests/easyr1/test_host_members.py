@@ -50,6 +50,8 @@ CONTRACT = {
         "_optimizer_step": "",
         "log_probs_from_logits": EXISTS,
     },
+    "verl.utils.logger.logger:ConsoleLogger": {"log": "data, step"},
+    "verl.workers.fsdp_workers": {"AutoModelForCausalLM": EXISTS, "AutoModelForImageTextToText": EXISTS},
     "verl.workers.fsdp_workers:FSDPWorker": {
         "_build_model_optimizer": "model_config, fsdp_config, optim_config, padding_free, role",
         "_build_rollout": "",

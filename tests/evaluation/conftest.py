@@ -49,6 +49,7 @@ def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("OPENAI_API_KEY", "for another server")
     monkeypatch.setenv("OPENAI_ORG_ID", "for another server")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Team: for another server")
     with Server() as listener:
         threading.Thread(target=listener.serve_forever, args=(0.01,)).start()
         yield listener

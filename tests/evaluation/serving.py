@@ -35,6 +35,7 @@ class Server(ThreadingHTTPServer):
         self.requests = []
         self.first = []
         self.reply = lambda body: said(r"\boxed{3}")
+        self.headers, self.error, self.root = [], "no way", None  # `root` is the path of the weights.
         self.prompt_text = None  # what vLLM returns for `return_prompt_text`
 
 
@@ -42,18 +43,23 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append((self.path, self.headers["Authorization"], body))
-        assert self.headers["OpenAI-Organization"] is None
+        self.server.headers.append(str(self.headers))
         status = self.server.first.pop(0) if self.server.first else 200
         choice = self.server.reply(body) if status == 200 else status
         reply = {"choices": [choice], "prompt_text": None}
         if isinstance(choice, int):
-            status, reply = choice, {"error": "no way"}
+            status, reply = choice, {"error": self.server.error}
         elif body.get("return_prompt_text"):
             reply["prompt_text"] = self.server.prompt_text
         self.send_response(status)
         self.send_header("Location", f"{self.server.url}/elsewhere")
         self.end_headers()
         self.wfile.write(json.dumps(reply).encode())
+
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps({"data": [{"id": "model", "root": self.server.root}]}).encode())
 
     def log_message(self, *_):
         pass

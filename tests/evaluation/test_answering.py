@@ -2,6 +2,7 @@
 
 import base64
 import io
+from collections import Counter
 from pathlib import Path
 
 import pandas
@@ -12,7 +13,7 @@ from orarl.cli.main import main
 from orarl.inference.local_model import LocalModel
 from orarl.integrations.launch.local_run import read_json_lines
 from tests.annotated import RECORDS, write_records
-from tests.evaluation.serving import parsed, save_student
+from tests.evaluation.serving import parsed, said, save_student
 from tests.tiny_model import make_model, make_teacher, save_tiny_model
 from tests.tiny_vision import save_model
 from tests.verl_data import row
@@ -41,10 +42,10 @@ def test_it_goes_on_after_an_interruption_and_new_weights_get_new_answers(evalua
 
     monkeypatch.setattr(LocalModel, "answer", interrupted_once)
     assert main(["eval", *map(str, MODEL)]) == 130
-    assert evaluate(*MODEL) == evaluate(*MODEL)
+    scores = evaluate(*MODEL)
     assert asked == [2, 2, 2, 1]
     [file] = Path("outputs/eval").iterdir()
-    assert evaluate("--predictions", file) == evaluate(*MODEL, "--batch-size", 1, "--out", "alone.jsonl")
+    assert evaluate("--predictions", file) == scores == evaluate(*MODEL, "--batch-size", 1, "--out", "alone.jsonl")
     assert responses(file) == responses("alone.jsonl")
     assert len(set(responses(file))) > 1
 
@@ -67,19 +68,19 @@ def test_images_and_videos_in_a_batch_get_the_answers_that_each_gets_alone(evalu
 
 def test_a_server_is_asked_again_when_busy_and_gets_only_the_key_that_was_named(evaluate, refused, server, monkeypatch):
     command = *MODEL, "--batch-size", 1, "--server", server.url
-    server.first = [503, 200, 400]
+    server.first = [503, 200, 401]
     assert "sums.parquet, row 2: " in (message := refused("eval", *command))
-    assert "answered 400" in message
+    assert "answered 401" in message
     assert "no way" in message
     monkeypatch.setenv("MINE", "secret")
     assert evaluate(*command, "--api-key-env", "MINE")["math"]["accuracy"] == 0.2
     assert [key for _, key, _ in server.requests] == [None] * 3 + ["Bearer secret"] * 4
     path, _, body = server.requests[-1]
     chat = [{"role": "user", "content": "4 + 1?"}]
-    assert (path, body) == (
-        "/v1/chat/completions",
-        {"model": "model", "max_tokens": 5, "temperature": 0, "messages": chat},
-    )
+    plain = {"top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1}
+    assert path == "/v1/chat/completions"
+    assert body == {"model": "model", "max_tokens": 5, "temperature": 0, "messages": chat, **plain}
+    assert "another server" not in "".join(server.headers)
     assert not any(b"secret" in file.read_bytes() for file in Path("outputs/eval").iterdir())
 
 
@@ -174,14 +175,96 @@ def test_no_reasoning_is_put_back_twice(evaluate, server, message):
     assert set(responses("out.jsonl")) == {"<think>a</think>3"}
 
 
-def test_a_server_s_answers_from_before_the_reasoning_was_kept_are_used_and_named(evaluate, server):
+def test_a_finished_command_asks_again_and_keeps_the_earlier_answers(evaluate, server):
+    command = *MODEL, "--server", server.url
+    assert evaluate(*command)["math"]["accuracy"] == 0.2
+    server.reply = lambda body: said("No idea.")
+    assert evaluate(*command)["math"]["accuracy"] == 0
+    [earlier] = Path("outputs/eval/previous-1").iterdir()
+    assert evaluate("--predictions", earlier)["math"]["accuracy"] == 0.2
+
+
+def test_an_interrupted_command_does_not_go_on_with_other_weights(refused, server):
+    command = "eval", *MODEL, "--server", server.url, "--batch-size", 1
+    server.first, server.root = [200, 404], "/models/old"
+    refused(*command)
+    server.root = "/models/new"
+    assert "line 1 has another served_weights" in refused(*command)
+
+
+@pytest.mark.parametrize("failed", [said("\\boxed{1}", "abort"), said("1", "error"), said(None), said(" ", "length")])
+def test_a_reply_that_is_no_answer_is_asked_for_again_and_never_stored(evaluate, server, capsys, failed):
+    replies = {"0 + 1?": [failed] * 5, "2 + 1?": [failed] * 4}
+    server.reply = lambda body: (replies.get(body["messages"][0]["content"]) or [said(r"\boxed{3}")]).pop()
     command = *MODEL, "--server", server.url, "--out", "out.jsonl"
-    evaluate(*command)
-    assert "earlier version" not in evaluate.notes
-    lines = read_json_lines(Path("out.jsonl"))[:2]
-    Path("out.jsonl").unlink()
-    earlier = [{name: value for name, value in line.items() if name != "with_reasoning"} for line in lines]
-    write_records(Path("out.jsonl.partial"), earlier)
-    evaluate(*command)
-    assert len(server.requests) == 5 + 3
-    assert "An earlier version of orarl stored 2 of them" in evaluate.notes
+    assert main(["eval", *map(str, command)]) == 1
+    printed = capsys.readouterr()
+    assert "1 prompt(s) got no answer" in printed.err
+    assert "row 1: the last of 5 replies" in printed.err
+    assert (responses("out.jsonl.partial"), Path("out.jsonl").exists()) == ([r"\boxed{3}"] * 4, False)
+    server.requests.clear()
+    assert evaluate(*command)["math"]["accuracy"] == 0.2
+    assert len(server.requests) == 1
+    assert [line["ground_truth"] for line in read_json_lines(Path("out.jsonl"))] == list("12345")
+
+
+def test_demonstrations_are_written_without_the_prompts_that_got_no_answer(server, capsys):
+    server.reply = lambda body: said("Half", "abort") if body["messages"][0]["content"] == "1 + 1?" else said("Yes.")
+    command = ["teacher", "generate", "--teacher", "model", "--data", "sums.parquet", "--server", server.url]
+    assert main([*command, "--out", "out.jsonl"]) == 1
+    assert "1 prompt(s) got no answer" in capsys.readouterr().err
+    assert responses("out.jsonl") == ["Yes."] * 4
+    server.reply = lambda body: said("Two.")
+    assert main([*command, "--out", "out.jsonl"]) == 0
+    assert responses("out.jsonl") == ["Yes.", "Two.", "Yes.", "Yes.", "Yes."]
+
+
+def test_a_server_that_knows_only_openai_s_fields_is_asked_with_those(evaluate, server, caplog):
+    server.error = "Unrecognized request arguments: top_k, generation_config"
+    server.reply = lambda body: 400 if body.keys() & {"top_k", "generation_config"} else said(r"\boxed{3}")
+    assert evaluate(*MODEL, "--server", server.url)["math"]["accuracy"] == 0.2
+    assert "keeps its own top_k and repetition penalty" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("key", "login", "message"),
+    [
+        ("hush/hush", "", "answered 401"),
+        ("hush\u2013hush", "", "character that HTTP cannot send"),
+        ("hush\nhush", "", "character that HTTP cannot send"),
+        ("", "me:hush%2Fhush@", "answered 401"),
+        ("", "me:hush/hush@ ", "must be a URL"),
+        ("hush", "me:hush@", "has a login, and a key is named too"),
+    ],
+)
+def test_no_secret_reaches_a_message(refused, server, monkeypatch, key, login, message):
+    monkeypatch.setenv("MINE", key)
+    server.reply, server.error = lambda body: 401, "The key hush/hush is wrong."
+    flags = "--server", server.url.replace("//", f"//{login}"), *(("--api-key-env", "MINE") if key else ())
+    printed = refused("eval", *MODEL, *flags)
+    assert message in printed
+    assert "hush" not in printed
+    sent = f"Bearer {key}" if key else f"Basic {base64.b64encode(b'me:hush/hush').decode()}"
+    assert {authorization for _, authorization, _ in server.requests} <= {sent}
+
+
+def test_several_samples_give_pass_and_mean_at_k_and_the_reward_s_further_keys(evaluate, server):
+    Path("reward.py").write_text(
+        "def compute_score(solution_str, ground_truth, **_):\n"
+        "    return {'score': 0.25, 'acc': solution_str == ground_truth, 'pred': solution_str}"
+    )
+    pandas.DataFrame([row("mine", str(n), "yes", index=n) for n in (0, 1, 4, 0)]).to_parquet("sums.parquet")
+    seen = Counter()
+
+    def reply(body):
+        """A prompt says how many of its responses are right."""
+        seen[prompt := body["messages"][0]["content"]] += 1
+        return said("yes" if seen[prompt] <= int(prompt) else "no")
+
+    server.reply = reply
+    flags = "--server", server.url, "--batch-size", 1, "--samples", 4, "--out", "out.jsonl"
+    scores = evaluate(*MODEL, *flags, "--reward", "reward.py")["mine"]
+    assert [scores[name] for name in ("reward", "acc", "mean@4", "pass@4")] == [0.25, 5 / 16, 5 / 16, 0.5]
+    assert (scores["pass@4_low"], scores["pass@4_high"]) == pytest.approx((0.0676, 0.9324), abs=1e-4)  # of 4 prompts
+    assert len({body["seed"] for *_, body in server.requests}) == 16
+    assert evaluate("--predictions", "out.jsonl", "--reward", "reward.py")["mine"] == scores

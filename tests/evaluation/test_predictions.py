@@ -9,7 +9,7 @@ import pytest
 
 from orarl import oracle_text
 from orarl.cli.main import main
-from orarl.evaluation.scoring.measures import bootstrap
+from orarl.evaluation.scoring.measures import estimate_mean
 from orarl.tasks.registry import BUILT_IN
 from tests.annotated import POINTS, RECORDS, write_records
 
@@ -99,7 +99,8 @@ def test_every_oracle_is_perfect_under_any_name_of_its_task(evaluate):
     rows = [{"data_source": "", "ground_truth": record["answer"], "extra_info": record} for record in RECORDS]
     rows = [row | {"response": oracle_text("", row["ground_truth"], row["extra_info"])} for row in rows]
     for metrics in evaluate("--predictions", write_records(Path("p.jsonl"), rows)).values():
-        assert metrics == {name: float(not name.startswith("format_violations")) for name in metrics}
+        means = {name: value for name, value in metrics.items() if not name.endswith(("_low", "_high"))}
+        assert means == {name: float(name != "format_violations") for name in means}
 
 
 def test_tables_give_the_same_and_an_empty_response_is_a_violation(evaluate):
@@ -147,10 +148,14 @@ def test_a_row_that_cannot_be_scored_stops_it(refused, line, message):
 
 @pytest.mark.parametrize("values", [np.arange(1000) % 2, np.linspace(0, 1, 1000)], ids=["share", "graded"])
 def test_the_interval_is_that_of_the_mean_in_any_order(values):
-    estimate = bootstrap(values.tolist())
+    estimate = estimate_mean(values.tolist())
     assert estimate.high - estimate.low == pytest.approx(2 * 1.96 * values.std() / 1000**0.5, rel=0.08)
-    assert estimate == bootstrap(values[::-1].tolist())
+    assert estimate == estimate_mean(values[::-1].tolist())
 
 
 def test_a_single_value_is_its_own_interval():
-    assert bootstrap([0.25]) == (0.25, 0.25, 0.25, 1)
+    assert estimate_mean([0.25]) == (0.25, 0.25, 0.25, 1)
+
+
+def test_none_right_of_eight_leaves_room_above_zero():
+    assert estimate_mean([0] * 8) == pytest.approx((0, 0, 1 - 0.025 ** (1 / 8), 8))

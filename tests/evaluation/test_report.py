@@ -20,9 +20,12 @@ from orarl.cli.main import main
 from orarl.evaluation.comparison.trials import FINISHED, Trial
 from orarl.evaluation.report.intervals import estimate_lead, estimate_mean
 from orarl.evaluation.report.logs import find_runs
+from orarl.evaluation.report.series import find_baseline, group_runs
+from orarl.evaluation.report.tables import tabulate_results
 from orarl.integrations.launch.local_run import read_json_lines
 from orarl.training.group_log import GroupLog
 from orarl.training.rows import Prompt
+from orarl.training.run_record import SUFFIX, RunRecord, identify_experiment
 
 MARKUP = (
     "</pre></td><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\"> {{ 7*7 }} $x^$ \ud83d"
@@ -229,3 +232,31 @@ def test_a_number_that_no_trainer_logs_is_refused(tmp_path, capsys, step, value)
     (log := tmp_path / "run.jsonl").write_text(json.dumps({"step": step, "data": {"critic/score/mean": value}}))
     assert main(["report", str(log), "--out", str(tmp_path / "report.html")]) == 1
     assert "run.jsonl, line 1: its" in capsys.readouterr().err
+
+
+def test_a_run_is_known_by_its_settings_and_not_by_its_name():
+    def write(name, method, **config):
+        facts = {"log": None, "model": "", "adapter": None, "precision": "", "max_tokens": 1, "template_options": {}}
+        record = RunRecord(method=method, experiment=identify_experiment(config), **facts)
+        record.save(write_log(f"runs/{name}.jsonl", 0.2 if method == "grpo" else 0.5).with_suffix(SUFFIX))
+
+    write("qwen_s100", "auto", trainer={"total_training_steps": 100})
+    write("qwen_s2000", "auto", trainer={"total_training_steps": 2000})
+    write("grpo_orarl", "orarl", rate=1)
+    for name in ("first", "second"):
+        write(f"plain_{name}", "grpo", data={"seed": len(name)}, trainer={"experiment_name": name})
+    rows = {row[0]: (row[1], row[5]) for row in tabulate_results(group_runs(find_runs([Path("runs")]))).rows}
+    assert rows == {
+        "plain": ("2", "\u2013"),
+        **dict.fromkeys(["grpo_orarl", "qwen_s100", "qwen_s2000"], ("1", "+0.300")),
+    }
+
+
+def test_logs_without_settings_are_no_seeds_by_a_number_and_no_baseline_with_oracles():
+    logs = [
+        write_log("qwen_s100.jsonl", 0.1),
+        write_log("qwen_s2000.jsonl", 0.2),
+        write_log("grpo_orarl.jsonl", 1, a=1),
+    ]
+    all_series = group_runs(find_runs(logs))
+    assert (len(all_series), find_baseline(all_series)) == (3, None)

@@ -1,13 +1,15 @@
 """What `orarl compare` runs and keeps. A stand-in takes the place of each process; tests/e2e has the real ones."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from omegaconf import OmegaConf
 
 from orarl.cli.main import main
-from orarl.config.run_checks import find_oracle_switches
+from orarl.config import read_settings
+from orarl.config.run_checks import check_estimator
 from orarl.evaluation.comparison.compared_methods import METHODS
 from orarl.evaluation.comparison.schedule import Schedule
 from orarl.evaluation.comparison.trials import Trial
@@ -39,7 +41,7 @@ def launches(monkeypatch):
         job, outcomes, seen = "", {}, []
 
         def __init__(self, arguments, log, environment):
-            self.values, self.log = parse_overrides(arguments), log
+            self.values, self.log = parse_overrides([word for word in arguments if "=" in word]), log
             self.seen.append(self.values)
 
         def poll(self):
@@ -73,7 +75,9 @@ def test_a_method_is_its_preset(name):
     method = METHODS[name]
     overrides = read_preset(method.preset) if method.preset else method.overrides
     configs = verl_config("algorithm.adv_estimator=rloo", *overrides), verl_config(f"+orarl={preset}")
-    assert OmegaConf.to_container(configs[0]) == OmegaConf.to_container(configs[1])
+    ours, theirs = map(OmegaConf.to_container, configs)
+    ours["algorithm"]["orarl"]["console"] = {"brief": True}  # That is no part of a method.
+    assert ours == theirs
 
 
 def test_grpo_keeps_the_user_s_switches():
@@ -177,8 +181,42 @@ def test_a_wrong_command_starts_nothing(launches, refused, arguments, message):
     assert (launches.seen, Path("out").exists()) == ([], False)
 
 
-def test_a_command_with_the_preset_auto_still_has_a_plain_grpo_beside_it():
-    schedule = Schedule(None, None, ["+orarl=[cpu,auto]"], ["grpo"], [0], [0.1])
-    [trial] = schedule.results({"grpo": 0.1})
-    algorithm = verl_config(*trial.arguments).algorithm
-    assert (algorithm.adv_estimator, find_oracle_switches(algorithm.orarl)) == ("grpo", {})
+@pytest.mark.parametrize("name", METHODS)
+def test_a_method_is_the_same_with_the_preset_auto_among_the_overrides(name):
+    def settings(preset):
+        [trial] = Schedule(None, None, [preset], [name], [0], [0.1]).results({name: 0.1, "sft": 0.1})
+        algorithm = verl_config(*trial.arguments).algorithm
+        check_estimator(algorithm.adv_estimator, algorithm.get("orarl"))
+        return algorithm.adv_estimator, replace(read_settings(algorithm.get("orarl")), console=None)
+
+    assert settings("+orarl=[cpu,auto]") == settings("+orarl=cpu")
+
+
+def test_without_methods_grpo_is_compared_with_the_command_s_own(launches):
+    assert main(["compare", "+orarl=[cpu,auto]", "actor_rollout_ref.rollout.n=4", "--seeds", "0"]) == 0
+    assert names(launches) == ["grpo_seed-0", "auto_seed-0"]
+
+
+@pytest.mark.parametrize("changed", ["train.parquet", "reward.py", "test.parquet", "model/weights", "mine.yaml"])
+def test_no_run_is_kept_once_what_it_read_has_changed(launches, refused, changed):
+    Path("model").mkdir()
+    for name in ("train.parquet", "reward.py", "test.parquet", "model/weights", "model/config.json"):
+        Path(name).write_text("")
+    Path("mine.yaml").write_text("defaults: [ppo_trainer, _self_]\n")
+    keys = "data.train_files=[train.parquet]", "reward.custom_reward_function.path=reward.py"
+    command = [
+        *COMMAND,
+        *keys,
+        "actor_rollout_ref.model.path=model",
+        "-cd",
+        ".",
+        "-cn",
+        "mine",
+        "--test",
+        "test.parquet",
+    ]
+    assert main(command) == main(command) == 0
+    assert len(launches.seen) == 4
+    Path(changed).write_text(Path(changed).read_text() + "data: {shuffle: false}")
+    named = {"mine.yaml": "the recipe", "model/weights": "model"}.get(changed, changed)
+    assert f"holds a run from before {named} changed" in refused(*command)

@@ -81,6 +81,7 @@ def test_every_recipe_sets_what_it_set_except_for_the_paper_s_model():
     now = describe_yaml_files(ROOT / "recipes")
     changed = {(file, key) for file, values in RECIPES.items() for key in values if now[file][key] != values[key]}
     changed.remove(("kuberay/rayjob.yaml", "spec.entrypoint"))  # It finds the same recipe in the package.
+    changed = {(file, key) for file, key in changed if key != "trainer.logger"}  # They write the file log too.
     assert changed == {(file, "actor_rollout_ref.model.path") for file in ("paper.yaml", "paper_multinode.yaml")}
 
 

@@ -34,6 +34,7 @@ PAGE_OF_COMMAND = {
     "orarl compare": "evaluation.md",
     "orarl report": "evaluation.md",
     "orarl eval": "evaluation.md",
+    "orarl export": "evaluation.md",
 }
 # The reference lists the metrics of these sections without their prefix. The longer of two prefixes comes first.
 SECTION_OF_PREFIX = {

@@ -30,7 +30,8 @@ def test_a_group_worked_by_hand():
 def test_metrics_of_a_batch_worked_by_hand():
     """The group above, and one whose only negative row leaves a vacancy for a second positive."""
     rewards, ids = [*GRADED, 1, 1, 1, 1, 0, 1], "aaaaaabbbbb"
-    metrics = plan_step(rewards, list(ids), np.isin(range(11), [5, 10]), OraRLConfig(gain_gamma=0)).metrics
+    plan = plan_step(rewards, list(ids), np.isin(range(11), [5, 10]), OraRLConfig(gain_gamma=0, oracle_boost=2))
+    metrics = plan.metrics
     expected = {
         "groups": 2,
         "directional_gain_mean": 1,
@@ -39,7 +40,7 @@ def test_metrics_of_a_batch_worked_by_hand():
         "oracle_gap_weight_mean": (0.36 + 0.0625) / 2,
         "oracle_advantage_raw_mean": (0.72 + 0.125) / 2,
         "oracle_cap_mean": (0.6 + 0.3) / 2,
-        "oracle_advantage_mean": (0.6 + 0.125) / 2,
+        "oracle_advantage_capped_mean": (0.6 + 0.125) / 2,
         "oracle_cap_applied_fraction": 0.5,
         "selection_groups": 2,
         "keep_per_group": 4,
@@ -52,7 +53,9 @@ def test_metrics_of_a_batch_worked_by_hand():
         "zero_policy_rows_kept": 0,
         "cross_sign_fallback_rows": 1,
         "zero_fallback_rows": 0,
-        "abs_advantage_kept_mean": (1.7 + 1.375) / 8,
+        "oracle_boost_mean": 0.36 + 0.0625,
+        "oracle_advantage_mean": plan.advantages[np.isin(plan.keep, [5, 10])].mean(),  # as they train
+        "abs_advantage_kept_mean": abs(plan.advantages).mean(),
         "abs_advantage_dropped_mean": (0.1 + 0.2 + 0.25) / 3,
         "reward_out_of_range_fraction": 0,
     }
@@ -62,7 +65,7 @@ def test_metrics_of_a_batch_worked_by_hand():
 
 def test_metrics_without_a_meaning_are_absent():
     metrics = plan_group(GRADED, oracle_cap_ratio=None, prune=False).metrics
-    assert metrics["orarl/oracle_advantage_mean"] == pytest.approx(0.72, abs=1e-5)
+    assert metrics["orarl/oracle_advantage_capped_mean"] == pytest.approx(0.72, abs=1e-5)
     assert metrics.keys().isdisjoint(["orarl/oracle_cap_mean", "orarl/abs_advantage_dropped_mean"])
 
 

@@ -1,6 +1,7 @@
 """`orarl teacher generate`, with a tiny model."""
 
 import json
+import shlex
 
 import pandas
 import pytest
@@ -8,10 +9,12 @@ import torch
 from filelock import FileLock
 
 from orarl.cli.main import main
+from orarl.config import read_settings
 from orarl.data.demonstrations import read_demonstrations
 from orarl.inference.local_model import LocalModel
 from tests.conftest import ROOT
 from tests.tiny_model import make_teacher, make_tokenizer, save_tiny_model
+from tests.verl_config import verl_config
 from tests.verl_data import row
 
 QUESTIONS = ["Why?", "Count to three.", "=1+1", "a", "What is the capital of France?"]
@@ -110,3 +113,21 @@ def test_two_commands_do_not_write_one_file(out, capsys):
     with FileLock(f"{out}.lock"):
         assert main(COMMAND) == 1
     assert "Another command is writing" in capsys.readouterr().err
+
+
+def test_a_base_model_gets_a_chat_template_from_a_file(out, tmp_path, capsys):
+    assert main(COMMAND) == 0
+    (tmp_path / "teacher/chat_template.jinja").rename("mine.jinja")
+    assert main([*COMMAND, "--out", "base.jsonl"]) == 1
+    assert "--chat-template FILE.jinja" in capsys.readouterr().err
+    assert main([*COMMAND, "--out", "base.jsonl", "--chat-template", "mine.jinja"]) == 0
+    given, own = ([line.response for line in read_demonstrations(path)] for path in (tmp_path / "base.jsonl", out))
+    assert given == own
+
+
+def test_the_printed_overrides_train_on_a_file_of_any_name(out, capsys):
+    name = "it's (1), \u00e9 = ${x}.jsonl"
+    assert main([*COMMAND, "--out", name]) == 0
+    overrides = shlex.split(capsys.readouterr().out.partition("verl command: ")[2])
+    offline = read_settings(verl_config(*overrides).algorithm.orarl).objective.offline
+    assert (str(offline.path), offline.weight > 0) == (name, True)

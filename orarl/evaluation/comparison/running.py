@@ -11,9 +11,10 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from orarl.errors import OraRLError
-from orarl.evaluation.comparison.trials import FAILED, FINISHED, LOG, METRICS, RECORD, RUNNING, Trial
+from orarl.evaluation.comparison.trials import FAILED, FINISHED, LOG, RECORD, RUNNING, Trial
 from orarl.evaluation.report.logs import read_run
 from orarl.integrations.launch.local_run import make_room, quote
+from orarl.training.run_record import METRICS
 
 _POLL_SECONDS = 0.5
 _CHECKPOINTS = "checkpoints"
@@ -77,6 +78,9 @@ def _take_over(trial: Trial, folder: Path) -> None:
     if earlier is None:
         return
     if earlier.arguments == trial.arguments:
+        changed = [name for name, value in earlier.inputs.items() if trial.inputs.get(name) != value]
+        if changed and earlier.status in (FINISHED, RUNNING):
+            raise OraRLError(f"{folder} holds a run from before {changed[-1]} changed. Choose another --out.")
         if earlier.status == FINISHED and (folder / METRICS).exists():
             trial.status = FINISHED
         trial.job = earlier.job if earlier.status == RUNNING else ""
@@ -88,7 +92,7 @@ def _take_over(trial: Trial, folder: Path) -> None:
 
 def _start(trial: Trial, folder: Path, start: Start) -> Running:
     if not trial.job:
-        make_room(folder, [LOG, METRICS, "metrics.groups.jsonl", _CHECKPOINTS, RECORD])
+        make_room(folder, [LOG, METRICS, "metrics.groups.jsonl", "metrics.settings.json", _CHECKPOINTS, RECORD])
     paths: dict[str, Path | str] = {
         "++ray_kwargs.ray_init.runtime_env.env_vars.VERL_FILE_LOGGER_PATH": folder / METRICS,
         "trainer.default_local_dir": folder / _CHECKPOINTS,

@@ -1,20 +1,28 @@
 """Lists a comparison's runs: first any sweep of the learning rate, then each method's seeds at its best rate."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
-from orarl.config import PREFIX, ImitationSettings
-from orarl.config.run_checks import ESTIMATOR, find_oracle_switches
+from orarl.config import PREFIX, ImitationSettings, Settings, read_settings
 from orarl.errors import OraRLError, suggest
 from orarl.evaluation.comparison.compared_methods import METHODS
+from orarl.evaluation.comparison.inputs import fingerprint_files, fingerprint_inputs
 from orarl.evaluation.comparison.trials import Trial
 from orarl.integrations.launch.local_run import parse_overrides, quote
 from orarl.training.clock import ONLY_AT_THE_END
+from orarl.training.run_record import name_method
 
 Rates = Mapping[str, float | None]  # These are the rates chosen for methods. None keeps that of the user's command.
 _ENDLESS = 1_000_000  # steps and epochs, in a run that its time limit ends
 _VALIDATIONS = 5  # in such a run, after the one at its start
+# These settings tell the methods apart. Each method begins from their defaults, whatever the command has.
+_OF_THE_METHOD = (
+    *("method.advantages", "method.prune", "method.correct", "method.oracle_boost", "method.boost_weight"),
+    *("method.drop_weightless", "imitation.enable", "imitation.share", "oracle.own_successes", "sampling.adaptive"),
+)
 
 
 @dataclass
@@ -22,7 +30,7 @@ class Schedule:
     config_dir: str | None
     config_name: str | None
     overrides: Sequence[str]
-    methods: Sequence[str]
+    methods: Sequence[str]  # Without any, GRPO is compared with the method of the overrides.
     seeds: Sequence[int]
     rates: Sequence[float]  # for the methods that have none of their own
     own_rates: Mapping[str, Sequence[float]] = field(default_factory=dict)
@@ -36,7 +44,9 @@ class Schedule:
         if self.seconds is not None:  # The user's own number of validations comes later, and so wins.
             timing = f"++{PREFIX}.time.validations={_VALIDATIONS}", f"++{PREFIX}.time.limit={self.seconds!r}"
             self.overrides = [timing[0], *self.overrides, timing[1]]
+        self._set_the_command_s_method_aside()
         self._method_overrides: dict[str, list[str]] = {}
+        self._inputs: dict[str, dict[str, str]] = {}
         configs = []
         for method in self.methods:
             try:
@@ -82,6 +92,18 @@ class Schedule:
             raise OraRLError(f"--seconds must be a number above 0, not {self.seconds:g}.")
         parse_overrides(self.overrides)
 
+    def _set_the_command_s_method_aside(self) -> None:
+        from orarl.integrations.verl_plugin.startup.doctor import read_config
+
+        given = read_settings(read_config(self.config_dir, self.config_name, self.overrides).algorithm.get("orarl"))
+        self.methods = self.methods or ["grpo", name_method(Settings(given.method, imitation=given.imitation), "orarl")]
+        if self.methods[-1] not in METHODS:
+            raise OraRLError(f"The overrides have the method {self.methods[-1]}, which is not known. Add --methods.")
+        defaults = {key: attrgetter(key)(Settings()) for key in _OF_THE_METHOD}
+        changed = {key.removeprefix("method."): v for key, v in defaults.items() if attrgetter(key)(given) != v}
+        self._resets = [f"++{PREFIX}.{key}={json.dumps(value)}" for key, value in changed.items()]
+        self.notes = [f"Each method has its own {', '.join(changed)}, and not the command's."] if changed else []
+
     def _check_method(self, name: str) -> Any:
         """Note the overrides of the method, and return the method's config."""
         # These need Hydra and verl, which `orarl report` does without.
@@ -89,7 +111,7 @@ class Schedule:
         from orarl.integrations.verl_plugin.startup.doctor import check_settings
 
         method = METHODS[name]
-        overrides = list(method.overrides)
+        overrides = [*self._resets, *method.overrides]
         if method.preset:
             overrides += read_preset(method.preset)
         if method.first_stage:
@@ -97,9 +119,7 @@ class Schedule:
             overrides.append(f"++{PREFIX}.imitation.share={self.sft_share!r}")
         self._method_overrides[name] = overrides
         config = check_settings(self.config_dir, self.config_name, [*self.overrides, *overrides])
-        if config.algorithm.adv_estimator != ESTIMATOR:  # The user's command may have the preset `auto`.
-            switches = find_oracle_switches(config.algorithm.orarl)
-            overrides += [f"++{key}={off}" for key, off in switches.items()]
+        self._inputs[name] = fingerprint_inputs(config)
         if method.first_stage and self.seconds is None and config.trainer.total_training_steps is not None:
             ImitationSettings(share=self.sft_share).count_steps(config.trainer.total_training_steps)
         return config
@@ -118,7 +138,9 @@ class Schedule:
         sft_rate = rates[first_method] if first_method else rates[method] if method == "sft" else None
         if sft_rate is not None:  # The stage then lets its rate decay, as a tuned SFT does.
             arguments.append(f"++{PREFIX}.imitation.lr={sft_rate!r}")
-        return Trial(method, seed, rates[method], is_sweep, arguments, sft_rate=sft_rate if first_method else None)
+        inputs = self._inputs[method] | ({} if is_sweep else fingerprint_files(self.test_files))
+        sft_rate = sft_rate if first_method else None
+        return Trial(method, seed, rates[method], is_sweep, arguments, sft_rate=sft_rate, inputs=inputs)
 
 
 def _can_start(method: str, chosen: Rates) -> bool:

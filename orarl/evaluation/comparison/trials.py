@@ -1,14 +1,14 @@
 """A trial is one run of a comparison. It has a folder, a command, and a record of how it went."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from orarl.data.schema import FORMAT_KEY, check_format
 from orarl.errors import OraRLError
 
 FORMAT = 2
-RECORD, LOG, METRICS = "run.json", "verl.log", "metrics.jsonl"
+RECORD, LOG = "run.json", "verl.log"
 FIRST_STAGE = "first-stage"  # In format 1, SFT then GRPO was two launches, and the first had this subfolder.
 WAITING, RUNNING, FINISHED, FAILED = "waiting", "running", "finished", "failed"
 
@@ -24,6 +24,7 @@ class Trial:
     error: str = ""
     job: str = ""  # its id on a Ray cluster
     sft_rate: float | None = None  # that of the first stage, in a run of SFT and then GRPO
+    inputs: dict[str, str] = field(default_factory=dict)  # the digests of its settings and its files
 
     @property
     def name(self) -> str:

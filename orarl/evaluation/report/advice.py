@@ -90,4 +90,4 @@ def _about(series: Series) -> Iterator[str]:
     if curves and fmean(max(curve) - curve[-1] for curve in curves) > 0.1 * max(fmean(map(max, curves)), 0.5):
         yield "the validation score ends well below its peak. Try a lower learning rate, or fewer steps."
     if (series.share("timing_s/old_log_prob", "timing_s/step") or 0) > 0.15:
-        yield "the old log-prob pass takes over 15% of a step. One update a batch skips it; GRPO needs `+orarl=fast`."
+        yield "the old log-prob pass takes over 15% of a step. The plugin skips most of it; GRPO needs `+orarl=fast`."

@@ -1,5 +1,6 @@
 """Reads runs: verl's or EasyR1's file log, and beside it any sampled groups and the record of a comparison."""
 
+import functools
 import itertools
 import json
 import math
@@ -13,11 +14,13 @@ from typing import Any
 from orarl.data.readers.text_files import unreadable
 from orarl.data.schema import FORMAT_KEY, check_format
 from orarl.errors import OraRLError, excerpt
-from orarl.evaluation.comparison.trials import FIRST_STAGE, METRICS, RECORD, Trial
+from orarl.evaluation.comparison.trials import FIRST_STAGE, RECORD, Trial
+from orarl.integrations.verl_plugin.checkpoints import find_actor
+from orarl.training import run_record
 from orarl.training.group_log import EASYR1_LOG, FORMAT, SUFFIX, GroupRow, LoggedGroup, beside
+from orarl.training.run_record import METRICS, VALIDATION_SCORE, RunRecord
 
-_CORE_SCORE = re.compile(r"val-core/(.*/)?mean@[^/]*")
-_STAGE_SCORE = re.compile(f"imitation/({_CORE_SCORE.pattern}|val/reward_score)")
+_is_score = functools.cache(VALIDATION_SCORE.fullmatch)  # Every step has the same names.
 _FROM_EASYR1 = {"val/reward_score": "val-core/all/reward/mean@1", "timing_s/old": "timing_s/old_log_prob"}
 _TIMES = ("timing_s/imitation", "timing_s/step")
 _LARGEST = 1e100  # Sums and squares of larger numbers could overflow.
@@ -26,10 +29,13 @@ _OTHER_OUTPUTS = ("previous-", "checkpoints", "answers")  # Folders whose names 
 
 @dataclass
 class Run:
+    """The curves are computed once, so they must not be read before all steps are there."""
+
     path: Path
     steps: dict[int, dict[str, float]] = field(default_factory=dict)  # the metrics of each step
     groups: list[LoggedGroup] = field(default_factory=list)
     trial: Trial | None = None
+    record: RunRecord | None = None
     notes: list[str] = field(default_factory=list)
     first_stage_steps: int = 0  # These steps were a launch of their own, as SFT then GRPO had in format 1.
     imitation: dict[float, float] = field(default_factory=dict)  # the validation scores during it, by their second
@@ -38,12 +44,12 @@ class Run:
     def curve(self, name: str) -> dict[int, float]:
         return {step: metrics[name] for step, metrics in sorted(self.steps.items()) if name in metrics}
 
-    @property
+    @functools.cached_property
     def validation(self) -> dict[int, float]:
         """Return each step's validation score, which is the mean of verl's core scores over the data sources."""
         curve = {}
         for step, metrics in sorted(self.steps.items()):
-            scores = [value for name, value in metrics.items() if _CORE_SCORE.fullmatch(name)]
+            scores = [value for name, value in metrics.items() if _is_score(name)]
             if scores and not self._has_broken_score(step):
                 curve[step] = fmean(scores)
         return curve
@@ -54,21 +60,21 @@ class Run:
         step = self.last_validation
         return None if step is None else self.validation.get(step)
 
-    @property
+    @functools.cached_property
     def last_validation(self) -> int | None:
         """Return the last step after the start at which the run validated, whatever the result."""
         return max([*self.validation, *filter(self._has_broken_score, self.not_finite)], default=0) or None
 
     def _has_broken_score(self, step: int) -> bool:
-        return any(map(_CORE_SCORE.fullmatch, self.not_finite.get(step, ())))
+        return any(map(_is_score, self.not_finite.get(step, ())))
 
-    @property
+    @functools.cached_property
     def seconds(self) -> dict[int, float]:
         """Return the seconds of training up to the end of each step. The first step's include any imitation."""
         spent = {step: sum(m.get(name, 0.0) for name in _TIMES) for step, m in sorted(self.steps.items())}
         return dict(zip(spent, itertools.accumulate(spent.values()), strict=True))
 
-    @property
+    @functools.cached_property
     def timeline(self) -> dict[float, float]:
         """Return every validation score, in both stages, by the seconds of training before it."""
         seconds = self.seconds
@@ -76,7 +82,7 @@ class Run:
             sorted([*self.imitation.items(), *((seconds[step], score) for step, score in self.validation.items())])
         )
 
-    @property
+    @functools.cached_property
     def sampled_tokens(self) -> dict[int, float]:
         """Return the tokens sampled for training up to the end of each step. It is empty if the log does not say."""
         spent = {}
@@ -115,13 +121,14 @@ def find_runs(paths: Sequence[Path]) -> list[Run]:
     for path in paths:
         found = list(_find_logs(path)) if path.is_dir() else [path]
         if not found:
-            raise OraRLError(f"{path} holds no log of verl. Train with trainer.logger=[console,file].")
+            raise OraRLError(f"{path} holds no log. Train with trainer.logger=[console,file], or name that log.")
         logs += found
     return [read_run(log) for log in {log.resolve(): log for log in logs}.values()]
 
 
 def read_run(path: Path) -> Run:
     run = Run(path, trial=Trial.load(path.parent) if path.name == METRICS else None)
+    run.record = RunRecord.load(path.with_suffix(run_record.SUFFIX))
     if run.trial is not None and not path.exists():  # The run failed before its first line.
         return run
     if run.trial is not None and (path.parent / FIRST_STAGE / RECORD).exists():
@@ -147,9 +154,10 @@ def read_run(path: Path) -> Run:
         if names := [*earlier, *(name for name in numbers if name not in finite)]:
             run.not_finite[line["step"]] = names
         run.steps.setdefault(line["step"], {}).update(finite)
-        scores = [value for name, value in finite.items() if _STAGE_SCORE.fullmatch(name)]
-        if scores and "imitation/seconds" in finite:
-            run.imitation[finite["imitation/seconds"]] = fmean(scores)
+        if "imitation/seconds" in finite:
+            of_the_stage = [name for name in finite if name.startswith("imitation/")]
+            if scores := [finite[name] for name in of_the_stage if _is_score(name.removeprefix("imitation/"))]:
+                run.imitation[finite["imitation/seconds"]] = fmean(scores)
     if not run.steps and run.trial is None:
         raise OraRLError(f"{path} holds no whole step.")
     if run.steps and min(run.steps) > 1:
@@ -193,6 +201,12 @@ def _find_logs(folder: Path) -> Iterator[Path]:
         return
     if (folder / EASYR1_LOG).exists():
         yield folder / EASYR1_LOG
+        return
+    if (actor := find_actor(str(folder))) and (record := RunRecord.load(actor / run_record.FILE)) and record.log:
+        # The log lies elsewhere, where a later run may have replaced it.
+        if RunRecord.load(Path(record.log).with_suffix(run_record.SUFFIX)) != record:
+            raise OraRLError(f"{folder} logged to {record.log}, which is gone, or now belongs to another run.")
+        yield Path(record.log)
         return
     for path in sorted(folder.iterdir()):
         if path.is_dir() and not path.is_symlink() and not path.name.startswith((".", *_OTHER_OUTPUTS)):

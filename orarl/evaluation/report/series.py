@@ -8,17 +8,19 @@ from pathlib import Path
 from statistics import fmean
 
 from orarl.evaluation.comparison.compared_methods import METHODS
-from orarl.evaluation.comparison.trials import FINISHED, METRICS, Trial
+from orarl.evaluation.comparison.trials import FINISHED, Trial
 from orarl.evaluation.report.logs import Run
 from orarl.training.group_log import EASYR1_LOG
+from orarl.training.run_record import METRICS
 
-_SEED = re.compile(r"(?:^|[-_./ ])(?:seed[-_= ]?|s)[0-9]+(?=$|[-_./ ])", re.IGNORECASE)
+_SEED = re.compile(r"(?:^|[-_./ ])seed[-_= ]?[0-9]+(?=$|[-_./ ])", re.IGNORECASE)
+_NOT_OF_GRPO = ("orarl/groups", "opd/", "anchor/", "offline/", "imitation/")  # metrics of other methods
 
 
 @dataclass(frozen=True)
 class Series:
     name: str
-    method: str | None  # It is known only in a comparison.
+    method: str | None  # None for the logs of a stock run, which do not show their settings
     runs: list[Run]  # the runs that count
     left_out: list[Run]  # the runs that failed or have not finished
 
@@ -62,19 +64,19 @@ class Series:
 
 
 def group_runs(runs: Sequence[Run]) -> list[Series]:
-    """Gather runs by a comparison's method, or else by their path without its seed. A sweep's runs are left out.
-
-    `out/grpo-seed0.jsonl`, `out/grpo-seed1.jsonl` and `out/orarl/s0/metrics.jsonl` give the series `grpo` and `orarl`.
-    """
+    """Gather runs by a comparison's method, or else by their settings. A sweep's runs are left out."""
     places = [_place_of(run) for run in runs]
     root = Path(os.path.commonpath([place.parent for place in places]))
     comparisons = {_comparison_of(run, run.trial) for run in runs if run.trial}
     by_name: dict[str, Series] = {}
+    experiments: dict[str, list[tuple[str, Run]]] = {}
     for run, place in zip(runs, places, strict=True):
         trial = run.trial
         if trial is None:
-            name = _SEED.sub("", place.relative_to(root).as_posix()).strip("-_./ ") or root.name
-            by_name.setdefault(name, Series(name, None, [], [])).runs.append(run)
+            name = place.relative_to(root).as_posix()
+            # A stock run leaves no settings. Only the word `seed` in its path shows that it is one of several.
+            experiment = run.record.experiment if run.record else _SEED.sub("", name)
+            experiments.setdefault(experiment, []).append((name, run))
         elif not trial.is_sweep:
             name = METHODS[trial.method].title if trial.method in METHODS else trial.method
             name += _describe_rates(trial)
@@ -83,8 +85,20 @@ def group_runs(runs: Sequence[Run]) -> list[Series]:
             series = by_name.setdefault(name, Series(name, trial.method, [], []))
             members = series.runs if trial.status == FINISHED else series.left_out
             members.append(run)
+    for seeds in experiments.values():
+        names, first = [name for name, _ in seeds], seeds[0][1]
+        method = first.record.method if first.record else None
+        name = _name_series(names) or method or root.name
+        name = f"{name} ({names[0]})" if name in by_name else name
+        by_name[name] = Series(name, method, [run for _, run in seeds], [])
     order = {method: place for place, method in enumerate(METHODS)}
     return sorted(by_name.values(), key=lambda series: order.get(series.method or "", len(order)))
+
+
+def _name_series(paths: Sequence[str]) -> str:
+    """Return what the paths have in common. `qwen_s1` and `qwen_s12` give `qwen`, and one path is its own name."""
+    words = [re.findall(r"[-_./ ]*[^-_./ ]+", _SEED.sub("", path)) for path in paths]
+    return "".join(word for word in words[0] if all(word in others for others in words)).strip("-_./ ")
 
 
 def _describe_rates(trial: Trial) -> str:
@@ -102,7 +116,8 @@ def find_baseline(all_series: Sequence[Series]) -> Series | None:
 
 def _is_grpo(series: Series) -> bool:
     if series.method is None:
-        return "grpo" in series.name.lower()
+        names = {name for run in series.runs for name in run.steps[max(run.steps)]}
+        return "grpo" in series.name.lower() and not any(name.startswith(_NOT_OF_GRPO) for name in names)
     return series.method == "grpo"
 
 

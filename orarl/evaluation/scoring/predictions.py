@@ -16,6 +16,7 @@ from orarl.tasks.registry import find_family
 
 FORMAT = 1
 IN_THINK_BLOCK = "starts_in_think_block"  # an optional field, which is true if the prompt ended with <think>
+QUESTION = "question_number"  # an optional field, which several responses to one question have in common
 _COLUMNS = ("data_source", "response", "ground_truth")
 
 
@@ -24,6 +25,7 @@ class Prediction(NamedTuple):
     sample: Sample  # in verl's layout
     response: str
     starts_in_think_block: bool = False
+    question: str | None = None
 
 
 def read_predictions(path: Path, decimal_mark: Mark | None = None) -> Iterator[Prediction]:
@@ -49,4 +51,5 @@ def _read(marks: DecimalMarks, where: str, record: Record) -> Prediction:
     if marks.can_change and (family := find_family(source, extra_info)) in ("math", "spatial_intelligence"):
         truth["ground_truth"] = marks.respell(truth["ground_truth"], may_be_list=family == "math")
     sample = {"data_source": source, "reward_model": truth, "extra_info": extra_info}
-    return Prediction(where, sample, response, str(values.get(IN_THINK_BLOCK)).lower() == "true")
+    question = None if values.get(QUESTION) is None else str(values[QUESTION])
+    return Prediction(where, sample, response, str(values.get(IN_THINK_BLOCK)).lower() == "true", question)

@@ -18,9 +18,10 @@ class Question(NamedTuple):
     chat: Chat
     fields: dict[str, Any]  # what its prediction records beside the response
 
-    def with_empty_answer(self) -> Prediction:
-        truth = {"reward_model": {"ground_truth": self.fields["ground_truth"]}}
-        return Prediction(self.chat.where, self.fields | truth, "")
+    def answered(self, response: str, starts_in_think_block: bool = False, number: str | None = None) -> Prediction:
+        sample = {name: self.fields[name] for name in ("data_source", "extra_info")}
+        sample["reward_model"] = {"ground_truth": self.fields["ground_truth"]}
+        return Prediction(self.chat.where, sample, response, starts_in_think_block, number)
 
 
 def read_questions(paths: Sequence[Path], keys: Keys) -> list[Question]:

@@ -64,6 +64,8 @@ class Config(PPOConfig):
         check_estimator(self.algorithm.adv_estimator, self.algorithm.orarl)
         if self.needs_our_trainer:
             refuse_problems(settings, [*self._find_unsupported(settings), *self._find_size_problems(settings)])
+        if self.needs_our_trainer and settings.console.brief and "file" not in self.trainer.logger:
+            self.trainer.logger = (*self.trainer.logger, "file")
         if settings.imitation.enable or settings.imitation.share:  # It takes over the imitated actor shard by shard.
             self.worker.ref.fsdp.use_orig_params = self.worker.actor.fsdp.use_orig_params
         teacher = settings.objective.teacher.path

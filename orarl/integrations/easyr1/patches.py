@@ -52,6 +52,12 @@ FILE_LOG = Patch(
     reason="Its file logger empties the logs before the run knows whether it resumes.",
     remove_when="A resumed run adds to its logs.",
 )
+BRIEF_CONSOLE = Patch(
+    target="verl.utils.logger.logger:ConsoleLogger",
+    members=("log",),
+    reason="It prints every metric of a step, in over a hundred lines.",
+    remove_when="A logger can be registered.",
+)
 GUARD_REWARD = Patch(
     target="verl.workers.reward:AutoRewardManager",
     members=("reward_fn", "reward_type"),
@@ -84,6 +90,12 @@ BUILD_TEACHER = Patch(
     members=("model_config", "ref_fsdp_module", "_use_ref_param_offload"),
     reason="`_build_model_optimizer` reads and writes the reference's members, and we build the teacher with it.",
     remove_when="That method takes a config and returns the model.",
+)
+WHOLE_TEACHER = Patch(
+    target="verl.workers.fsdp_workers",
+    members=("AutoModelForCausalLM", "AutoModelForImageTextToText"),
+    reason="Their `from_pretrained` fills missing weights with random numbers, which would then teach.",
+    remove_when="transformers can refuse such a model.",
 )
 REFERENCE_ADAPTER = Patch(
     target="peft:PeftModel",  # FSDP's wrapper passes the name on to it.

@@ -12,7 +12,7 @@ from verl.models.monkey_patch import SUPPORTED_MODEL_TYPE
 from verl.utils.tokenizer import get_processor, get_tokenizer
 
 from orarl.config import PREFIX
-from orarl.config.run_checks import describe_kept_rows, why_old_pass_is_needed
+from orarl.config.run_checks import why_old_pass_is_needed
 from orarl.errors import OraRLError
 from orarl.integrations.easyr1.config import Config
 from orarl.integrations.easyr1.dataset import Dataset
@@ -21,7 +21,6 @@ from orarl.integrations.easyr1.worker import SPEED_KEY, TEACHER_KEY
 from orarl.models.passes.architectures import why_not_shared, why_random
 from orarl.models.turns import read_generation_config
 from orarl.oracles.finding import check_oracle_key
-from orarl.oracles.oracle import refuse_mostly_bad
 from orarl.rewards.easyr1_reward import EasyR1RewardFunction
 from orarl.teachers.compatibility import log_findings
 from orarl.teachers.scoring import TeacherSpec
@@ -78,9 +77,8 @@ class Setup:
         self.speed = settings.speed.only(*(path for path, reason in reasons.items() if reason is None))
         setattr(config.worker, SPEED_KEY, self.speed)
         rollouts = config.worker.rollout.n
-        _, groups = describe_kept_rows(settings.method, data.rollout_batch_size, rollouts, config.uses_oracles)
         states = (f"{path} is on" if why is None else f"{path} is off, because {why}" for path, why in reasons.items())
-        logger.info("orarl: %s. %s.", groups, "; ".join(states))
+        self.fast_paths = f"Fast paths: {'; '.join(states)}."
         if config.uses_oracles and settings.sampling.adaptive:
             logger.warning(
                 f"orarl: {PREFIX}.sampling.adaptive has no effect, because EasyR1 samples a step in one call. Every "
@@ -100,7 +98,7 @@ class Setup:
         self.builder.check_for_teacher(samples)
         if (config.uses_oracles or config.settings.imitation.share) and not config.trainer.val_only:
             prompts = self.builder.build_scored(samples, self.call_reward, to_imitate=True)
-            refuse_mostly_bad([prompt.oracle for prompt in prompts], "a sample of")
+            self.builder.check_oracles(prompts, "a sample of")
 
 
 def _describe_model(path: str, runs_code: bool, tokenizer: Any, processor: Any) -> Any:

@@ -10,12 +10,15 @@ from verl.protocol import DataProto, pad_dataproto_to_divisor, unpad_dataproto
 from verl.utils.dataset import collate_fn
 
 from orarl.data.samples import Sample
+from orarl.integrations.easyr1.config import Config
 from orarl.integrations.easyr1.dataset import NUMBER
 from orarl.integrations.easyr1.run_setup import Setup
 from orarl.models.passes.packing import TokenRow
 from orarl.training.demonstration_stream import EncodedDemonstration
+from orarl.training.group_log import EASYR1_LOG
 from orarl.training.imitation.host import Host, Replayed, Reply, RunFacts
 from orarl.training.rows import Prompt
+from orarl.training.run_record import RunRecord, identify_experiment, name_method
 
 _MEDIA = "multi_modal_data"
 
@@ -37,6 +40,8 @@ class EasyR1Host(Host):
             folder=Path(config.trainer.save_checkpoint_path),
             model_config=setup.model_config,
             uses_lora=actor.model.lora.rank > 0,
+            record=_make_record(config),
+            fast_paths=setup.fast_paths,
             ranks=config.ranks,
             obstacle="worker.actor.fsdp.enable_cpu_offload allows one micro-batch" * actor.fsdp.enable_cpu_offload,
         )
@@ -125,3 +130,17 @@ class EasyR1Host(Host):
         media = ray.put((read[_MEDIA], self._media_settings)) if has_media else None
         row = TokenRow(read["input_ids"][is_token], response, positions)
         return EncodedDemonstration.of_oracle(prompt.oracle.sample, row, torch.ones_like(response), media)
+
+
+def _make_record(config: Config) -> RunRecord:
+    log = Path(config.trainer.save_checkpoint_path, EASYR1_LOG).absolute()
+    return RunRecord(
+        method=name_method(config.settings, config.algorithm.adv_estimator),
+        experiment=identify_experiment(config.to_dict()),
+        log=str(log) if "file" in config.trainer.logger else None,
+        model=config.worker.actor.model.model_path,
+        adapter=None,  # EasyR1 saves the adapter's config itself.
+        precision=config.worker.rollout.dtype,
+        max_tokens=config.data.max_response_length,
+        template_options={},
+    )

@@ -19,6 +19,7 @@ from verl.protocol import DataProto
 from verl.trainer import ray_trainer
 from verl.trainer.core_algos import compute_grpo_outcome_advantage, compute_kl
 from verl.utils import seqlen_balancing
+from verl.utils.logger.logger import ConsoleLogger
 
 from orarl.algorithm.groups import Ints
 from orarl.config import SamplingSettings
@@ -85,6 +86,8 @@ class Trainer(ray_trainer.RayPPOTrainer):
             patches.ADVANTAGES.during(ray_trainer, compute_advantage=self._show_advantages),
         ):
             super().fit()
+        if not self.config.trainer.val_only:
+            self._stage.console.end()
 
     def _open_tracker(self, tracker: Callable[..., Any]) -> Callable[..., Any]:
         """Return a constructor that leaves the file logs as they are. The logger opens them afresh for each line."""
@@ -93,10 +96,14 @@ class Trainer(ray_trainer.RayPPOTrainer):
             logs = [path for name in (EASYR1_LOG, _GENERATIONS) if (path := self._folder / name).exists()]
             aside = [path.replace(path.with_suffix(".kept")) for path in logs]
             try:
-                return tracker(**options)
+                opened = tracker(**options)
             finally:
                 for kept, path in zip(aside, logs, strict=True):
                     kept.replace(path)
+            if self.config.settings.console.brief and not self.config.trainer.val_only:
+                for console in (logger for logger in opened.loggers if isinstance(logger, ConsoleLogger)):
+                    patches.BRIEF_CONSOLE.set(console, log=lambda data, step: self._stage.console.show_step(data, step))
+            return opened
 
         return open_tracker
 

@@ -13,14 +13,29 @@ from verl.protocol import DataProto
 from verl.single_controller.base import Worker
 from verl.single_controller.base.decorator import Dispatch, register
 from verl.utils.fsdp_utils import load_fsdp_model, load_fsdp_optimizer, offload_fsdp_model, offload_fsdp_optimizer
+from verl.workers import fsdp_workers
 from verl.workers.fsdp_workers import FSDPWorker
 
 from orarl.integrations.easyr1 import patches
+from orarl.models.loading import load_whole
 from orarl.teachers.scoring import Teacher, TeacherSpec
 from orarl.training.imitation.worker import StageWorker
 
 # Workers get only the section `worker`, so the driver puts there its `TeacherSpec` and its `SpeedSettings`.
 TEACHER_KEY, SPEED_KEY = "orarl_teacher", "orarl_speed"
+
+
+class _WholeLoader:
+    """Stands in for one of transformers' classes that load a model."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def from_pretrained(self, path: str, **options: Any) -> Any:
+        return load_whole(self._loader, path, **options)
 
 
 class _Colocated(Worker):
@@ -105,8 +120,10 @@ class OraRLWorker(_Colocated, FSDPWorker):
         model = replace(student, model_path=spec.path, enable_gradient_checkpointing=False, freeze_vision_tower=False)
         config = AutoConfig.from_pretrained(spec.path, trust_remote_code=model.trust_remote_code)
         fsdp = replace(ref.fsdp, enable_cpu_offload=spec.offload)
-        with patches.BUILD_TEACHER.during(
-            self, model_config=config, ref_fsdp_module=None, _use_ref_param_offload=False
+        loaders = {name: _WholeLoader(getattr(fsdp_workers, name)) for name in patches.WHOLE_TEACHER.members}
+        with (
+            patches.BUILD_TEACHER.during(self, model_config=config, ref_fsdp_module=None, _use_ref_param_offload=False),
+            patches.WHOLE_TEACHER.during(fsdp_workers, **loaders),
         ):
             self._build_model_optimizer(model, fsdp, None, ref.padding_free, "ref")
             return FsdpTeacher(self.config, self.ref_fsdp_module, spec, self._data_parallel_group)

@@ -13,6 +13,7 @@ from verl.workers.rollout.replica import TokenOutput
 from orarl.errors import OraRLError
 from orarl.integrations.verl_cpu.server import load_model
 from orarl.integrations.verl_cpu.vision import MediaReader
+from orarl.models.loading import load_whole
 
 
 class TeacherServer:
@@ -41,8 +42,11 @@ class RewardServer:
         self._tokenizer, kind = model_config.tokenizer, model_config.architectures[0]
         if not kind.endswith("ForSequenceClassification"):
             raise OraRLError(f"The CPU back end serves only reward models that classify, and not a {kind}. Use a GPU.")
-        self._model = AutoModelForSequenceClassification.from_pretrained(
-            model_config.local_path, dtype=torch.float32, trust_remote_code=model_config.trust_remote_code
+        self._model = load_whole(
+            AutoModelForSequenceClassification,
+            model_config.local_path,
+            dtype=torch.float32,
+            trust_remote_code=model_config.trust_remote_code,
         )
 
     async def start(self) -> str:

@@ -17,11 +17,13 @@ from orarl.integrations.verl_cpu.vision import MediaReader
 from orarl.integrations.verl_plugin import switch
 from orarl.models.cpu.contexts import Media
 from orarl.models.cpu.generation import Request, Response, Sampler, Sampling
+from orarl.models.loading import load_whole
 from orarl.models.turns import find_stop_ids
 
 
 def load_model(model_config: Any) -> Any:
-    return get_hf_auto_model_class(model_config.hf_config).from_pretrained(
+    return load_whole(
+        get_hf_auto_model_class(model_config.hf_config),
         model_config.local_path,
         config=model_config.hf_config,
         dtype=torch.float32,

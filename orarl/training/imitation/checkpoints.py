@@ -13,6 +13,7 @@ import uuid
 from pathlib import Path
 
 from orarl.errors import OraRLError
+from orarl.training import run_record
 from orarl.training.imitation.host import Host
 from orarl.training.imitation.record import FILE, FOLDER, Record
 from orarl.training.imitation.worker import StageWorker
@@ -74,6 +75,7 @@ class Checkpoints:
         earlier, actor = self.record.actor, self._path(label)
         self._host.save_actor(actor)
         self.record.actor, self.record.files = actor.name, self._run.memory.save(actor)
+        self._host.facts.record.save(actor / run_record.FILE)
         self._save_record(self._folder)
         if earlier not in ("", actor.name):
             shutil.rmtree(self._folder / earlier, ignore_errors=True)
@@ -84,6 +86,7 @@ class Checkpoints:
             self._host.call(StageWorker.save_reference, self._path("reference"))
             self._has_saved_reference = True
         self.record.files = self._run.memory.save(actor)
+        self._host.facts.record.save(actor / run_record.FILE)
         self._save_record(actor)
 
     def after_step_is_saved(self) -> None:
@@ -104,11 +107,13 @@ class Checkpoints:
     def _adopt(self, record: Record) -> None:
         self.record = record
         self._run.memory.set_aside, self._run.clock.earlier = record.set_aside, record.seconds
+        self._run.memory.news = record.news
         self._run.unlogged.update(record.unlogged)
 
     def _save_record(self, folder: Path) -> None:
         record, run = self.record, self._run
         record.set_aside, record.seconds, record.unlogged = run.memory.set_aside, run.clock.seconds, run.unlogged
+        record.news = run.memory.news
         record.save(folder)
 
     def _path(self, kind: str, folder: Path | None = None) -> Path:

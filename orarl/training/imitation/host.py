@@ -10,6 +10,7 @@ from orarl.data.samples import Sample
 from orarl.training.demonstration_stream import EncodedDemonstration
 from orarl.training.imitation.worker import StageWorker
 from orarl.training.rows import Prompt
+from orarl.training.run_record import RunRecord
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -30,6 +31,8 @@ class RunFacts:
     model_config: Any  # the model's transformers config
     uses_lora: bool
     ranks: int  # the data-parallel ranks
+    record: RunRecord
+    fast_paths: str  # a sentence that says which are on
     obstacle: str = ""  # why the engine cannot run the stage, if it cannot
 
 

@@ -39,6 +39,7 @@ class Record:
     has_reference: bool = False  # That model is the KL reference, and is saved apart.
     seconds: float = 0.0  # of training, in both stages
     set_aside: dict[str, str] = field(default_factory=dict)  # as `OracleMemory` has it
+    news: list[str] = field(default_factory=list)  # likewise
     unlogged: dict[str, float] = field(default_factory=dict)  # the metrics that wait for the first step
     files: list[str] = field(default_factory=list)  # those of ours that lie beside the actor
     actor: str = ""  # in a checkpoint of the stage, the folder that holds the actor

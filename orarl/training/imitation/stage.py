@@ -13,6 +13,7 @@ from pathlib import Path
 from orarl.config import PREFIX
 from orarl.errors import OraRLError
 from orarl.oracles.oracle import refuse_mostly_bad
+from orarl.training.console import Console
 from orarl.training.demonstration_stream import EncodedDemonstration
 from orarl.training.imitation.checkpoints import Checkpoints
 from orarl.training.imitation.host import Host
@@ -23,6 +24,7 @@ from orarl.training.imitation.worker import StageWorker
 from orarl.training.instructions import Instructions
 from orarl.training.prompt_builder import PromptBuilder
 from orarl.training.run import TrainingRun
+from orarl.training.run_record import SUFFIX
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +35,7 @@ class FirstStage:
     def __init__(self, run: TrainingRun, builder: PromptBuilder, host: Host) -> None:
         self._run, self._builder, self._host = run, builder, host
         self.checkpoints = Checkpoints(run, host)
+        self.console = Console(run, host.facts)
         self._is_resumed = False
 
     def resume_step(self, actor: Path) -> None:
@@ -64,6 +67,9 @@ class FirstStage:
         """
         run, settings = self._run, self._run.settings.imitation
         is_resumed = self._is_resumed or (may_resume and self._tries and self.checkpoints.resume_stage())
+        if (record := self._host.facts.record).log is not None:
+            record.save(Path(record.log).with_suffix(SUFFIX))
+        self.console.begin(list(self._builder.checked.values()))
         run.clock.start()
         if not is_resumed:
             self._warm_up()
@@ -105,7 +111,7 @@ class FirstStage:
         host = self._host
         obstacle = host.facts.obstacle or ("" if host.call(StageWorker.can_replace_reference) else _UNLIKE_SHARDS)
         if reason := obstacle or Trial(self._run, self._builder, host, self.checkpoints, self._update).run():
-            logger.warning("orarl: the run begins with RL and imitates nothing, because %s.", reason)
+            self._run.memory.announce(f"The run begins with RL and imitates nothing, because {reason}.")
         self._run.unlogged["timing_s/imitation"] = self._run.clock.seconds
 
     def _take_steps(self) -> None:

@@ -77,7 +77,8 @@ class Trial:
                 source.left_out_because = source.left_out_because or "it has too few samples"
             outcome = f"not imitated, because {source.left_out_because}" if source.left_out_because else "imitated"
             start = self._run.unlogged[f"imitation/{name}/score_before"] = mean_score(source.before)
-            logger.info("orarl: %s scores %.3f on %d held-back prompts, and is %s.", name, start, len(replies), outcome)
+            sentence = f"{name} scores {start:.3f} on {len(replies)} held-back prompts, and is {outcome}."
+            self._run.memory.announce(sentence, logging.INFO)
             if not source.left_out_because:
                 self._held_back += self._still_usable(oracles[name])
         if not self._held_back:
@@ -183,17 +184,17 @@ class Trial:
         if not progress.lookout.gives_up:
             self._measure_again(sources)
         verdict = judge(sources)
-        result = f"imitating {progress.rows} rows changed the held-back scores: {_describe_changes(sources)}."
+        result = f"Imitating {progress.rows} rows changed the held-back scores: {_describe_changes(sources)}."
         if verdict.reason:
             host.call(StageWorker.restore_start)
-            logger.warning("orarl: %s The starting weights are restored, because %s.", result, verdict.reason)
+            memory.announce(f"{result} The starting weights are restored, because {verdict.reason}.")
             memory.set_aside |= dict.fromkeys(verdict.at_fault, HARMFUL)
             had_its_chance = progress.plateau.is_reached or progress.rows >= len(self._source_of)
             for name, source in sources.items():
                 if had_its_chance and not source.left_out_because and source.only_guesses:
                     memory.presume_reasoning(name)  # The model cannot answer directly, so it needs its long responses.
         else:
-            logger.info("orarl: %s RL goes on from the imitated model.", result)
+            memory.announce(f"{result} RL goes on from the imitated model.", logging.INFO)
         self._run.unlogged |= {"imitation/kept": float(not verdict.reason), "imitation/rows": progress.rows}
         self._checkpoints.begin_rl(is_kept=not verdict.reason)
         if host.facts.saves_every > 0:

@@ -9,7 +9,7 @@ LONG = 16  # tokens; only such a prompt is made longer
 
 def misread(prompt):
     if os.environ["MISREADS"] == "tokens":
-        return [token + 7 for token in prompt]
+        return [4 + (token + 7) % 90 for token in prompt]
     return prompt + prompt[-1:] * (len(prompt) > LONG)
 
 

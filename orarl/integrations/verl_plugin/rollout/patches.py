@@ -1,6 +1,7 @@
 """The index of the patches to verl's agent loops, samplers and reader of videos. Every `import verl` loads this."""
 
 import functools
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -57,6 +58,8 @@ TIMES_OF_A_CLIP = Patch(
     remove_when="It can number frames from `video_start`.",
 )
 
+_logged: set[str] = set()
+
 
 def install() -> None:
     classes = {switch.ORACLE_LOOP: "oracle_loop.OracleLoop", switch.DIALOGUE_LOOP: "dialogue_loop.DialogueLoop"}
@@ -76,6 +79,14 @@ def _make_worker(initialize: Callable[..., None], worker: Any, *args: Any, **kwa
         from orarl.integrations.verl_plugin.rollout.requests import route_requests
 
         route_requests(worker)
+        logging.getLogger("verl.utils.tokenizer.continuous_token_wiring").addFilter(_is_new)
+
+
+def _is_new(record: logging.LogRecord) -> bool:
+    """verl repeats for every rollout that it has no builder of prompts for the model's family."""
+    is_new = record.getMessage() not in _logged
+    _logged.add(record.getMessage())
+    return is_new
 
 
 async def _tokenize_as_vllm(tokenize: Callable[..., Any], loop: Any, *args: Any, **kwargs: Any) -> list[int]:

@@ -1,5 +1,6 @@
 """Runs the checks of `orarl doctor`, which are those that the trainer makes at its start, on more of the data."""
 
+import contextlib
 import importlib
 import logging
 import os
@@ -81,18 +82,29 @@ def compose_config(folder: str | None, name: str, overrides: Sequence[str]) -> D
         return compose(_STAND_IN, overrides)
 
 
+def read_config(folder: str | None, name: str | None, overrides: Sequence[str]) -> DictConfig:
+    with _reading_overrides():
+        return compose_config(folder, name or "ppo_trainer", overrides)
+
+
+@contextlib.contextmanager
+def _reading_overrides() -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException) as error:
+        raise OraRLError(f"verl cannot read the overrides: {error}") from None
+
+
 def check_settings(folder: str | None, name: str | None, overrides: Sequence[str]) -> DictConfig:
     """Make only the checks that need no file, so that this also serves for a command that will run elsewhere."""
     from orarl.integrations.verl_cpu import preset
     from orarl.integrations.verl_plugin.startup.preflight import check_config
 
-    try:
-        config = compose_config(folder, name or "ppo_trainer", overrides)
+    config = read_config(folder, name, overrides)
+    with _reading_overrides():
         if preset.is_requested(config):
             preset.replace_hardware(config)
         check_config(config)
-    except (HydraException, OmegaConfBaseException) as error:
-        raise OraRLError(f"verl cannot read the overrides: {error}") from None
     return config
 
 

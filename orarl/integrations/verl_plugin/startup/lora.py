@@ -5,13 +5,22 @@ import re
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 _HEAD = "lm_head"
 
 
 def uses_lora(model: DictConfig) -> bool:
     return bool(model.lora_rank > 0 or model.lora.rank > 0 or model.lora_adapter_path)
+
+
+def describe_adapter(model: DictConfig) -> dict[str, Any] | None:
+    """Return the arguments of peft's `LoraConfig` with which verl builds the adapter, where they are known."""
+    if model.lora_adapter_path:
+        return _read_saved_config(model)
+    values: Any = OmegaConf.to_container(model, resolve=True)
+    names = "lora_alpha", "target_modules", "target_parameters", "exclude_modules"
+    return {"r": model.lora_rank, **{name: values.get(name) for name in names}} if model.lora_rank else None
 
 
 def why_adapter_is_random(model: DictConfig) -> str | None:

@@ -32,9 +32,11 @@ class Setup:
         )
         architecture = self.model.hf_config
         self.changes = adjust_for_model(config, architecture)
-        self.speed, paths = choose_fast_paths(config, settings, architecture, teacher.config if teacher else None)
+        self.speed, self.fast_paths = choose_fast_paths(
+            config, settings, architecture, teacher.config if teacher else None
+        )
         batches = describe_step(config, settings, self.speed.shared_prompt)
-        self.findings = [("ok", f"Batches: {batches}"), ("ok", paths), *objective_findings]
+        self.findings = [("ok", f"Batches: {batches}"), ("ok", self.fast_paths), *objective_findings]
         if settings.imitation.enable and switch.uses_oracles(config) and not settings.imitation.share:
             rate = settings.imitation.lr or default_rate(architecture, uses_lora(roles.model))
             stage = f"the oracles are imitated at a rate of {rate:.2g}, if that helps. Your own rate is for RL alone"

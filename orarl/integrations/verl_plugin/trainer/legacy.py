@@ -79,6 +79,7 @@ class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
             patches.LEGACY_GROUPS.during(self.async_rollout_manager, generate_sequences=self._sample),
             patches.LEGACY_ADVANTAGES.during(ray_trainer, compute_advantage=self._compute_advantage),
             patches.LEGACY_METRICS.during(ray_trainer, compute_data_metrics=describe_data),
+            self._telling_the_user(patches.NO_LEGACY_PROGRESS_BAR, ray_trainer),
         ):
             try:
                 super().fit()

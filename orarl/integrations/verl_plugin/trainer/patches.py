@@ -40,9 +40,22 @@ LEGACY_GROUPS = Patch(
 FILE_LOG = Patch(
     target="verl.utils.tracking",
     members=("FileLogger",),
-    reason="It empties its file, so a resume would erase the earlier steps.",
-    remove_when="A resumed run adds to its log.",
+    reason="It empties its file, so a resume would erase the earlier steps, and that file is not in the run's folder.",
+    remove_when="A resumed run adds to its log, whose place is a setting.",
 )
+BRIEF_CONSOLE = Patch(
+    target="verl.utils.logger.aggregate_logger:LocalLogger",
+    members=("log",),
+    reason="It prints every metric of a step, in a line of thousands of characters.",
+    remove_when="A plugin can register a logger.",
+)
+NO_PROGRESS_BAR = Patch(
+    target="verl.trainer.ppo.v1.trainer_base",
+    members=("tqdm", "pprint"),
+    reason="Under Ray the bar adds a line for each step, and `pprint` repeats the first and the last validation.",
+    remove_when="A setting turns them off.",
+)
+NO_LEGACY_PROGRESS_BAR = replace(NO_PROGRESS_BAR, target="verl.trainer.ppo.ray_trainer")
 POLL_OFTEN = Patch(
     target="verl.trainer.ppo.v1.replay_buffer:ReplayBuffer",
     members=("poll_interval",),

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,15 @@ import numpy as np
 import ray
 from omegaconf import DictConfig, OmegaConf
 from torch import Tensor
+from tqdm import tqdm
 from verl.trainer.ppo.core_algos import compute_grpo_outcome_advantage, kl_penalty
 from verl.utils import seqlen_balancing, tracking
 from verl.utils.checkpoint.checkpoint_manager import find_latest_ckpt_path
+from verl.utils.logger import LocalLogger
 
 from orarl.algorithm.groups import Ints
 from orarl.config import Settings
+from orarl.integrations.patching import Patch
 from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.startup.batch_sizes import split_of_role
 from orarl.integrations.verl_plugin.startup.overrides import adjust_config, adjust_for_objective, overridden
@@ -26,12 +29,11 @@ from orarl.integrations.verl_plugin.startup.preflight import check_config
 from orarl.integrations.verl_plugin.startup.reward_manager import max_length_penalty
 from orarl.integrations.verl_plugin.startup.run_setup import Setup
 from orarl.integrations.verl_plugin.trainer import patches
-from orarl.integrations.verl_plugin.trainer.file_log import ContinuedFileLogger, find_file_log
+from orarl.integrations.verl_plugin.trainer.file_log import ContinuedFileLogger, make_record, place_file_log
 from orarl.integrations.verl_plugin.trainer.stage_host import VerlHost
 from orarl.integrations.verl_plugin.worker.batch_keys import OWN_METRICS, SKIPPED_PASS, WHOLE_NAME, SkippedPass
 from orarl.integrations.verl_plugin.worker.ray_worker import OraRLWorker
 from orarl.models.passes.packing import TokenRow, mark_if_alone
-from orarl.oracles.oracle import refuse_mostly_bad
 from orarl.teachers.compatibility import log_findings
 from orarl.training.clock import Pace
 from orarl.training.group_log import GroupLog, rewind_logs
@@ -74,7 +76,10 @@ class OraRLStages:
     def _configure(self, config: DictConfig) -> None:
         self._settings = check_config(config)  # again, for launchers that do not call verl's validate_config
         self._announced: set[str] = set()
-        patches.FILE_LOG.set(tracking, FileLogger=ContinuedFileLogger)
+        self._log = place_file_log(config.trainer, self._settings.console.brief)
+        self._record = make_record(config, self._settings, self._log)
+        if self._log is not None:
+            patches.FILE_LOG.set(tracking, FileLogger=partial(ContinuedFileLogger, self._log))
         for change in (*adjust_config(config), *adjust_for_objective(config, self._settings)):
             self._announce(f"using {change}")
 
@@ -84,19 +89,21 @@ class OraRLStages:
         for change in setup.changes:
             self._announce(f"using {change}")
         log_findings(setup.findings)
-        self._run = _describe_run(self.config, self._settings, setup)
+        self._run = _describe_run(self.config, self._settings, setup, self._log)
         self._is_adaptive = self._run.uses_oracles and self._settings.sampling.adaptive
         # Without oracles the advantages are those of verl's own estimator, unless they are to be scaled.
         self._plans_advantages = self._run.uses_oracles or self._settings.objective.scaling.per_task
         self._model_config = setup.model.hf_config
+        self._fast_paths = setup.fast_paths
         self._speed, self._has_checked_a_group = setup.speed, False
         self._self_check_metrics: Metrics = {}
         self._builder = setup.builder
         self._builder.check(self.train_dataset)
         if (self._run.uses_oracles or self._settings.imitation.share) and not self.config.trainer.val_only:
             count = min(self.config.data.train_batch_size, SAMPLES_CHECKED)
-            prompts = self._builder.score_first_oracles(self.train_dataset, count)
-            refuse_mostly_bad([prompt.oracle for prompt in prompts])
+            self._builder.check_oracles(
+                self._builder.score_first_oracles(self.train_dataset, count), "the first step's"
+            )
         if 0 < self._settings.imitation.share < 1:  # RL then has the whole schedule of the learning rate.
             steps = self._count_steps()
             self.config.actor_rollout_ref.actor.optim.total_training_steps = (
@@ -114,8 +121,8 @@ class OraRLStages:
         self._stage = FirstStage(self._run, self._builder, self._host)
         if self.global_steps:
             self._stage.resume_step(self._resumed_folder() / "actor")
-        if (log := find_file_log(self.config.trainer)) is not None and not self.config.trainer.val_only:
-            rewind_logs(log, self._stage.find_last_step_kept(self.config.trainer.resume_mode == "auto"))
+        if self._log is not None and not self.config.trainer.val_only:
+            rewind_logs(self._log, self._stage.find_last_step_kept(self.config.trainer.resume_mode == "auto"))
 
     def _describe_host(self) -> RunFacts:
         data, roles, trainer = self.config.data, self.config.actor_rollout_ref, self.config.trainer
@@ -132,12 +139,30 @@ class OraRLStages:
             model_config=self._model_config,
             uses_lora=self.ref_in_actor,
             ranks=self._actor.ranks,
+            record=self._record,
+            fast_paths=self._fast_paths,
             obstacle="" if is_fsdp else f"the first stage needs FSDP, and the actor's engine is {roles.actor.strategy}",
         )
 
     def _count_steps(self) -> int:
         steps_in_an_epoch = len(self.train_dataset) // self.config.data.train_batch_size
         return int(min(self.total_training_steps, steps_in_an_epoch * self.config.trainer.total_epochs))
+
+    @contextlib.contextmanager
+    def _telling_the_user(self, patch: Patch, trainer_module: Any) -> Iterator[None]:
+        """Run verl's `fit` in this block. The `patch` quiets the module that defines it."""
+        if self.config.trainer.val_only:
+            yield
+            return
+        with contextlib.ExitStack() as quiet:
+            if self._settings.console.brief:
+                quiet.enter_context(patches.BRIEF_CONSOLE.during(LocalLogger, log=self._show_step))
+                quiet.enter_context(patch.during(trainer_module, tqdm=partial(tqdm, disable=True), pprint=logger.debug))
+            yield
+        self._stage.console.end()
+
+    def _show_step(self, data: Metrics, step: int) -> None:
+        self._stage.console.show_step(data, step)
 
     def _run_first_stage(self) -> bool:
         """Return whether verl has any step to take afterwards."""
@@ -294,7 +319,7 @@ class OraRLStages:
             logger.info("orarl: %s", message)
 
 
-def _describe_run(config: DictConfig, settings: Settings, setup: Setup) -> TrainingRun:
+def _describe_run(config: DictConfig, settings: Settings, setup: Setup, log: Path | None) -> TrainingRun:
     grpo = partial(compute_grpo_outcome_advantage, norm_adv_by_std_in_grpo=config.algorithm.norm_adv_by_std_in_grpo)
     return TrainingRun(
         settings=settings,
@@ -307,5 +332,5 @@ def _describe_run(config: DictConfig, settings: Settings, setup: Setup) -> Train
         uses_oracles=switch.uses_oracles(config),
         has_kl_in_reward=bool(config.algorithm.use_kl_in_reward),
         max_penalty=max_length_penalty(config),
-        group_log=GroupLog(log) if (log := find_file_log(config.trainer)) else None,
+        group_log=GroupLog(log) if log else None,
     )

@@ -12,6 +12,7 @@ import ray
 from omegaconf import DictConfig
 from tensordict import TensorDict
 from transfer_queue import KVBatchMeta
+from verl.trainer.ppo.v1 import trainer_base
 from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 
@@ -65,7 +66,8 @@ class V1Stages(OraRLStages, PPOTrainer):
         self._sampling = V1Sampling(super()._submit_batch_to_rollout)
         if self._refills and self._run.uses_oracles:
             self._filter = GroupFilter(self.replay_buffer, self._sampling)
-        with watching(helpers):  # the death of any other actor fails a call
+        # The death of any actor but these helpers fails a call.
+        with watching(helpers), self._telling_the_user(patches.NO_PROGRESS_BAR, trainer_base):
             super().fit(agent_loop_manager)
 
     def on_train_begin(self) -> None:

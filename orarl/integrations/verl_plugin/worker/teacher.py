@@ -27,6 +27,7 @@ from orarl.integrations.verl_plugin.worker.token_rows import (
     response_lengths,
 )
 from orarl.integrations.verl_plugin.worker.vision import call_tower_once
+from orarl.models.loading import load_whole
 from orarl.models.passes.architectures import ATTENTION_ONLY_TEXT_TYPES, why_not_shared
 from orarl.models.passes.packing import TokenRow
 from orarl.teachers.scoring import Teacher
@@ -142,8 +143,12 @@ def _load_frozen(engine: Any) -> Any:
     config, dtype = engine.model_config, PrecisionType.to_dtype(engine.engine_config.model_dtype)
     on_first_rank_only = not config.hf_config.tie_word_embeddings
     with get_init_weight_context_manager(use_meta_tensor=on_first_rank_only, mesh=engine.device_mesh)():
-        model = _auto_class(config).from_pretrained(
-            config.local_path, dtype=dtype, config=config.hf_config, trust_remote_code=config.trust_remote_code
+        model = load_whole(
+            _auto_class(config),
+            config.local_path,
+            dtype=dtype,
+            config=config.hf_config,
+            trust_remote_code=config.trust_remote_code,
         )
     for weight in model.requires_grad_(False).parameters():
         weight.data = weight.data.to(dtype)  # FSDP wants one precision
