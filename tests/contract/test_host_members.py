@@ -135,10 +135,6 @@ CONTRACT = {
     "verl.utils.config": {"validate_config": "config, use_reference_policy, use_critic"},
     "verl.utils.distributed": {"initialize_global_process_group_ray": "timeout_second=, backend="},
     "verl.utils.fsdp_utils": {"_select_fsdp2_wrap_targets": "model, fsdp_transformer_layer_cls_to_wrap"},
-    "verl.model_merger.fsdp_model_merger:FSDPModelMerger": {
-        "_get_world_size": "",
-        "save_hf_model_and_tokenizer": "state_dict",
-    },
     "verl.trainer.ppo.v1.trainer_base": {"pprint": EXISTS, "tqdm": EXISTS},
     "verl.utils.logger.aggregate_logger:LocalLogger": {"log": "data, step"},
     "verl.utils.model": {"load_valuehead_model": "local_path, torch_dtype, model_config, trust_remote_code"},

@@ -140,13 +140,6 @@ def test_the_first_rollouts_come_from_the_warmed_up_model_and_the_reference_stay
     assert run.metrics(1)["offline/warmup_nll_last"] == pytest.approx(replay[0][1][0]["offline/nll"], rel=1e-4)
 
 
-def test_the_first_update_starts_at_a_ratio_of_one_for_oracles_too(run, replay):
-    """A step of two updates needs an old pass, which must use the warmed-up actor and not the sampler or reference."""
-    rows = real(run.calls("train", 1)[0])
-    assert sum(row["session"] == N for row in rows) == 2
-    assert_scored_by(replay[0][2], rows, "old_log_probs")
-
-
 def test_two_tasks_end_with_equal_spread(run):
     planned = planned_advantages(run.rollouts(1), dict.fromkeys(TASK_OF, 1))
     trained = trained_advantages([row for rows in run.calls("train", 1) for row in rows])

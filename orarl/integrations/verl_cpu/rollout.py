@@ -1,5 +1,7 @@
 """Connects the CPU's servers to verl through its two rollout interfaces. Each training rank has a rollout server."""
 
+import contextlib
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,7 +10,9 @@ import torch
 from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.replica import RolloutReplica
 
+from orarl.integrations.verl_cpu import REHEARSAL
 from orarl.integrations.verl_cpu.server import RolloutServer
+from orarl.models.unrounded import Unrounded
 
 _BUCKET_BYTES = 32 << 20
 
@@ -61,11 +65,16 @@ class WeightSender(BaseRollout):
     ) -> None:
         server = ray.get_actor(_server_name(torch.distributed.get_rank()))
         bucket: dict[str, Any] = {}
-        for name, tensor in weights:
-            bucket[name] = tensor.detach().float().numpy().copy()  # verl may reuse it, as when it unmerges an adapter
-            if sum(array.nbytes for array in bucket.values()) > _BUCKET_BYTES:
-                await server.load_weights.remote(bucket)
-                bucket = {}
+        # verl rounds a merged adapter to bfloat16 as it yields it. A run in float32 would then sample another model.
+        is_exact = self.config.dtype == "float32" and not os.environ.get(REHEARSAL)
+        with Unrounded() if is_exact else contextlib.nullcontext():
+            for name, tensor in weights:
+                bucket[name] = (
+                    tensor.detach().float().numpy().copy()
+                )  # verl may reuse it, as when it unmerges an adapter
+                if sum(array.nbytes for array in bucket.values()) > _BUCKET_BYTES:
+                    await server.load_weights.remote(bucket)
+                    bucket = {}
         await server.load_weights.remote(bucket)
         await server.finish_loading.remote(global_steps)
 

@@ -4,7 +4,6 @@ import contextlib
 import io
 import json
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -42,9 +41,10 @@ def read_weights(actor: Path, trust_remote_code: bool) -> dict[str, Any]:
 
 def _merge_shards(actor: Path, ranks: int, trust_remote_code: bool) -> dict[str, Any]:
     require_verl("Reading a checkpoint")
-    import torch
     from verl.model_merger.base_model_merger import ModelMergerConfig
     from verl.model_merger.fsdp_model_merger import FSDPModelMerger
+
+    from orarl.models.unrounded import Unrounded
 
     class Merger(FSDPModelMerger):
         def _get_world_size(self) -> int:
@@ -52,12 +52,6 @@ def _merge_shards(actor: Path, ranks: int, trust_remote_code: bool) -> dict[str,
 
         def save_hf_model_and_tokenizer(self, state_dict: dict[str, Any]) -> None:
             self.weights = state_dict
-
-    class Unrounded(torch.overrides.TorchFunctionMode):
-        """The merger calls `bfloat16` on every tensor, which rounds away most of what a short run has learnt."""
-
-        def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
-            return args[0] if function is torch.Tensor.bfloat16 else function(*args, **(kwargs or {}))
 
     places = {"local_dir": str(actor), "hf_model_config_path": str(actor / CONFIGS)}
     try:
