@@ -28,6 +28,7 @@ class Handler(BaseHTTPRequestHandler):
         ids = [*ids, int(every[-1].argmax())]
         values = [None, *every[range(len(every)), ids[1:]].tolist()]
         shown = slice(None) if request["echo"] and request["logprobs"] and fault != "no echo" else slice(-1, None)
+        shown = slice(1, None) if fault == "no first token" else shown
         logprobs = {"tokens": [server.tokenizer.decode([id_]) for id_ in ids][shown], "token_logprobs": values[shown]}
         return self.reply(200, "<html>" if fault == "page" else {"choices": [{"logprobs": logprobs}]})
 
@@ -44,7 +45,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def serving(model, tokenizer=None, names=("big",), context=4096):
-    """Each item of the server's `faults` spoils one request: a status, `slow`, `no echo` or `page`."""
+    """Each item of the server's `faults` spoils one request. It is a status, or a name that `do_POST` knows."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         vars(server).update(model=model, tokenizer=tokenizer or make_tokenizer(), names=names, context=context)
         server.url, server.requests, server.faults = f"http://127.0.0.1:{server.server_port}/v1", [], []

@@ -15,7 +15,7 @@ from orarl.evaluation.comparison.trials import FAILED, FINISHED, LOG, Trial
 from orarl.evaluation.report.logs import find_runs, read_run
 from orarl.evaluation.report.page import write_report
 from orarl.evaluation.report.series import Series, group_runs
-from orarl.evaluation.report.tables import tabulate_leads, tabulate_results, tabulate_tokens
+from orarl.evaluation.report.tables import tabulate_leads, tabulate_results, tabulate_teachers, tabulate_tokens
 from orarl.integrations.installed_host import require_verl
 from orarl.integrations.launch.local_run import Launch, interruptible, quiet_verl
 from orarl.training.run_record import METRICS
@@ -91,7 +91,7 @@ def _check_test_files(names: Sequence[str], is_local: bool) -> Sequence[str]:
 
 
 def _describe_results(all_series: Sequence[Series]) -> Iterator[str]:
-    tables = [tabulate_results(all_series), tabulate_tokens(all_series)]
+    tables = [tabulate_results(all_series), tabulate_teachers(all_series), tabulate_tokens(all_series)]
     if len(all_series) > 2:  # With two, the first table already has the lead.
         tables.insert(1, tabulate_leads(all_series))
     for header, rows in tables:

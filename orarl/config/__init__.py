@@ -59,6 +59,11 @@ class Settings:
     time: TimeSettings = field(default_factory=TimeSettings)
     console: ConsoleSettings = field(default_factory=ConsoleSettings)
 
+    @property
+    def replaces_reference(self) -> bool:
+        """Whether a stage comes before RL, whose model then becomes the KL reference."""
+        return bool(self.imitation.enable or self.imitation.share or self.objective.opd.first)
+
 
 def read_settings(section: Any, opd_defaults: Mapping[str, float] | None = None) -> Settings:
     """Parse the `algorithm.orarl` section of a host's config; None gives the defaults."""
@@ -69,7 +74,7 @@ def read_settings(section: Any, opd_defaults: Mapping[str, float] | None = None)
 
     config = _read_record(PREFIX, method, OraRLConfig)
     records = {name: _read_record(f"{PREFIX}.{name}", sections[name], kind) for name, kind in _SECTIONS.items()}
-    objective = Objective(**{name: records[name] for name in SECTIONS})
+    objective = _choose_distillation(records, has_weight="weight" in sections["opd"])
     oracle, imitation = records["oracle"], records["imitation"]
     if not trains_rollouts(config):
         imitation = replace(imitation, share=1.0)
@@ -77,6 +82,18 @@ def read_settings(section: Any, opd_defaults: Mapping[str, float] | None = None)
         oracle = replace(oracle, bare="always")
     others = records["speed"], records["sampling"], imitation, records["time"], records["console"]
     return Settings(config, oracle, "reward_range" in method, objective, *others)
+
+
+def _choose_distillation(records: Mapping[str, Any], has_weight: bool) -> Objective:
+    """Return the objective. `auto` distils first from a teacher that the user has given no other job."""
+    objective = Objective(**{name: records[name] for name in SECTIONS})
+    opd, teacher = objective.opd, objective.teacher
+    is_idle = (teacher.path is not None or teacher.is_served) and not (has_weight or objective.teacher_weights)
+    if not (opd.first or (opd.first is None and is_idle and records["imitation"].enable)):
+        return objective
+    return replace(
+        objective, opd=replace(opd, first=True, weight=opd.weight or 1.0, task_weight=opd.task_weight or 1.0)
+    )
 
 
 def _read_record(name: str, values: dict[Any, Any], kind: type) -> Any:

@@ -32,6 +32,7 @@ _Name = Annotated[Text, must("be a name")]
 class ServerSettings(Validated):
     server: _Url
     model: _Name | None = None  # None means the server's only model.
+    tokenizer: _Name | None = None  # It is needed only if the server's own names for the model do not lead to it.
 
 
 def _as_fields(address: Any) -> Any:
@@ -55,6 +56,7 @@ class TeacherSettings(Validated):
     template: _Template | None = None
     server: _Url | None = None
     model: _Name | None = None
+    tokenizer: _Name | None = None
     by_source: _Servers = field(default_factory=dict)
     api_key_env: _Name | None = None
     timeout: Positive = 300.0
@@ -76,6 +78,8 @@ class OpdSettings(Validated):
     weight: NonNegative = 0.0
     task_weight: NonNegative = 1.0
     advantage_clip: Positive = 10.0
+    first: Switch | None = None  # Distil until the student stops gaining, and only then train on rewards.
+    lr: Positive | None = None  # the rate of that stage
 
 
 @dataclass(frozen=True)

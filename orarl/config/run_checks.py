@@ -60,6 +60,8 @@ def refuse_problems(settings: Settings, host_problems: Iterable[str]) -> None:
         problems += [
             f"Remove {PREFIX}.{key}: SFT trains on the oracles alone." for key, is_on in unused.items() if is_on
         ]
+    elif settings.imitation.share and objective.opd.first:
+        problems.append(f"{PREFIX}.opd.first cannot follow steps of SFT. Use {PREFIX}.imitation.enable in their place.")
     if problems:
         raise OraRLError("\n- ".join(["this run cannot start:", *problems]))
 

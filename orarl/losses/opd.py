@@ -8,6 +8,8 @@ from torch import Tensor
 
 from orarl.errors import OraRLError
 
+_SURE = 1e-12  # A log-prob this near to 0 counts as certainty.
+
 
 @dataclass(frozen=True, eq=False)
 class ClippedRatio:
@@ -56,6 +58,17 @@ def sampled_token_opd_loss(
         raise OraRLError("There is no valid token to distil on: the batch is empty or valid_mask is all 0.")
     losses, stats = opd_token_losses(student, teacher, advantage_clip)
     return losses.mean(), stats
+
+
+def share_chunks(student: Tensor, teacher_totals: Tensor, chunks: Tensor) -> Tensor:
+    """Return the teacher's log-prob of each token, where the teacher gives one only for each chunk of tokens.
+
+    With the totals `L_T` and `L_S`, a token with the log-prob `l` gets `l * L_T / L_S`. Its advantage is then
+    `(L_T / L_S - 1) * l`, and a chunk's advantages sum to `L_T - L_S`. Where the student is sure of a whole chunk, so
+    that `L_S` is 0, its tokens get equal shares. All arguments are (tokens,), and `chunks` counts from 0.
+    """
+    weights = student.clamp(max=-_SURE)
+    return teacher_totals * weights / torch.zeros_like(weights).index_add(0, chunks, weights)[chunks]
 
 
 def opd_token_losses(

@@ -17,6 +17,7 @@ from orarl.errors import OraRLError
 from orarl.losses.head import Head
 from orarl.models.passes.architectures import find_logit_changes
 from orarl.models.passes.packing import TokenRow
+from orarl.teachers.translation import Translator
 from orarl.teachers.vocabulary import TokenMap
 
 
@@ -28,13 +29,14 @@ class TeacherSpec:
     temperature: float
     offload: bool
     tokens: TokenMap
+    translator: Translator | None
 
 
 @dataclass(frozen=True, eq=False)
 class TeacherOutput:
     """What the teacher makes of one response, token by token. It is kept on the CPU."""
 
-    log_probs: Tensor
+    log_probs: Tensor  # under another tokenizer, that of each token's whole chunk
     likeliest: Tensor  # the token that the teacher would have chosen, or -1 if the teacher is at a server
     hidden: Tensor | None  # (tokens, hidden size), where the anchor needs it
 
@@ -42,7 +44,8 @@ class TeacherOutput:
 class Teacher(abc.ABC):
     """A subclass must make `_keep_hidden_states` a forward pre-hook of the model's last layer."""
 
-    def __init__(self, config: Any, tokens: TokenMap, temperature: float) -> None:
+    def __init__(self, config: Any, tokens: TokenMap, translator: Translator | None, temperature: float) -> None:
+        self.translator = translator
         self._config, self._tokens, self._temperature = config, tokens, temperature
         self._hidden: Tensor | None = None
 
@@ -53,6 +56,10 @@ class Teacher(abc.ABC):
     @abc.abstractmethod
     def _run(self, rows: Sequence[TokenRow], spare: Sequence[TokenRow]) -> None:
         """Pass the rows through the model. For each micro-batch, call `_take_hidden_states` and `_read_responses`."""
+
+    @abc.abstractmethod
+    def free(self) -> None:
+        """Let go of the weights. The teacher reads nothing afterwards."""
 
     def gather_head(self) -> Head:
         """Return the last layer, in the student's token ids. All ranks call this."""

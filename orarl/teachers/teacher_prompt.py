@@ -1,4 +1,4 @@
-"""Builds the prompt that the teacher reads in place of the student's, which shows it the annotation."""
+"""Builds the prompt that the teacher reads in place of the student's: in its own tokens, or with the annotation."""
 
 import logging
 import re
@@ -14,9 +14,10 @@ from orarl.data.samples import Sample, describe, message_text
 from orarl.errors import OraRLError
 from orarl.models.chat_media import has_media
 from orarl.models.passes.packing import TokenRow
-from orarl.models.turns import encode_prompt
+from orarl.models.turns import encode_prompt, render_prompt
 from orarl.oracles.finding import OracleText
 from orarl.teachers.served import ServedTeachers
+from orarl.teachers.translation import Translator
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +56,7 @@ class TeacherPrompts:
     student_tokens: int = 0  # the most that the student's prompt can have
     served: ServedTeachers | None = None
     has_local: bool = True  # whether a teacher on the training ranks reads the rows that no server does
+    translator: Translator | None = None  # that teacher's, if it has another tokenizer
     _named: set[str] = field(default_factory=set)  # the samples that a warning has named
 
     def is_served(self, source: str) -> bool:
@@ -68,7 +70,7 @@ class TeacherPrompts:
             )
         return False
 
-    def build(self, sample: Sample, annotation: OracleText) -> TeacherPrompt | None:
+    def build(self, sample: Sample, annotation: OracleText, is_one_turn: bool = True) -> TeacherPrompt | None:
         """Return the teacher's prompt, or None if the teacher reads the student's.
 
         The template `{prompt} Hint: {annotation}` turns the last user message `2 + 2?` into `2 + 2? Hint: 4`. If that
@@ -76,36 +78,48 @@ class TeacherPrompts:
         """
         name = describe(sample)
         has_any_media = has_media(sample["raw_prompt"])
-        if self.is_served(str(sample.get("data_source"))) and has_any_media:
+        source = str(sample.get("data_source"))
+        served = self.served.find(source) if self.served and self.is_served(source) else None
+        if served and has_any_media:
             raise OraRLError(f"[{name}] has an image, video or audio, but a teacher at a server reads only text.")
         if has_any_media and not self.reads_media:
             raise OraRLError(
-                f"[{name}] has an image, video or audio, but the teacher reads only text, or its processor "
-                "prepares media differently from the student's."
+                f"[{name}] has an image, video or audio, but the teacher reads only text, has another tokenizer, or "
+                "prepares media differently from the student's processor."
             )
-        if self.template is None:
-            return None
-        if not annotation.text:
-            if name not in self._named:
-                self._named.add(name)
-                logger.warning("orarl: [%s] has no annotation to show the teacher: %s.", name, annotation.origin)
+        is_shown = self.template is not None and bool(annotation.text)
+        if self.template is not None and not is_shown and name not in self._named:
+            self._named.add(name)
+            logger.warning("orarl: [%s] has no annotation to show the teacher: %s.", name, annotation.origin)
+        translator = served.translator if served else self.translator
+        # An agent loop may add its tools to the prompt, so there the teacher reads the text of the student's.
+        has_own = translator is not None and translator.has_template and is_one_turn
+        if not (is_shown or has_own):
             return None
 
         messages = list(sample["raw_prompt"])
         last = max((number for number, message in enumerate(messages) if message["role"] == "user"), default=-1)
         if not has_any_media:
-            messages[last] = {**messages[last], "content": self._fill(message_text(messages[last]), annotation)}
-            prompt = TeacherPrompt(encode_prompt(self.tokenizer, messages, self.template_options, f"[{name}]"))
+            if is_shown:
+                messages[last] = {**messages[last], "content": self._fill(message_text(messages[last]), annotation)}
+            prompt = TeacherPrompt(self._encode(messages, translator, f"[{name}]"))
             length = len(prompt.token_ids)
         else:
             prompt = self._change_the_ending(messages, last, annotation, f"[{name}]")
             length = self.student_tokens + len(prompt.token_ids) - len(prompt.replaced or ())
         if length > self.max_tokens:
             raise OraRLError(
-                f"[{name}] takes {'up to ' * has_any_media}{length} tokens with its annotation, but the teacher's "
+                f"[{name}] takes {'up to ' * has_any_media}{length} tokens for the teacher, but its "
                 f"context leaves {self.max_tokens} beside data.max_response_length. Shorten either."
             )
         return prompt
+
+    def _encode(self, messages: list[Any], translator: Translator | None, name: str) -> list[int]:
+        if translator is None:
+            return encode_prompt(self.tokenizer, messages, self.template_options, name)
+        if translator.has_template:
+            return translator.encode_prompt(messages, name)
+        return translator.encode(render_prompt(self.tokenizer, messages, self.template_options, name))
 
     def _fill(self, question: str, annotation: OracleText) -> str:
         """Fill both slots at once, so that a slot's name inside the user's text is left as it is."""

@@ -6,13 +6,16 @@ from typing import Any
 
 from torch import Tensor
 
-from orarl.config import PREFIX
 from orarl.errors import OraRLError, excerpt
 from orarl.models.turns import encode_prompt, find_turn_end
 
 _FILLER = re.compile(r"[<\[].*(pad|extra|unused|reserved|dummy).*[>\]]", re.IGNORECASE)
 _PLACEHOLDER = re.compile("image|video|vision|audio")  # <|image_pad|> stands for media, despite its name
 _IDS_SHOWN = 5
+
+
+class OtherTokens(OraRLError):
+    """The teacher's tokens are not the student's, so it can judge only their text."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,11 @@ class TokenMap:
     teacher_end: int
     maps_prompts: bool  # whether the teacher's chat template also closes the user's turns with `teacher_end`
     notes: tuple[str, ...]  # differences that do not stop a run
+
+    @classmethod
+    def of_its_own(cls, teacher_config: Any) -> "TokenMap":
+        """Return the map of a teacher that reads its own tokens, which changes nothing."""
+        return cls(teacher_config.get_text_config().vocab_size, 0, 0, maps_prompts=False, notes=())
 
     def columns(self) -> list[int]:
         """Return, for each of the student's ids, the teacher's id with the same meaning.
@@ -97,8 +105,4 @@ def _refuse(differences: list[str]) -> None:
     shown = differences[:_IDS_SHOWN]
     if len(differences) > _IDS_SHOWN:
         shown.append(f"and {len(differences) - _IDS_SHOWN} more")
-    raise OraRLError(
-        f"The teacher's tokens are not the student's: {'; '.join(shown)}. "
-        f"Set {PREFIX}.teacher.path to a model with the student's tokenizer. To learn from this one, write "
-        f"its answers with `orarl teacher generate` and set {PREFIX}.offline.path."
-    )
+    raise OtherTokens(f"The teacher's tokens are not the student's: {'; '.join(shown)}.")

@@ -38,6 +38,7 @@ class Console:
         lines = [
             f"Method: {record.method} on {record.model}, for {length}; {rows}",
             *_describe_sources(list(map(run.memory.choose_oracle, prompts))),
+            *self._describe_teacher(),
             facts.fast_paths,
             f"Metrics: {record.log or 'in no file, because trainer.logger lacks `file`'}",
             f"Checkpoints: {saving if facts.saves_every > 0 else 'none, because trainer.save_freq is not above 0'}",
@@ -70,10 +71,17 @@ class Console:
             lines.append(f"Export the model with: orarl export {folder} --out {out}")
         _print_block("training has ended", lines)
 
+    def _describe_teacher(self) -> Iterator[str]:
+        objective = self._run.settings.objective
+        if objective.teacher_weights:
+            terms = ", ".join(f"{key}={weight:g}" for key, weight in objective.teacher_weights.items())
+            when = ", with one rollout for each prompt until the student stops gaining" if objective.opd.first else ""
+            yield f"Teacher: {objective.teacher.path if objective.loads_teacher else 'served'}, for {terms}{when}"
+
     def _describe_training(self, metrics: Mapping[str, float], step: int) -> Iterator[str]:
         objective, limit = self._run.settings.objective, self._run.settings.time.limit
         if "critic/score/mean" in metrics:
-            yield "RL" if objective.opd.task_weight else "distillation"
+            yield "RL" if objective.opd.task_weight and "opd/lr" not in metrics else "distillation"
             yield f"reward {metrics['critic/score/mean']:.3f}"
             yield f"length {metrics['response_length/mean']:.0f}"
             if "orarl/groups" in metrics:

@@ -17,6 +17,7 @@ class Instructions:
     updates: int  # in each PPO epoch
     demonstrations: list[EncodedDemonstration]  # they are dealt to the updates in turn
     nonfinite_folder: str
+    rate: float | None = None  # the learning rate of a stage that has its own
 
     def notes_of(self, rank: int, rows: int) -> list[RowNote]:
         """Return the notes of one data-parallel rank. Every rank has the same number of `rows`."""

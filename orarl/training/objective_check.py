@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from orarl.config import PREFIX, Objective
+from orarl.errors import OraRLError
 from orarl.models.turns import options_of_model
 from orarl.teachers.compatibility import CheckedTeacher, Finding, check_served_teachers, check_teacher
 from orarl.teachers.teacher_prompt import TeacherPrompts
@@ -48,6 +49,8 @@ def check_objective(
         prompts = prompts or TeacherPrompts(settings.template, student.tokenizer, template_options, room, False)
         prompts = replace(prompts, max_tokens=min(prompts.max_tokens, room), served=served, has_local=bool(teacher))
         findings += of_servers
+        if objective.anchor.weight and any(each.translator for each in served.by_source.values()):
+            raise OraRLError(f"{PREFIX}.anchor.weight cannot stand beside a served teacher with another tokenizer.")
         if temperature != 1 and settings.temperature is None:
             note = f"a server gives its log-probs at temperature 1, and the student's are at {temperature:g}"
             findings.append(

@@ -44,6 +44,7 @@ class OracleMemory:
         self._store = SuccessStore(oracle.own_successes_max_tokens) if oracle.own_successes else None
         self.visits = Visits()
         self.set_aside: dict[str, str] = {}  # why the first stage withholds all oracles of these data sources
+        self.distillation_rate: float | None = None  # the next step's learning rate, while the run only distils
         self.news: list[str] = []  # what the run has announced, and will repeat at its end
 
     def announce(self, sentence: str, level: int = logging.WARNING) -> None:

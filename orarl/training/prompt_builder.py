@@ -68,7 +68,8 @@ class PromptBuilder:
         text, task = OracleText("", "none is needed"), str(sample.get("data_source"))
         if self._needs_text:
             text = self._find_text(sample)
-        if self._uses_oracles or to_imitate:
+        uses_oracles = self._uses_oracles and self.memory.distillation_rate is None
+        if uses_oracles or to_imitate:
             oracle = self._build_oracle(sample, text)
             if task in self._wrong_scores:
                 oracle = replace(oracle, wrong_score=self._wrong_scores[task])
@@ -77,10 +78,10 @@ class PromptBuilder:
         teacher_prompt = None
         if self._teacher is not None:  # It is shown a solution as the data has it.
             shown = self.texts.find_as_stored(sample) if self._needs_text else text
-            teacher_prompt = self._teacher.build(sample, shown)
+            teacher_prompt = self._teacher.build(sample, shown, is_one_turn=not self.find_loop(sample))
         question, loop, media = question_text(sample), self.find_loop(sample), _name_media(sample)
         prompt = Prompt(oracle, self._find_range(sample), task, teacher_prompt, question, loop=loop, media=media)
-        if not self._uses_oracles:
+        if not uses_oracles:
             return prompt
         if self._settings.oracle.own_successes or self._settings.sampling.adaptive:
             prompt = replace(prompt, key=identify_prompt(sample, text.text), sample=sample)
@@ -89,6 +90,8 @@ class PromptBuilder:
     def allot(self, samples: Sequence[Sample], budget: int) -> Allotted:
         """Return a step's prompts, with any that come back, and their rollouts. `budget` is the host's `rollout.n`."""
         prompts, visits = list(map(self.build, samples)), self.memory.visits
+        if self.memory.distillation_rate is not None:  # The teacher judges each token, so a group is of no use.
+            return Allotted(prompts, [1] * len(prompts))
         if not (self._uses_oracles and self._settings.sampling.adaptive):
             return Allotted(prompts, [budget] * len(prompts))
         return visits.allot(prompts, list(map(self.build, visits.returning)), self._settings.sampling, budget)

@@ -6,7 +6,8 @@ A row is a prompt with one response. Each term, metric and correction picks its 
 import enum
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from orarl.oracles.oracle import Fault, Oracle
 from orarl.teachers.scoring import TeacherOutput
 from orarl.teachers.served import LogProbs
 from orarl.teachers.teacher_prompt import TeacherPrompt
+from orarl.teachers.translation import Translation, Translator
 
 NO_RANGE = (-math.inf, math.inf)  # The scores of a reward model have no bounds.
 
@@ -91,8 +93,15 @@ class RowNote:
     kind: RowKind
     teacher_prompt: TeacherPrompt | None = None
     served: LogProbs | None = None  # the response's log-probs under a teacher at a server
+    translation: Translation | None = None  # for a teacher with another tokenizer
+
+    def translated(self, row: TokenRow, translator: Translator | None) -> "RowNote":
+        prompt = None if self.teacher_prompt is None else self.teacher_prompt.token_ids
+        return self if translator is None else replace(self, translation=translator.translate(row, prompt))
 
     def as_the_teacher_reads(self, row: TokenRow) -> TokenRow:
+        if self.translation is not None:
+            return self.translation.row
         return row if self.teacher_prompt is None else self.teacher_prompt.rewrite(row, self.name)
 
 
@@ -127,6 +136,13 @@ class Row:
 
     def as_the_teacher_reads(self) -> TokenRow:
         return self.note.as_the_teacher_reads(self.tokens)
+
+    @cached_property
+    def gaps(self) -> Tensor:
+        """Why the teacher cannot judge each token, as a `Gap`, which is 0 where it can."""
+        if self.note.translation is None:
+            return torch.zeros_like(self.sampled, dtype=torch.long)
+        return self.note.translation.find_gaps(self.sampled).to(self.sampled.device)
 
     @classmethod
     def padding(cls, tokens: TokenRow) -> "Row":

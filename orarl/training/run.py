@@ -1,12 +1,12 @@
 """What all steps of a run have in common."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from orarl.algorithm.groups import Ints
-from orarl.config import Settings
+from orarl.config import Objective, Settings
 from orarl.teachers.served import ServedTeachers
 from orarl.training.clock import Clock
 from orarl.training.demonstration_stream import DemonstrationStream
@@ -36,6 +36,16 @@ class TrainingRun:
         self.screen, self.lost = Screen(), LostRollouts()
         self.clock = Clock(self.settings.time)
         self.unlogged: dict[str, float] = {}  # the metrics of the first stage
+
+    @property
+    def objective(self) -> Objective:
+        """The next step's objective. A run that distils first trains on the teacher and the rewards in turn."""
+        objective = self.settings.objective
+        if not objective.opd.first:
+            return objective
+        if self.memory.distillation_rate is None:
+            return replace(objective, opd=replace(objective.opd, weight=0.0))
+        return replace(objective, opd=replace(objective.opd, task_weight=0.0))
 
     def take_unlogged(self) -> dict[str, float]:
         """Return the first stage's metrics once, so that they are logged with the first step."""

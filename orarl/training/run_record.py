@@ -77,9 +77,11 @@ def name_method(settings: Settings, estimator: str) -> str:
         return "sft"
     if estimator == "orarl":
         estimator = "auto" if imitation.enable else "naive" if settings.method.advantages == "grpo" else estimator
+    if objective.opd.first and estimator != "auto":
+        estimator = f"opd_{estimator}"
     parts = {
         f"sft_{estimator}" if imitation.share else estimator: objective.opd.task_weight,
-        "opd": objective.opd.weight,
+        "opd": objective.opd.weight and not objective.opd.first,
         "anchor": objective.anchor.weight,
         "demonstrations": objective.offline.weight or objective.offline.warmup_steps,
     }

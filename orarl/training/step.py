@@ -33,6 +33,8 @@ class Step:
     def __init__(self, run: TrainingRun, number: int, rows: ScoredRows, metrics: dict[str, Any]) -> None:
         """Screen the rows and plan them. A run's first step has the `number` 1. The host will log `metrics`."""
         self._run, self._number, self._prompts = run, number, rows.prompts
+        self.objective, self._rate = run.objective, run.memory.distillation_rate
+        self._uses_oracles = run.uses_oracles and self._rate is None
         self.lengths, self.metrics = rows.lengths, metrics
         is_oracle = np.array([kind is RowKind.ORACLE for kind in rows.kinds])
         self.rollouts, self.oracles = np.flatnonzero(~is_oracle), np.flatnonzero(is_oracle)
@@ -48,7 +50,7 @@ class Step:
         arrived = self._groups.policy.sizes
         metrics.update(run.lost.record(rows.prompts, arrived, arrived.tolist() if rows.asked is None else rows.asked))
         metrics["orarl/rollouts_per_prompt"] = len(self.rollouts) / len(rows.prompts)
-        if run.uses_oracles:
+        if self._uses_oracles:
             self._screen(rows, is_success, highest - lowest)
             lowest -= run.max_penalty * has_range
         if not run.settings.has_reward_range:  # A range that is only assumed must not enlarge a group's advantages.
@@ -58,8 +60,7 @@ class Step:
         self._rewards = to_unit_range(self._scores, lowest, highest)
         self._range_widths = highest - lowest
 
-        objective = run.settings.objective
-        if objective.teacher_weights and objective.teacher.template is not None:
+        if self.objective.teacher_weights and self.objective.teacher.template is not None:
             metrics["teacher/annotations_missing"] = float(sum(p.teacher_prompt is None for p in rows.prompts))
         metrics.update(run.take_unlogged())
 
@@ -120,11 +121,11 @@ class Step:
 
     @property
     def _is_adaptive(self) -> bool:
-        return self._run.uses_oracles and self._run.settings.sampling.adaptive
+        return self._uses_oracles and self._run.settings.sampling.adaptive
 
     @property
     def _has_the_paper_s_scale(self) -> bool:
-        method, scaling = self._run.settings.method, self._run.settings.objective.scaling
+        method, scaling = self._run.settings.method, self.objective.scaling
         return method.advantages == "orarl" and not (method.oracle_boost or scaling.per_task)
 
     def instruct(self, placement: Placement, read_rows: Callable[[Ints], list[TokenRow]] | None = None) -> Instructions:
@@ -133,7 +134,7 @@ class Step:
         A run with teachers at servers needs `read_rows`, which fetches these rows' tokens from the host.
         """
         note_of_row = self._write_notes()
-        if self._run.served is not None and read_rows is not None:
+        if self._run.served is not None and read_rows is not None and self.objective.opd.weight:
             self._ask_servers(self._run.served, note_of_row, read_rows)
         notes = [
             PADDING if is_padding else note_of_row[row]
@@ -141,8 +142,9 @@ class Step:
         ]
         demonstrations, metrics = self._run.demonstrations.for_step(self._number)
         self.metrics.update(metrics | placement.metrics | {"orarl/padding_rows": float(placement.is_padding.sum())})
-        objective, folder = self._run.settings.objective, self._run.nonfinite_folder
-        return Instructions(self._number, objective, notes, len(self.updates()), demonstrations, folder)
+        self.metrics.update({} if self._rate is None else {"opd/lr": self._rate})
+        updates, folder = len(self.updates()), self._run.nonfinite_folder
+        return Instructions(self._number, self.objective, notes, updates, demonstrations, folder, self._rate)
 
     def _write_notes(self) -> list[RowNote]:
         notes, rollouts_seen = [], Counter[int]()
@@ -162,9 +164,10 @@ class Step:
         start, tasks = time.perf_counter(), [self._prompts[group].task for group in self._groups.of_row]
         numbers = [row for row in np.intersect1d(self.plan.keep, self.rollouts) if served.find(tasks[row])]
         if numbers:
-            rows = [
-                notes[n].as_the_teacher_reads(row) for n, row in zip(numbers, read_rows(np.array(numbers)), strict=True)
-            ]
+            rows = []
+            for number, row in zip(numbers, read_rows(np.array(numbers)), strict=True):
+                notes[number] = notes[number].translated(row, served.translator_of(tasks[number]))
+                rows.append(notes[number].as_the_teacher_reads(row))
             answers = served.read(rows, [tasks[n] for n in numbers], [notes[n].name for n in numbers])
             for number, log_probs in zip(numbers, answers, strict=True):
                 notes[number] = replace(notes[number], served=log_probs)
@@ -192,9 +195,9 @@ class Step:
         is_plain = is_withheld & ~self._groups.take(usable).has_oracle  # These groups train as in GRPO.
         if groups.has_oracle.any() and self._has_the_paper_s_scale:  # GRPO's advantages would outweigh the oracles.
             is_plain[:] = False
-        if self._run.uses_oracles:
+        if self._uses_oracles:
             penalised, plain = self._rewards - penalties / self._range_widths, None
-            if self._run.settings.objective.teacher_weights:  # A teacher has something to say of every row.
+            if self.objective.teacher_weights:  # A teacher has something to say of every row.
                 method = replace(method, drop_weightless=False)
             if is_plain.any():
                 plain = PlainGroups(is_plain[np.array(groups.ids)], self._grpo_advantages(penalties)[usable])
@@ -208,19 +211,19 @@ class Step:
         before_selection = np.zeros(len(penalties))
         before_selection[usable] = plan.advantages_before_selection
         self.plan = replace(plan, keep=usable[plan.keep], advantages_before_selection=before_selection)
-        if self._run.settings.objective.scaling.per_task:
+        if self.objective.scaling.per_task:
             self._scale_per_task(~is_plain[self._groups.of_row[self.plan.keep]])
 
     def _scale_per_task(self, is_scaled: Flags) -> None:
         """Standardise the advantages of these kept rows within each task."""
         if not is_scaled.any():
             return
-        advantages, floor = self.plan.advantages.copy(), self._run.settings.objective.scaling.floor
+        advantages, floor = self.plan.advantages.copy(), self.objective.scaling.floor
         tasks = [self._prompts[group].task for group in self._groups.of_row[self.plan.keep[is_scaled]]]
         advantages[is_scaled], metrics = scale_per_task(advantages[is_scaled], tasks, floor)
         self.plan = replace(self.plan, advantages=advantages)
         self.metrics.update(metrics)
-        if self._run.uses_oracles:
+        if self._uses_oracles:
             self.metrics.update(describe_advantages(self._groups.is_oracle[self.plan.keep], advantages))
 
     def _grpo_advantages(self, penalties: Floats) -> Floats:

@@ -16,7 +16,7 @@ from torch import Tensor
 from orarl.config import Objective
 from orarl.losses.anchor import token_kl
 from orarl.losses.head import Head
-from orarl.losses.opd import ClippedRatio, opd_token_losses
+from orarl.losses.opd import ClippedRatio, opd_token_losses, share_chunks
 from orarl.losses.reductions import distributed_masked_mean, gather_objects
 from orarl.losses.softmax import token_log_probs
 from orarl.models.passes.response_head import Reader
@@ -34,10 +34,10 @@ class Terms(Loss):
         self.total: Tensor | float = 0.0  # the loss of this rank's micro-batches so far
         self._means: dict[str, list[tuple[Tensor | float, int]]] = defaultdict(list)  # each with its token count
         trained = sum(int(row.trained.sum()) for row in batch.rows)
-        sampled = sum(int((row.trained & row.sampled).sum()) for row in batch.rows)
-        counts = torch.tensor([trained, sampled], device=runner.device)
+        judged = sum(int((row.trained & row.sampled & (row.gaps == 0)).sum()) for row in batch.rows)
+        counts = torch.tensor([trained, judged], device=runner.device)
         dist.all_reduce(counts, group=runner.group)
-        self._trained_tokens, self._sampled_tokens = counts.tolist()
+        self._trained_tokens, self._judged_tokens = counts.tolist()
 
     def __call__(self, rows: Sequence[Row], values: Values) -> Tensor:
         loss = sum(self.compute(rows, values).values(), torch.zeros(()))
@@ -97,8 +97,8 @@ class RolloutTerms(Terms):
 
         terms = {"policy": values["policy"]}
         if "opd" in self.names:
-            losses = self._opd_losses(rows, values, sampled)
-            terms["opd"] = self._share(losses, self._objective.opd.weight, self._sampled_tokens)
+            losses = self._opd_losses(rows, values, sampled & (torch.cat([row.gaps for row in rows]) == 0).to(sampled))
+            terms["opd"] = self._share(losses, self._objective.opd.weight, self._judged_tokens)
         if "anchor" in self.names:
             kl = values["anchor"][trained]
             terms["anchor"] = self._share(kl, self._objective.anchor.weight, self._trained_tokens)
@@ -113,16 +113,19 @@ class RolloutTerms(Terms):
             mean = metrics["opd/advantage_mean"]
             variances = [(std**2 + (own_mean - mean) ** 2, count) for (std, count), (own_mean, _) in parts]
             metrics["opd/advantage_std"] = self._pool(variances) ** 0.5
-            metrics["opd/tokens"] = float(self._sampled_tokens)
+            metrics["opd/tokens"] = float(self._judged_tokens)
         return metrics
 
     def _opd_losses(self, rows: Sequence[Row], values: Values, sampled: Tensor) -> Tensor:
         student = values["log_probs"][sampled].float()
         if not len(student):
             return student  # its sum is a 0 that still has a gradient
-        teacher = _from_teacher(rows, "log_probs", student.new_zeros(()))[sampled]
+        teacher = _from_teacher(rows, "log_probs", student.new_zeros(()))
+        if any(row.note.translation is not None for row in rows):
+            sampler = values["log_probs"].detach() if self._clip is None else values["old_log_probs"]
+            teacher = share_chunks(sampler.float(), teacher, _number_chunks(rows).to(teacher.device))
         ratio = None if self._clip is None else self._clip(values["old_log_probs"][sampled].float())
-        losses, statistics = opd_token_losses(student, teacher, self._objective.opd.advantage_clip, ratio)
+        losses, statistics = opd_token_losses(student, teacher[sampled], self._objective.opd.advantage_clip, ratio)
         if "rollout_is_weights" in values:
             losses = losses * values["rollout_is_weights"][sampled]
         for name, value in statistics.items():
@@ -162,6 +165,16 @@ class DemonstrationTerms(Terms):
 
     def _trained(self, rows: Sequence[Row]) -> Tensor:
         return torch.cat([row.trained for row in rows]).to(self._runner.device)
+
+
+def _number_chunks(rows: Sequence[Row]) -> Tensor:
+    """Give each token's chunk a number that no other row has. Under the student's tokenizer, a token is a chunk."""
+    numbers, first = [], 0
+    for row in rows:
+        own = None if row.note.translation is None else torch.from_numpy(row.note.translation.student_chunks)
+        numbers.append(first + (torch.arange(row.length) if own is None else own.unique(return_inverse=True)[1]))
+        first += row.length
+    return torch.cat(numbers)
 
 
 def _from_teacher(rows: Sequence[Row], field: str, blank: Tensor) -> Tensor:

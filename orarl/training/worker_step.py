@@ -12,13 +12,19 @@ A host's worker calls it in this order, on all ranks:
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
+import numpy as np
 import torch
 
+from orarl.errors import OraRLError
 from orarl.losses.head import Head
+from orarl.losses.reductions import gather_objects
 from orarl.models.passes.packing import TokenRow
 from orarl.teachers.scoring import Teacher, TeacherOutput
+from orarl.teachers.translation import Gap, describe_gaps
 from orarl.training.demonstration_stream import EncodedDemonstration
 from orarl.training.drift import guard_drift
 from orarl.training.guards import guarded_step
@@ -26,6 +32,19 @@ from orarl.training.instructions import Instructions
 from orarl.training.rows import Row, RowKind
 from orarl.training.runner import Batch, Runner
 from orarl.training.terms import Clip, DemonstrationTerms, RolloutTerms, Terms
+
+
+@contextlib.contextmanager
+def _at_rate(optimizer: Any, rate: float | None) -> Iterator[None]:
+    groups = [] if rate is None else optimizer.param_groups
+    scheduled = [group["lr"] for group in groups]
+    for group in groups:
+        group["lr"] = rate
+    try:
+        yield
+    finally:
+        for group, value in zip(groups, scheduled, strict=True):
+            group["lr"] = value
 
 
 def read_share(demonstrations: Sequence[EncodedDemonstration], runner: Runner) -> tuple[list[Row], list[TokenRow]]:
@@ -50,12 +69,17 @@ class WorkerStep:
         updates = instructions.updates
         shares = [read_share(instructions.demonstrations[number::updates], runner) for number in range(updates)]
         self._demonstrations, self._spares = zip(*shares, strict=True)
-        if teacher is not None and (rows or instructions.objective.offline.preferred_weight):
+        objective = instructions.objective
+        if teacher is not None and (objective.offline.preferred_weight or (rows and objective.teacher_weights)):
             self._run_teacher(teacher)
         for row in rows:
             if row.note.served is not None:  # The anchor may have had the local teacher read this row too.
                 hidden = None if row.teacher is None else row.teacher.hidden
                 row.teacher = TeacherOutput(torch.tensor(row.note.served), torch.full((row.length,), -1), hidden)
+            if row.teacher is not None and row.note.translation is not None:
+                row.teacher = replace(row.teacher, log_probs=row.note.translation.sum_by_chunk(row.teacher.log_probs))
+        if rows and objective.opd.weight:
+            self._count_judged_tokens()
 
     def guarding_drift(self, temperature: float) -> contextlib.AbstractContextManager[None]:
         return guard_drift(self._runner, self._instructions, self.rows, temperature, self.metrics)
@@ -76,7 +100,8 @@ class WorkerStep:
             self._passes.append(DemonstrationTerms(batch, runner, instructions.objective.offline.preferred_weight))
             batch.run(self._passes[-1])
         skipped_before = runner.skipped_updates
-        norm = guarded_step(runner, self._passes, instructions, self._update)
+        with _at_rate(runner.optimizer, instructions.rate):
+            norm = guarded_step(runner, self._passes, instructions, self._update)
         self.was_skipped = runner.skipped_updates > skipped_before
         self.metrics["guards/skipped_updates"] = runner.skipped_updates
         self._update += 1
@@ -96,6 +121,14 @@ class WorkerStep:
         self._runner.zero_grad()
         return self.reduce_update_metrics() | ({} if norm is None or self.was_skipped else {"actor/grad_norm": norm})
 
+    def _count_judged_tokens(self) -> None:
+        """Log the share of the sampled tokens that OPD trains on. All ranks raise if it is small."""
+        own = torch.cat([row.gaps[row.sampled] for row in self.rows]).bincount(minlength=len(Gap)).cpu()
+        counts = np.sum(gather_objects(own.numpy(), self._runner.group), axis=0)
+        if cause := describe_gaps(dict(enumerate(counts.tolist()))):
+            raise OraRLError(f"{cause} Train on its responses instead, which `orarl teacher generate` writes.")
+        self.metrics["opd/judged_fraction"] = float(counts[Gap.NONE] / max(counts.sum(), 1))
+
     def _run_teacher(self, teacher: Teacher) -> None:
         """Have the teacher read every row that some term needs."""
         objective, start = self._instructions.objective, time.perf_counter()
@@ -111,7 +144,9 @@ class WorkerStep:
             self._head = head
         elif self.rows and objective.opd.weight:
             sampled = [row for row in self.rows if row.kind is RowKind.SAMPLED and row.note.served is None]
-            read(sampled, False, [self.rows[0].tokens])
+            for row in sampled:
+                row.note = row.note.translated(row.tokens, teacher.translator)
+            read(sampled, False, [self.rows[0].tokens] if teacher.translator is None else [])
         if objective.offline.preferred_weight:  # in a pass apart, so that no rank skips a vision tower that others call
             read([row for rows in self._demonstrations for row in rows], False, [])
         self.metrics["teacher/seconds"] = time.perf_counter() - start

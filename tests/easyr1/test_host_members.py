@@ -13,6 +13,7 @@ CONTRACT = {
     "verl.single_controller.ray:RayWorkerGroup": {
         "compute_log_probs": "data",
         "compute_ref_log_probs": "data",
+        "generate_sequences": "prompts",
         "update_actor": "data",
     },
     "verl.trainer.config:AlgorithmConfig": {"adv_estimator": EXISTS, "filter_key": EXISTS},
@@ -51,6 +52,7 @@ CONTRACT = {
         "log_probs_from_logits": EXISTS,
     },
     "verl.utils.logger.logger:ConsoleLogger": {"log": "data, step"},
+    "verl.workers.rollout.config:RolloutConfig": {"n": EXISTS},
     "verl.workers.fsdp_workers": {"AutoModelForCausalLM": EXISTS, "AutoModelForImageTextToText": EXISTS},
     "verl.workers.fsdp_workers:FSDPWorker": {
         "_build_model_optimizer": "model_config, fsdp_config, optim_config, padding_free, role",

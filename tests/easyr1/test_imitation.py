@@ -5,8 +5,9 @@ import shutil
 import pytest
 import torch
 
-from tests.easyr1.launching import ACTOR, SPIED, train
+from tests.easyr1.launching import ACTOR, SPIED, TEMPERATURE, train
 from tests.easyr1.test_scripted import OURS, REWARD, SELECTED, assert_gradient, log_probs, texts, tokenizer
+from tests.other_tokens import plain_opd_loss, save_foreign_teacher
 from tests.tiny_model import make_model, response_log_probs
 
 ORACLE = "9, as 3 * 3 = 9"
@@ -53,6 +54,17 @@ def test_bare_answers_that_do_not_raise_the_reward_leave_the_starting_weights(tm
     rows, model = run.updates()[0], make_model()
     loss = torch.cat([-row["advantage"] * log_probs(model, row) for row in rows]).mean()
     assert_gradient(model, loss, run.gradients()[4])
+
+
+def test_a_teacher_with_another_tokenizer_is_distilled_from_single_rollouts_before_rl(tmp_path):
+    save_foreign_teacher(tmp_path / "teacher")
+    distilling = f"{OURS}.teacher.path=teacher", f"{OURS}.opd.first=true", f"{OURS}.console.brief=true"
+    run = launch(tmp_path, SELECTED, *distilling, "trainer.max_steps=4", "algorithm.kl_coef=0", "trainer.save_freq=4")
+    model, updates = make_model().double(), run.updates()
+    rows = [row | {"prompts": row["prompt"], "responses": row["response"]} for row in updates[0]]
+    assert_gradient(model, plain_opd_loss(rows, lambda row: log_probs(model, row), TEMPERATURE)[0], run.gradients()[0])
+    assert list(map(len, updates)) == [2, 2, 2, 8]
+    assert ("step 3/4 | distillation" in run.log, "step 4/4 | RL" in run.log) == (True, True)
 
 
 def test_sft_then_grpo_is_one_launch(tmp_path):

@@ -69,6 +69,7 @@ def test_a_busy_or_slow_server_is_asked_again(server):
         ([400], "answered 400"),
         (["slow", "slow"], "did not answer within 0.5 s, in 2 attempt(s). Raise algorithm.orarl.teacher.timeout"),
         (["no echo"], "returned 1 log-probs for a prompt of 6 tokens"),
+        (["no first token"], "returned 6 log-probs for a prompt of 6 tokens"),
         (["page"], "did not answer in OpenAI's format"),
     ],
 )
@@ -90,8 +91,12 @@ def test_a_server_that_has_died_is_named():
 @pytest.mark.parametrize(
     ("options", "teacher", "message"),
     [
-        ({"tokenizer": make_tokenizer(string.printable[:-3][::-1])}, {}, "The teacher's tokens are not the student's"),
-        ({"context": 150}, {}, "reads 150 tokens, but needs .* = 151"),
+        (
+            {"tokenizer": make_tokenizer(string.printable[:-3][::-1])},
+            {"tokenizer": "./absent"},
+            r"its own tokenizer was not found. Set algorithm\.orarl\.teacher\.tokenizer",
+        ),
+        ({"context": 156}, {}, "reads 156 tokens, but needs .* = 157"),
         ({"names": ("a", "b")}, {}, r"Set algorithm\.orarl\.teacher\.model to one of the 2"),
         ({}, {"model": "bigg"}, "Did you mean big"),
         ({}, {"api_key_env": "NOT_SET_ANYWHERE"}, "that one is not set"),

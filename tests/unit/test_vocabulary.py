@@ -121,7 +121,7 @@ def test_a_sample_without_an_annotation_is_named(caplog):
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
-        ("Why?", {"max_tokens": 20}, "takes 34 tokens with its annotation"),
+        ("Why?", {"max_tokens": 20}, "takes 34 tokens for the teacher"),
         ([{"type": "video"}], {"template": None, "reads_media": False}, "the teacher reads only text"),
     ],
 )

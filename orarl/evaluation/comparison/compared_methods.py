@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 _OURS = "++algorithm.orarl"
+LOSS = "actor_rollout_ref.actor.policy_loss.loss_mode"
 _ORARL = "algorithm.adv_estimator=orarl"
 _NAIVE = (_ORARL, f"{_OURS}.advantages=grpo", f"{_OURS}.prune=false", f"{_OURS}.correct=false")
 
@@ -26,4 +27,7 @@ METHODS = {
     "boosted": Method("OraRL boosted", (_ORARL, f"{_OURS}.oracle_boost=1.0")),
     "sft_grpo": Method("SFT then GRPO", _GRPO, first_stage="sft"),
     "auto": Method("OraRL auto", preset="auto"),
+    "opd": Method("OPD", (*_GRPO, f"{LOSS}=opd")),
+    "grpo+opd": Method("GRPO plus OPD", (*_GRPO, f"{_OURS}.opd.weight=1.0")),
+    "opd_grpo": Method("OPD then GRPO", (*_GRPO, f"{_OURS}.opd.first=true")),
 }

@@ -8,7 +8,7 @@ from typing import Any
 
 from orarl.config import PREFIX, ImitationSettings, Settings, read_settings
 from orarl.errors import OraRLError, suggest
-from orarl.evaluation.comparison.compared_methods import METHODS
+from orarl.evaluation.comparison.compared_methods import LOSS, METHODS
 from orarl.evaluation.comparison.inputs import fingerprint_files, fingerprint_inputs
 from orarl.evaluation.comparison.trials import Trial
 from orarl.integrations.launch.local_run import parse_overrides, quote
@@ -95,13 +95,19 @@ class Schedule:
     def _set_the_command_s_method_aside(self) -> None:
         from orarl.integrations.verl_plugin.startup.doctor import read_config
 
-        given = read_settings(read_config(self.config_dir, self.config_name, self.overrides).algorithm.get("orarl"))
-        self.methods = self.methods or ["grpo", name_method(Settings(given.method, imitation=given.imitation), "orarl")]
+        config = read_config(self.config_dir, self.config_name, self.overrides)
+        given = read_settings(config.algorithm.get("orarl"))
+        distils = attrgetter(LOSS)(config) == "opd"
+        own = "opd" if distils else name_method(Settings(given.method, imitation=given.imitation), "orarl")
+        self.methods = self.methods or ["grpo", own]
         if self.methods[-1] not in METHODS:
             raise OraRLError(f"The overrides have the method {self.methods[-1]}, which is not known. Add --methods.")
         defaults = {key: attrgetter(key)(Settings()) for key in _OF_THE_METHOD}
         changed = {key.removeprefix("method."): v for key, v in defaults.items() if attrgetter(key)(given) != v}
         self._resets = [f"++{PREFIX}.{key}={json.dumps(value)}" for key, value in changed.items()]
+        if any("opd" in method for method in self.methods):  # Otherwise a teacher is a part of every method alike.
+            self._resets += [f"{LOSS}=vanilla"] * distils
+            self._resets += [f"++{PREFIX}.opd.{key}=null" for key in ("weight", "task_weight", "first")]
         self.notes = [f"Each method has its own {', '.join(changed)}, and not the command's."] if changed else []
 
     def _check_method(self, name: str) -> Any:

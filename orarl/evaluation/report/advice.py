@@ -62,7 +62,7 @@ def _about(series: Series) -> Iterator[str]:
     is_orarl = series.mean("orarl/oracle_gap_weight_mean") is not None
     if failed > 0.5 and is_orarl and not series.mean("groups/oracle_boost"):
         yield "every rollout fails in most groups, and there the oracle's advantage is small. Try `+orarl=auto`."
-    elif failed > 0.5 and not has_oracles:
+    elif failed > 0.5 and not has_oracles and series.mean("opd/advantage_mean") is None:
         yield "every rollout fails in most groups, which then teach GRPO nothing. Try `+orarl=auto`."
     for fault, fix in FAULTS.items():
         if (series.share(f"orarl/oracles_{fault}", "orarl/groups") or 0) > 0.05:

@@ -97,6 +97,11 @@ class Run:
             spent[step] = total
         return spent if self.curve("response_length/mean") or self.curve("imitation/rows") else {}
 
+    @property
+    def gap_to_teacher(self) -> dict[int, float]:
+        """Return each step's KL for each token: OPD's estimate from the sampled tokens, or else the anchor's."""
+        return {step: -mean for step, mean in self.curve("opd/advantage_mean").items()} or self.curve("anchor/kl")
+
     def _is_supervised(self, step: int) -> bool:
         """Return whether the step is SFT's. In the logs of release 0.4.0 it has rollouts, which served only metrics."""
         return step <= self.first_stage_steps or (self.trial is not None and self.trial.method == "sft")

@@ -15,7 +15,14 @@ from orarl.evaluation.comparison.trials import FINISHED
 from orarl.evaluation.report.advice import FAULTS, advise
 from orarl.evaluation.report.logs import Run
 from orarl.evaluation.report.series import Series, group_runs
-from orarl.evaluation.report.tables import NOTHING, format_number, tabulate_leads, tabulate_results, tabulate_tokens
+from orarl.evaluation.report.tables import (
+    NOTHING,
+    format_number,
+    tabulate_leads,
+    tabulate_results,
+    tabulate_teachers,
+    tabulate_tokens,
+)
 from orarl.training.group_log import LoggedGroup
 
 _MARK = b'<meta name="generator" content="orarl'
@@ -46,6 +53,7 @@ def _describe(runs: Sequence[Run]) -> dict[str, Any]:
         "results": tabulate_results(all_series),
         "leads": tabulate_leads(all_series),
         "tokens": tabulate_tokens(all_series),
+        "teachers": tabulate_teachers(all_series),
         "advice": [sentence.split("`") for sentence in advise(all_series)],
         "failures": [[t.name, t.status, t.error or NOTHING] for _, t in trials if t.status != FINISHED],
         "sweep": [
@@ -83,6 +91,7 @@ def _draw(all_series: Sequence[Series]) -> dict[str, str]:
             "reward_by_time": plot_curves(all_series, reward, "Sampled reward", SECONDS),
             "reward_by_tokens": plot_curves(all_series, reward, "Sampled reward", TOKENS),
             "failed": plot_curves(all_series, failed, "Groups that all failed"),
+            "teacher": plot_curves(all_series, operator.attrgetter("gap_to_teacher"), "KL to the teacher"),
             "stages": plot_stages(all_series),
         }
     return {name: base64.b64encode(svg).decode() for name, svg in charts.items() if svg}

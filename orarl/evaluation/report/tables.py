@@ -42,6 +42,18 @@ def tabulate_tokens(all_series: Sequence[Series]) -> Table:
     return Table(header, rows)
 
 
+def tabulate_teachers(all_series: Sequence[Series]) -> Table:
+    """Return the KL to the teacher in the first step that had one, and over the last tenth of those steps."""
+    rows = []
+    for series in all_series:
+        if curves := [list(curve.values()) for _, curve in series.curves(lambda run: run.gap_to_teacher)]:
+            first, last = fmean(c[0] for c in curves), fmean(fmean(c[-max(len(c) // 10, 1) :]) for c in curves)
+            closed = format_number(1 - last / first if first > 0 else None, ".0%")
+            judged = format_number(series.mean("opd/judged_fraction"), ".0%")
+            rows.append([series.name, f"{fmean(map(len, curves)):.0f}", f"{first:.3f}", f"{last:.3f}", closed, judged])
+    return Table(("Method", "Steps with a teacher", "KL at first", "KL at last", "Closed", "Tokens judged"), rows)
+
+
 def format_number(value: float | None, form: str = ".3f") -> str:
     return NOTHING if value is None else format(value, form)
 

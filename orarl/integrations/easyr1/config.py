@@ -66,7 +66,7 @@ class Config(PPOConfig):
             refuse_problems(settings, [*self._find_unsupported(settings), *self._find_size_problems(settings)])
         if self.needs_our_trainer and settings.console.brief and "file" not in self.trainer.logger:
             self.trainer.logger = (*self.trainer.logger, "file")
-        if settings.imitation.enable or settings.imitation.share:  # It takes over the imitated actor shard by shard.
+        if settings.replaces_reference:  # It takes over the imitated actor shard by shard.
             self.worker.ref.fsdp.use_orig_params = self.worker.actor.fsdp.use_orig_params
         teacher = settings.objective.teacher.path
         if teacher and os.path.exists(teacher):
@@ -119,6 +119,8 @@ class Config(PPOConfig):
                 "worker.actor.fsdp.enable_cpu_offload allows one micro-batch in an update, and SFT and demonstrations "
                 "have their own. Use worker.actor.offload instead."
             )
+        if objective.opd.first and algorithm.online_filtering:
+            yield f"A stage of distillation has no groups to filter. To add the losses, set {PREFIX}.opd.weight."
         if not objective.opd.task_weight and not objective.opd.weight:
             yield f"{PREFIX}.opd.task_weight=0 leaves nothing to train. Set {PREFIX}.opd.weight=1."
 

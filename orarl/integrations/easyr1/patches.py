@@ -29,9 +29,15 @@ KNOWN_ESTIMATOR = Patch(
 )
 WORKER_CALLS = Patch(
     target="verl.single_controller.ray:RayWorkerGroup",
-    members=("compute_log_probs", "compute_ref_log_probs", "update_actor"),
+    members=("compute_log_probs", "compute_ref_log_probs", "generate_sequences", "update_actor"),
     reason="`fit` gives one batch to every stage and to its metrics, but the workers must get only the kept rows.",
     remove_when="Those stages are methods of the trainer.",
+)
+ONE_ROLLOUT = Patch(
+    target="verl.workers.rollout.config:RolloutConfig",
+    members=("n",),
+    reason="The trainer repeats each prompt this often, and a stage of distillation samples one rollout for each.",
+    remove_when="A step can name its own number of rollouts.",
 )
 ADVANTAGES = Patch(
     target="verl.trainer.ray_trainer",

@@ -51,7 +51,7 @@ class Setup:
         if teacher is not None:  # the workers read this from their copy of the config
             wanted = settings.objective.teacher
             temperature = wanted.temperature or config.worker.rollout.temperature
-            spec = TeacherSpec(str(wanted.path), temperature, wanted.offload, teacher.tokens)
+            spec = TeacherSpec(str(wanted.path), temperature, wanted.offload, teacher.tokens, teacher.translator)
             setattr(config.worker, TEACHER_KEY, spec)
 
         reward, options = config.worker.reward, config.worker.reward.reward_function_kwargs

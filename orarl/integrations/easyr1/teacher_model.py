@@ -27,12 +27,18 @@ from orarl.training.runner import even_out
 class FsdpTeacher(Teacher):
     def __init__(self, config: Any, module: Any, spec: TeacherSpec, group: Any) -> None:
         """`config` is the section `worker`. The teacher takes the packing and the micro-batches of its reference."""
-        super().__init__(module.config, spec.tokens, spec.temperature)
-        self._module, self._group, self._policy = module.eval(), group, DataParallelPPOActor(config.ref, module)
+        super().__init__(module.config, spec.tokens, spec.translator, spec.temperature)
+        self._module: Any = module.eval()
+        self._policy: Any = DataParallelPPOActor(config.ref, module)
+        self._logits: Any = None
+        self._group = group
         self._rollout_config = config.rollout
         patches.READ_LOGITS.set(self._policy, log_probs_from_logits=lambda logits, labels: torch.zeros_like(labels))
         patches.MODEL_HOOKS.before_forward(module.get_output_embeddings(), self._keep_hidden_states)
         patches.MODEL_HOOKS.after_forward(module, self._keep_logits)
+
+    def free(self) -> None:
+        self._module = self._policy = self._logits = None
 
     def _gather_last_layer(self, columns: list[int]) -> list[Tensor]:
         precision, layer = self._module.mixed_precision.param_dtype, self._module.get_output_embeddings()

@@ -54,7 +54,8 @@ class Trainer(ray_trainer.RayPPOTrainer):
 
     def __init__(self, config: Config, **kwargs: Any) -> None:
         # The estimator that stands in for ours during the constructor's checks also takes any number of rollouts.
-        known = "reinforce_plus_plus" if config.uses_oracles else config.algorithm.adv_estimator
+        takes_one = config.uses_oracles or not config.settings.objective.opd.task_weight
+        known = "reinforce_plus_plus" if takes_one else config.algorithm.adv_estimator
         with patches.KNOWN_ESTIMATOR.during(config.algorithm, adv_estimator=known):
             super().__init__(config, **kwargs)
         self._setup = Setup(config, self.tokenizer, self.processor, self.train_dataloader.dataset, self.reward_fn)
@@ -147,6 +148,8 @@ class Trainer(ray_trainer.RayPPOTrainer):
 
     def _make_batch_data(self, metrics: dict[str, Any]) -> DataProto:
         self._saved: dict[str, Prompt] = {}
+        if self._run.memory.distillation_rate is not None:
+            return self._sample_once(metrics)
         if not (self.config.algorithm.online_filtering and self.config.uses_oracles):
             return super()._make_batch_data(metrics)
         groups = GroupFilter(self.reward_fn, self.config, self._setup.read_prompts)
@@ -160,9 +163,22 @@ class Trainer(ray_trainer.RayPPOTrainer):
         metrics["orarl/groups_saved"] = float(len(groups.saved.keys() & set(batch.non_tensor_batch["uid"])))
         return batch
 
+    def _sample_once(self, metrics: dict[str, Any]) -> DataProto:
+        workers, generate = self.actor_rollout_ref_wg, self.actor_rollout_ref_wg.generate_sequences
+
+        def generate_one(prompts: DataProto) -> DataProto:
+            prompts.meta_info["n"] = 1  # as in validation
+            return generate(prompts)
+
+        with (
+            patches.ONE_ROLLOUT.during(self.config.worker.rollout, n=1),
+            patches.WORKER_CALLS.during(workers, generate_sequences=generate_one),
+        ):
+            return super()._make_batch_data(metrics)
+
     def _balance_batch(self, batch: DataProto, metrics: dict[str, Any], **_: Any) -> None:
         """Score, add the oracles and drop rows. This is the first call after vLLM has left the GPUs."""
-        started, n = time.perf_counter(), self.config.worker.rollout.n
+        started, n = time.perf_counter(), len(batch) // self.config.data.rollout_batch_size
         is_scored = "token_level_scores" in batch.batch  # Online filtering has needed the scores already.
         scoring = None if is_scored else self.reward_fn.compute_reward.remote(batch)
         numbers = dict(zip(*(batch.non_tensor_batch[name][::n] for name in ("uid", NUMBER)), strict=True))
@@ -218,11 +234,12 @@ class Trainer(ray_trainer.RayPPOTrainer):
     def _update(self, batch: DataProto) -> DataProto:
         step, columns = self._step, self._rows.batch
         step.log_plan(self._decode_responses)
-        advantages = step.advantages * self._run.settings.objective.opd.task_weight  # EasyR1's losses scale with them
+        advantages = step.advantages * step.objective.opd.task_weight  # EasyR1's losses scale with them
         columns["advantages"] = spread_over_tokens(advantages, torch.empty(0), columns["response_mask"])
         placement, rows = self._place(step.updates())
         rows.meta_info[INSTRUCTIONS] = step.instruct(placement, self._read_token_rows)
         output = self._update_actor(rows)
+        self._stage.end_step(output.non_tensor_batch)
         pace = self._run.clock.end_step(self.global_step, Pace(self.training_steps, self.config.trainer.val_freq))
         self.training_steps, self.config.trainer.val_freq = pace
         return output

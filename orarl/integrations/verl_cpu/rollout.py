@@ -69,9 +69,7 @@ class WeightSender(BaseRollout):
         is_exact = self.config.dtype == "float32" and not os.environ.get(REHEARSAL)
         with Unrounded() if is_exact else contextlib.nullcontext():
             for name, tensor in weights:
-                bucket[name] = (
-                    tensor.detach().float().numpy().copy()
-                )  # verl may reuse it, as when it unmerges an adapter
+                bucket[name] = tensor.detach().float().numpy().copy()  # verl may reuse the tensor.
                 if sum(array.nbytes for array in bucket.values()) > _BUCKET_BYTES:
                     await server.load_weights.remote(bucket)
                     bucket = {}

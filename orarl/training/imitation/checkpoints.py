@@ -4,6 +4,7 @@ imitation/orarl_stage.json        the latest checkpoint of the stage, until a st
 imitation/NAME-update-12/         its actor
 imitation/NAME-start/             the weights that a failed imitation returns to
 imitation/NAME-reference/         the KL reference, for all of the run's checkpoints
+imitation/NAME-distilled/         the one that replaces it after a stage of distillation
 global_step_5/actor/orarl_stage.json
 """
 
@@ -38,7 +39,7 @@ class Checkpoints:
         if not (self.record.is_kept and self._host.call(StageWorker.has_reference)):
             return
         if self.record.has_reference:
-            self._host.call(StageWorker.load_reference, self._path("reference", folder))
+            self._host.call(StageWorker.load_reference, self._path(self._reference, folder))
             self._has_saved_reference = folder.resolve() == self._folder.resolve()
         else:
             logger.warning("orarl: the KL reference is the model from before the imitation, as this run had none then.")
@@ -65,6 +66,7 @@ class Checkpoints:
     def begin_rl(self, is_kept: bool) -> None:
         record = self.record
         record.is_finished, record.is_kept, record.progress = True, is_kept, None
+        self._has_saved_reference = False
         record.has_reference = self._host.call(StageWorker.begin_rl, is_kept) and is_kept
 
     def save_stage(self, label: str) -> None:
@@ -83,7 +85,7 @@ class Checkpoints:
     def before_step_is_saved(self, actor: Path) -> None:
         """Write our files first, because the host ends by marking its checkpoint as the latest."""
         if self.record.has_reference and not self._has_saved_reference and self._host.call(StageWorker.has_reference):
-            self._host.call(StageWorker.save_reference, self._path("reference"))
+            self._host.call(StageWorker.save_reference, self._path(self._reference))
             self._has_saved_reference = True
         self.record.files = self._run.memory.save(actor)
         self._host.facts.record.save(actor / run_record.FILE)
@@ -115,6 +117,11 @@ class Checkpoints:
         record.set_aside, record.seconds, record.unlogged = run.memory.set_aside, run.clock.seconds, run.unlogged
         record.news = run.memory.news
         record.save(folder)
+
+    @property
+    def _reference(self) -> str:
+        """The checkpoints from before the end of distillation keep the reference that they had."""
+        return "distilled" if self.record.distillation and self.record.distillation.is_over else "reference"
 
     def _path(self, kind: str, folder: Path | None = None) -> Path:
         return (folder or self._folder) / f"{self.record.name}-{kind}"

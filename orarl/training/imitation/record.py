@@ -6,6 +6,7 @@ from pathlib import Path
 
 from orarl.data.schema import FORMAT_KEY, check_format
 from orarl.errors import OraRLError
+from orarl.training.distillation import Distillation
 from orarl.training.imitation.evidence import Lookout, Source
 from orarl.training.imitation.schedule import Plateau
 
@@ -44,6 +45,7 @@ class Record:
     files: list[str] = field(default_factory=list)  # those of ours that lie beside the actor
     actor: str = ""  # in a checkpoint of the stage, the folder that holds the actor
     progress: Progress | None = None
+    distillation: Distillation | None = None  # None until that stage begins
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -62,6 +64,8 @@ class Record:
                 progress["sources"] = {name: Source(**source) for name, source in progress["sources"].items()}
                 progress |= {"plateau": Plateau(**progress["plateau"]), "lookout": Lookout(**progress["lookout"])}
                 fields["progress"] = Progress(**progress)
+            if (distillation := fields.get("distillation")) is not None:
+                fields["distillation"] = Distillation(**distillation | {"plateau": Plateau(**distillation["plateau"])})
             return cls(**fields)
         except OraRLError:
             raise

@@ -1,24 +1,29 @@
 """Everything that trains between a run's first validation and its first rollouts.
 
 Three things can happen here, and all make their updates in the same way: the warm-up on demonstrations, steps of SFT in
-place of the host's first steps, and the imitation of `+orarl=auto`, which is kept only if it helps.
+place of the host's first steps, and the imitation of `+orarl=auto`, which is kept only if it helps. A stage of
+distillation follows them within the host's own steps, and is begun and ended from here too.
 """
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from orarl.config import PREFIX
 from orarl.errors import OraRLError
 from orarl.oracles.oracle import refuse_mostly_bad
 from orarl.training.console import Console
 from orarl.training.demonstration_stream import EncodedDemonstration
+from orarl.training.distillation import OF_IMITATION_S_RATE, Distillation
 from orarl.training.imitation.checkpoints import Checkpoints
 from orarl.training.imitation.host import Host
 from orarl.training.imitation.oracle_rows import read_oracles
-from orarl.training.imitation.schedule import shape_rate
+from orarl.training.imitation.schedule import default_rate, shape_rate
 from orarl.training.imitation.trial import Trial
 from orarl.training.imitation.worker import StageWorker
 from orarl.training.instructions import Instructions
@@ -78,8 +83,40 @@ class FirstStage:
         elif self._tries and not self.checkpoints.record.is_finished:
             self._try_imitation()
         self.checkpoints.record.is_finished = settings.share < 1
+        if run.settings.objective.opd.first:
+            self._begin_distillation()
         run.clock.begin_steps()
         return settings.share < 1
+
+    def end_step(self, metrics: Mapping[str, Any]) -> None:
+        """Call this after the update of each of the host's steps, with that update's metrics."""
+        state, host = self.checkpoints.record.distillation, self._host
+        if state is None or state.is_over or not self._run.settings.objective.opd.first:
+            return
+        kl = -float(np.mean(metrics["opd/advantage_mean"])) if "opd/advantage_mean" in metrics else None
+        state.observe(kl, host.facts.prompts, self._progress)
+        if state.is_over:
+            self._run.memory.announce(state.describe(), logging.INFO)
+            self.checkpoints.begin_rl(is_kept=True)
+        self._follow_distillation(state)
+
+    @property
+    def _progress(self) -> float:
+        return max(self._host.step / self._host.facts.steps, self._run.clock.used)
+
+    def _begin_distillation(self) -> None:
+        record = self.checkpoints.record
+        if not self._host.call(StageWorker.can_replace_reference):
+            raise OraRLError(f"{PREFIX}.opd.first cannot work, because {_UNLIKE_SHARDS}.")
+        record.distillation = record.distillation or Distillation(began_at=self._progress)
+        self._follow_distillation(record.distillation)
+
+    def _follow_distillation(self, state: Distillation) -> None:
+        objective, facts = self._run.settings.objective, self._host.facts
+        rate = objective.opd.lr or OF_IMITATION_S_RATE * default_rate(facts.model_config, facts.uses_lora)
+        self._run.memory.distillation_rate = None if state.is_over else rate * state.rate_factor
+        if state.is_over and objective.teacher_weights.keys() == {"opd.weight"}:
+            self._host.call(StageWorker.free_teacher)
 
     def _update(
         self,
@@ -92,8 +129,8 @@ class FirstStage:
         objective = self._run.settings.objective
         if are_oracles:  # The teacher's likeliest tokens belong to the demonstrations.
             objective = replace(objective, offline=replace(objective.offline, preferred_weight=0.0))
-        instructions = Instructions(step, objective, [], 1, list(rows), self._run.nonfinite_folder)
-        return self._host.call(StageWorker.update, instructions, number, rate)
+        instructions = Instructions(step, objective, [], 1, list(rows), self._run.nonfinite_folder, rate)
+        return self._host.call(StageWorker.update, instructions, number)
 
     def _warm_up(self) -> None:
         """Train on the demonstrations at the full rate, because the host's schedule is for RL and may start at 0."""

@@ -1,6 +1,7 @@
 """The first stage on one rank: its updates, the starting weights, and the reference that RL gets from it."""
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -37,18 +38,18 @@ class StageWorker:
         self._start: shards.Shards = {}  # on the CPU, like the next
         self._reference_adapter: shards.Shards = {}
 
-    def update(self, instructions: Instructions, number: int, rate: float | None) -> dict[str, float]:
-        """Make one update on the demonstrations, at this rate or else at the host's, and return its metrics."""
-        groups = self._runner.optimizer.param_groups
-        scheduled = [group["lr"] for group in groups]
-        for group in groups:
-            group["lr"] = group["lr"] if rate is None else rate
+    def update(self, instructions: Instructions, number: int) -> dict[str, float]:
+        """Make one update on the demonstrations, and return its metrics."""
         with self._training():
             metrics = WorkerStep(instructions, [], self._runner, self._teacher).imitate(number)
-        metrics["actor/lr"] = groups[0]["lr"]
-        for group, value in zip(groups, scheduled, strict=True):
-            group["lr"] = value
-        return metrics
+        rate = self._runner.optimizer.param_groups[0]["lr"] if instructions.rate is None else instructions.rate
+        return metrics | {"actor/lr": rate}
+
+    def free_teacher(self) -> None:
+        if self._teacher is not None:
+            self._teacher.free()
+            gc.collect()
+            torch.cuda.empty_cache()  # The sampler's memory is not torch's to reuse.
 
     def advance_schedule(self) -> None:
         self._scheduler.step()

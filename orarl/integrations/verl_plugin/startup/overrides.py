@@ -65,7 +65,7 @@ def adjust_for_objective(config: DictConfig, settings: Settings) -> list[str]:
     """Tell the workers of the teacher, prepare the reference, and make rewards optional. Describe each change."""
     objective = settings.objective
     roles, teacher = config.actor_rollout_ref, objective.teacher
-    changes = _shard_reference_alike(config) if settings.imitation.enable or settings.imitation.share else []
+    changes = _shard_reference_alike(config) if settings.replaces_reference else []
     if objective.loads_teacher:
         temperature = teacher.temperature or max(roles.rollout.temperature, switch.LOWEST_TEMPERATURE)
         values = {"path": teacher.path, "temperature": temperature, "offload": teacher.offload}

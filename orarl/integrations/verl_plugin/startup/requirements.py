@@ -52,6 +52,13 @@ def find_unmet(config: DictConfig, settings: Settings) -> Iterator[str]:
         if (value or None) != (requirement.value or None):  # false and null both mean off
             fix = "null" if requirement.value is None else requirement.value
             yield f"{requirement.key}={value} is not supported: {requirement.because}. Set it to {fix}."
+    opd, rollouts = settings.objective.opd, config.actor_rollout_ref.rollout.n
+    if config.algorithm.adv_estimator == "grpo" and rollouts == 1 and opd.weight and opd.task_weight:
+        yield (
+            "With actor_rollout_ref.rollout.n=1, GRPO has no group to compare a rollout with, and would reinforce "
+            "every one that scores above 0. Set it to 4 or more, or distil alone with +orarl=opd and no "
+            f"{PREFIX}.opd.task_weight."
+        )
     teacher = settings.objective.teacher
     if switch.uses_opd_loss(config) and teacher.path is None and not teacher.is_served:
         yield f"The policy loss {switch.OPD_LOSS} needs a teacher. Set {PREFIX}.teacher.path to a Hugging Face model."
@@ -62,11 +69,20 @@ def _required_by_objective(config: DictConfig, settings: Settings) -> Iterator[R
     if objective.opd.task_weight != 1:
         because = f"{PREFIX}.opd.task_weight weighs the PPO half of that loss alone"
         yield Requirement(f"{_ACTOR}.policy_loss.loss_mode", switch.OPD_LOSS, because)
+    if objective.opd.first:
+        because = f"a stage of distillation has one rollout for each prompt. To add the losses, set {PREFIX}.opd.weight"
+        yield Requirement("algorithm.filter_groups.enable", False, because)
+        yield Requirement("trainer.v1.trainer_mode", "sync", because)
+        yield Requirement("trainer.v1.sampler.sync_refill_failed_groups", False, because)
     if actor.strategy not in switch.FSDP_ENGINES:
         yield Requirement(f"{PREFIX}.guards.on_nonfinite", "stop", f"{actor.strategy} may step before it reports a NaN")
 
     adds_passes = (
-        objective.loads_teacher or objective.offline.path or objective.guards.kl_every or settings.imitation.share
+        objective.loads_teacher
+        or objective.offline.path
+        or objective.guards.kl_every
+        or settings.imitation.share
+        or objective.opd.first
     )
     if adds_passes and actor.strategy not in switch.FSDP_ENGINES:
         yield Requirement(f"{_ACTOR}.strategy", "fsdp2", "SFT, a teacher, demonstrations and guards.kl_every need FSDP")

@@ -123,7 +123,8 @@ class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
         self._counts, self._group_of_row = counts, np.repeat(np.arange(len(counts)), counts)
         self._first_rows = np.cumsum([0, *counts])
         repeats = np.arange(len(counts))
-        if self._is_adaptive:  # verl repeats every prompt alike, so it gets one prompt for each rollout, in place.
+        self._has_own_counts = self._is_adaptive or any(count != n for count in counts)
+        if self._has_own_counts:  # verl repeats every prompt alike, so it gets one prompt for each rollout, in place.
             returned = [prompt.sample for prompt in self._prompts[len(new) :]]
             repeats, n = self._group_of_row, 1
             rows = DataProto.from_single_dict(collate([*new, *returned])).select_idxs(repeats)
@@ -149,7 +150,7 @@ class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
         return samples
 
     def _sample(self, rows: DataProto) -> DataProto:
-        if self._is_validating or not self._is_adaptive:
+        if self._is_validating or not self._has_own_counts:
             return self._sample_whole_batch(rows)
         return sample_whole_groups(self.async_rollout_manager, rows, self._group_of_row)
 
@@ -239,8 +240,8 @@ class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
         placement, options = self._place_updates()
         with self._updates_of(placement):
             output = super()._update_actor(self._placed(placement, options))
-        self._keep_time()
         self._name_own_metrics(output.meta_info["metrics"])
+        self._end_step(output.meta_info["metrics"])
         return output
 
     def _log_rollout_data(self, batch: DataProto, reward_extra_infos_dict: Any, *args: Any) -> None:

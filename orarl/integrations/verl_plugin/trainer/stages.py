@@ -172,8 +172,9 @@ class OraRLStages:
         with self._run.clock.paused():
             return super()._validate(*args, **kwargs)  # type: ignore[misc]  # verl's trainer is the next base
 
-    def _keep_time(self) -> None:
-        """Call this after a step's update."""
+    def _end_step(self, metrics: Metrics) -> None:
+        """Call this after a step's update, with its metrics."""
+        self._stage.end_step(metrics)
         pace = self._run.clock.end_step(
             self.global_steps, Pace(self.total_training_steps, self.config.trainer.test_freq)
         )

@@ -76,6 +76,7 @@ class V1Stages(OraRLStages, PPOTrainer):
         self._host.is_awake = True
         if self._run_first_stage():
             self._host.wake()
+            self._host.is_awake = False  # From here on, the stage is called only while a step has it asleep.
             self.global_steps += 1
             super().on_train_begin()
         else:
@@ -103,7 +104,7 @@ class V1Stages(OraRLStages, PPOTrainer):
         sampling = self._sampling
         returned = sum(prompt.has_returned for prompt in sampling.prompts.values())
         super()._step_once(metrics, timing_raw, sample_batch_size + returned)
-        self._keep_time()
+        self._end_step(metrics)
         step, rollouts = self._step, stored_rows.take(self._rows, self._step.rollouts)
         stored_rows.clear(stored_rows.take(self._rows, step.oracles))
         waiting = set(stored_rows.list_requests())

@@ -30,8 +30,9 @@ from orarl.integrations.verl_plugin.worker.vision import call_tower_once
 from orarl.models.loading import load_whole
 from orarl.models.passes.architectures import ATTENTION_ONLY_TEXT_TYPES, why_not_shared
 from orarl.models.passes.packing import TokenRow
+from orarl.models.turns import options_of_model
+from orarl.teachers.compatibility import match_tokens
 from orarl.teachers.scoring import Teacher
-from orarl.teachers.vocabulary import compare_vocabularies
 from orarl.training.self_check import Verdict, check_paths
 
 _TAKEN_FROM_THE_ACTOR = (
@@ -70,6 +71,7 @@ class EngineTeacher(Teacher):
             use_remove_padding=_packs_rows(config, actor.model_config),
             **{name: getattr(actor.engine_config, name) for name in _TAKEN_FROM_THE_ACTOR},
         )
+        self.engine: Any
         self.engine = engine = EngineRegistry.new(
             model_type="language_model",
             backend="fsdp2",
@@ -92,7 +94,11 @@ class EngineTeacher(Teacher):
         engine._build_model_optimizer()
         patches.TEACHER_ENGINE.set(engine, prepare_model_outputs=self._read_micro_batch)
         patches.TEACHER_HIDDEN_STATES.before_forward(engine.module.get_output_embeddings(), self._keep_hidden_states)
-        super().__init__(config.hf_config, compare_vocabularies(actor.model_config, config), temperature)
+        super().__init__(
+            config.hf_config,
+            *match_tokens(actor.model_config, config, options_of_model(actor.model_config, {})),
+            temperature,
+        )
         self._is_in_self_check = False
 
     def check_sharing(self, rows: Sequence[TokenRow]) -> Verdict | None:
@@ -101,6 +107,8 @@ class EngineTeacher(Teacher):
         if shared is None or not shared.is_on:
             return None
         head = self.gather_head()
+        if self.translator is not None:
+            rows = [self.translator.translate(row, None).row for row in rows]
 
         def run(speed: SpeedSettings) -> list[Tensor]:
             shared.is_on = speed.shared_prompt
@@ -110,6 +118,9 @@ class EngineTeacher(Teacher):
         verdict = check_paths("teacher", run, paths, self.engine._autocast_dtype, find_device())
         self._is_in_self_check, shared.is_on = False, verdict.speed.shared_prompt
         return verdict
+
+    def free(self) -> None:
+        self.engine = self._shared = None
 
     def _gather_last_layer(self, columns: list[int]) -> list[Tensor]:
         shards = self.engine.module.get_output_embeddings().parameters()
