@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 from hardware import describe_cpu
 from measuring import spread, time_in_turns
 from small_model import make_tokenizer
@@ -16,13 +17,14 @@ from verl.trainer.ppo.core_algos import compute_grpo_outcome_advantage
 from verl.utils import seqlen_balancing
 
 from orarl.config import read_settings
+from orarl.models.passes.packing import TokenRow
 from orarl.rewards.reward_function import RewardFunction
 from orarl.training.demonstration_stream import DemonstrationStream, Encoder
-from orarl.training.placement import SharedRows, Split, place_rows
+from orarl.training.placement import Dealer, Split
 from orarl.training.prompt_builder import PromptBuilder
 from orarl.training.rows import RowKind, ScoredRows
 from orarl.training.run import TrainingRun
-from orarl.training.step import Step
+from orarl.training.step import after_passes, before_passes
 
 PROMPTS, ROLLOUTS, RANKS = 1024, 8, 8
 
@@ -36,7 +38,7 @@ def take_step(prompts: int) -> None:
         settings=settings,
         demonstrations=stream,
         prompts_per_update=prompts,
-        nonfinite_folder="",
+        folder="",
         memory=builder.memory,
         grpo=compute_grpo_outcome_advantage,
     )
@@ -46,9 +48,10 @@ def take_step(prompts: int) -> None:
     kinds = [*[RowKind.SAMPLED] * ROLLOUTS, RowKind.ORACLE] * prompts
     scores = np.where([kind is RowKind.ORACLE for kind in kinds], 1, random.random(len(groups)))
     lengths = random.integers(300, 900, len(groups))
-    rows = ScoredRows(builder.allot(samples, ROLLOUTS)[0], groups, kinds, scores, lengths, lambda n: [[3, 1]] * len(n))
-    step, shared = Step(run, 1, rows, {}), SharedRows(groups, np.full(len(groups), 200))
-    step.instruct(place_rows(seqlen_balancing, step.updates(), lengths, Split(RANKS), True, shared))
+    prompt_lengths, row = np.full(len(groups), 200), TokenRow(torch.tensor([2]), torch.tensor([3, 1]))
+    built = builder.allot(samples, ROLLOUTS).prompts
+    rows = ScoredRows(built, groups, kinds, scores, lengths, prompt_lengths, lambda numbers: [row] * len(numbers))
+    after_passes(run, before_passes(run, 1, rows, {}), Dealer(seqlen_balancing, Split(RANKS), True, True))
 
 
 def main() -> None:

@@ -24,6 +24,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from orarl.algorithm.groups import Groups, Ints
 from orarl.config import EPS, read_settings
 from orarl.data.samples import Sample
+from orarl.models.passes.packing import TokenRow
 from orarl.models.turns import encode_prompt, find_stop_ids
 from orarl.rewards.reward_function import RewardFunction
 from orarl.training.clock import Pace
@@ -35,7 +36,7 @@ from orarl.training.prompt_builder import PromptBuilder
 from orarl.training.rows import Prompt, RowKind, ScoredRows
 from orarl.training.run import TrainingRun
 from orarl.training.run_record import RunRecord, name_method
-from orarl.training.step import Step
+from orarl.training.step import before_passes
 
 AUTO = yaml.safe_load((Path(__file__).parents[1] / "configs/orarl/auto.yaml").read_text())["algorithm"]["orarl"]
 ROLLOUTS = 8
@@ -94,7 +95,7 @@ class QuickRun(Host):
             settings=settings,
             demonstrations=DemonstrationStream(settings.objective.offline, Encoder(described, {}, limit), size, None),
             prompts_per_update=size,
-            nonfinite_folder="",
+            folder="",
             memory=self._builder.memory,
             grpo=_standardise,
             uses_oracles=uses_oracles,
@@ -152,9 +153,11 @@ class QuickRun(Host):
             [row.kind for row in rows],
             np.array([self.inputs.score(samples[row.group], row.response) for row in rows]),
             np.array([len(row.response) for row in rows]),
-            lambda numbers: [rows[row].response for row in numbers],
+            np.zeros(len(rows), int),
+            lambda numbers: [TokenRow(torch.empty(0), torch.tensor(rows[row].response)) for row in numbers],
         )
-        plan = Step(self.run, self.step, scored, {}).plan
+        plan = before_passes(self.run, self.step, scored, {}).plan
+        assert plan is not None
         weights: dict[tuple[Tokens, Tokens], float] = defaultdict(float)  # Equal rows are computed once.
         for number, advantage in zip(plan.keep, plan.advantages, strict=True):
             group, _, response, given = rows[number]
@@ -192,8 +195,8 @@ class QuickRun(Host):
     def call(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return getattr(self, f"_{method.__name__}")(*args, **kwargs)
 
-    def _update(self, instructions: Instructions, number: int, rate: float) -> dict[str, float]:
-        rows = _as_tokens(instructions.demonstrations)
+    def _update(self, instructions: Instructions, number: int) -> dict[str, float]:
+        rows, rate = _as_tokens(instructions.demonstrations), instructions.rate or 0
         self.model.update({row: rows.count(row) for row in rows}, sum(len(response) for _, response in rows), rate)
         return {}
 

@@ -4,17 +4,21 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+from verl.utils import seqlen_balancing
 
 from orarl.config import read_settings
+from orarl.models.passes.packing import TokenRow
 from orarl.oracles.finding import OracleText
 from orarl.oracles.oracle import Oracle
 from orarl.rewards.reward_function import RewardFunction
 from orarl.training.demonstration_stream import DemonstrationStream, Encoder
 from orarl.training.oracle_memory import OracleMemory
+from orarl.training.placement import Dealer, Split
+from orarl.training.planning import split_into_updates
 from orarl.training.prompt_builder import PromptBuilder
 from orarl.training.rows import Prompt, RowKind, ScoredRows
 from orarl.training.run import TrainingRun
-from orarl.training.step import Step
+from orarl.training.step import after_passes, before_passes
 from tests.tiny_model import END, make_tokenizer
 
 
@@ -36,7 +40,25 @@ def make_run(section=None, **options):
     stream = DemonstrationStream(settings.objective.offline, make_encoder(), 1, None)
     memory = OracleMemory(settings, make_tokenizer(), frozenset({END}), 99)
     options = {"prompts_per_update": 99, "grpo": standardise, "memory": memory} | options
-    return TrainingRun(settings=settings, demonstrations=stream, nonfinite_folder="", **options)
+    return TrainingRun(settings=settings, demonstrations=stream, folder="", **options)
+
+
+def take_step(run, number, prompts, columns, responses):
+    """`columns` are those of `ScoredRows`, up to its lengths. Three ranks get the rows."""
+    tokens = [TokenRow(torch.tensor([2]), torch.tensor(response)) for response in responses]
+    scored, metrics = (
+        ScoredRows(prompts, *columns, np.ones(len(tokens), int), lambda rows: [tokens[n] for n in rows]),
+        {},
+    )
+    step = before_passes(run, number, scored, metrics)
+    update = after_passes(run, step, Dealer(seqlen_balancing, Split(3), balances=False, shares_prompts=False))
+    return SimpleNamespace(
+        **vars(update),
+        screened=step.screened,
+        metrics=metrics,
+        advantages=update.plan.advantage_of_row,
+        updates=split_into_updates(run, step.screened, update.plan),
+    )
 
 
 def make_step(*groups, ranges=None, number=1, section=None, **run):
@@ -47,8 +69,7 @@ def make_step(*groups, ranges=None, number=1, section=None, **run):
     rows += [(group, RowKind.ORACLE, score) for group, (_, score) in enumerate(groups) if score is not None]
     prompt_of_row, kinds, scores = zip(*rows, strict=True)
     columns = np.array(prompt_of_row), kinds, np.array(scores, float), np.ones(len(rows), int)
-    scored = ScoredRows(prompts, *columns, lambda chosen: [[END] for _ in chosen])
-    return Step(make_run(section, **run), number, scored, {})
+    return take_step(make_run(section, **run), number, prompts, columns, [[END]] * len(rows))
 
 
 def ends_in_the_answer(solution_str, ground_truth, **_):
@@ -87,5 +108,4 @@ class Driver:
         lengths = [50 + len(response) for response in responses]
         self._steps += 1
         columns = np.array(numbers), kinds, np.array(scores), np.array(lengths)
-        scored = ScoredRows(prompts, *columns, lambda chosen: [responses[row] for row in chosen])
-        return Step(self._run, self._steps, scored, {})
+        return take_step(self._run, self._steps, prompts, columns, responses)

@@ -24,6 +24,13 @@ class StepPlan:
     advantages_before_selection: Floats  # one for each row of the input
     metrics: dict[str, float]
 
+    @property
+    def advantage_of_row(self) -> Floats:
+        """The advantage that each row of the input trains with, which is 0 for a dropped row."""
+        advantages = np.zeros(len(self.advantages_before_selection))
+        advantages[self.keep] = self.advantages
+        return advantages
+
 
 class PlainGroups(NamedTuple):
     """The groups that train as in GRPO: on all their rollouts, with advantages that the caller gives."""

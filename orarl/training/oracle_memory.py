@@ -51,6 +51,9 @@ class OracleMemory:
         self.news.append(sentence)
         logger.log(level, "orarl: %s", sentence)
 
+    def decode(self, responses: Sequence[list[int]]) -> list[str]:
+        return list(self._tokenizer.batch_decode(responses, skip_special_tokens=True))
+
     def choose_oracle(self, prompt: Prompt) -> Prompt:
         """Before sampling, withhold a bare answer, and put the model's own success in the place of a lacking oracle."""
         oracle = prompt.oracle
@@ -172,7 +175,7 @@ class OracleMemory:
         lowest, highest = prompt.reward_range
         best = highest if oracle_score is None or oracle_score <= lowest else oracle_score
         width = prompt.range_width
-        texts = self._tokenizer.batch_decode(responses, skip_special_tokens=True)
+        texts = self.decode(responses)
         rollouts = [Rollout(t, len(r), s / width) for t, r, s in zip(texts, responses, scores, strict=True)]
         return WatchedGroup(Rollout(prompt.bare.source.text, len(prompt.bare.token_ids), best / width), rollouts)
 

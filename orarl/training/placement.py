@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from orarl.algorithm.groups import Flags, Ints
+from orarl.training.rows import ScoredRows
 
 _EVEN_COSTS_AT_MOST = 1.03  # an equal number of groups on each rank may slow the slowest rank by this factor
 _ATTENTION_DOUBLES_AT = 6 * 4096  # the tokens at which attention costs a 7B model as much as the rest, as verl assumes
@@ -57,6 +58,19 @@ class SharedRows(NamedTuple):
 
     group: Ints
     prompt_length: Ints
+
+
+class Dealer(NamedTuple):
+    """How one of a host's models takes its rows."""
+
+    balancer: Balancer
+    split: Split
+    balances: bool
+    shares_prompts: bool
+
+    def deal(self, rows: ScoredRows, updates: Sequence[Ints]) -> Placement:
+        shared = SharedRows(rows.prompt_of_row, rows.prompt_lengths) if self.shares_prompts else None
+        return place_rows(self.balancer, updates, rows.lengths, self.split, self.balances, shared)
 
 
 def place_rows(

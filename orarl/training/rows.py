@@ -81,8 +81,12 @@ class ScoredRows:
     kinds: Sequence[RowKind]
     scores: Floats
     lengths: Ints  # the tokens of the prompt and the response together
-    read_responses: Callable[[Ints], list[list[int]]]  # fetches the tokens of these rows' responses from the host
+    prompt_lengths: Ints
+    read_tokens: Callable[[Ints], list[TokenRow]]  # fetches these rows' prompts and responses from the host
     asked: Sequence[int] | None = None  # each prompt's number of rollouts, if some may have been lost
+
+    def read_responses(self, numbers: Ints) -> list[list[int]]:
+        return [row.response.tolist() for row in self.read_tokens(numbers)]
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,5 +1,6 @@
 """What all steps of a run have in common."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -7,13 +8,13 @@ from torch import Tensor
 
 from orarl.algorithm.groups import Ints
 from orarl.config import Objective, Settings
+from orarl.oracles.oracle import OracleLedger
 from orarl.teachers.served import ServedTeachers
 from orarl.training.clock import Clock
 from orarl.training.demonstration_stream import DemonstrationStream
 from orarl.training.group_log import GroupLog
 from orarl.training.lost_rollouts import LostRollouts
 from orarl.training.oracle_memory import OracleMemory
-from orarl.training.screening import Screen
 
 Estimator = Callable[[Tensor, Tensor, Ints], tuple[Tensor, Tensor]]  # (scores, mask, groups) to (advantages, returns)
 
@@ -23,7 +24,7 @@ class TrainingRun:
     settings: Settings
     demonstrations: DemonstrationStream
     prompts_per_update: int
-    nonfinite_folder: str  # where the guard saves a batch whose loss or gradient is not finite
+    folder: str  # where the checkpoints go
     memory: OracleMemory
     grpo: Estimator  # the host's own estimator
     uses_oracles: bool = True
@@ -33,7 +34,8 @@ class TrainingRun:
     served: ServedTeachers | None = None
 
     def __post_init__(self) -> None:
-        self.screen, self.lost = Screen(), LostRollouts()
+        self.ledger, self.lost = OracleLedger(), LostRollouts()
+        self.nonfinite_folder = os.path.abspath(os.path.join(self.folder, "nonfinite"))  # for the guard's batches
         self.clock = Clock(self.settings.time)
         self.unlogged: dict[str, float] = {}  # the metrics of the first stage
 

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from orarl.algorithm.groups import Ints
 from orarl.config import PREFIX
 from orarl.errors import OraRLError
 from orarl.models.passes.packing import TokenRow
@@ -44,12 +43,12 @@ class SamplerCheck:
         self._read, self._run_actor, self._limit, self._is_renormalised = read, run_actor, limit, is_renormalised
         self._checked: set[str] = set()
 
-    def check(self, rows: ScoredRows, prompt_lengths: Ints) -> dict[str, float]:
+    def check(self, rows: ScoredRows) -> dict[str, float]:
         """Raise if the two disagree on the longest prompt of a kind that is new. Return the metrics."""
         kinds, gaps = np.array([prompt.media or "text" for prompt in rows.prompts])[rows.prompt_of_row], []
         is_sampled = np.array([kind is RowKind.SAMPLED for kind in rows.kinds])
         for kind in sorted(set(kinds[is_sampled].tolist()) - self._checked):
-            group = rows.prompt_of_row[(prompt_lengths * is_sampled * (kinds == kind)).argmax()]
+            group = rows.prompt_of_row[(rows.prompt_lengths * is_sampled * (kinds == kind)).argmax()]
             numbers = np.flatnonzero(is_sampled & (rows.prompt_of_row == group))[:ROWS].tolist()
             # An agent loop that makes up a response gives it zeros.
             if rollouts := [row for row in map(self._read, numbers) if row is not None and row.log_probs.any()]:

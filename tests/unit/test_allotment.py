@@ -68,7 +68,7 @@ def test_a_step_never_exceeds_its_budget_nor_leaves_a_prompt_without_a_rollout(b
 
 def test_the_logged_score_weighs_each_prompt_alike():
     step, metrics = Driver(ADAPTIVE).step((bare("a"), ["4"]), (bare("b"), ["5"] * 7)), {"critic/score/mean": 1 / 8}
-    step.weigh_prompts_alike(metrics)
+    step.screened.weigh_prompts_alike(metrics)
     assert metrics == pytest.approx({"critic/score/mean": 0.5})
 
 

@@ -31,7 +31,7 @@ def make_check(shifts, is_renormalised=False, trained=TOKENS):
 def run(check, *prompts):
     """Each prompt has a rollout and an oracle, and is longer than the one before."""
     groups, kinds = np.arange(len(prompts)).repeat(2), [RowKind.SAMPLED, RowKind.ORACLE] * len(prompts)
-    return check.check(ScoredRows(prompts, groups, kinds, 0.0 * groups, groups, list), groups + 1)
+    return check.check(ScoredRows(prompts, groups, kinds, 0.0 * groups, groups, groups + 1, list))
 
 
 def test_each_kind_of_prompt_is_checked_once_on_its_longest_when_it_first_comes():

@@ -3,11 +3,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from verl.utils import seqlen_balancing
 
 from orarl import OraRLConfig, OraRLError, plan_step
 from orarl.models.passes.packing import TokenRow
-from orarl.training.placement import Split, place_rows
 from orarl.training.rows import NO_RANGE, Row, RowKind, RowNote
 from tests.stepping import make_step
 
@@ -28,14 +26,13 @@ def test_groups_of_any_size_are_each_planned_as_if_alone():
         rewards = scores if oracle is None else [*scores, oracle]
         is_oracle = np.arange(len(rewards)) == len(scores)
         alone.append(plan_step(rewards, [0] * len(rewards), is_oracle, OraRLConfig()).advantages)
-    for rows, expected in zip(step.updates(), alone, strict=True):
+    for rows, expected in zip(step.updates, alone, strict=True):
         assert step.advantages[rows] == pytest.approx(expected)
 
 
 def test_the_workers_are_told_each_row_s_kind_and_name():
     step = make_step(GOOD)
-    placement = place_rows(seqlen_balancing, step.updates(), step.lengths, Split(3), balance=False)
-    notes = step.instruct(placement).notes
+    notes = step.instructions.notes
     assert [note.kind.value for note in notes] == ["sampled"] * 3 + ["oracle", "padding", "padding"]
     assert [note.name.rpartition(", ")[2] for note in notes[:4]] == [
         "rollout 1",

@@ -4,7 +4,6 @@ The batch that `fit` hands from stage to stage stays the step's rollouts, so tha
 the workers come here, and go on with the rows that train.
 """
 
-import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,14 +13,13 @@ from typing import Any
 import numpy as np
 import ray
 import torch
-from torch import Tensor
 from verl.protocol import DataProto
 from verl.trainer import ray_trainer
 from verl.trainer.core_algos import compute_grpo_outcome_advantage, compute_kl
 from verl.utils import seqlen_balancing
 from verl.utils.logger.logger import ConsoleLogger
 
-from orarl.algorithm.groups import Ints
+from orarl.algorithm.groups import Floats, Ints
 from orarl.config import SamplingSettings
 from orarl.integrations.easyr1 import patches
 from orarl.integrations.easyr1.config import Config
@@ -35,11 +33,12 @@ from orarl.training.clock import Pace
 from orarl.training.group_log import EASYR1_LOG, GroupLog, rewind_logs
 from orarl.training.imitation.stage import FirstStage
 from orarl.training.instructions import INSTRUCTIONS
-from orarl.training.placement import Placement, SharedRows, Split, place_rows
-from orarl.training.post_selection import spread_over_tokens
+from orarl.training.placement import Dealer, Placement, Split
+from orarl.training.planning import split_into_updates
+from orarl.training.post_selection import spread_over_tokens, token_sum
 from orarl.training.rows import Prompt, RowKind, ScoredRows, unpad_row
 from orarl.training.run import TrainingRun
-from orarl.training.step import Step
+from orarl.training.step import after_passes, before_passes
 
 _GENERATIONS = "generations.log"
 _TOKEN_COLUMNS = ["input_ids", "attention_mask", "position_ids", "responses", "response_mask"]
@@ -50,6 +49,7 @@ class Trainer(ray_trainer.RayPPOTrainer):
     actor_rollout_ref_wg: Any
     global_step: int
     training_steps: int
+    _kl: Floats | None = None  # the passed rows' penalties, from the reference pass
     _rows: DataProto  # the rollouts and then the oracles, as `_step` numbers them
 
     def __init__(self, config: Config, **kwargs: Any) -> None:
@@ -64,7 +64,7 @@ class Trainer(ray_trainer.RayPPOTrainer):
             settings=replace(config.settings, sampling=SamplingSettings()),  # All groups are of one size.
             demonstrations=self._setup.demonstrations,
             prompts_per_update=config.worker.actor.global_batch_size,
-            nonfinite_folder=os.path.abspath(os.path.join(folder, "nonfinite")),
+            folder=folder,
             memory=self._setup.builder.memory,
             served=self._setup.builder.served,
             grpo=compute_grpo_outcome_advantage,
@@ -82,7 +82,7 @@ class Trainer(ray_trainer.RayPPOTrainer):
         self._update_actor = workers.update_actor
         passes = {"compute_log_probs": self._old_pass, "compute_ref_log_probs": self._reference_pass}
         with (
-            patches.WORKER_CALLS.during(workers, **passes, update_actor=self._update),
+            patches.WORKER_CALLS.during(workers, **passes, update_actor=self._train),
             patches.FILE_LOG.during(ray_trainer, Tracker=self._open_tracker(ray_trainer.Tracker)),
             patches.ADVANTAGES.during(ray_trainer, compute_advantage=self._show_advantages),
         ):
@@ -130,9 +130,8 @@ class Trainer(ray_trainer.RayPPOTrainer):
         host.hand_over_data()
 
     def _save_checkpoint(self) -> None:
-        self._stage.checkpoints.before_step_is_saved(self._checkpoint_folder / "actor")
-        super()._save_checkpoint()
-        self._stage.checkpoints.after_step_is_saved()
+        with self._stage.checkpoints.saving_step(self._checkpoint_folder / "actor"):
+            super()._save_checkpoint()
 
     def _validate(self) -> dict[str, Any]:
         with self._run.clock.paused():
@@ -198,18 +197,18 @@ class Trainer(ray_trainer.RayPPOTrainer):
         self._rows = batch.select(_TOKEN_COLUMNS, ["uid", "multi_modal_data"])
         if siblings is not None:
             self._rows = DataProto.concat([self._rows, as_rows(siblings, oracles, self.tokenizer.pad_token_id)])
+        lengths = self._rows.batch["attention_mask"].sum(-1).numpy()
         rows = ScoredRows(
             prompts,
             np.concatenate([has_score.numpy() // n, scored]),
             [RowKind.SAMPLED] * len(batch) + [RowKind.ORACLE] * len(scored),
             np.array([*batch.batch["token_level_scores"].sum(-1).tolist(), *(oracle.score for oracle in oracles)]),
-            self._rows.batch["attention_mask"].sum(-1).numpy(),
-            self._read_responses,
+            lengths,
+            lengths - self._rows.batch["response_mask"].sum(-1).numpy(),
+            self._read_tokens,
             [n] * len(prompts),
         )
-        prompt_lengths = rows.lengths - self._rows.batch["response_mask"].sum(-1).numpy()
-        self._shared_rows = SharedRows(rows.prompt_of_row, prompt_lengths) if self._setup.speed.shared_prompt else None
-        self._step = Step(self._run, self.global_step, rows, metrics)
+        self._step = before_passes(self._run, self.global_step, rows, metrics)
 
     def _old_pass(self, batch: DataProto) -> DataProto:
         if self._setup.speed.skip_old_pass:  # the workers then get no such column, and use the update's own log-probs
@@ -218,48 +217,52 @@ class Trainer(ray_trainer.RayPPOTrainer):
 
     def _reference_pass(self, batch: DataProto) -> DataProto:
         output = self._pass("ref_log_probs", self._compute_ref_log_probs)
-        if self._step.awaits_kl:
+        if self._step.plan is None:  # EasyR1 adapts the penalty's coefficient before it computes the advantages.
             passed = self._rows.batch[torch.as_tensor(self._step.passed)]
             kl = compute_kl(passed["old_log_probs"], passed["ref_log_probs"], self.config.algorithm.kl_penalty)
-            self._step.plan_with_kl(kl, passed["response_mask"], self.kl_ctrl.kl_coef)
+            self._kl = self.kl_ctrl.kl_coef * token_sum(kl, passed["response_mask"])
         return output
 
     def _show_advantages(self, batch: DataProto, **_: Any) -> DataProto:
         """Give EasyR1's metrics the advantage of every rollout before the selection."""
-        columns, advantages = batch.batch, self._step.rollout_advantages
+        self._update = after_passes(self._run, self._step, self._dealer, self._kl)
+        columns, advantages = batch.batch, self._update.plan.advantages_before_selection[: len(batch)]
         columns["advantages"] = spread_over_tokens(advantages, columns["token_level_scores"], columns["response_mask"])
         columns["returns"] = columns["advantages"]
         return batch
 
-    def _update(self, batch: DataProto) -> DataProto:
-        step, columns = self._step, self._rows.batch
-        step.log_plan(self._decode_responses)
-        advantages = step.advantages * step.objective.opd.task_weight  # EasyR1's losses scale with them
+    def _train(self, batch: DataProto) -> DataProto:
+        update, columns = self._update, self._rows.batch
+        # EasyR1's losses scale with the advantages.
+        advantages = update.plan.advantage_of_row * update.instructions.objective.opd.task_weight
         columns["advantages"] = spread_over_tokens(advantages, torch.empty(0), columns["response_mask"])
-        placement, rows = self._place(step.updates())
-        rows.meta_info[INSTRUCTIONS] = step.instruct(placement, self._read_token_rows)
+        rows = self._placed(update.placement)
+        rows.meta_info[INSTRUCTIONS] = update.instructions
         output = self._update_actor(rows)
-        self._stage.end_step(output.non_tensor_batch)
-        pace = self._run.clock.end_step(self.global_step, Pace(self.training_steps, self.config.trainer.val_freq))
+        pace = self._stage.end_step(output.non_tensor_batch, Pace(self.training_steps, self.config.trainer.val_freq))
         self.training_steps, self.config.trainer.val_freq = pace
         return output
 
     def _pass(self, name: str, compute: Callable[[DataProto], DataProto]) -> DataProto:
         """Compute a column, in the update's own order where that is known, so that the workers decode media once."""
-        values: Tensor = torch.zeros(self._rows.batch["responses"].shape)
-        placement, rows = self._place([self._step.passed] if self._step.awaits_kl else self._step.updates())
-        is_real = torch.as_tensor(~placement.is_padding)
-        values[placement.rows[~placement.is_padding]] = compute(rows).batch[name][is_real].float()
+        step, values = self._step, torch.zeros(self._rows.batch["responses"].shape)
+        updates = [step.passed] if step.plan is None else split_into_updates(self._run, step.screened, step.plan)
+        placement = self._dealer.deal(step.screened.rows, updates)
+        output = compute(self._placed(placement)).batch[name]
+        values[placement.rows[~placement.is_padding]] = output[torch.as_tensor(~placement.is_padding)].float()
         self._rows.batch[name] = values
-        return DataProto.from_dict({name: values[self._step.rollouts]})
+        return DataProto.from_dict({name: values[step.screened.rollouts()]})
 
-    def _place(self, updates: list[Ints]) -> tuple[Placement, DataProto]:
-        """Place the rows on the ranks, and give the workers micro-batch sizes that divide them."""
-        actor, data, ranks = self.config.worker.actor, self.config.data, self.config.ranks
-        split = Split(ranks, actor.ulysses_size)
-        placement = place_rows(seqlen_balancing, updates, self._step.lengths, split, True, self._shared_rows)
+    @property
+    def _dealer(self) -> Dealer:
+        split = Split(self.config.ranks, self.config.worker.actor.ulysses_size)
+        return Dealer(seqlen_balancing, split, True, self._setup.speed.shared_prompt)
+
+    def _placed(self, placement: Placement) -> DataProto:
+        """Return the placed rows, and give the workers micro-batch sizes that divide them."""
+        actor, data = self.config.worker.actor, self.config.data
         if not actor.dynamic_batching:  # with it, a micro-batch's size is only a budget of tokens
-            split = Split(ranks)  # the GPUs of one rank gather its rows before they cut them
+            split = Split(self.config.ranks)  # the GPUs of one rank gather its rows before they cut them
             self.actor_rollout_ref_wg.set_micro_batch_sizes(
                 split.micro_batch(actor.micro_batch_size_per_device_for_update, placement.update_size),
                 split.micro_batch(actor.micro_batch_size_per_device_for_experience, len(placement.rows)),
@@ -272,23 +275,15 @@ class Trainer(ray_trainer.RayPPOTrainer):
             "temperature": self.config.worker.rollout.temperature,
             "global_token_num": self._count_computed_tokens(placement.rows[~placement.is_padding]).tolist(),
         }
-        return placement, rows
+        return rows
 
-    def _count_computed_tokens(self, rows: Ints) -> Ints:
+    def _count_computed_tokens(self, numbers: Ints) -> Ints:
         """Count a shared prompt only in its group's first row, because EasyR1 makes `perf/mfu_actor` of these."""
-        if (shared := self._shared_rows) is None:
-            return self._step.lengths[rows]
-        repeated = shared.prompt_length[rows]
-        repeated[np.unique(shared.group[rows], return_index=True)[1]] = 0
-        return self._step.lengths[rows] - repeated
+        rows = self._step.screened.rows
+        repeated = rows.prompt_lengths[numbers] * self._setup.speed.shared_prompt
+        repeated[np.unique(rows.prompt_of_row[numbers], return_index=True)[1]] = 0
+        return rows.lengths[numbers] - repeated
 
-    def _decode_responses(self, numbers: Ints) -> list[str]:
-        return list(self.tokenizer.batch_decode(self._read_responses(numbers), skip_special_tokens=True))
-
-    def _read_token_rows(self, numbers: Ints) -> list[TokenRow]:
+    def _read_tokens(self, numbers: Ints) -> list[TokenRow]:
         rows = self._rows.batch[torch.as_tensor(numbers)]
         return [unpad_row(row, len(row["input_ids"]) - len(row["responses"]), None) for row in rows]
-
-    def _read_responses(self, numbers: Ints) -> list[list[int]]:
-        rows = self._rows.batch[torch.as_tensor(numbers)]
-        return [row[mask.bool()].tolist() for row, mask in zip(rows["responses"], rows["response_mask"], strict=True)]

@@ -8,9 +8,11 @@ imitation/NAME-distilled/         the one that replaces it after a stage of dist
 global_step_5/actor/orarl_stage.json
 """
 
+import contextlib
 import logging
 import shutil
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 from orarl.errors import OraRLError
@@ -82,18 +84,17 @@ class Checkpoints:
         if earlier not in ("", actor.name):
             shutil.rmtree(self._folder / earlier, ignore_errors=True)
 
-    def before_step_is_saved(self, actor: Path) -> None:
-        """Write our files first, because the host ends by marking its checkpoint as the latest."""
+    @contextlib.contextmanager
+    def saving_step(self, actor: Path) -> Iterator[None]:
+        """The host saves a step in this block. Our files come first, because it ends by marking that as the latest."""
         if self.record.has_reference and not self._has_saved_reference and self._host.call(StageWorker.has_reference):
             self._host.call(StageWorker.save_reference, self._path(self._reference))
             self._has_saved_reference = True
         self.record.files = self._run.memory.save(actor)
         self._host.facts.record.save(actor / run_record.FILE)
         self._save_record(actor)
-
-    def after_step_is_saved(self) -> None:
-        """Remove the stage's own checkpoint, which no resume reads any longer."""
-        if self.record.actor:
+        yield
+        if self.record.actor:  # No resume reads the stage's own checkpoint any longer.
             (self._folder / FILE).unlink(missing_ok=True)
             for folder in (self._folder / self.record.actor, self._path("start")):
                 shutil.rmtree(folder, ignore_errors=True)

@@ -17,6 +17,7 @@ import numpy as np
 from orarl.config import PREFIX
 from orarl.errors import OraRLError
 from orarl.oracles.oracle import refuse_mostly_bad
+from orarl.training.clock import Pace
 from orarl.training.console import Console
 from orarl.training.demonstration_stream import EncodedDemonstration
 from orarl.training.distillation import OF_IMITATION_S_RATE, Distillation
@@ -88,8 +89,12 @@ class FirstStage:
         run.clock.begin_steps()
         return settings.share < 1
 
-    def end_step(self, metrics: Mapping[str, Any]) -> None:
-        """Call this after the update of each of the host's steps, with that update's metrics."""
+    def end_step(self, metrics: Mapping[str, Any], pace: Pace) -> Pace:
+        """Call this after each step's update, with its metrics. Return the host's settings as they must now be."""
+        self._observe_distillation(metrics)
+        return self._run.clock.end_step(self._host.step, pace)
+
+    def _observe_distillation(self, metrics: Mapping[str, Any]) -> None:
         state, host = self.checkpoints.record.distillation, self._host
         if state is None or state.is_over or not self._run.settings.objective.opd.first:
             return
@@ -179,7 +184,7 @@ class FirstStage:
     def _take_step(self, rate: float | None) -> dict[str, float]:
         """Imitate the oracles of one step's prompts. Without a `rate`, follow the host's schedule."""
         host, size = self._host, self._run.prompts_per_update
-        oracles = read_oracles(host, self._builder, self._run.screen.ledger, host.read_next_step())
+        oracles = read_oracles(host, self._builder, self._run.ledger, host.read_next_step())
         host.step += 1
         if host.step == 1:
             refuse_mostly_bad([prompt.oracle for prompt in oracles.prompts])

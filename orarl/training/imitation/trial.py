@@ -140,7 +140,7 @@ class Trial:
         imitated = {name for name, source in progress.sources.items() if not source.left_out_because}
         held_back = {number for source in progress.sources.values() for number in source.held_back}
         numbers = [n for n, name in enumerate(self._source_of) if name in imitated and n not in held_back]
-        stream = OracleStream(host, self._builder, self._run.screen.ledger, numbers, self._held_back, progress.position)
+        stream = OracleStream(host, self._builder, self._run.ledger, numbers, self._held_back, progress.position)
         rate = settings.lr or default_rate(facts.model_config, facts.uses_lora)
         size = settings.batch_size or default_batch_size(len(numbers), facts.ranks)
         logger.info(
@@ -216,7 +216,7 @@ class Trial:
         self._host.log(metrics | {"imitation/seconds": self._run.clock.seconds, "imitation/rows": progress.rows})
 
     def _read_oracles(self, numbers: Sequence[int]) -> OracleRows:
-        return read_oracles(self._host, self._builder, self._run.screen.ledger, self._host.read(numbers))
+        return read_oracles(self._host, self._builder, self._run.ledger, self._host.read(numbers))
 
     def _still_usable(self, oracles: OracleRows) -> list[EncodedDemonstration]:
         pairs = zip(map(self._run.memory.apply_watch, oracles.prompts), oracles.rows, strict=True)

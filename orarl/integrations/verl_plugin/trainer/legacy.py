@@ -3,7 +3,6 @@
 As in V1, the `batch` that verl hands from stage to stage holds the rollouts that get log-prob passes, and no oracle.
 """
 
-import contextlib
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 import ray
 import torch
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from torch import Tensor
 from verl import DataProto
 from verl.trainer.ppo import ray_trainer
@@ -59,22 +58,29 @@ class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
         self._check_data()
         self._use_our_worker()
         self._is_validating = False
+        # verl repeats every prompt `rollout.n` times. Where their numbers differ, it gets a prompt for each rollout.
+        self._has_own_counts = self._is_adaptive or bool(self._settings.objective.opd.first)
 
     def fit(self) -> None:
         self._sample_whole_batch = self.async_rollout_manager.generate_sequences
         self._verl_s_estimator = ray_trainer.compute_advantage
         open_logger, describe = tracking.Tracking, ray_trainer.compute_data_metrics
 
+        as_given = OmegaConf.to_container(self.config, resolve=True)
+        settings: dict[str, Any] = {"trainer.balance_batch": True}  # verl calls `_balance_batch` only if this is on.
+        settings |= {"actor_rollout_ref.rollout.n": 1} if self._has_own_counts else {}
+
         def keep_logger(**options: Any) -> Any:
             patches.LEGACY_LOGGER.set(tracking, Tracking=open_logger)
-            self.logger = open_logger(**options)
+            self.logger = open_logger(**options | {"config": as_given})
             return self.logger
 
         def describe_data(**options: Any) -> Metrics:
-            self._step.weigh_prompts_alike(metrics := describe(**options))
+            self._step.screened.weigh_prompts_alike(metrics := describe(**options))
             return dict(metrics)
 
         with (
+            overridden(self.config, settings),
             patches.LEGACY_LOGGER.during(tracking, Tracking=keep_logger),
             patches.LEGACY_GROUPS.during(self.async_rollout_manager, generate_sequences=self._sample),
             patches.LEGACY_ADVANTAGES.during(ray_trainer, compute_advantage=self._compute_advantage),
@@ -118,15 +124,14 @@ class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
         """Start the oracles beside the rollouts. Each is a call of its own, because a failed row fails its call."""
         if self._is_validating:
             return super()._get_gen_batch(batch)
-        new, n = unbind(batch), self.config.actor_rollout_ref.rollout.n
-        self._prompts, counts = self._builder.allot(new, n)
+        new = unbind(batch)
+        self._prompts, counts = self._builder.allot(new, self._rollouts_per_prompt)
         self._counts, self._group_of_row = counts, np.repeat(np.arange(len(counts)), counts)
         self._first_rows = np.cumsum([0, *counts])
         repeats = np.arange(len(counts))
-        self._has_own_counts = self._is_adaptive or any(count != n for count in counts)
-        if self._has_own_counts:  # verl repeats every prompt alike, so it gets one prompt for each rollout, in place.
+        if self._has_own_counts:
             returned = [prompt.sample for prompt in self._prompts[len(new) :]]
-            repeats, n = self._group_of_row, 1
+            repeats = self._group_of_row
             rows = DataProto.from_single_dict(collate([*new, *returned])).select_idxs(repeats)
             batch.batch, batch.non_tensor_batch = rows.batch, rows.non_tensor_batch
         samples, workers = super()._get_gen_batch(batch), self.async_rollout_manager.agent_loop_workers
@@ -143,10 +148,6 @@ class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
             row.non_tensor_batch |= {name: np.array([value], dtype=object) for name, value in values.items()}
             row.meta_info = {"global_steps": self.global_steps}
             self._replays[number] = choose_worker(workers, number, len(counts)).generate_sequences.remote(row)
-        # verl samples `rollout.n` rows for each prompt, and then calls `_balance_batch` only if that setting is on.
-        self._while_sampling = contextlib.ExitStack()
-        settings = {"actor_rollout_ref.rollout.n": n, "trainer.balance_batch": True}
-        self._while_sampling.enter_context(overridden(self.config, settings))
         return samples
 
     def _sample(self, rows: DataProto) -> DataProto:
@@ -156,7 +157,6 @@ class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
 
     def _balance_batch(self, batch: DataProto, metrics: Metrics, **kwargs: Any) -> None:
         """Begin the step and drop rows, in place. This is verl's first call after the rewards."""
-        self._while_sampling.close()
         firsts = self._first_rows
         oracles = self._collect_oracles()
         if "rm_scores" not in batch.batch:
@@ -187,31 +187,37 @@ class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
         scores, lengths = columns["rm_scores"].sum(-1).numpy(), columns["attention_mask"].sum(-1).numpy()
         kinds = [RowKind.SAMPLED] * len(batch) + [RowKind.ORACLE] * len(oracles)
         prompt_lengths = columns["attention_mask"][:, : columns["prompts"].shape[1]].sum(-1).numpy()
-        scored = ScoredRows(self._prompts, prompt_of_row, kinds, scores, lengths, self._read_responses, self._counts)
-        self._begin_step(scored, prompt_lengths, metrics)
-        batch.reorder(torch.as_tensor(self._step.passed_rollouts))
+        scored = ScoredRows(
+            self._prompts, prompt_of_row, kinds, scores, lengths, prompt_lengths, self._read_tokens, self._counts
+        )
+        self._before_passes(scored, metrics)
+        batch.reorder(torch.as_tensor(self._passed_rollouts))
         if self._bypasses_old_pass and not self._speed.skip_old_pass:  # verl makes no pass, but the oracles need one
             columns["old_log_probs"] = columns["rollout_log_probs"].clone()
-            if len(self._step.passed_oracles):
-                self._run_old_pass(self._step.passed_oracles)
+            if len(passed_oracles := self._step.screened.oracles(self._step.passed)):
+                self._run_old_pass(passed_oracles)
+
+    @property
+    def _passed_rollouts(self) -> Ints:
+        return self._step.screened.rollouts(self._step.passed)
 
     def _compute_old_log_prob(self, batch: DataProto) -> tuple[DataProto, float]:
         if self._speed.skip_old_pass:  # verl needs the columns. What it makes of them is discarded.
             blank = batch.batch.get("rollout_log_probs", torch.zeros_like(batch.batch["rm_scores"]))
             return DataProto.from_dict({"old_log_probs": blank, "entropys": torch.zeros_like(blank)}), 0.0
         names, mfu = self._run_old_pass(self._step.passed)
-        return self._read(self._step.passed_rollouts, *names), mfu
+        return self._read(self._passed_rollouts, *names), mfu
 
     def _compute_ref_log_prob(self, batch: DataProto) -> DataProto:
         placement, options = self._place_reference_pass()
         self._write_output(placement, super()._compute_ref_log_prob(self._placed(placement, options)))
-        if self._step.awaits_kl:
-            self._plan_with_kl(self._read(self._step.passed, *KL_FIELDS).batch)
-        return self._read(self._step.passed_rollouts, "ref_log_prob")
+        if self._step.plan is None:
+            self._measure_kl(self._read(self._step.passed, *KL_FIELDS).batch)
+        return self._read(self._passed_rollouts, "ref_log_prob")
 
     def _compute_advantage(self, batch: DataProto, **options: Any) -> DataProto:
         """Take over verl's rollout correction. Return every rollout, so that its metrics and dumps are GRPO's."""
-        step, columns = self._step, self._rows.batch
+        step, columns = self._step.screened, self._rows.batch
         columns[COUNTED_TOKENS] = columns["response_mask"].clone()
         if self._speed.skip_old_pass:
             for name in [name for name in step.metrics if name.startswith(SAMPLER_METRICS)]:
@@ -220,20 +226,25 @@ class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
             if "rollout_is_weights" in batch.batch:
                 columns["rollout_is_weights"] = columns["response_mask"].float()  # an oracle's weights stay 1
             corrected = {name: batch.batch[name] for name in ("response_mask", "rollout_is_weights") if name in columns}
-            self._write(step.passed_rollouts, corrected)
+            self._write(self._passed_rollouts, corrected)
         if not self._plans_advantages:
             batch = self._verl_s_estimator(batch, **options)
             columns["advantages"] = batch.batch["advantages"]
-            self._adopt_advantages(columns)
+            self._after_passes(columns)
             return batch
-        columns["advantages"] = spread_over_tokens(step.advantages, columns["rm_scores"], columns["response_mask"])
+        self._after_passes()
+        plan = self._update.plan
+        columns["advantages"] = spread_over_tokens(
+            plan.advantage_of_row, columns["rm_scores"], columns["response_mask"]
+        )
 
         shown = self._rollouts.batch
         scores = shown["token_level_scores"] = shown["rm_scores"]
-        shown["token_level_rewards"] = batch.batch["token_level_rewards"] if step.awaits_kl else scores
-        shown["advantages"] = spread_over_tokens(step.rollout_advantages, scores, shown["response_mask"])
+        shown["token_level_rewards"] = batch.batch["token_level_rewards"] if self._step.plan is None else scores
+        before_selection = plan.advantages_before_selection[step.rollouts()]
+        shown["advantages"] = spread_over_tokens(before_selection, scores, shown["response_mask"])
         shown["returns"] = shown["advantages"]
-        self._rollouts.meta_info["global_token_num"] = step.lengths[step.rollouts].tolist()
+        self._rollouts.meta_info["global_token_num"] = step.rows.lengths[step.rollouts()].tolist()
         return self._rollouts
 
     def _update_actor(self, batch: DataProto) -> DataProto:
@@ -280,15 +291,13 @@ class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
         batch.meta_info = {
             "images_seqlens": [int(length) for inputs in media for length in inputs.get("images_seqlens", ())],
             "temperature": self.config.actor_rollout_ref.rollout.temperature,
-            "global_token_num": self._step.lengths[placement.rows[~placement.is_padding]].tolist(),
+            "global_token_num": self._step.screened.rows.lengths[placement.rows[~placement.is_padding]].tolist(),
             **options,
         }
         return batch
 
-    def _read_responses(self, numbers: Ints) -> list[list[int]]:
-        columns = self._read(numbers, "responses", "attention_mask").batch
-        masks = columns["attention_mask"][:, -columns["responses"].shape[1] :].bool()
-        return [tokens[mask].tolist() for tokens, mask in zip(columns["responses"], masks, strict=True)]
+    def _read_tokens(self, numbers: Ints) -> list[TokenRow]:
+        return list(map(self._read_token_row, numbers.tolist()))
 
     def _read_token_row(self, number: int) -> TokenRow:
         row, media = self._rows.batch[number], self._rows.non_tensor_batch["multi_modal_inputs"][number]

@@ -2,9 +2,8 @@
 
 import contextlib
 import logging
-import os
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from verl.utils import seqlen_balancing, tracking
 from verl.utils.checkpoint.checkpoint_manager import find_latest_ckpt_path
 from verl.utils.logger import LocalLogger
 
-from orarl.algorithm.groups import Ints
+from orarl.algorithm.groups import Floats, Ints
 from orarl.config import Settings
 from orarl.integrations.patching import Patch
 from orarl.integrations.verl_plugin import switch
@@ -40,14 +39,14 @@ from orarl.training.group_log import GroupLog, rewind_logs
 from orarl.training.imitation.host import RunFacts
 from orarl.training.imitation.stage import FirstStage
 from orarl.training.instructions import INSTRUCTIONS
-from orarl.training.placement import Placement, SharedRows, Split, place_rows
+from orarl.training.placement import Dealer, Placement, Split
 from orarl.training.post_selection import token_sum
 from orarl.training.prompt_builder import SAMPLES_CHECKED
 from orarl.training.rows import ScoredRows
 from orarl.training.run import TrainingRun
 from orarl.training.sampler_check import Sampled, SamplerCheck
 from orarl.training.self_check import choose_rows
-from orarl.training.step import Step
+from orarl.training.step import Step, Update, after_passes, before_passes
 
 logger = logging.getLogger(__name__)
 
@@ -71,11 +70,14 @@ class OraRLStages:
     kl_ctrl_in_reward: Any
 
     _step: Step
+    _update: Update
+    _kl: Floats | None = None  # the passed rows' penalties, from the reference pass
     _host_class: type[VerlHost]
 
     def _configure(self, config: DictConfig) -> None:
         self._settings = check_config(config)  # again, for launchers that do not call verl's validate_config
         self._announced: set[str] = set()
+        self._rollouts_per_prompt, self._balances = config.actor_rollout_ref.rollout.n, config.trainer.balance_batch
         self._log = place_file_log(config.trainer, self._settings.console.brief)
         self._record = make_record(config, self._settings, self._log)
         if self._log is not None:
@@ -130,7 +132,7 @@ class OraRLStages:
         return RunFacts(
             steps=self._count_steps(),
             prompts=data.train_batch_size,
-            rollouts=roles.rollout.n,
+            rollouts=self._rollouts_per_prompt,
             rate=roles.actor.optim.lr,
             seed=data.seed or 0,
             validates_every=trainer.test_freq,
@@ -174,10 +176,7 @@ class OraRLStages:
 
     def _end_step(self, metrics: Metrics) -> None:
         """Call this after a step's update, with its metrics."""
-        self._stage.end_step(metrics)
-        pace = self._run.clock.end_step(
-            self.global_steps, Pace(self.total_training_steps, self.config.trainer.test_freq)
-        )
+        pace = self._stage.end_step(metrics, Pace(self.total_training_steps, self.config.trainer.test_freq))
         self.total_training_steps, self.config.trainer.test_freq = pace
 
     def _resumed_folder(self) -> Path:
@@ -189,20 +188,26 @@ class OraRLStages:
 
     def _save_checkpoint(self) -> None:
         folder = Path(self.config.trainer.default_local_dir, f"global_step_{self.global_steps}")
-        self._stage.checkpoints.before_step_is_saved(folder.absolute() / "actor")
-        super()._save_checkpoint()  # type: ignore[misc]  # verl's trainer is the subclass's next base
-        self._stage.checkpoints.after_step_is_saved()
+        with self._stage.checkpoints.saving_step(folder.absolute() / "actor"):
+            super()._save_checkpoint()  # type: ignore[misc]  # verl's trainer is the subclass's next base
 
-    def _begin_step(self, rows: ScoredRows, prompt_lengths: Ints, metrics: Metrics) -> None:
+    def _before_passes(self, rows: ScoredRows, metrics: Metrics) -> None:
         if not self._has_checked_a_group:
-            longest_group = np.flatnonzero(rows.prompt_of_row == rows.prompt_of_row[prompt_lengths.argmax()])
+            longest_group = np.flatnonzero(rows.prompt_of_row == rows.prompt_of_row[rows.prompt_lengths.argmax()])
             self.check_fast_paths(map(self._read_token_row, longest_group.tolist()))
             metrics.update(self._self_check_metrics)
             self._has_checked_a_group = True
         if self._sampler_check is not None:
-            metrics.update(self._sampler_check.check(rows, prompt_lengths))
-        self._shared_rows = SharedRows(rows.prompt_of_row, prompt_lengths) if self._speed.shared_prompt else None
-        self._step = Step(self._run, self.global_steps, rows, metrics)
+            metrics.update(self._sampler_check.check(rows))
+        self._step = before_passes(self._run, self.global_steps, rows, metrics)
+
+    def _after_passes(self, estimated: Mapping[str, Tensor] | None = None) -> None:
+        """`estimated` has the tokens' `advantages` and their `response_mask`, if verl's own estimator has run."""
+        advantages = None
+        if estimated is not None:
+            mask = estimated["response_mask"]
+            advantages = token_sum(estimated["advantages"], mask) / mask.sum(1).clamp(min=1).numpy()
+        self._update = after_passes(self._run, self._step, self._dealer(self._actor), self._kl, advantages)
 
     def check_fast_paths(self, group: Iterable[TokenRow]) -> None:
         """Call this before a stage's first pass, so that a faulty path has given no result."""
@@ -233,53 +238,38 @@ class OraRLStages:
         is_cut = rollout.top_p < 1 or rollout.top_k > 0
         return SamplerCheck(self._read_sampled, run_actor, limit, is_renormalised=is_cut and not is_raw)
 
-    def _plan_with_kl(self, passed: Mapping[str, Tensor]) -> None:
-        """Plan the step with verl's KL penalty. `passed` holds the `KL_FIELDS` of the passed rows."""
+    def _measure_kl(self, passed: Mapping[str, Tensor]) -> None:
+        """Call this before verl adapts the penalty's coefficient. `passed` holds the `KL_FIELDS` of the passed rows."""
         old, reference, mask = (passed[name] for name in KL_FIELDS)
         kl = kl_penalty(old, reference, self.config.algorithm.kl_penalty)
-        self._step.plan_with_kl(kl, mask, self.kl_ctrl_in_reward.value)
-
-    def _adopt_advantages(self, rows: Mapping[str, Tensor]) -> None:
-        """Give the group log the mean advantage of each row's tokens, as verl's own estimator computed them."""
-        mask = rows["response_mask"]
-        self._step.adopt(token_sum(rows["advantages"], mask) / mask.sum(1).clamp(min=1).numpy())
+        self._kl = self.kl_ctrl_in_reward.value * token_sum(kl, mask)
 
     @property
     def _bypasses_old_pass(self) -> bool:
         return bool(OmegaConf.select(self.config, "algorithm.rollout_correction.bypass_mode"))
 
     def _place_old_pass(self, rows: Ints) -> tuple[Placement, WorkerOptions]:
-        return self._place([rows], self._actor, "rollout.log_prob_micro_batch_size_per_gpu")
+        placement = self._dealer(self._actor).deal(self._step.screened.rows, [rows])
+        return placement, self._size_micro_batches(placement, self._actor, "rollout.log_prob")
 
     def _place_reference_pass(self) -> tuple[Placement, WorkerOptions]:
+        placement = self._dealer(self._reference).deal(self._step.screened.rows, [self._step.passed])
         role = "rollout" if self.ref_in_actor else "ref"
-        return self._place([self._step.passed], self._reference, f"{role}.log_prob_micro_batch_size_per_gpu")
+        return placement, self._size_micro_batches(placement, self._reference, f"{role}.log_prob")
 
     def _place_updates(self) -> tuple[Placement, WorkerOptions]:
-        """Return the kept rows' placement and the workers' instructions."""
-        self._step.log_plan(self._decode_responses)
-        placement, options = self._place(self._step.updates(), self._actor, "actor.ppo_micro_batch_size_per_gpu")
-        options[INSTRUCTIONS] = self._step.instruct(placement, self._read_token_rows)
+        options = self._size_micro_batches(self._update.placement, self._actor, "actor.ppo")
+        options[INSTRUCTIONS] = self._update.instructions
         if self._speed.skip_old_pass:
             correction: Any = self.config.algorithm.get("rollout_correction")
             options[SKIPPED_PASS] = SkippedPass(None if correction is None else dict(correction))
-        return placement, options
-
-    def _decode_responses(self, numbers: Ints) -> list[str]:
-        return list(self.tokenizer.batch_decode(self._read_responses(numbers), skip_special_tokens=True))
-
-    def _read_responses(self, numbers: Ints) -> list[list[int]]:
-        raise NotImplementedError
+        return self._update.placement, options
 
     def _read_token_row(self, number: int) -> TokenRow:
         raise NotImplementedError
 
     def _read_sampled(self, number: int) -> Sampled | None:
         raise NotImplementedError
-
-    def _read_token_rows(self, numbers: Ints) -> list[TokenRow]:
-        """Read many rows, of which only the tokens are needed."""
-        return list(map(self._read_token_row, numbers.tolist()))
 
     @staticmethod
     def _name_own_metrics(metrics: Metrics) -> None:
@@ -291,17 +281,17 @@ class OraRLStages:
         sizes = {"actor.ppo_mini_batch_size": placement.update_size, "rollout.n": 1}
         return overridden(self.config.actor_rollout_ref, sizes)
 
-    def _place(self, updates: Sequence[Ints], split: Split, size_key: str) -> tuple[Placement, WorkerOptions]:
-        placement = place_rows(
-            seqlen_balancing, updates, self._step.lengths, split, self.config.trainer.balance_batch, self._shared_rows
-        )
-        limit = OmegaConf.select(self.config.actor_rollout_ref, size_key)
+    def _dealer(self, split: Split) -> Dealer:
+        return Dealer(seqlen_balancing, split, self._balances, self._speed.shared_prompt)
+
+    def _size_micro_batches(self, placement: Placement, split: Split, role: str) -> WorkerOptions:
+        limit = OmegaConf.select(self.config.actor_rollout_ref, key := f"{role}_micro_batch_size_per_gpu")
         if limit is None or self._speed.shared_prompt:  # with a shared prompt, micro-batches need not be of one size
-            return placement, {}
+            return {}
         size = split.micro_batch(limit, placement.update_size)  # dynamic batching does not read it
         if size != limit:
-            self._announce(f"actor_rollout_ref.{size_key}={limit} does not divide the kept rows; using {size}.")
-        return placement, {"micro_batch_size_per_gpu": size}
+            self._announce(f"actor_rollout_ref.{key}={limit} does not divide the kept rows; using {size}.")
+        return {"micro_batch_size_per_gpu": size}
 
     @cached_property  # Asking for the ranks is a call to every worker.
     def _actor(self) -> Split:
@@ -326,7 +316,7 @@ def _describe_run(config: DictConfig, settings: Settings, setup: Setup, log: Pat
         settings=settings,
         demonstrations=setup.demonstrations,
         prompts_per_update=config.actor_rollout_ref.actor.ppo_mini_batch_size,
-        nonfinite_folder=os.path.abspath(os.path.join(config.trainer.default_local_dir, "nonfinite")),
+        folder=config.trainer.default_local_dir,
         memory=setup.builder.memory,
         served=setup.builder.served,
         grpo=grpo,

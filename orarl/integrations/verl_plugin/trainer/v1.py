@@ -105,13 +105,15 @@ class V1Stages(OraRLStages, PPOTrainer):
         returned = sum(prompt.has_returned for prompt in sampling.prompts.values())
         super()._step_once(metrics, timing_raw, sample_batch_size + returned)
         self._end_step(metrics)
-        step, rollouts = self._step, stored_rows.take(self._rows, self._step.rollouts)
-        stored_rows.clear(stored_rows.take(self._rows, step.oracles))
+        step = self._step.screened
+        rollouts = stored_rows.take(self._rows, step.rollouts())
+        stored_rows.clear(stored_rows.take(self._rows, step.oracles()))
         waiting = set(stored_rows.list_requests())
         sampling.keep_only(waiting)
         pixels.keep_only(waiting)
         if self._plans_advantages:
-            stored_rows.write_per_token(rollouts, step.rollout_advantages, "advantages", "returns")
+            advantages = self._update.plan.advantages_before_selection[step.rollouts()]
+            stored_rows.write_per_token(rollouts, advantages, "advantages", "returns")
         return rollouts
 
     def _balance_batch(self, batch: KVBatchMeta, metrics: Metrics, **kwargs: Any) -> KVBatchMeta:
@@ -134,11 +136,12 @@ class V1Stages(OraRLStages, PPOTrainer):
             [sampling.kind(key) for key in self._rows.keys],
             np.array(stored_rows.read_scores(self._rows)),
             np.array([tag["seq_len"] for tag in self._rows.tags]),
-            self._read_responses,
+            np.array([tag["prompt_len"] for tag in self._rows.tags]),
+            self._read_tokens,
             [len(sampling.rollout_keys(uid)) for uid in numbers],
         )
-        self._begin_step(scored, np.array([tag["prompt_len"] for tag in self._rows.tags]), metrics)
-        return stored_rows.take(self._rows, self._step.passed_rollouts)
+        self._before_passes(scored, metrics)
+        return stored_rows.take(self._rows, self._step.screened.rollouts(self._step.passed))
 
     def _compute_old_log_prob(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
         """Run the old pass. The oracles get it even in bypass mode, so that their PPO ratio starts at 1."""
@@ -147,7 +150,7 @@ class V1Stages(OraRLStages, PPOTrainer):
         bypasses = self._bypasses_old_pass
         if bypasses:
             super()._compute_old_log_prob(batch, metrics)
-        numbers = self._step.passed_oracles if bypasses else self._step.passed
+        numbers = self._step.screened.oracles(self._step.passed) if bypasses else self._step.passed
         if len(numbers):
             no_bypass = overridden(self.config, {"algorithm.rollout_correction.bypass_mode": False} if bypasses else {})
             with no_bypass, self._placed(*self._place_old_pass(numbers)) as passed:
@@ -159,16 +162,17 @@ class V1Stages(OraRLStages, PPOTrainer):
     def _compute_ref_log_prob(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
         with self._placed(*self._place_reference_pass()) as passed:
             super()._compute_ref_log_prob(passed, metrics)
-        if self._step.awaits_kl:
+        if self._step.plan is None:
             columns = stored_rows.read(stored_rows.take(self._rows, self._step.passed), *KL_FIELDS).to_padded_tensor()
-            self._plan_with_kl(columns)
+            self._measure_kl(columns)
         return batch
 
     def _compute_advantage(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
         """Write the planned advantages. verl's method runs for its KL controller and its rollout correction."""
         if not self._plans_advantages:
             return self._use_verl_s_estimator(batch, metrics)
-        plan, oracles = self._step.plan, stored_rows.take(self._rows, self._step.passed_oracles)
+        self._after_passes()
+        plan, oracles = self._update.plan, stored_rows.take(self._rows, self._step.screened.oracles(self._step.passed))
         if not self._speed.skip_old_pass:
             with overridden(self.config, {"algorithm.adv_estimator": "grpo"}):  # its advantages are replaced below
                 corrected = super()._compute_advantage(batch, metrics)
@@ -186,14 +190,14 @@ class V1Stages(OraRLStages, PPOTrainer):
 
     def _compute_metrics(self, batch: KVBatchMeta, metrics: Metrics, *args: Any, **kwargs: Any) -> None:
         super()._compute_metrics(batch, metrics, *args, **kwargs)
-        self._step.weigh_prompts_alike(metrics)
+        self._step.screened.weigh_prompts_alike(metrics)
 
     def _use_verl_s_estimator(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
         """Without an old pass the update makes the rollout correction, which bypass mode keeps verl from making."""
         corrects_later = self._speed.skip_old_pass and self.config.algorithm.get("rollout_correction") is not None
         with overridden(self.config, {"algorithm.rollout_correction.bypass_mode": True} if corrects_later else {}):
             super()._compute_advantage(batch, metrics)
-        self._adopt_advantages(stored_rows.read(batch, "advantages", "response_mask").to_padded_tensor())
+        self._after_passes(stored_rows.read(batch, "advantages", "response_mask").to_padded_tensor())
         return batch
 
     @contextlib.contextmanager
@@ -209,10 +213,6 @@ class V1Stages(OraRLStages, PPOTrainer):
         yield batch
         stored_rows.clear(padding)
 
-    def _read_responses(self, numbers: Ints) -> list[list[int]]:
-        responses = stored_rows.read(stored_rows.take(self._rows, numbers), "responses")["responses"]
-        return [tokens.tolist() for tokens in responses]
-
     def _read_token_row(self, number: int) -> TokenRow:
         row = stored_rows.read_whole(self._rows, number)
         return TokenRow(row["prompts"], row["responses"], row["position_ids"], row.get("multi_modal_inputs") or None)
@@ -224,7 +224,7 @@ class V1Stages(OraRLStages, PPOTrainer):
             return None
         return Sampled(self._read_token_row(number), row["rollout_log_probs"], row["response_mask"])
 
-    def _read_token_rows(self, numbers: Ints) -> list[TokenRow]:
+    def _read_tokens(self, numbers: Ints) -> list[TokenRow]:
         columns = stored_rows.read(stored_rows.take(self._rows, numbers), "prompts", "responses")
         return list(map(TokenRow, columns["prompts"].unbind(), columns["responses"].unbind()))
 
