@@ -77,9 +77,7 @@ def plan_group(rollouts, oracle, scores, penalised, method):
         kept = correct(kept, oracle, rms(advantages.values()), sd(sampled_scores), method)
     if oracle is not None:
         shortfall = clip(scores[oracle] - sum(sampled_scores) / len(sampled_scores), 0, 1)
-        are_alike = max(sampled_scores) - min(sampled_scores) <= 0.1 + EPSILON
-        is_stuck = are_alike and scores[oracle] - max(sampled_scores) > EPSILON
-        weights = {"gap": gap_weight, "stuck": gap_weight if is_stuck else 0, "shortfall": shortfall}
+        weights = {"gap": gap_weight, "shortfall": shortfall}
         kept[oracle] += method.oracle_boost * weights[method.boost_weight]
     return kept
 

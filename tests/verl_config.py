@@ -8,7 +8,7 @@ from hydra import compose, initialize_config_module
 from tests.conftest import ROOT
 
 PRESETS = ["anchored", "auto", "cpu", "fast", "naive", "no_correction", "no_pruning", "opd", "paper"]
-PRESETS += ["rehearsal", "sft", "sparse", "tasks"]
+PRESETS += ["rehearsal", "sft", "tasks"]
 
 
 def verl_config(*overrides):

@@ -8,7 +8,6 @@ from orarl.algorithm.groups import Floats, Groups
 from orarl.config import EPS, OraRLConfig
 
 MAX_GAIN = 4.0
-ALIKE_WITHIN = 0.1  # Rewards this close count as alike, since the format alone often earns as much.
 
 
 @dataclass(frozen=True)
@@ -70,16 +69,11 @@ def compute_advantages(groups: Groups, rewards: Floats, scores: Floats, config: 
 def weigh_boost(groups: Groups, scores: Floats, gap_weight: Floats, name: str) -> Floats:
     """Return the share of `oracle_boost` that each group's oracle gets. With an oracle of 1:
 
-    rollouts        gap    stuck   shortfall
-    0    0    0     1      1       1
-    0    0    1     0.44   0       0.67
-    0.5  0.5  0.5   0.25   0.25    0.5
-    0.1  0.4  0.7   0.36   0       0.6
+    rollouts        gap    shortfall
+    0    0    0     1      1
+    0    0    1     0.44   0.67
+    0.1  0.4  0.7   0.36   0.6
     """
     if name == "gap":
         return gap_weight
-    rollouts, sampled, oracle = groups.policy, scores[~groups.is_oracle], groups.oracle_value(scores)
-    if name == "shortfall":
-        return np.clip(oracle - rollouts.mean(sampled), 0.0, 1.0)
-    best, worst = rollouts.max(sampled), -rollouts.max(-sampled)
-    return np.where((best - worst <= ALIKE_WITHIN + EPS) & (oracle - best > EPS), gap_weight, 0.0)
+    return np.clip(groups.oracle_value(scores) - groups.policy.mean(scores[~groups.is_oracle]), 0.0, 1.0)

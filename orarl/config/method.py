@@ -22,7 +22,7 @@ def _require_ascending(bounds: tuple[float, float]) -> tuple[float, float]:
 
 
 _Advantages = Literal["orarl", "grpo", "sft"]
-_BoostWeight = Literal["gap", "stuck", "shortfall"]
+_BoostWeight = Literal["gap", "shortfall"]
 _Bare = Literal["auto", "always", "never"]
 _Range = Annotated[
     tuple[Finite, Finite], AfterValidator(_require_ascending), must("be [lowest, highest], two finite numbers")

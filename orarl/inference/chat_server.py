@@ -5,10 +5,10 @@ import io
 import json
 import logging
 import mimetypes
-import queue
 import threading
 from collections import deque
 from collections.abc import Iterator, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from orarl.inference.server_client import ServerClient
 from orarl.models.chat_media import decode_media
 from orarl.models.response_form import ThinkBlock
 from orarl.models.turns import ANY_CHAT
+from orarl.rewards.reward_function import DaemonThreads
 from orarl.tasks.formats import THINK
 
 logger = logging.getLogger(__name__)
@@ -73,29 +74,18 @@ class ChatServer:
 
     def stream(self, waiting: deque[tuple[Key, Chat]], size: int) -> Iterator[tuple[Key, Answer | PromptRefused]]:
         """Keep `size` requests under way. After a failure, yield the answers to the others before raising it."""
-        outcomes: queue.SimpleQueue[tuple[Key, Answer | Exception]] = queue.SimpleQueue()
-
-        def ask(key: Key, chat: Chat) -> None:
-            try:
-                outcomes.put((key, self._ask(chat)))
-            except Exception as error:  # The caller's thread raises it.
-                outcomes.put((key, error))
-
-        under_way = 0
-        failure = None
-        while True:
-            while waiting and under_way < size and failure is None:
-                # An executor's threads would make Ctrl-C wait for the longest answer.
-                threading.Thread(target=ask, args=waiting.popleft(), daemon=True).start()
-                under_way += 1
-            if not under_way:
-                break
-            key, outcome = outcomes.get()
-            under_way -= 1
-            if isinstance(outcome, Answer | PromptRefused):
-                yield key, outcome
-            elif failure is None:
-                failure = outcome
+        under_way: dict[Future[Answer], Key] = {}
+        threads, failure = DaemonThreads(), None
+        while under_way or (waiting and failure is None):
+            while waiting and len(under_way) < size and failure is None:
+                key, chat = waiting.popleft()
+                under_way[threads.submit(self._ask, chat)] = key
+            for future in wait(under_way, return_when=FIRST_COMPLETED).done:
+                key, error = under_way.pop(future), future.exception()
+                if error is None or isinstance(error, PromptRefused):
+                    yield key, error or future.result()
+                else:
+                    failure = failure or error
         if failure is not None:
             raise failure
 

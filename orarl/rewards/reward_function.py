@@ -129,13 +129,13 @@ def find_function(module: Any, path: str, name: str) -> Function:
 def shared_event_loop() -> asyncio.AbstractEventLoop:
     """Return the one loop for all calls, as in verl: a reward function may keep a client that is bound to it."""
     loop = asyncio.new_event_loop()
-    loop.set_default_executor(_DaemonThreads())
+    loop.set_default_executor(DaemonThreads())
     atexit.register(loop.close)
     return loop
 
 
-class _DaemonThreads(ThreadPoolExecutor):
-    """Gives each call a thread that Python does not wait for at its exit, because a reward function may hang."""
+class DaemonThreads(ThreadPoolExecutor):
+    """Gives each call a thread that Python does not wait for at its exit, because a call may hang or take long."""
 
     def submit(self, function: Function, /, *args: Any, **kwargs: Any) -> "Future[Any]":
         future: Future[Any] = Future()

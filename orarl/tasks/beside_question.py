@@ -8,6 +8,7 @@ from orarl.errors import NeedsSetting, OraRLError, excerpt
 from orarl.tasks import math
 from orarl.tasks.annotations import read_text_annotation
 from orarl.tasks.choices import LETTERS, choose_option, find_options, letters_among, mentions, split_label
+from orarl.tasks.maths import equality
 from orarl.tasks.maths.marks import find_answer
 from orarl.tasks.numbers import DECIMAL_COMMA
 
@@ -67,7 +68,7 @@ def _choose_in_maths(given: Any, question: str, options: Sequence[str], numbers:
     except NeedsSetting:
         raise
     except OraRLError:
-        if counts_places or not any(math.are_equal(option, text) for option in options):
+        if counts_places or not any(equality.is_right(option, text) for option in options):
             raise
         return given  # It spells an option's value in another way.
     is_a_place = counts_places and text.removesuffix(".0").isdecimal()

@@ -1,14 +1,13 @@
 """Maths: the score is 1 where the response's last marked answer equals the annotation's in value."""
 
 import re
-import warnings
 from typing import Any, NamedTuple
 
 from orarl.errors import OraRLError, excerpt
 from orarl.tasks import choices
 from orarl.tasks.annotations import read_text_annotation, read_texts, unwrap
 from orarl.tasks.formats import CLOSE, END_THINK, OPEN, after_reasoning
-from orarl.tasks.maths import equality, symbolic
+from orarl.tasks.maths import equality
 from orarl.tasks.maths.conclusions import as_traces, read_conclusion, why_wrong
 from orarl.tasks.maths.marks import HASHES, Marked, box, find_answer, find_boxes
 from orarl.tasks.numbers import without_spaces
@@ -61,7 +60,7 @@ def parse(ground_truth: Any, extra_info: Extra) -> Solution:
         working, left_out = _choose_working(traces, answer, question)
         text = "" if working == answer or (working == text and not _is_worked(text, marked)) else working
         if text and not any(map(str.isalpha, text)) and equality.is_number(text):  # It is an answer, and no working.
-            text = box(answer if are_equal(answer, text) else text)
+            text = box(answer if equality.is_right(answer, text) else text)
     if _find_final(text) is None or _lists_every_box(text, answer):
         text = f"{text}\n{box(answer)}".lstrip()
     if (marked is None and is_prose(answer)) or not answer or answer in ("inf", "-inf") or _find_final(text) is None:
@@ -79,19 +78,11 @@ def score(response: str, truth: Solution) -> float:
     marked = _find_final(response)
     if marked is None or not marked.answer or len(marked.answer) > len(truth.answer) + _LONGER_BY:
         return 0.0
-    if are_equal(truth.answer, marked.answer, truth.is_ordered) or are_equal(truth.option, marked.answer):
+    if equality.is_right(truth.answer, marked.answer, truth.is_ordered) or equality.is_right(
+        truth.option, marked.answer
+    ):
         return 1.0
     return float(truth.option.startswith(f"({marked.answer.strip('()')})"))
-
-
-def are_equal(truth: str, answer: str, is_ordered: bool = False) -> bool:
-    try:
-        is_equal = bool(truth) and equality.are_equal(truth, answer)
-        return is_equal and (not is_ordered or equality.keeps_order(truth, answer))
-    except symbolic.TooSlow:
-        limit = f"{symbolic.SECONDS:g} s"
-        warnings.warn(f"The answer {excerpt(answer)} scores 0: it was not read within {limit}.", stacklevel=1)
-        return False
 
 
 def measure(response: str, truth: Solution) -> dict[str, float]:
@@ -127,7 +118,7 @@ def find_unused_box(solution: str) -> str | None:
     if len(boxes := find_boxes(final)) < 2 or (marked := find_answer(final)) is None:
         return None
     others = (other.answer for other in boxes if other.end <= marked.start)
-    return next((other for other in others if not are_equal(marked.answer, other)), None)
+    return next((other for other in others if not equality.is_right(marked.answer, other)), None)
 
 
 def _find_final(response: str) -> Marked | None:
@@ -145,7 +136,9 @@ def _read_truth(ground_truth: Any) -> str:
         return _choose_solution(texts)
     if not all(texts) or len(texts) > _MOST_PARTS or any(map(is_placeholder, texts)):
         return ""
-    distinct = [text for place, text in enumerate(texts) if not any(are_equal(other, text) for other in texts[:place])]
+    distinct = [
+        text for place, text in enumerate(texts) if not any(equality.is_right(other, text) for other in texts[:place])
+    ]
     return ", ".join(distinct) if len(distinct) in (1, len(texts)) else ""  # A repeat shows votes, and not parts.
 
 
@@ -177,7 +170,7 @@ def _choose_working(texts: list[str], answer: str, question: str) -> tuple[str, 
 def _choose_solution(texts: list[str]) -> str:
     """Take texts that each mark an answer for alternatives, which must agree, and others for one solution's steps."""
     first, *others = answers = [marked.answer if (marked := find_answer(text)) else "" for text in texts]
-    if all(are_equal(first, other) for other in others):
+    if all(equality.is_right(first, other) for other in others):
         return texts[0]
     if all(answers) and all(END_THINK in text for text in texts):
         raise OraRLError(f"its solutions arrive at different answers, {excerpt(answers)}")
@@ -194,7 +187,7 @@ def _lists_every_box(solution: str, answer: str) -> bool:
     """Return whether the solution boxes the answer's parts in different places, so that it needs a box with all."""
     if "," not in answer or find_unused_box(solution) is None:
         return False
-    return are_equal(answer, ", ".join(marked.answer for marked in find_boxes(after_reasoning(solution))))
+    return equality.is_right(answer, ", ".join(marked.answer for marked in find_boxes(after_reasoning(solution))))
 
 
 def _is_letter(answer: str) -> bool:

@@ -27,6 +27,7 @@ class TeacherPrompt(NamedTuple):
 
     token_ids: list[int]
     replaced: list[int] | None = None  # the ending of the student's prompt that `token_ids` replace
+    has_annotation: bool = True
 
     def rewrite(self, row: TokenRow, name: str) -> TokenRow:
         """Return the student's row as the teacher reads it. Its media and their positions stay as they are."""
@@ -102,7 +103,7 @@ class TeacherPrompts:
         if not has_any_media:
             if is_shown:
                 messages[last] = {**messages[last], "content": self._fill(message_text(messages[last]), annotation)}
-            prompt = TeacherPrompt(self._encode(messages, translator, f"[{name}]"))
+            prompt = TeacherPrompt(self._encode(messages, translator, f"[{name}]"), has_annotation=is_shown)
             length = len(prompt.token_ids)
         else:
             prompt = self._change_the_ending(messages, last, annotation, f"[{name}]")

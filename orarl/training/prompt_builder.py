@@ -157,7 +157,7 @@ class PromptBuilder:
         """Raise if the teacher cannot read a sample, or if most samples lack the annotation for its template."""
         if self._teacher is None:
             return
-        lacking = [prompt.oracle for prompt in map(self.build, samples) if prompt.teacher_prompt is None]
+        lacking = [prompt.oracle for prompt in map(self.build, samples) if not prompt.shows_annotation]
         if self._teacher.template is not None and 2 * len(lacking) > len(samples):
             raise OraRLError(
                 f"{len(lacking)} of the first {len(samples)} samples have no annotation for teacher.template. "

@@ -56,6 +56,11 @@ class Prompt:
         return highest - lowest if math.isfinite(lowest) else 1.0
 
     @property
+    def shows_annotation(self) -> bool:
+        """Whether the teacher's prompt has the annotation in it."""
+        return self.teacher_prompt is not None and self.teacher_prompt.has_annotation
+
+    @property
     def has_oracle(self) -> bool:
         return self.oracle.fault is None
 

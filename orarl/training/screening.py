@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from orarl.algorithm.advantages import ALIKE_WITHIN
 from orarl.algorithm.groups import Flags, Floats, Groups, Ints
 from orarl.config import Objective
 from orarl.oracles.oracle import SCORE_TOLERANCE, refuse_mostly_bad
@@ -15,6 +14,8 @@ from orarl.training.rows import Prompt, RowKind, ScoredRows
 from orarl.training.run import TrainingRun
 
 logger = logging.getLogger(__name__)
+
+_ALIKE_WITHIN = 0.1  # Rewards this close count as alike, since the format alone often earns as much.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -73,7 +74,7 @@ def screen(run: TrainingRun, number: int, rows: ScoredRows, metrics: dict[str, A
     metrics.update(run.lost.record(rows.prompts, arrived, arrived.tolist() if rows.asked is None else rows.asked))
     metrics.update({"orarl/rollouts_per_prompt": arrived.sum().item() / len(rows.prompts), **run.take_unlogged()})
     if objective.teacher_weights and objective.teacher.template is not None:
-        metrics["teacher/annotations_missing"] = float(sum(not p.oracle.source.text for p in rows.prompts))
+        metrics["teacher/annotations_missing"] = float(sum(not p.shows_annotation for p in rows.prompts))
     if not uses_oracles:
         return step
 
@@ -115,7 +116,7 @@ def _judge_oracles(run: TrainingRun, step: Screened, widths: Floats, is_success:
     has_good_oracle = np.array([oracle.fault is None for oracle in oracles]) & ~is_needless
     metrics["orarl/oracles_own"] = float((is_own & has_good_oracle).sum())
     lead = groups.policy.max(scores[~groups.is_oracle]) - oracle_scores
-    is_beaten = has_good_oracle & (lead > ALIKE_WITHIN * groups.max(widths) + SCORE_TOLERANCE)
+    is_beaten = has_good_oracle & (lead > _ALIKE_WITHIN * groups.max(widths) + SCORE_TOLERANCE)
     has_good_oracle &= ~is_beaten
     metrics["orarl/oracles_beaten"] = float(is_beaten.sum())
 

@@ -60,7 +60,7 @@ def read_share(demonstrations: Sequence[EncodedDemonstration], runner: Runner) -
 class WorkerStep:
     def __init__(self, instructions: Instructions, rows: list[Row], runner: Runner, teacher: Teacher | None) -> None:
         """`rows` are this rank's share of the rows that the instructions describe. The first stage has none."""
-        self.rows, self._instructions, self._runner = rows, instructions, runner
+        self.rows, self.instructions, self._runner = rows, instructions, runner
         self.metrics: dict[str, float] = defaultdict(float)  # those of the whole step
         self.was_skipped = False  # whether the guard skipped the latest update
         self._update = 0  # the number of the current update, counted over all epochs
@@ -82,18 +82,18 @@ class WorkerStep:
             self._count_judged_tokens()
 
     def guarding_drift(self, temperature: float) -> contextlib.AbstractContextManager[None]:
-        return guard_drift(self._runner, self._instructions, self.rows, temperature, self.metrics)
+        return guard_drift(self._runner, self.instructions, self.rows, temperature, self.metrics)
 
     def begin_update(self, batch: Batch, clip: Clip, epochs: int) -> Terms:
         """Return the loss with which the host must run this batch of kept rows."""
-        student_moves = self._instructions.updates * epochs > 1
-        objective = self._instructions.objective
+        student_moves = self.instructions.updates * epochs > 1
+        objective = self.instructions.objective
         self._passes = [RolloutTerms(batch, self._runner, objective, self._head, clip if student_moves else None)]
         return self._passes[0]
 
     def finish_update(self) -> float | None:
         """Add the demonstrations' gradient, and step the optimizer under the guard. Return the gradient's norm."""
-        runner, instructions = self._runner, self._instructions
+        runner, instructions = self._runner, self.instructions
         number = self._update % instructions.updates  # a later epoch repeats the demonstrations of the first
         if number < len(instructions.demonstrations):  # so some rank has one
             batch = runner.make_batch(self._demonstrations[number], trains=True, spare=self._spares[number])
@@ -131,7 +131,7 @@ class WorkerStep:
 
     def _run_teacher(self, teacher: Teacher) -> None:
         """Have the teacher read every row that some term needs."""
-        objective, start = self._instructions.objective, time.perf_counter()
+        objective, start = self.instructions.objective, time.perf_counter()
         head = teacher.gather_head()
 
         def read(rows: list[Row], keeps_hidden: bool, spare: list[TokenRow]) -> None:

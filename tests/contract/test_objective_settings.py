@@ -89,7 +89,11 @@ def test_the_anchored_preset_s_values():
         (f"{ANCHOR} actor_rollout_ref.model.use_fused_kernels=true", "use_fused_kernels=True is not supported"),
         (f"{ANCHOR} {ACTOR}.fsdp_config.ulysses_sequence_parallel_size=2", "parallel_size=2 is not supported"),
         (f"+orarl=paper {OURS}.opd.task_weight=0", "task_weight weighs the PPO half of that loss alone. Set it to opd"),
-        (f"+orarl=sparse model_engine=megatron {OURS}.guards.on_nonfinite=skip", "may step before it reports a NaN"),
+        (f"algorithm.adv_estimator=grpo {OURS}.teacher.path=t {OURS}.opd.weight=1", "GRPO has no group to compare"),
+        (
+            f"+orarl=no_pruning model_engine=megatron {OURS}.guards.on_nonfinite=skip",
+            "may step before it reports a NaN",
+        ),
         (f"+orarl=sft {OURS}.scaling.per_task=true", "SFT trains on the oracles alone"),
     ],
 )

@@ -24,7 +24,7 @@ NO_HOST = re.compile(r"(ctx|logger|options|parser|sys)\.\w+")
 ALLOWED = {
     # It undoes what verl's `apply_monkey_patch` does to classes. The index has it as ONE_MODEL_AT_A_TIME.
     "integrations/verl_plugin/worker/isolation.py": {"setattr(module)", "setattr(cls)", "delattr(cls)"},
-    # These adapt the transformers model that they are given. The index has them as SHARED_PROMPTS and RESPONSE_OUTPUTS.
+    # These adapt the transformers model that they are given. The index has them as PASSES.
     "models/passes/attention.py": {"self._config._attn_implementation", "decoder.register_forward_pre_hook"},
     "models/passes/recurrence.py": {
         "setattr(self._owner)",

@@ -65,7 +65,7 @@ def test_every_unsupported_option_is_a_key_of_verl_and_all_are_named_at_once():
         ("++algorithm.orarl.rms_min_scale=2", r"algorithm\.orarl\.rms_min_scale must be"),
         ("algorithm.adv_estimator=OraRL", "lower case"),
         ("++algorithm.orarl.advantages=gpro", "Did you mean grpo"),
-        ("+orarl=[sft,sparse]", "oracle_boost has no meaning with advantages=sft"),
+        ("+orarl=sft ++algorithm.orarl.oracle_boost=1", "oracle_boost has no meaning with advantages=sft"),
         ("+orarl=naive algorithm.norm_adv_by_std_in_grpo=false", r"in_grpo=False is not supported.*Set it to True"),
         ("trainer.use_v1=false skip.rollout.enable=true", r"skip\.rollout\.enable=True"),
         (f"trainer.use_v1=false model_engine=megatron {ACTOR}.megatron.router_replay.mode=R2", "Set it to disabled"),

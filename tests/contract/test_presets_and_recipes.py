@@ -62,8 +62,7 @@ def test_the_list_of_presets_is_complete():
         ("no_correction", {"correct": False}),
         ("naive", {"advantages": "grpo", "prune": False, "correct": False}),
         ("sft", {"advantages": "sft"}),
-        ("sparse", {"oracle_boost": 1}),
-        ("[paper,no_pruning,no_correction,sparse]", {"prune": False, "correct": False, "oracle_boost": 1}),
+        ("[paper,no_pruning,no_correction]", {"prune": False, "correct": False}),
     ],
 )
 def test_a_preset_selects_the_method_and_changes_only_its_own_settings(presets, changes):
@@ -137,14 +136,14 @@ def test_the_trainer_composes_what_the_doctor_does_from_a_user_s_copy_and_with_s
     assert main(["recipes", "paper", "--out", str(tmp_path / "mine")]) == 0
     copy = tmp_path / "mine/paper.yaml"
     copy.write_text(copy.read_text().replace("test_freq: 50", "test_freq: 7"))
-    overrides = ["+orarl=sparse", "trainer.nnodes=2", "+orarl=no_pruning"]
+    overrides = ["+orarl=no_correction", "trainer.nnodes=2", "+orarl=no_pruning"]
     arguments = "--config-dir", "mine", "--config-name", "paper_multinode", *overrides  # ours, on the user's `paper`
     command = [sys.executable, "-m", "verl.trainer.main_ppo", *arguments, "--cfg", "job"]
     printed = OmegaConf.create(subprocess.check_output(command, cwd=tmp_path, text=True))
     monkeypatch.setattr("sys.argv", ["orarl", "doctor", *arguments])
-    assert (printed.trainer.test_freq, printed.algorithm.orarl.oracle_boost, printed.algorithm.orarl.prune) == (
+    assert (printed.trainer.test_freq, printed.algorithm.orarl.correct, printed.algorithm.orarl.prune) == (
         7,
-        1,
+        False,
         False,
     )
     assert OmegaConf.to_container(printed) == OmegaConf.to_container(

@@ -10,9 +10,8 @@ import torch
 
 from orarl import OraRLError
 from orarl.config import read_settings
-from orarl.integrations.verl_plugin.worker import fast_inputs
 from orarl.integrations.verl_plugin.worker.batch_keys import SkippedPass
-from orarl.models.passes import packing, recurrence, response_head
+from orarl.models.passes import packing, recurrence, response_head, sharing
 from orarl.models.passes.branches import Branches
 from tests.architectures import make_architecture, make_mixed_groups, policy_gradient
 from tests.distributed.working import (
@@ -40,7 +39,7 @@ def with_positions_along_the_pack(worker):
         packed = packing.pack(rows)
         return packed._replace(position_ids=torch.arange(packed.input_ids.numel()).to(packed.position_ids)[None])
 
-    return mock.patch.object(fast_inputs, "pack", pack)
+    return mock.patch.object(sharing, "pack", pack)
 
 
 def with_rows_that_see_each_other(worker):
@@ -48,7 +47,7 @@ def with_rows_that_see_each_other(worker):
         packed = packing.pack(rows)
         return packed._replace(branches=Branches([(packed.input_ids.numel(), [0])]))
 
-    return mock.patch.object(fast_inputs, "pack", pack)
+    return mock.patch.object(sharing, "pack", pack)
 
 
 def with_chunks_read_backwards(worker):
@@ -146,7 +145,7 @@ def check_the_reference_and_the_teacher_lose_a_broken_path_too(rank):
 def check_a_path_that_crashes_stops_the_run_and_names_its_switch(rank):
     worker, _ = start_worker(rank, MODEL)
     with (
-        mock.patch.object(fast_inputs, "pack", side_effect=KeyError("layer")),
+        mock.patch.object(sharing, "pack", side_effect=KeyError("layer")),
         pytest.raises(OraRLError, match=r"KeyError\('layer'\).* \+\+algorithm.orarl.speed.shared_prompt=false"),
     ):
         self_check(worker, ROWS)

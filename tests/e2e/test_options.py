@@ -37,7 +37,8 @@ def run(tmp_path_factory, request):
         "actor_rollout_ref.actor.use_kl_loss=true",  # its gradient is 0 at the first step
         "algorithm.rollout_correction.rollout_is=token",
         "actor_rollout_ref.rollout.top_k=20",  # makes the sampler differ from the actor
-        presets=["no_pruning", "sparse"],
+        "++algorithm.orarl.oracle_boost=1",
+        presets=["no_pruning"],
     )
 
 

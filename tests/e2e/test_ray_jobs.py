@@ -88,7 +88,7 @@ def test_with_the_wheel_and_a_recipe_shipped_in_the_runtime_environment(tmp_path
         assert run.status != 0
         assert re.search(r"Node [^{ ]+, which runs the launcher, has no orarl", run.log)
         as_a_file = "--runtime-env-json", json.dumps({"py_modules": [str(wheel)]})
-        assert "oracle_boost: 1.0" in cluster.submit(*as_a_file, "--", "+orarl=sparse", "--cfg", "job").log
+        assert "prune: false" in cluster.submit(*as_a_file, "--", "+orarl=no_pruning", "--cfg", "job").log
         options = "--wheel", wheel
         overrides = LEGACY, "trainer.total_epochs=2", "trainer.test_freq=-1", "trainer.save_freq=-1"
         assert_trained_on_both_nodes(cluster.submit(*options, "--", *recipe, *arguments, *overrides))

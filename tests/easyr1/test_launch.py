@@ -49,7 +49,7 @@ def read(tmp_path, monkeypatch, examples):
     [
         (f"{OURS}.keep_negativ=1", "Did you mean keep_negative?"),
         (f"{OURS}=3", "is a section"),
-        ("+orarl=sparse", "presets of \\+orarl are verl's"),
+        ("+orarl=auto", "presets of \\+orarl are verl's"),
         ("algorithm.adv_estimator=OraRL", "lower case"),
         (f"{OURS}.guards.kl_every=1 worker.actor.ulysses_size=2", "need whole rows of logits"),
         (f"{OURS}.offline.path=a worker.actor.fsdp.enable_cpu_offload=true", "demonstrations have their own"),

@@ -11,17 +11,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from scipy import stats
 
 from orarl import OraRLConfig, plan_step
 from orarl.algorithm.diagnostics import describe_groups
 from orarl.algorithm.groups import Groups
 from orarl.cli.main import main
 from orarl.evaluation.comparison.trials import FINISHED, Trial
-from orarl.evaluation.report.intervals import estimate_lead, estimate_mean
 from orarl.evaluation.report.logs import find_runs
 from orarl.evaluation.report.series import find_baseline, group_runs
-from orarl.evaluation.report.tables import tabulate_results
+from orarl.evaluation.report.tables import describe_estimate, tabulate_results
 from orarl.integrations.launch.local_run import read_json_lines
 from orarl.training.group_log import GroupLog
 from orarl.training.rows import Prompt
@@ -113,15 +111,9 @@ def test_seeds_are_pooled_and_what_is_seen_becomes_advice(runs):
 
 
 def test_the_intervals_are_student_s_and_welch_s():
-    scores, others = [0.5, 0.62, 0.7], [0.2, 0.25, 0.21, 0.4]
-    for estimate, expected in (
-        (estimate_mean(scores), stats.ttest_1samp(scores, 0)),
-        (estimate_lead(scores, others), stats.ttest_ind(scores, others, equal_var=False)),
-    ):
-        ends = (estimate.value - estimate.margin, estimate.value + estimate.margin)
-        assert ends == pytest.approx(tuple(expected.confidence_interval(0.95)))
-    assert estimate_lead([1, 1], [0, 0]) == (1, 0)
-    assert estimate_lead([1], [0, 0.5]).describe("+.2f") == "+0.75"
+    assert describe_estimate([0.5, 0.6, 0.7]) == "0.600 \u00b1 0.248"  # 4.303 * 0.1 / sqrt(3)
+    assert describe_estimate([0.5, 0.6, 0.7], [0.2, 0.3, 0.4]) == "+0.300 \u00b1 0.227"  # 2.776 * sqrt(0.02 / 3)
+    assert (describe_estimate([1, 1], [0, 0]), describe_estimate([1], [0, 0.5])) == ("+1.000 \u00b1 0.000", "+0.750")
 
 
 def write_trial(method, seed, scores, metrics):
@@ -232,6 +224,12 @@ def test_a_number_that_no_trainer_logs_is_refused(tmp_path, capsys, step, value)
     (log := tmp_path / "run.jsonl").write_text(json.dumps({"step": step, "data": {"critic/score/mean": value}}))
     assert main(["report", str(log), "--out", str(tmp_path / "report.html")]) == 1
     assert "run.jsonl, line 1: its" in capsys.readouterr().err
+
+
+def test_the_gap_to_a_teacher_is_shown():
+    log = write_log("opd.jsonl", 0.5, **{"opd/advantage_mean": -2.0, "opd/judged_fraction": 0.9})
+    log.write_text(log.read_text() + json.dumps({"step": 4, "data": {"opd/advantage_mean": -0.5}}) + "\n")
+    assert "opd|4|2.000|0.500|75%|90%|" in report(log)
 
 
 def test_a_run_is_known_by_its_settings_and_not_by_its_name():

@@ -16,6 +16,8 @@ from orarl.evaluation.comparison.trials import Trial
 from orarl.evaluation.report.logs import find_runs
 from orarl.integrations.launch.local_run import parse_overrides
 from orarl.integrations.launch.presets import read_preset
+from orarl.integrations.verl_plugin.startup.preflight import check_config
+from orarl.training.run_record import name_method
 from tests.verl_config import verl_config
 
 COMMAND = [
@@ -69,9 +71,11 @@ def names(launches):
     return [values["trainer.experiment_name"] for values in launches.seen]
 
 
-@pytest.mark.parametrize("name", sorted(METHODS.keys() - {"grpo", "orarl", "sft_grpo"}))
+@pytest.mark.parametrize(
+    "name", sorted(METHODS.keys() - {"grpo", "orarl", "sft_grpo", "boosted", "opd", "grpo+opd", "opd_grpo"})
+)
 def test_a_method_is_its_preset(name):
-    preset = {"unpruned": "no_pruning", "boosted": "sparse"}.get(name, name)
+    preset = {"unpruned": "no_pruning"}.get(name, name)
     method = METHODS[name]
     overrides = read_preset(method.preset) if method.preset else method.overrides
     configs = verl_config("algorithm.adv_estimator=rloo", *overrides), verl_config(f"+orarl={preset}")
@@ -181,7 +185,7 @@ def test_a_wrong_command_starts_nothing(launches, refused, arguments, message):
     assert (launches.seen, Path("out").exists()) == ([], False)
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", [name for name in METHODS if "opd" not in name])
 def test_a_method_is_the_same_with_the_preset_auto_among_the_overrides(name):
     def settings(preset):
         [trial] = Schedule(None, None, [preset], [name], [0], [0.1]).results({name: 0.1, "sft": 0.1})
@@ -190,6 +194,14 @@ def test_a_method_is_the_same_with_the_preset_auto_among_the_overrides(name):
         return algorithm.adv_estimator, replace(read_settings(algorithm.get("orarl")), console=None)
 
     assert settings("+orarl=[cpu,auto]") == settings("+orarl=cpu")
+
+
+def test_with_a_teacher_each_method_is_what_its_name_says():
+    command = ["+orarl=[cpu,opd]", "algorithm.orarl.teacher.path=big"]
+    assert Schedule(None, None, command, [], [0], []).methods == ["grpo", "opd"]
+    methods = ["grpo", "opd", "grpo+opd", "opd_grpo"]
+    for trial in Schedule(None, None, command, methods, [0], []).results(dict.fromkeys(methods)):
+        assert name_method(check_config(verl_config(*trial.arguments)), "grpo") == trial.method
 
 
 def test_without_methods_grpo_is_compared_with_the_command_s_own(launches):

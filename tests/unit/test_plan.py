@@ -102,20 +102,11 @@ def test_a_score_outside_the_range_is_reported():
 
 
 @pytest.mark.parametrize(
-    ("scores", "stuck", "shortfall"),
-    [
-        ([0, 0, 0], 1, 1),
-        ([0, 0.1, 0], 0.9344, 0.9667),
-        ([0, 0, 1], 0, 0.6667),
-        ([1, 1, 1], 0, 0),
-        ([0.5] * 3, 0.25, 0.5),
-        ([0.1, 0.4, 0.7], 0, 0.6),
-    ],
+    ("scores", "shortfall"), [([0, 0, 0], 1), ([0, 0, 1], 0.6667), ([1, 1, 1], 0), ([0.1, 0.4, 0.7], 0.6)]
 )
-def test_the_other_weights_of_the_boost_fade_as_a_group_learns(scores, stuck, shortfall):
-    for name, weight in (("stuck", stuck), ("shortfall", shortfall)):
-        difference = plan_group(scores, oracle_boost=2, boost_weight=name).advantages - plan_group(scores).advantages
-        assert difference == pytest.approx([0, 0, 0, 2 * weight], abs=1e-3)
+def test_a_boost_by_the_shortfall_fades_as_a_group_learns(scores, shortfall):
+    difference = plan_group(scores, oracle_boost=2, boost_weight="shortfall").advantages - plan_group(scores).advantages
+    assert difference == pytest.approx([0, 0, 0, 2 * shortfall], abs=1e-3)
 
 
 def test_boost_is_added_to_the_oracle_after_the_correction():

@@ -33,7 +33,7 @@ OTHER_VALUES = {
     "prune": [False],
     "correct": [False],
     "oracle_boost": [0.7],
-    "boost_weight": ["stuck", "shortfall"],
+    "boost_weight": ["shortfall"],
 }
 
 

@@ -1,12 +1,15 @@
 """Makes the tables of results, which both the terminal and the page show."""
 
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
+import numpy as np
+from scipy import stats
+
 from orarl.evaluation.comparison.trials import FAILED
-from orarl.evaluation.report.intervals import estimate_lead, estimate_mean
 from orarl.evaluation.report.series import Series, find_baseline
 
 NOTHING = "\u2013"
@@ -54,6 +57,18 @@ def tabulate_teachers(all_series: Sequence[Series]) -> Table:
     return Table(("Method", "Steps with a teacher", "KL at first", "KL at last", "Closed", "Tokens judged"), rows)
 
 
+def describe_estimate(scores: Sequence[float], others: Sequence[float] = ()) -> str:
+    """Return the seeds' mean with Student's 95% interval, or its lead over the `others` with Welch's."""
+    text = f"{fmean(scores) - fmean(others):+.3f}" if others else f"{fmean(scores):.3f}"
+    if min(len(scores), len(others or scores)) < 2:  # One seed gives no interval.
+        return text
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # SciPy warns of seeds whose scores are equal.
+        test = stats.ttest_ind(scores, others, equal_var=False) if others else stats.ttest_1samp(scores, 0)
+        low, high = test.confidence_interval()
+    return f"{text} \u00b1 {np.nan_to_num(high - low) / 2:.3f}"
+
+
 def format_number(value: float | None, form: str = ".3f") -> str:
     return NOTHING if value is None else format(value, form)
 
@@ -76,7 +91,7 @@ def _describe_last_score(series: Series) -> str:
         return "not finite" if broken else NOTHING
     scored = [run for run in series.runs if run.after is not None]
     earlier = sorted({run.last_validation or 0 for run in scored if run.last_validation != max(run.steps)})
-    text = estimate_mean(series.finals).describe()
+    text = describe_estimate(series.finals)
     text += f" at step {' or '.join(map(str, earlier))}" if earlier else ""
     return f"{text}, and {broken} not finite" if broken else text
 
@@ -84,7 +99,7 @@ def _describe_last_score(series: Series) -> str:
 def _describe_lead(series: Series, other: Series | None) -> str:
     if other is None or other is series or not series.finals:
         return NOTHING
-    return estimate_lead(series.finals, other.finals).describe("+.3f")
+    return describe_estimate(series.finals, other.finals)
 
 
 def _describe_reaching(series: Series, baseline: Series | None) -> list[str]:

@@ -16,7 +16,7 @@ from verl.protocol import DataProto
 from orarl.integrations.easyr1 import patches
 from orarl.integrations.easyr1.padded_rows import ROW, pad_rows, read_rows, reshard, split, token_budget
 from orarl.integrations.easyr1.passes import Passes
-from orarl.integrations.easyr1.shared_prompts import SharedPrompts, SharingActor
+from orarl.integrations.easyr1.shared_prompts import SharedPasses, SharingActor
 from orarl.losses.opd import ClippedRatio
 from orarl.losses.reductions import gather_objects
 from orarl.models.passes.packing import TokenRow
@@ -36,7 +36,7 @@ class Actor(SharingActor, Runner):
         optimizer: Any,
         group: Any,
         teacher: Teacher | None,
-        shared: SharedPrompts | None,
+        shared: SharedPasses | None,
         process_media: Callable[[DataProto], None],
     ) -> None:
         """`config` is the section `worker` of EasyR1's config. `process_media` adds a batch's `multi_modal_inputs`."""
@@ -102,16 +102,15 @@ class _UpdateBatch(Batch):
         self.columns = {name: renamed[name] for name in SAVED_COLUMNS if name in renamed}
 
     def run(self, loss: Loss, one_row_at_a_time: bool = False) -> None:
-        passes = self._actor.passes
-        metrics = passes.run_update(self._data, self.rows, loss, one_row_at_a_time)
+        metrics, has_tokens = self._actor.passes.run_update(self._data, self.rows, loss, one_row_at_a_time)
         if one_row_at_a_time:
             return
         del metrics["actor/grad_norm"]
         self.metrics = {}  # without the micro-batches of padding, each of which would count as a 0
         for name, values in metrics.items():
             if isinstance(values, list):
-                self.metrics[name] = list(itertools.compress(values, passes.has_tokens))
-            elif name == "actor/kl_loss" and not passes.has_tokens[-1]:  # EasyR1 keeps only the last micro-batch's
+                self.metrics[name] = list(itertools.compress(values, has_tokens))
+            elif name == "actor/kl_loss" and not has_tokens[-1]:  # EasyR1 keeps only the last micro-batch's
                 self.metrics[name] = []
             else:
                 self.metrics[name] = [values]

@@ -109,6 +109,12 @@ REFERENCE_ADAPTER = Patch(
     reason="Under LoRA the reference is the actor without its adapter. It must have the imitated one instead.",
     remove_when="The reference can be an adapter of its own.",
 )
+OWN_BACKWARD = Patch(
+    target="verl.workers.actor.dp_actor:DataParallelPPOActor",
+    members=("_forward_micro_batch", "_optimizer_step"),
+    reason="The loop over micro-batches has no hook for further terms, and steps the optimizer itself.",
+    remove_when="The actor takes a loss function.",
+)
 READ_LOGITS = Patch(
     target="verl.workers.actor.dp_actor:DataParallelPPOActor",
     members=("log_probs_from_logits",),

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,32 +17,23 @@ from orarl.config import SpeedSettings
 from orarl.integrations.easyr1 import patches
 from orarl.integrations.easyr1.padded_rows import Inputs, pad_rows, read_rows, reshard, response_mask, split
 from orarl.losses.softmax import token_log_probs
-from orarl.models.passes.attention import BranchingAttention
 from orarl.models.passes.footprint import estimate_footprint
-from orarl.models.passes.micro_batches import MicroBatcher, describe_cut_groups, tokens_of_micro_batch
-from orarl.models.passes.packing import TokenRow, find_firsts, pack
+from orarl.models.passes.micro_batches import tokens_of_micro_batch
+from orarl.models.passes.packing import TokenRow, find_firsts
+from orarl.models.passes.sharing import Limit, SharedPrompts
 from orarl.models.passes.vision_tower import pass_videos_as_images
 from orarl.training.self_check import ROWS, check_paths, choose_rows
 
-logger = logging.getLogger(__name__)
 
-
-class SharedPrompts:
+class SharedPasses(SharedPrompts):
     """The shared prompt of one model. Outside `passing`, the model is as EasyR1 made it."""
 
     def __init__(self, name: str, module: Any, config: Any, self_check: bool) -> None:
         """`config` is the model's section of EasyR1's config, and `name` is for the log."""
+        super().__init__(module, None, torch.cuda.current_device())
         self._name, self._module, self._config = name, module, config
-        self._attention = BranchingAttention(module)
-        self._attention.switch(False)
-        self._places = torch.empty(0)
-        patches.MODEL_HOOKS.before_forward(module.get_output_embeddings(), self._select)
-        self._is_sound, self._awaits_check, self._has_warned = True, self_check, False
-        self.computed_tokens = 0  # in the latest batch on this rank
-
-    @property
-    def is_on(self) -> bool:
-        return self._attention.is_on
+        self._is_sound, self._awaits_check = True, self_check
+        self.attention.switch(False)
 
     @contextlib.contextmanager
     def passing(self, actor: dp_actor.DataParallelPPOActor, data: DataProto, trains: bool) -> Iterator[None]:
@@ -65,12 +55,10 @@ class SharedPrompts:
 
     def logits(self, inputs: Inputs, temperature: float) -> Tensor:
         """Return the logits that predict a micro-batch's response tokens, with the rows laid end to end."""
-        packed = pack(read_rows(inputs))
-        self._attention.branches, self._places = packed.branches, packed.places
-        media = {name: torch.cat(values) for name, values in batch_collate(packed.media).items()}
-        arguments = {"input_ids": packed.input_ids, "attention_mask": None, "position_ids": packed.position_ids}
-        arguments = pass_videos_as_images(arguments | media, self._module.config)
-        return self._module(**arguments, use_cache=False).logits[0].div_(temperature)
+        arguments, places = self.lay_out(read_rows(inputs), _join_media)
+        arguments = pass_videos_as_images(arguments, self._module.config)
+        with patches.MODEL_HOOKS.before_forward(self._module.get_output_embeddings(), lambda _, x: x[0][:, places]):
+            return self._module(**arguments, use_cache=False).logits[0].div_(temperature)
 
     def log_probs(self, inputs: Inputs, temperature: float) -> Tensor:
         """Return a micro-batch's log-probs, padded as EasyR1's are."""
@@ -80,14 +68,11 @@ class SharedPrompts:
 
     @contextlib.contextmanager
     def _switched_on(self) -> Iterator[None]:
-        self._attention.switch(True)
+        self.attention.switch(True)
         try:
             yield
         finally:
-            self._attention.switch(False)
-
-    def _select(self, _: Any, inputs: tuple[Tensor]) -> Tensor | None:
-        return inputs[0][:, self._places] if self.is_on else None
+            self.attention.switch(False)
 
     def _prepare(
         self, data: DataProto, max_token_len: int, *, trains: bool, has_full_rows: bool
@@ -100,15 +85,8 @@ class SharedPrompts:
 
         is_checkpointed = self._module.is_gradient_checkpointing
         footprint = estimate_footprint(self._module.config, trains=trains, is_checkpointed=is_checkpointed)
-        batcher = MicroBatcher(rows, budget_of(max_token_len // width), footprint)
-        if not self._has_warned and batcher.loses_the_gain:
-            key = f"worker.actor.micro_batch_size_per_device_for_{'update' if trains else 'experience'}"
-            logger.warning("orarl: %s", describe_cut_groups(batcher, key, budget_of))
-            self._has_warned = True
-        count = torch.tensor(len(batcher.batches), device=rows[0].prompt.device)
-        dist.all_reduce(count, dist.ReduceOp.MAX)
-        batches = batcher.spread(int(count))
-        self.computed_tokens = sum(map(batcher.tokens, batches))
+        key = f"worker.actor.micro_batch_size_per_device_for_{'update' if trains else 'experience'}"
+        batches = self.plan(rows, Limit(key, max_token_len // width, budget_of), footprint)
         return [data[numbers] for numbers in batches], batches
 
     @torch.no_grad()
@@ -135,16 +113,20 @@ class SharedPrompts:
             verdict.log()
 
 
+def _join_media(media: list[dict[str, Any]]) -> dict[str, Tensor]:
+    return {name: torch.cat(values) for name, values in batch_collate(media).items()}
+
+
 class SharingActor(dp_actor.DataParallelPPOActor):
     """EasyR1's actor or reference, whose log-prob passes share their prompts if it is given `shared`."""
 
-    shared: SharedPrompts | None = None
+    shared: SharedPasses | None = None
 
     def compute_log_prob(self, data: DataProto) -> Tensor:
         with contextlib.nullcontext() if self.shared is None else self.shared.passing(self, data, trains=False):
             return super().compute_log_prob(data=data)
 
     def _forward_micro_batch(self, micro_batch: Inputs, temperature: float) -> Tensor:
-        if self.shared is not None and self.shared.is_on:
+        if self.shared is not None and self.shared.attention.is_on:
             return self.shared.log_probs(micro_batch, temperature)
         return super()._forward_micro_batch(micro_batch, temperature)

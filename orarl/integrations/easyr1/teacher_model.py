@@ -20,7 +20,7 @@ from orarl.integrations.easyr1.padded_rows import (
     token_budget,
 )
 from orarl.models.passes.packing import TokenRow
-from orarl.teachers.scoring import Teacher, TeacherSpec
+from orarl.teachers.scoring import Reading, Teacher, TeacherSpec
 from orarl.training.runner import even_out
 
 
@@ -30,15 +30,12 @@ class FsdpTeacher(Teacher):
         super().__init__(module.config, spec.tokens, spec.translator, spec.temperature)
         self._module: Any = module.eval()
         self._policy: Any = DataParallelPPOActor(config.ref, module)
-        self._logits: Any = None
         self._group = group
         self._rollout_config = config.rollout
         patches.READ_LOGITS.set(self._policy, log_probs_from_logits=lambda logits, labels: torch.zeros_like(labels))
-        patches.MODEL_HOOKS.before_forward(module.get_output_embeddings(), self._keep_hidden_states)
-        patches.MODEL_HOOKS.after_forward(module, self._keep_logits)
 
     def free(self) -> None:
-        self._module = self._policy = self._logits = None
+        self._module = self._policy = None
 
     def _gather_last_layer(self, columns: list[int]) -> list[Tensor]:
         precision, layer = self._module.mixed_precision.param_dtype, self._module.get_output_embeddings()
@@ -46,19 +43,21 @@ class FsdpTeacher(Teacher):
             return [part[columns].to(precision) for part in (layer.weight, layer.bias) if part is not None]
 
     @torch.no_grad()
-    def _run(self, rows: Sequence[TokenRow], spare: Sequence[TokenRow]) -> None:
+    def _run(self, rows: Sequence[TokenRow], spare: Sequence[TokenRow], reading: Reading) -> None:
         config = self._policy.config
         size = config.micro_batch_size_per_device_for_experience
         even = even_out(rows, spare, size, self._group, torch.cuda.current_device())
         budget = token_budget(config, size, self._rollout_config)
-        for inputs in split(pad_rows(even.rows, self._config), even.micro_batch_size, budget):
-            self._policy._forward_micro_batch(inputs, temperature=1.0)
-            hidden = self._take_hidden_states(self._logits)
-            if config.padding_free and config.ulysses_size > 1:  # each GPU holds a slice of the packed rows
-                hidden = gather_outputs_and_unpad(hidden, gather_dim=1)
-            hidden = hidden.flatten(end_dim=-2)[response_places(inputs, config.padding_free)]
-            self._read_responses(inputs[ROW].tolist(), hidden.split(response_mask(inputs).sum(1).tolist()))
+        logits: list[Tensor] = []
+        with (
+            patches.MODEL_HOOKS.before_forward(self._module.get_output_embeddings(), reading.keep_states),
+            patches.MODEL_HOOKS.after_forward(self._module, lambda _, __, output: logits.append(output.logits)),
+        ):
+            for inputs in split(pad_rows(even.rows, self._config), even.micro_batch_size, budget):
+                self._policy._forward_micro_batch(inputs, temperature=1.0)
+                hidden = reading.take_states(logits.pop())
+                if config.padding_free and config.ulysses_size > 1:  # each GPU holds a slice of the packed rows
+                    hidden = gather_outputs_and_unpad(hidden, gather_dim=1)
+                hidden = hidden.flatten(end_dim=-2)[response_places(inputs, config.padding_free)]
+                reading.read_responses(inputs[ROW].tolist(), hidden.split(response_mask(inputs).sum(1).tolist()))
         reshard(self._module)
-
-    def _keep_logits(self, _: Any, __: Any, output: Any) -> None:
-        self._logits = output.logits

@@ -48,14 +48,14 @@ class OraRLWorker(_Colocated, FSDPWorker):
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def init_model(self) -> None:
         from orarl.integrations.easyr1.actor import Actor
-        from orarl.integrations.easyr1.shared_prompts import SharedPrompts, SharingActor
+        from orarl.integrations.easyr1.shared_prompts import SharedPasses, SharingActor
 
         mesh = self.ulysses_device_mesh
         self._data_parallel_group = None if mesh is None else mesh["dp"].get_group()  # None stands for all ranks
         super().init_model()
         speed, shared = getattr(self.config, SPEED_KEY), None
         if speed.shared_prompt:
-            shared = SharedPrompts("actor", self.fsdp_module, self.config.actor, speed.self_check)
+            shared = SharedPasses("actor", self.fsdp_module, self.config.actor, speed.self_check)
         group = self._data_parallel_group
         self.actor = Actor(
             self.config,
@@ -81,7 +81,7 @@ class OraRLWorker(_Colocated, FSDPWorker):
             self.ref_policy = SharingActor(self.config.ref, module)
             is_apart = module is not self.fsdp_module
             self.ref_policy.shared = (
-                SharedPrompts("reference", module, self.config.ref, speed.self_check) if is_apart else shared
+                SharedPasses("reference", module, self.config.ref, speed.self_check) if is_apart else shared
             )
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)

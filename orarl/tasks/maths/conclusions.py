@@ -14,7 +14,7 @@ from typing import NamedTuple
 from orarl.errors import excerpt
 from orarl.tasks.choices import LETTERS, find_options
 from orarl.tasks.formats import END_THINK, THINK
-from orarl.tasks.maths import equality, symbolic
+from orarl.tasks.maths import equality
 from orarl.tasks.maths.marks import find_answer
 
 _TAIL = 1000  # Only so many characters at the end are read.
@@ -47,7 +47,9 @@ def read_conclusion(working: str, answer: str, question: str = "") -> Conclusion
     letter, value = _find_spellings(answer, question)
     tail = working[-_TAIL:].replace("**", "")
     if marked := find_answer(tail):
-        return Conclusion(marked.answer, _are_equal(letter, marked.answer) or _are_equal(value, marked.answer))
+        return Conclusion(
+            marked.answer, equality.is_right(letter, marked.answer) or equality.is_right(value, marked.answer)
+        )
     sentences = [text.strip() for text in _SENTENCE_END.split(tail.replace(END_THINK, "\n")) if _WORD.search(text)]
     for sentence in reversed(sentences[-2:] if letter else []):
         if matches := _LETTER.findall(sentence):
@@ -100,7 +102,7 @@ def _conclude_in_numbers(sentence: str, answer: str, question: str) -> Conclusio
         before = text[max(number.start() - 12, 0) : number.start()]
         if _BEFORE_AN_OPERAND.search(before) or _AFTER_AN_OPERAND.match(text, number.end()):
             continue
-        if _are_equal(answer, number[0]):
+        if equality.is_right(answer, number[0]):
             return Conclusion(number[0], True)
         if is_stated or number[0] not in given or before.rstrip("$\\ ").endswith("="):
             results.append(number[0])
@@ -112,11 +114,4 @@ def _conclude_in_words(sentence: str, answer: str) -> Conclusion | None:
     if set(_WORD.findall(answer.casefold())) <= set(_WORD.findall(stated.casefold())):
         return Conclusion(answer, True)
     value = stated.strip(" :.$")
-    return Conclusion(value, _are_equal(answer, value)) if value and stated != sentence else None
-
-
-def _are_equal(truth: str, answer: str) -> bool:
-    try:
-        return bool(truth) and equality.are_equal(truth, answer)
-    except symbolic.TooSlow:
-        return False
+    return Conclusion(value, equality.is_right(answer, value)) if value and stated != sentence else None

@@ -6,9 +6,11 @@ takes `42 \\text{ or 43}` and `41 = 42` for 42. Only the expressions that remain
 
 import functools
 import re
+import warnings
 from collections.abc import Sequence
 from decimal import Decimal
 
+from orarl.errors import excerpt
 from orarl.tasks.maths import symbolic
 from orarl.tasks.maths.equations import ABOUT, split_name
 from orarl.tasks.maths.exact_numbers import THOUSANDS, read_exact
@@ -233,3 +235,13 @@ def _compare_expressions(truth: str, answer: str) -> bool:
 
 def _without_markup(text: str) -> str:
     return _SPARE_SPACE.sub("", " ".join(re.sub(r"\\text\{([^{}]*)\}", r" \1 ", text).split())).removesuffix(".")
+
+
+def is_right(truth: str, answer: str, is_ordered: bool = False) -> bool:
+    try:
+        is_equal = bool(truth) and are_equal(truth, answer)
+        return is_equal and (not is_ordered or keeps_order(truth, answer))
+    except symbolic.TooSlow:
+        limit = f"{symbolic.SECONDS:g} s"
+        warnings.warn(f"The answer {excerpt(answer)} scores 0: it was not read within {limit}.", stacklevel=1)
+        return False

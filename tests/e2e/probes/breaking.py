@@ -4,7 +4,7 @@ import os
 
 import spy  # noqa: F401
 
-from orarl.integrations.verl_plugin.worker import fast_inputs
+from orarl.models.passes import sharing
 from orarl.models.passes.packing import pack
 
 
@@ -14,4 +14,4 @@ def pack_one_place_off(rows):
 
 
 if os.environ.get("RANK") == "1":
-    fast_inputs.pack = pack_one_place_off
+    sharing.pack = pack_one_place_off

@@ -7,6 +7,8 @@ from typing import Any
 # RayPPOTrainer do the same.
 COUNTED_TOKENS = "orarl_counted_tokens"
 SKIPPED_PASS = "orarl_skipped_pass"
+ONE_ROW_AT_A_TIME = "orarl_one_row_at_a_time"  # A batch with this option gets a micro-batch for each row.
+DESCRIBES_ENTROPY = "orarl_describes_entropy"  # A batch with this option gets the entropy among its outputs.
 # verl files every metric of an update under `actor/`. The trainers remove that prefix from names that start like this.
 OWN_METRICS = ("opd/", "anchor/", "offline/", "teacher/", "guards/", "speed/")
 WHOLE_NAME = "="  # marks one of verl's own metric names, which must not get the prefix either

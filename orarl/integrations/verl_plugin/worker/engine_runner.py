@@ -10,7 +10,7 @@ from verl.utils import tensordict_utils
 
 from orarl.integrations.verl_plugin.switch import FSDP_ENGINES
 from orarl.integrations.verl_plugin.worker import patches
-from orarl.integrations.verl_plugin.worker.fast_inputs import ONE_ROW_AT_A_TIME
+from orarl.integrations.verl_plugin.worker.batch_keys import ONE_ROW_AT_A_TIME
 from orarl.integrations.verl_plugin.worker.logits_loss import LogitsLoss
 from orarl.integrations.verl_plugin.worker.token_rows import copy_columns, find_device, make_batch, read_rows
 from orarl.integrations.verl_plugin.worker.update_loss import UpdateLoss

@@ -23,12 +23,11 @@ WATCH_EMBEDDINGS = Patch(
     reason="A row's own gradient shows at the input embeddings, where a guard looks for values that are not finite.",
     remove_when="The engine can report the gradient of one micro-batch before the ranks sum it.",
 )
-PLAIN_ENTROPY = Patch(
-    target=_ENGINE,
-    members=("prepare_model_outputs",),
-    reason="verl's `calculate_entropy` keeps copies of the logits for a backward pass that a metric does not need, "
-    "and stops their gradient from overwriting them.",
-    remove_when="The engine can compute the entropy without a gradient.",
+UPDATES = Patch(
+    target="verl.workers.engine_workers:TrainingWorker",
+    members=("train_batch", "loss_fn", "_postprocess_output"),
+    reason="verl's loop over a step's updates gives these no argument through which they could learn of the step.",
+    remove_when="The loop takes a callback for each update.",
 )
 
 REFERENCE_ADAPTER = Patch(
@@ -40,26 +39,31 @@ REFERENCE_ADAPTER = Patch(
 
 # The teacher
 
-TEACHER_ENGINE = Patch(
-    target=_ENGINE,
-    members=("_build_module", "_build_fsdp_module", "use_remove_padding", "prepare_model_outputs"),
-    reason="verl's loader rounds the rotary frequencies, it always offloads a model that does not train, and it "
-    "returns log-probs over the teacher's own vocabulary.",
-    remove_when="The engine takes a loader and an offload setting, and can return hidden states.",
+TEACHER_OFFLOAD = Patch(
+    target="verl.workers.config:FSDPEngineConfig",
+    members=("forward_only",),
+    reason="While the engine shards its model, this setting alone decides whether the shards stay on the CPU.",
+    remove_when="The engine has a setting for the offload of a model that does not train.",
 )
-# While the engine shards its model, this setting alone decides whether the shards stay on the CPU.
-TEACHER_OFFLOAD = replace(TEACHER_ENGINE, target="verl.workers.config:FSDPEngineConfig", members=("forward_only",))
-# The terms read the input of the teacher's last layer, because all of its logits would not fit in memory.
-TEACHER_HIDDEN_STATES = replace(TEACHER_ENGINE, target=_TORCH_MODULE, members=("forward",))
+TEACHER_HIDDEN_STATES = Patch(
+    target=_TORCH_MODULE,
+    members=("forward",),
+    reason="The terms read the input of the teacher's last layer, because all of its logits would not fit in memory.",
+    remove_when="The engine can return hidden states.",
+)
 
 # The fast paths
 
-SHARED_PROMPTS = Patch(
+PASSES = Patch(
     target=_ENGINE,
-    members=("_build_module", "forward_backward_batch", "prepare_model_inputs", "use_remove_padding"),
-    reason="verl computes a prompt once for each of its rows. We pack it once, and give the model an attention that "
-    "lets each response see it.",
-    remove_when="The engine shares the prompt of a group.",
+    members=(
+        *("_build_module", "_build_fsdp_module", "forward_backward_batch", "forward_step"),
+        *("prepare_model_inputs", "prepare_model_outputs", "use_remove_padding"),
+    ),
+    reason="verl computes a prompt once for each of its rows, and logits at every position. It reads no "
+    "`freeze_vision_tower`, and calls a sharded tower once for images and once for videos, where ranks with other "
+    "media would wait for ever. For a teacher, it rounds the rotary frequencies and returns only log-probs.",
+    remove_when="The engine shares a group's prompt, and computes logits for the responses alone.",
 )
 WHOLE_GROUPS = Patch(
     target=_ENGINE_MODULE,
@@ -67,14 +71,8 @@ WHOLE_GROUPS = Patch(
     reason="It counts a group's prompt once for each row, and puts the rows of a group in different micro-batches.",
     remove_when="It is a method of the engine.",
 )
-RESPONSE_OUTPUTS = Patch(
-    target=_ENGINE,
-    members=("_build_fsdp_module", "forward_backward_batch", "prepare_model_inputs", "prepare_model_outputs"),
-    reason="verl computes logits at every position. We make the last layer read only those that predict a response.",
-    remove_when="The engine computes logits for the responses alone.",
-)
 # verl's fused kernels never call the last layer, so the responses' positions are picked at the last norm.
-RESPONSE_STATES = replace(RESPONSE_OUTPUTS, target=_TORCH_MODULE, members=("forward",))
+RESPONSE_STATES = replace(PASSES, target=_TORCH_MODULE, members=("forward",))
 
 # Repairs
 
@@ -91,39 +89,22 @@ HEAD_WITH_THE_ROOT = Patch(
     "or, for Qwen3-VL, give it one rank's gradient. With an adapter, the layer cannot be wrapped at all.",
     remove_when="verl leaves the layer out in those cases.",
 )
-# The last two patches hold only while the engine builds and shards its model, so these wrap those methods.
-WHILE_BUILDING = replace(ONE_MODEL_AT_A_TIME, target=_ENGINE, members=("_build_module",))
-WHILE_SHARDING = replace(HEAD_WITH_THE_ROOT, target=_ENGINE, members=("_build_fsdp_module",))
 ADAPTER_STAYS_TRAINABLE = Patch(
     target=_ENGINE,
     members=("disable_adapter",),
     reason="FSDP2 notes which weights train at the first pass. That may be the reference's pass, in which none does.",
     remove_when="verl initialises FSDP2 before it disables an adapter.",
 )
-FREEZE_VISION_TOWER = Patch(
-    target=_ENGINE,
-    members=("_build_fsdp_module",),
-    reason="No engine reads `freeze_vision_tower`. The tower must be frozen after LoRA has added its adapters.",
-    remove_when="The engine reads that setting.",
-)
-ONE_TOWER_CALL = Patch(
-    target=_ENGINE,
-    members=("prepare_model_inputs",),
-    reason="A call of a sharded vision tower is a collective, and verl makes one for images and one for videos. A rank "
-    "whose micro-batch has both would wait for ever for the others.",
-    remove_when="verl calls the tower once for each micro-batch.",
-)
-FRESH_OFFLOAD = Patch(
-    target=_ENGINE,
-    members=("_build_fsdp_module", "forward_step", "forward_backward_batch"),
+FIND_OFFLOAD_HANDLER = Patch(
+    target=_OFFLOAD,
+    members=("get_activation_offload_context",),
     reason="The handler of activation offload counts layers up in the forward pass and down in the backward pass. That "
     "pass does not reach a frozen vision tower, and the self-check has none, so the next micro-batch would fail.",
     remove_when="Each forward pass resets the handler.",
 )
-# verl keeps the handler in a closure, and the handler's own `groupid_reset` leaves some of its state.
-FIND_OFFLOAD_HANDLER = replace(FRESH_OFFLOAD, target=_OFFLOAD, members=("get_activation_offload_context",))
+# The handler's own `groupid_reset` leaves some of its state.
 RESET_HANDLER = replace(
-    FRESH_OFFLOAD,
+    FIND_OFFLOAD_HANDLER,
     target=f"{_OFFLOAD}:AsyncDoubleBufferGroupOffloadHandler",
     members=("offloaded_group_count", "tensor_tag_to_buf", "group_offload_mapping"),
 )

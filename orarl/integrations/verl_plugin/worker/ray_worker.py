@@ -29,7 +29,7 @@ from orarl.integrations.verl_plugin.worker.token_rows import ROW, find_device, r
 from orarl.integrations.verl_plugin.worker.update_loss import UpdateLoss
 from orarl.integrations.verl_plugin.worker.utilization import count_teraflops
 from orarl.integrations.verl_plugin.worker.verl_distillation import VerlDistillation
-from orarl.integrations.verl_plugin.worker.vision import freeze_vision_tower, repair_position_ids
+from orarl.integrations.verl_plugin.worker.vision import repair_position_ids
 from orarl.losses.reductions import gather_objects
 from orarl.models.passes.packing import TokenRow
 from orarl.training.imitation.worker import StageWorker
@@ -44,48 +44,46 @@ class Model(TrainingWorker):
 
     passes: FsdpPasses | None = None  # engines other than FSDP get no fast paths
 
-    def __init__(self, config: Any, speed: SpeedSettings, trains_entropy: bool = False) -> None:
+    def __init__(self, config: Any, speed: SpeedSettings, actor_config: Any = None) -> None:
         super().__init__(config)
         if self.engine_config.strategy in switch.FSDP_ENGINES:
-            self.passes = FsdpPasses(self.engine, speed, trains_entropy)
+            self.passes = FsdpPasses(self.engine, speed, actor_config)
 
     def infer_batch(self, data: TensorDict) -> Any:
-        self._count_operations(data := repair_position_ids(pixels.restore(data)))
-        return super().infer_batch(data)
+        data = repair_position_ids(pixels.restore(data))
+        with patches.UPDATES.during(self, _postprocess_output=self._describer(data)):
+            return super().infer_batch(data)
 
-    def _count_operations(self, data: TensorDict) -> None:
-        self._teraflops = None
-        if self.passes is not None and self.passes.saves_operations and self.flops_counter is not None:
-            own = count_teraflops(self.flops_counter, read_rows(data), self.passes.speed)
-            self._teraflops = sum(gather_objects(own, self.engine.get_data_parallel_group()))
+    def _describer(self, data: TensorDict) -> Callable[..., TensorDict]:
+        """Return verl's function that describes this batch's pass, with the operations that are really computed."""
+        stock = super()._postprocess_output
+        if self.passes is None or not self.passes.reads_responses_only or self.flops_counter is None:
+            return stock
+        own = count_teraflops(self.flops_counter, read_rows(data), self.passes.speed)
+        teraflops = sum(gather_objects(own, self.engine.get_data_parallel_group()))
 
-    def _postprocess_output(self, output: dict[str, Any], *, forward_only: bool, **options: Any) -> TensorDict:
-        result = super()._postprocess_output(output, forward_only=forward_only, **options)
-        metrics = tensordict_utils.get(result, "metrics")
-        if self._teraflops is not None and "mfu" in metrics:
-            promised = options["delta_time"] * get_device_flops() * torch.distributed.get_world_size()
-            metrics["mfu"] = self._teraflops / promised / (3 if forward_only else 1)
-        return result
+        def describe(output: dict[str, Any], *, forward_only: bool, **options: Any) -> TensorDict:
+            result = stock(output, forward_only=forward_only, **options)
+            if "mfu" in (metrics := tensordict_utils.get(result, "metrics")):
+                promised = options["delta_time"] * get_device_flops() * torch.distributed.get_world_size()
+                metrics["mfu"] = teraflops / promised / (3 if forward_only else 1)
+            return result
+
+        return describe
 
 
 class Actor(Model):
     """Follows verl's own loop over a step's updates, and tells a `WorkerStep` where that loop is."""
 
     teacher: EngineTeacher | None = None
-    loss_fn: LogitsLoss | None
 
     def __init__(self, config: Any, speed: SpeedSettings, actor_config: DictConfig) -> None:
-        super().__init__(config, speed, trains_entropy=bool(actor_config.entropy_coeff))
-        self._actor_config, self._optimizer_step = omega_conf_to_dataclass(actor_config), self.engine.optimizer_step
-        patches.FINISH_UPDATE.set(self.engine, optimizer_step=self._finish_update)
-        if actor_config.freeze_vision_tower:
-            patches.FREEZE_VISION_TOWER.wrap(
-                self.engine, _build_fsdp_module=lambda shard, model: shard(freeze_vision_tower(model))
-            )
+        super().__init__(config, speed, actor_config)
+        self._actor_config = omega_conf_to_dataclass(actor_config)
 
     @functools.cached_property
     def runner(self) -> EngineRunner:
-        return EngineRunner(self.engine, self._optimizer_step)
+        return EngineRunner(self.engine, self.engine.optimizer_step)
 
     def set_loss_fn(self, loss_fn: Callable[..., Any]) -> None:
         self._stock_loss = loss_fn
@@ -97,51 +95,57 @@ class Actor(Model):
         if COUNTED_TOKENS in data:
             data["loss_mask"] = data[COUNTED_TOKENS]
         data[ROW] = torch.arange(len(data))
-        self._instructions: Instructions = tensordict_utils.pop(data, INSTRUCTIONS)
-        skipped_pass = tensordict_utils.pop(data, SKIPPED_PASS)
-        self._epochs = tensordict_utils.get(data, "epochs", 1)
+        instructions: Instructions = tensordict_utils.pop(data, INSTRUCTIONS)
+        skipped_pass, epochs = tensordict_utils.pop(data, SKIPPED_PASS), tensordict_utils.get(data, "epochs", 1)
 
-        notes = self._instructions.notes_of(self.runner.dp_rank, len(data))
+        notes = instructions.notes_of(self.runner.dp_rank, len(data))
         rows = map(Row.from_host, notes, read_rows(data), data["response_mask"].unbind(), data["loss_mask"].unbind())
-        self._step = WorkerStep(self._instructions, list(rows), self.runner, self.teacher)
-        self._own = None if skipped_pass is None else OwnLogProbs(skipped_pass, self.engine, self._step.rows)
-        with self._step.guarding_drift(data["temperature"]):
+        step = WorkerStep(instructions, list(rows), self.runner, self.teacher)
+        own = None if skipped_pass is None else OwnLogProbs(skipped_pass, self.engine, step.rows)
+        with (
+            step.guarding_drift(data["temperature"]),
+            patches.UPDATES.during(self, train_batch=functools.partial(self._make_update, step, own, epochs)),
+            patches.FINISH_UPDATE.during(self.engine, optimizer_step=functools.partial(self._finish_update, step)),
+        ):
             output = super().train_mini_batch(data)
-        if self._own is not None and not self._step.was_skipped:
-            described = self._own.describe(self._actor_config, self.runner.group)
-            self._step.metrics.update({WHOLE_NAME + name: value for name, value in described.items()})
+        if own is not None and not step.was_skipped:
+            described = own.describe(self._actor_config, self.runner.group)
+            step.metrics.update({WHOLE_NAME + name: value for name, value in described.items()})
         if output is not None:
-            metrics = tensordict_utils.get(output, "metrics")
-            metrics.update({name: [value] for name, value in self._step.metrics.items()})
-        del self._step, self._policy, self._own  # this frees the teacher's last layer before the sampler wakes
-        self.loss_fn = None
+            tensordict_utils.get(output, "metrics").update({name: [value] for name, value in step.metrics.items()})
         return output
 
-    def train_batch(self, data: TensorDict) -> Any:
-        """Make one update."""
-        rows = [self._step.rows[number] for number in data[ROW].tolist()]
+    def _make_update(self, step: WorkerStep, own: OwnLogProbs | None, epochs: int, data: TensorDict) -> Any:
+        rows = [step.rows[number] for number in data[ROW].tolist()]
         data[ROW] = torch.arange(len(rows))
         self._count_without_padding(data)
-        self._count_operations(data)
-        if self._own is not None:
-            self._own.begin_update(data, rows)
+        if own is not None:
+            own.begin_update(data, rows)
         settings = getattr(self._stock_loss, "keywords", {}).get("distillation_config")  # verl binds them to its loss.
-        self._policy = UpdateLoss(
+        policy = UpdateLoss(
             self._stock_loss,
             self._actor_config,
             self.runner,
-            task_weight=self._instructions.objective.opd.task_weight,
-            own=self._own,
+            task_weight=step.instructions.objective.opd.task_weight,
+            own=own,
             # In this mode of Megatron the engine, and not a group of ranks, gathers the micro-batches' metrics.
             reduces_metrics=not getattr(self.engine_config, "dynamic_context_parallel", False),
             distillation=settings and VerlDistillation(self._actor_config, settings, rows, self.runner),
         )
-        batch = EngineBatch(self.engine, data, rows, trains=True, policy=self._policy)
-        terms = self._step.begin_update(
-            batch, functools.partial(clipped_ratio, config=self._actor_config), self._epochs
-        )
-        self.loss_fn = LogitsLoss(terms, data, rows, self._policy)
-        return super().train_batch(data)
+        batch = EngineBatch(self.engine, data, rows, trains=True, policy=policy)
+        terms = step.begin_update(batch, functools.partial(clipped_ratio, config=self._actor_config), epochs)
+        describe = self._describer(data)
+
+        def add_metrics(output: dict[str, Any], **options: Any) -> TensorDict:
+            if not step.was_skipped:
+                metrics = step.reduce_update_metrics() | policy.reduce_metrics()
+                output["metrics"].update({name: [value] for name, value in metrics.items()})
+            return describe(output, **options)
+
+        with patches.UPDATES.during(
+            self, loss_fn=LogitsLoss(terms, data, rows, policy), _postprocess_output=add_metrics
+        ):
+            return super().train_batch(data)
 
     def _count_without_padding(self, data: TensorDict) -> None:
         """Count the real rows, because verl would add the padding to those that its `seq-mean` modes divide by."""
@@ -152,18 +156,12 @@ class Actor(Model):
             data, global_batch_size=len(lengths), global_token_num=NonTensorData(lengths)
         )
 
-    def _finish_update(self) -> float | None:
+    def _finish_update(self, step: WorkerStep) -> float | None:
         """verl calls this in place of the engine's `optimizer_step`, after the pass over the kept rows."""
         if self.passes is not None and self.passes.computed_tokens is not None:
             tokens = gather_objects(self.passes.computed_tokens, self.runner.group)
-            self._step.metrics["speed/computed_tokens"] += sum(tokens)
-        return self._step.finish_update()
-
-    def _postprocess_output(self, output: dict[str, Any], *, forward_only: bool, **kwargs: Any) -> TensorDict:
-        if not forward_only and not self._step.was_skipped:
-            metrics = self._step.reduce_update_metrics() | self._policy.reduce_metrics()
-            output["metrics"].update({name: [value] for name, value in metrics.items()})
-        return super()._postprocess_output(output, forward_only=forward_only, **kwargs)
+            step.metrics["speed/computed_tokens"] += sum(tokens)
+        return step.finish_update()
 
 
 class OraRLWorker(ActorRolloutRefWorker):
@@ -196,7 +194,7 @@ class OraRLWorker(ActorRolloutRefWorker):
         verdicts = [check_paths("actor", run, passes.speed, engine._autocast_dtype, find_device())]
         for model in filter(None, (self.actor, self.ref)):
             if model.passes is not None:
-                model.passes.switch(verdicts[0].speed)
+                model.passes.speed = verdicts[0].speed
         if self.actor.teacher is not None and (verdict := self.actor.teacher.check_sharing(rows)):
             verdicts.append(verdict)
         return verdicts

@@ -1,7 +1,7 @@
 """The teacher under verl: an FSDP2 engine of its own, on the actor's ranks."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -17,7 +17,7 @@ from verl.workers.engine import EngineRegistry
 from orarl.config import PREFIX, SpeedSettings
 from orarl.errors import OraRLError
 from orarl.integrations.verl_plugin.worker import patches
-from orarl.integrations.verl_plugin.worker.fast_inputs import SharedPrompts, find_places
+from orarl.integrations.verl_plugin.worker.fsdp_passes import FsdpPasses, Layout, Stock
 from orarl.integrations.verl_plugin.worker.isolation import patch_one_model
 from orarl.integrations.verl_plugin.worker.token_rows import (
     ROW,
@@ -26,13 +26,12 @@ from orarl.integrations.verl_plugin.worker.token_rows import (
     make_trial_batch,
     response_lengths,
 )
-from orarl.integrations.verl_plugin.worker.vision import call_tower_once
 from orarl.models.loading import load_whole
 from orarl.models.passes.architectures import ATTENTION_ONLY_TEXT_TYPES, why_not_shared
 from orarl.models.passes.packing import TokenRow
 from orarl.models.turns import options_of_model
 from orarl.teachers.compatibility import match_tokens
-from orarl.teachers.scoring import Teacher
+from orarl.teachers.scoring import Reading, Teacher
 from orarl.training.self_check import Verdict, check_paths
 
 _TAKEN_FROM_THE_ACTOR = (
@@ -60,6 +59,35 @@ def read_teacher_config(path: str, student: DictConfig) -> HFModelConfig:
     return config
 
 
+class _TeacherPasses(FsdpPasses):
+    """Its batches get a `Reading` in the place of a loss function."""
+
+    trains_too = False
+
+    def __init__(self, engine: Any, shares: bool, offload: bool) -> None:
+        super().__init__(engine, SpeedSettings().only(*["shared_prompt"] * shares))
+        self._offload = offload
+
+    def _build(self, stock: Stock) -> Any:
+        return super()._build(functools.partial(_load_frozen, self._engine))
+
+    def _shard(self, stock: Stock, model: Any) -> Any:
+        with patches.TEACHER_OFFLOAD.during(self._engine.engine_config, forward_only=self._offload):
+            return stock(model)
+
+    def _run_step(self, stock: Stock, micro_batch: TensorDict, loss_function: Reading, forward_only: bool) -> Any:
+        def read(output: Any, output_args: Layout, micro_batch: TensorDict, **_: Any) -> dict[str, Tensor]:
+            hidden = loss_function.take_states(output.logits).flatten(end_dim=-2)[output_args.places]
+            loss_function.read_responses(
+                micro_batch[ROW].tolist(), hidden.split(response_lengths(micro_batch).tolist())
+            )
+            return {}
+
+        inputs = functools.partial(self._make_inputs, self._engine.prepare_model_inputs)
+        with patches.PASSES.during(self._engine, prepare_model_inputs=inputs, prepare_model_outputs=read):
+            return stock(micro_batch, loss_function=None, forward_only=True)
+
+
 class EngineTeacher(Teacher):
     def __init__(self, config: HFModelConfig, actor: Any, temperature: float, offload: bool, shares: bool) -> None:
         """`actor` is the student's engine, whose precision, sharding and log-prob micro-batches the teacher takes."""
@@ -80,65 +108,49 @@ class EngineTeacher(Teacher):
             optimizer_config=None,
             checkpoint_config=None,
         )
-
-        def shard_or_offload(shard: Callable[[Any], Any], model: Any) -> Any:
-            with patches.TEACHER_OFFLOAD.during(settings, forward_only=offload):
-                return shard(model)
-
-        load = functools.partial(_load_frozen, engine)
-        patches.TEACHER_ENGINE.set(engine, _build_module=load, use_remove_padding=settings.use_remove_padding)
-        patches.TEACHER_ENGINE.wrap(engine, _build_fsdp_module=shard_or_offload)
-        can_share = shares and why_not_shared(config.hf_config) is None
-        self._shared = SharedPrompts(engine, is_teacher=True) if can_share else None
-        call_tower_once(engine)
+        patches.PASSES.set(engine, use_remove_padding=settings.use_remove_padding)
+        self._passes: Any = _TeacherPasses(engine, shares and why_not_shared(config.hf_config) is None, offload)
         engine._build_model_optimizer()
-        patches.TEACHER_ENGINE.set(engine, prepare_model_outputs=self._read_micro_batch)
-        patches.TEACHER_HIDDEN_STATES.before_forward(engine.module.get_output_embeddings(), self._keep_hidden_states)
         super().__init__(
             config.hf_config,
             *match_tokens(actor.model_config, config, options_of_model(actor.model_config, {})),
             temperature,
         )
-        self._is_in_self_check = False
 
     def check_sharing(self, rows: Sequence[TokenRow]) -> Verdict | None:
         """Run the self-check on the teacher's one fast path, if that is on. All ranks call this, with the same rows."""
-        shared = self._shared
-        if shared is None or not shared.is_on:
+        if self._passes is None or not self._passes.speed.shared_prompt:
             return None
         head = self.gather_head()
         if self.translator is not None:
             rows = [self.translator.translate(row, None).row for row in rows]
 
         def run(speed: SpeedSettings) -> list[Tensor]:
-            shared.is_on = speed.shared_prompt
-            return [output.log_probs for output in self.read(rows, head)]
+            self._passes.speed, reading = speed, self._begin_reading(rows, head, keeps_hidden=False)
+            self._run_batch(
+                make_trial_batch(list(map(self._readable, rows)), self.engine, speed.shared_prompt), reading
+            )
+            return [reading.outputs[number].log_probs for number in range(len(rows))]
 
-        self._is_in_self_check, paths = True, SpeedSettings().only("shared_prompt")
-        verdict = check_paths("teacher", run, paths, self.engine._autocast_dtype, find_device())
-        self._is_in_self_check, shared.is_on = False, verdict.speed.shared_prompt
+        verdict = check_paths("teacher", run, self._passes.speed, self.engine._autocast_dtype, find_device())
+        self._passes.speed = verdict.speed
         return verdict
 
     def free(self) -> None:
-        self.engine = self._shared = None
+        self.engine = self._passes = None
 
     def _gather_last_layer(self, columns: list[int]) -> list[Tensor]:
         shards = self.engine.module.get_output_embeddings().parameters()
         return [shard.to(find_device()).full_tensor()[columns] for shard in shards]
 
-    def _run(self, rows: Sequence[TokenRow], spare: Sequence[TokenRow]) -> None:
-        if self._is_in_self_check and self._shared is not None:
-            batch = make_trial_batch(rows, self.engine, together=self._shared.is_on)
-        else:
-            batch = make_batch(rows, self.engine, trains=False, spare=spare)
-        with self.engine.eval_mode():
-            self.engine.forward_backward_batch(batch, None, forward_only=True)
-        self.engine.module.reshard()
+    def _run(self, rows: Sequence[TokenRow], spare: Sequence[TokenRow], reading: Reading) -> None:
+        self._run_batch(make_batch(rows, self.engine, trains=False, spare=spare), reading)
 
-    def _read_micro_batch(self, output: Any, output_args: Any, micro_batch: TensorDict, **_: Any) -> dict[str, Tensor]:
-        hidden = self._take_hidden_states(output.logits).flatten(end_dim=-2)[find_places(micro_batch, output_args)]
-        self._read_responses(micro_batch[ROW].tolist(), hidden.split(response_lengths(micro_batch).tolist()))
-        return {}
+    def _run_batch(self, batch: TensorDict, reading: Reading) -> None:
+        last_layer = self.engine.module.get_output_embeddings()
+        with self.engine.eval_mode(), patches.TEACHER_HIDDEN_STATES.before_forward(last_layer, reading.keep_states):
+            self.engine.forward_backward_batch(batch, reading, forward_only=True)
+        self.engine.module.reshard()
 
 
 def _packs_rows(teacher: HFModelConfig, student: HFModelConfig) -> bool:

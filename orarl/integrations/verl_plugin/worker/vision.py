@@ -1,35 +1,22 @@
 """What the workers add for models that read images or video."""
 
 import logging
-from collections.abc import Callable
 from typing import Any
 
 from tensordict import TensorDict
 from verl.utils.tensordict_utils import nested_tensor_from_tensor_list
 
 from orarl.errors import OraRLError
-from orarl.integrations.verl_plugin.worker import patches
-from orarl.models.passes.vision_tower import pass_videos_as_images
 
 logger = logging.getLogger(__name__)
 
 
-def call_tower_once(engine: Any) -> None:
-    """Make the engine call its vision tower once for each micro-batch. Call this after other patches of its inputs."""
-
-    def prepare_inputs(stock: Callable[..., Any], micro_batch: TensorDict) -> tuple[dict[str, Any], dict[str, Any]]:
-        inputs, output_args = stock(micro_batch=micro_batch)
-        return pass_videos_as_images(inputs, engine.model_config.hf_config), output_args
-
-    patches.ONE_TOWER_CALL.wrap(engine, prepare_model_inputs=prepare_inputs)
-
-
-def freeze_vision_tower(model: Any) -> Any:
-    """Stop the gradients of the image encoder and of any adapter in it, and return the model."""
+def freeze_vision_tower(model: Any) -> None:
+    """Stop the gradients of the image encoder and of any adapter in it."""
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     if getattr(base.config, "vision_config", None) is None:
         logger.info("orarl: freeze_vision_tower has nothing to freeze, because the model reads only text.")
-        return model
+        return
     tower = base.get_encoder(modality="image")
     if tower is base or tower is base.base_model:  # transformers returns these when it knows of no tower.
         raise OraRLError(
@@ -38,7 +25,6 @@ def freeze_vision_tower(model: Any) -> Any:
         )
     tower.requires_grad_(False)
     logger.info("orarl: froze the vision tower, %d parameters.", sum(weight.numel() for weight in tower.parameters()))
-    return model
 
 
 def repair_position_ids(data: TensorDict) -> TensorDict:
