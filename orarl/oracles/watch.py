@@ -21,7 +21,7 @@ from typing import NamedTuple
 from orarl.oracles.bare import shows_working
 from orarl.tasks.maths.marks import find_answer
 
-REASON = "the model's rollouts show that it reasons before it answers"
+MODEL_REASONS = "the model's rollouts show that it reasons before it answers"
 
 _LONGER_BY_FACTOR, _LONGER_BY_TOKENS = 2, 4
 _FEWEST = 3  # It takes this many rollouts or groups to set or change a verdict.

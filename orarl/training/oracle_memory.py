@@ -80,7 +80,7 @@ class OracleMemory:
 
     def apply_watch(self, prompt: Prompt) -> Prompt:
         if prompt.bare is not None and prompt.replaced_oracle is None and self.withholds(prompt.task):
-            return replace(prompt, oracle=prompt.oracle.withheld(watch.REASON))
+            return replace(prompt, oracle=prompt.oracle.withheld(watch.MODEL_REASONS))
         return prompt
 
     def watch(self, rows: ScoredRows, groups: Groups) -> list[Prompt]:
@@ -185,7 +185,7 @@ class OracleMemory:
         if withheld and not self.withholds(task):
             self.announce(f"The bare answers of {task} train again, because direct answers earn as much.")
         elif self.withholds(task) and not withheld:
-            self.announce(f"The bare answers of {task} are now withheld, because {watch.REASON}.")
+            self.announce(f"The bare answers of {task} are now withheld, because {watch.MODEL_REASONS}.")
 
 
 def _read_evidence(path: Path) -> dict[str, Evidence]:

@@ -19,7 +19,7 @@ from orarl.training.self_check import ROWS, shorten
 
 logger = logging.getLogger(__name__)
 
-_FEWEST_TOKENS = 16  # Fewer count as this many, or a few tokens' rounding could pass for a fault.
+_FEWEST_SAMPLED = 16  # Fewer count as this many, or a few tokens' rounding could pass for a fault.
 
 
 class Sampled(NamedTuple):
@@ -64,7 +64,7 @@ class SamplerCheck:
         gaps = torch.cat([(own - row.log_probs[: len(own)])[row.mask[: len(own)].bool()] for own, row in pairs])
         # Rounding errs both ways alike, so one side stands for both where the other has a cause of its own.
         sizes = 2 * gaps.clamp(min=0) if self._is_renormalised else gaps.abs()
-        return sizes.nansum().item() / max(len(gaps), _FEWEST_TOKENS)  # The other guards deal with a model's NaN.
+        return sizes.nansum().item() / max(len(gaps), _FEWEST_SAMPLED)  # The other guards deal with a model's NaN.
 
     def _judge(self, gap: float, kind: str, prompt: Prompt) -> None:
         if gap <= self._limit:

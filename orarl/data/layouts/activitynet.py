@@ -14,7 +14,7 @@ def is_activitynet(value: Any) -> bool:
     return isinstance(first, dict) and "sentences" in first
 
 
-def read(source: Source) -> Iterator[Record]:
+def read_activitynet(source: Source) -> Iterator[Record]:
     for line, place, videos, _ in read_json(source.input):
         if not is_activitynet(videos):
             raise OraRLError(f"{source.input}, {place} does not map video ids to `timestamps` and `sentences`.")

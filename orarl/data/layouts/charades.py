@@ -8,7 +8,7 @@ from orarl.data.sources import Source
 from orarl.errors import excerpt
 
 
-def read(source: Source) -> Iterator[Record]:
+def read_charades(source: Source) -> Iterator[Record]:
     for number, line in enumerate(read_lines(source.input), 1):
         head, mark, sentence = line.lstrip("\ufeff").partition("##")  # Files joined with `cat` keep their marks.
         words, place = head.split(), f"line {number}"

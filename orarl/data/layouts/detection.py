@@ -28,9 +28,9 @@ _LENGTH_AND_ID = {"video_second": "duration", "problem_id": "qid"}
 _WINDOW = {"video_start": "start", "video_end": "end"}
 LAYOUTS = {
     "records": Layout(media_by_id=False),
-    "activitynet": Layout("temporal_grounding", activitynet.read),
-    "charades": Layout("temporal_grounding", charades.read),
-    "got10k": Layout("tracking", got10k.read, media_by_id=False, has_frames=True),
+    "activitynet": Layout("temporal_grounding", activitynet.read_activitynet),
+    "charades": Layout("temporal_grounding", charades.read_charades),
+    "got10k": Layout("tracking", got10k.read_got10k, media_by_id=False, has_frames=True),
     "gsm8k": Layout("math", media_by_id=False),
     "nextqa": Layout(
         "video_qa",
@@ -45,7 +45,7 @@ LAYOUTS = {
         columns=("qid", "query", "vid"),
         fields={"video": "vid", "answer": "relevant_windows", **_LENGTH_AND_ID},
     ),
-    "refcoco": Layout("spatial_grounding", refcoco.read),
+    "refcoco": Layout("spatial_grounding", refcoco.read_refcoco),
     "timer1": Layout(
         "temporal_grounding",
         columns=("video", "sentence", "timestamp"),
@@ -85,7 +85,7 @@ def detect_layout(source: Source, header: Collection[str]) -> str:
         return "got10k"
     if name := _BY_SUFFIX.get(find_suffix(source.input)):
         return name
-    objects = (record.value for record in tables.read(source, header) if isinstance(record.value, dict))
+    objects = (record.value for record in tables.read_table(source, header) if isinstance(record.value, dict))
     for fields in itertools.islice(objects, _RECORDS_READ):
         if activitynet.is_activitynet(fields):
             return "activitynet"

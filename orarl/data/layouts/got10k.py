@@ -24,7 +24,7 @@ def find_sequences(folder: Path) -> list[Path]:
     return sorted(path.parent for pattern in (BOXES, f"*/{BOXES}") for path in folder.glob(pattern))
 
 
-def read(source: Source) -> Iterator[Record]:
+def read_got10k(source: Source) -> Iterator[Record]:
     folders = find_sequences(source.input)
     for number, folder in enumerate(tqdm(folders, source.input.name, **PROGRESS_BAR), 1):
         try:

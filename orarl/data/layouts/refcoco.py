@@ -23,7 +23,7 @@ class _DataOnly(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, and orarl runs no code from a pickle")
 
 
-def read(source: Source) -> Iterator[Record]:
+def read_refcoco(source: Source) -> Iterator[Record]:
     references = _read_references(source.input)
     images, annotations = _read_instances(source.input.with_name(INSTANCES))
     for number, reference in enumerate(references, 1):

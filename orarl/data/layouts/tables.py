@@ -13,7 +13,7 @@ from orarl.errors import OraRLError
 _NOT_IN_A_PROMPT = (*BODY_FIELDS, "system", *PARTS_OF_A_QUESTION)
 
 
-def read(source: Source, columns: Collection[str]) -> Iterator[Record]:
+def read_table(source: Source, columns: Collection[str]) -> Iterator[Record]:
     """Yield the records, also where JSON wraps them in one object, as in {"version": 1, "data": [...]}."""
     is_file = source.input.is_file()
     for record in read_records(source.input, columns) if is_file else read_data_set(source.input, source.subset):

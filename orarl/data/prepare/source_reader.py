@@ -56,7 +56,7 @@ class SourceReader:
         self._may_hold_dialogue = functools.lru_cache(1024)(self._inspect_fields)
 
     def read_raw(self) -> Iterator[Record]:
-        return self.layout.read(self.source) if self.layout.read else tables.read(self.source, self._header)
+        return self.layout.read(self.source) if self.layout.read else tables.read_table(self.source, self._header)
 
     def records(self) -> Iterator[Record]:
         """Yield the records. A dialogue that holds its own answers gives one for each question."""
