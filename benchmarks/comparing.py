@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from orarl.integrations.launch.local_ray import local_ray_environment
+from orarl.integrations.launch.local_run import local_ray_environment
 
 _PRELOADING = Path(__file__).resolve().parent / "preloading"
 _VARIABLES = {

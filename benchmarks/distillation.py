@@ -21,8 +21,8 @@ from stored_results import Results, best_rate
 
 from orarl.cli.demo import fetch_model
 from orarl.cli.main import main as run_command
-from orarl.evaluation.report.logs import Run, find_runs
 from orarl.integrations.launch.local_run import quote, read_json_lines
+from orarl.toolkit.report.logs import Run, find_runs
 
 RESULTS, HERE = Results("distillation.json"), OUT / "distillation"
 TASK, TOKENS, SECONDS = "xquad", 16, 240

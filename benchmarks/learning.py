@@ -22,8 +22,8 @@ from hardware import computes_bfloat16, describe_cpu
 from learning_inputs import OUT, TASKS, write_inputs
 from stored_results import LEARNING, TUNING, best_rate
 
-from orarl.evaluation.report.logs import find_runs
 from orarl.integrations.launch.local_run import quote, read_json_lines
+from orarl.toolkit.report.logs import find_runs
 
 
 def train(name: str, method: str, seed: int, data: Path | None, stretch: float, core: int) -> None:

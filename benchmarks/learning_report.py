@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from stored_results import LEARNING
 
 from orarl.cli.terminal import show, table
-from orarl.evaluation.report.plots import add_legend, as_svg, canvas
+from orarl.toolkit.report.plots import add_legend, as_svg, canvas
 
 Runs = Mapping[str, Mapping[str, Any]]  # by method and seed
 

@@ -20,8 +20,7 @@ from small_model import SIZES
 from transformers import AutoModelForCausalLM, Qwen3Config
 
 from orarl.losses.softmax import token_log_probs
-from orarl.models.passes.footprint import estimate_footprint
-from orarl.models.passes.micro_batches import MicroBatcher, tokens_of_micro_batch
+from orarl.models.passes.micro_batches import MicroBatcher, estimate_footprint, tokens_of_micro_batch
 from orarl.models.passes.packing import TokenRow
 
 QWEN3_4B = {"vocab_size": 151936, "hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}

@@ -12,7 +12,7 @@ from statistics import fmean
 
 from quick_loop import AUTO, Inputs, QuickRun, Row
 
-from orarl.data.samples import Sample
+from orarl.samples.sample import Sample
 from orarl.training.rows import RowKind
 
 SECONDS, RATES, SEEDS = (0.5, 2.0), (3e-4, 1e-3, 3e-3), (10, 11, 12)

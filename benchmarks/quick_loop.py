@@ -23,18 +23,17 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from orarl.algorithm.groups import Groups, Ints
 from orarl.config import EPS, read_settings
-from orarl.data.samples import Sample
 from orarl.models.passes.packing import TokenRow
 from orarl.models.turns import encode_prompt, find_stop_ids
 from orarl.rewards.reward_function import RewardFunction
-from orarl.training.clock import Pace
+from orarl.samples.sample import Sample
 from orarl.training.demonstration_stream import DemonstrationStream, EncodedDemonstration, Encoder
 from orarl.training.imitation.host import Host, Replayed, Reply, RunFacts
 from orarl.training.imitation.stage import FirstStage
 from orarl.training.instructions import Instructions
 from orarl.training.prompt_builder import PromptBuilder
 from orarl.training.rows import Prompt, RowKind, ScoredRows
-from orarl.training.run import TrainingRun
+from orarl.training.run import Pace, TrainingRun
 from orarl.training.run_record import RunRecord, name_method
 from orarl.training.step import before_passes
 

@@ -14,9 +14,9 @@ import torch
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from orarl.data.demonstrations import read_prompts
 from orarl.models.cpu.generation import Request, Sampling, sample
 from orarl.models.turns import encode_prompt, find_stop_ids
+from orarl.samples.demonstrations import read_prompts
 
 BATCH = 32
 

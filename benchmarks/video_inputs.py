@@ -23,8 +23,8 @@ from transformers import (
 )
 
 from orarl.cli.main import main
-from orarl.data.verl_layout import Keys, as_messages
-from orarl.models.chat_media import decode_media
+from orarl.models.media import decode_media
+from orarl.samples.host_layouts import Keys, as_messages
 
 SECONDS, FPS, SIDE, PATCH = 6, 2, 64, 16  # Each second is then four tokens, after its timestamp.
 PARTS = {"train": 256, "validation": 64, "test": 128, "warm_up": 64}

@@ -12,11 +12,11 @@ if TYPE_CHECKING:
     from orarl.config import CorrectionConfig as CorrectionConfig
     from orarl.config import OraRLConfig as OraRLConfig
     from orarl.errors import OraRLError as OraRLError
-    from orarl.losses.logprobs import response_token_logps as response_token_logps
     from orarl.losses.opd import sampled_token_opd_loss as sampled_token_opd_loss
     from orarl.losses.reductions import distributed_masked_mean as distributed_masked_mean
     from orarl.losses.reductions import distributed_mean_max_min_std as distributed_mean_max_min_std
     from orarl.losses.reductions import masked_mean as masked_mean
+    from orarl.losses.softmax import response_token_logps as response_token_logps
     from orarl.tasks.registry import compute_score as compute_score
     from orarl.tasks.registry import oracle_text as oracle_text
     from orarl.tasks.registry import register_task as register_task
@@ -39,7 +39,7 @@ _MODULE_OF = {
     "oracle_text": "tasks.registry",
     "plan_step": "algorithm.plan",
     "register_task": "tasks.registry",
-    "response_token_logps": "losses.logprobs",
+    "response_token_logps": "losses.softmax",
     "sampled_token_opd_loss": "losses.opd",
 }
 __all__ = list(_MODULE_OF)

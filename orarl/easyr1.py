@@ -14,8 +14,9 @@ def _main() -> None:
     try:
         require_easyr1()
         from orarl.integrations.easyr1.launcher import launch
+        from orarl.toolkit.prepare.easyr1_run import use_prepared_data
 
-        launch()
+        launch(use_prepared_data)
     except (OraRLError, MissingExtra) as error:
         sys.exit(f"orarl: {getattr(error, 'cause', error)}")  # Ray wraps an error of the trainer's process
 

@@ -1,5 +1,6 @@
-"""Advantages of a whole group, before any row is dropped."""
+"""Advantages of whole groups, before any row is dropped: OraRL's, the baselines', and the scaling of their rewards."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -77,3 +78,30 @@ def weigh_boost(groups: Groups, scores: Floats, gap_weight: Floats, name: str) -
     if name == "gap":
         return gap_weight
     return np.clip(groups.oracle_value(scores) - groups.policy.mean(scores[~groups.is_oracle]), 0.0, 1.0)
+
+
+def baseline_advantages(groups: Groups, rewards: Floats, name: str) -> Advantages:
+    """Treat the oracle as one more rollout for `grpo`, or give each oracle 1 and each rollout 0 for `sft`."""
+    if name == "grpo":
+        values = groups.centre(rewards) / (groups.sd(rewards) + EPS)[groups.of_row]
+    else:
+        values = groups.is_oracle.astype(np.float64)
+    return Advantages(values, np.zeros(len(groups.ids)), {"groups": float(len(groups.ids))})
+
+
+def scale_per_task(advantages: Floats, tasks: Sequence[str], floor: float) -> tuple[Floats, dict[str, float]]:
+    """Centre each task's advantages and divide them by max(population standard deviation, floor).
+
+    For example, 0.1 and 0.5 become -1 and 1. A task's only row is not centred, because that would make it 0.
+    """
+    groups = Groups.from_rows(tasks, np.zeros(len(tasks), bool))
+    centred = groups.centre(advantages)
+    spread = groups.rms(centred)
+    divisor = np.maximum(spread, floor)
+    scaled = np.where(groups.sizes[groups.of_row] == 1, advantages, centred) / divisor[groups.of_row]
+    stats = {"std_before": spread, "std_after": spread / divisor}
+    return scaled, {
+        f"scaling/{task}/{name}": float(values[number])
+        for name, values in stats.items()
+        for number, task in enumerate(groups.ids)
+    }

@@ -6,8 +6,7 @@ import numpy as np
 
 from orarl.algorithm.groups import Floats, Groups
 from orarl.config import CorrectionConfig
-from orarl.config.field_types import NonNegative, PositiveCount
-from orarl.config.validation import Validated
+from orarl.config.validation import NonNegative, PositiveCount, Validated
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""One step of OraRL, from rewards to the rows to train on and their advantages."""
+"""One step of OraRL, from rewards to the rows to train on, their advantages, and the metrics of the groups."""
 
 import warnings
 from dataclasses import dataclass, replace
@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from orarl.algorithm.advantages import compute_advantages, weigh_boost
-from orarl.algorithm.baselines import baseline_advantages
+from orarl.algorithm.advantages import baseline_advantages, compute_advantages, weigh_boost
 from orarl.algorithm.correction import capture_references, correct_advantages
 from orarl.algorithm.groups import Flags, Floats, Groups, Ints
 from orarl.algorithm.selection import describe_selection, find_weighty, select_rows
@@ -15,6 +14,7 @@ from orarl.config import EPS, CorrectionConfig, OraRLConfig, trains_rollouts
 from orarl.errors import OraRLError
 
 LARGEST_REWARD = 1e30  # The hosts hold advantages in float32, and the formulas square them.
+FAILS_UP_TO = 0.1  # A rollout with at most this reward has failed, since the format alone often earns a little.
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,3 +116,28 @@ def describe_advantages(is_oracle: Flags, advantages: Floats) -> dict[str, float
 def to_unit_range(scores: Floats, lowest: float | Floats, highest: float | Floats) -> Floats:
     """Turn scores into rewards, which the formulas assume to lie in [0, 1]. Nothing is clipped."""
     return (scores - lowest) / (highest - lowest)
+
+
+def describe_groups(groups: Groups, scores: Floats, plan: StepPlan) -> dict[str, float]:
+    """Count failed groups and punished rollouts. `scores` are in [0, 1], and `plan` has the rows of `groups`.
+
+    A *better* rollout is above the mean of its group's rollouts, and is *punished* if its advantage is negative.
+    """
+    sampled = ~groups.is_oracle
+    rollouts = groups.policy
+    present = rollouts.sizes > 0
+    metrics = {"all_failed_fraction": float((rollouts.max(scores[sampled])[present] <= FAILS_UP_TO + EPS).mean())}
+    if groups.is_oracle.any():
+        is_better, is_punished, is_kept = np.zeros((3, len(scores)), bool)
+        with np.errstate(invalid="ignore"):  # A group may have lost all its rows.
+            is_better[sampled] = rollouts.centre(scores[sampled]) > EPS
+            by_plain_row = is_better & (groups.centre(scores) < -EPS)
+        is_kept[plan.keep] = True
+        is_punished[plan.keep] = plan.advantages < -EPS
+        counts = {"rollouts": is_better, "punished_by_plain_row": by_plain_row}
+        counts |= {"kept": is_better & is_kept, "punished": is_better & is_punished}
+        metrics |= {f"better_{name}": float(flags.sum()) for name, flags in counts.items()}
+        for part, whole in (("punished_by_plain_row", "rollouts"), ("punished", "kept")):
+            if counts[whole].any():
+                metrics[f"better_{part}_fraction"] = float(counts[part].sum() / counts[whole].sum())
+    return {f"groups/{name}": value for name, value in metrics.items()}

@@ -9,15 +9,21 @@ from pathlib import Path
 
 from orarl.cli.terminal import show, table
 from orarl.errors import OraRLError, import_extra
-from orarl.evaluation.comparison.running import Start, locked, run_trials
-from orarl.evaluation.comparison.schedule import Rates, Schedule
-from orarl.evaluation.comparison.trials import FAILED, FINISHED, LOG, Trial
-from orarl.evaluation.report.logs import find_runs, read_run
-from orarl.evaluation.report.page import write_report
-from orarl.evaluation.report.series import Series, group_runs
-from orarl.evaluation.report.tables import tabulate_leads, tabulate_results, tabulate_teachers, tabulate_tokens
 from orarl.integrations.installed_host import require_verl
 from orarl.integrations.launch.local_run import Launch, interruptible, quiet_verl
+from orarl.toolkit.compare.running import Start, locked, run_trials
+from orarl.toolkit.compare.schedule import Rates, Schedule
+from orarl.toolkit.compare.trials import FAILED, FINISHED, LOG, Trial
+from orarl.toolkit.report.logs import find_runs, read_run
+from orarl.toolkit.report.page import write_report
+from orarl.toolkit.report.series import (
+    Series,
+    group_runs,
+    tabulate_leads,
+    tabulate_results,
+    tabulate_teachers,
+    tabulate_tokens,
+)
 from orarl.training.run_record import METRICS
 
 _OVERRIDE = re.compile(r"[+~]*[\w.]+=")

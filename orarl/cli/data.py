@@ -7,19 +7,17 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from orarl.cli.rewards import load_reward
+from orarl.cli.shared_flags import load_reward
 from orarl.cli.terminal import show, table
 from orarl.config import OracleSettings
-from orarl.data.audit import Audit, FileOpener
-from orarl.data.audit_easyr1 import EasyR1Reader
-from orarl.data.easyr1_layout import EASYR1, has_layout
-from orarl.data.verl_layout import Keys
 from orarl.errors import OraRLError, excerpt
 from orarl.models.turns import expects_end_of_think_block
-from orarl.oracles.judge import OracleJudge, ResponseLimit
 from orarl.rewards.easyr1_reward import EasyR1RewardFunction
 from orarl.rewards.reward_function import RewardFunction
+from orarl.samples.host_layouts import EASYR1, Keys, has_layout
 from orarl.tasks.formats import assume_open_think_block
+from orarl.toolkit.check.audit import Audit, EasyR1Reader, FileOpener
+from orarl.toolkit.check.judge import OracleJudge, ResponseLimit
 
 _VERL_RESPONSE_LENGTH = 512
 

@@ -1,20 +1,31 @@
-"""Runs `orarl demo`, a whole training run that fits a laptop."""
+"""Runs `orarl demo`, a whole training run that fits a laptop.
+
+A timeline in words stands in for a video, and the model says when one action happens.
+"""
 
 import argparse
 import json
 import os
+import random
 import re
 import time
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
-from orarl.cli.demo_data import write_demo_data
+import pyarrow
+import pyarrow.parquet
+
 from orarl.errors import OraRLError, import_extra
-from orarl.evaluation.report.logs import read_run
-from orarl.evaluation.report.page import write_report
 from orarl.integrations.installed_host import require_verl
 from orarl.integrations.launch.local_run import make_room, parse_overrides, quote, read_json_lines, run_verl
+from orarl.toolkit.report.logs import read_run
+from orarl.toolkit.report.page import write_report
 
+INSTRUCTION = "Reply as <answer>start to end</answer>."  # short, because the CPU pays for every token
+ACTIONS = ("walk", "sit", "eat", "run", "jump", "read", "cook", "swim", "talk", "wave")
+LAST_SECOND = 9
+TRAIN_SAMPLES, HELD_OUT_SAMPLES = 512, 64
 SUMMARY_VERSION = 1
 _MODEL_KEY, _STEPS_KEY = "actor_rollout_ref.model.path", "trainer.total_training_steps"
 _OVERRIDE = re.compile(r"(?:\+{1,2}|~)?[A-Za-z_][\w.@]*=|~[A-Za-z_][\w.]*$")
@@ -44,6 +55,28 @@ RECIPE = (
     "trainer.logger=[console,file]",
     "hydra.output_subdir=null",
 )
+
+
+def write_demo_data(train_file: Path, held_out_file: Path) -> None:
+    """Write both files in verl's layout. They are the same on every run, and share no timeline."""
+    rng = random.Random(0)
+    samples: dict[str, dict[str, Any]] = {}
+    while len(samples) < TRAIN_SAMPLES + HELD_OUT_SAMPLES:
+        cuts = [0, *sorted(rng.sample(range(1, LAST_SECOND + 1), 3))]
+        spans = {action: cuts[place : place + 2] for place, action in enumerate(rng.sample(ACTIONS, 3))}
+        timeline = ", ".join(f"{action} {start} to {end}" for action, (start, end) in spans.items())
+        action = rng.choice(list(spans))
+        question = f"{timeline}. When: {action}?"
+        sample = {
+            "data_source": "temporal_grounding",
+            "prompt": [{"role": "system", "content": INSTRUCTION}, {"role": "user", "content": question}],
+            "reward_model": {"style": "rule", "ground_truth": str(spans[action])},
+            "extra_info": {"index": len(samples)},
+        }
+        samples.setdefault(timeline, sample)
+    table = pyarrow.Table.from_pylist(list(samples.values()))
+    pyarrow.parquet.write_table(table.slice(0, TRAIN_SAMPLES), train_file)
+    pyarrow.parquet.write_table(table.slice(TRAIN_SAMPLES), held_out_file)
 
 
 def run_demo(options: argparse.Namespace) -> int:

@@ -5,8 +5,8 @@ import shlex
 
 from orarl.cli.terminal import show
 from orarl.errors import OraRLError
-from orarl.evaluation.export import export
 from orarl.integrations.verl_plugin.checkpoints import find_actor
+from orarl.toolkit.export import export
 
 
 def run_export(options: argparse.Namespace) -> int:

@@ -18,7 +18,7 @@ from orarl.cli.flag_types import (
     pair,
     template_file,
 )
-from orarl.evaluation.comparison.compared_methods import METHODS
+from orarl.toolkit.compare.methods import METHODS
 
 _PRECISIONS = ("float32", "bfloat16", "float16")
 

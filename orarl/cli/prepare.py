@@ -14,19 +14,19 @@ from pathlib import Path
 from typing import Any
 
 from orarl.cli.mixture_file import MIXTURE_KEYS, SOURCE_KEYS, is_mixture_file, read_mixture
-from orarl.cli.rewards import load_reward
+from orarl.cli.shared_flags import load_reward
 from orarl.cli.terminal import show, table
 from orarl.config import OracleSettings
-from orarl.data.easyr1_layout import EASYR1, join_messages
-from orarl.data.prepare.outputs import Outputs, describe_manifest, describe_sources
-from orarl.data.prepare.run import prepare
-from orarl.data.readers import read_records
-from orarl.data.sources import Mixture
 from orarl.errors import NeedsSetting, OraRLError
 from orarl.integrations.launch.local_run import interruptible
 from orarl.models.turns import expects_end_of_think_block
-from orarl.oracles.judge import OracleJudge, ResponseLimit
+from orarl.samples.host_layouts import EASYR1, join_messages
+from orarl.samples.readers import read_records
 from orarl.tasks.formats import assume_open_think_block
+from orarl.toolkit.check.judge import OracleJudge, ResponseLimit
+from orarl.toolkit.prepare.outputs import Outputs, describe_manifest, describe_sources
+from orarl.toolkit.prepare.run import prepare
+from orarl.toolkit.prepare.sources import Mixture
 
 _PREVIEWED = 100  # A preview reads at least this many usable records, so that it also shows their faults and repeats.
 _REWARD_SECONDS = 120

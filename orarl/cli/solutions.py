@@ -11,23 +11,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from orarl.cli.data import read_as_easyr1
-from orarl.cli.rewards import load_reward
+from orarl.cli.shared_flags import load_reward
 from orarl.cli.terminal import show
-from orarl.data.easyr1_layout import EASYR1, has_layout
-from orarl.data.records import Record
-from orarl.data.samples import Sample, as_text, lookup
-from orarl.data.schema import is_prepared
-from orarl.data.verl_layout import Keys
 from orarl.errors import OraRLError, import_extra
-from orarl.inference.answers import Answerer, Chat, sole_writer
-from orarl.inference.chats import read_chats
-from orarl.inference.response_log import ResponseLog, Sampling
 from orarl.integrations.launch.local_run import quote
-from orarl.oracles.judge import ResponseLimit
 from orarl.rewards.reward_function import RewardFunction
-from orarl.teachers.oracle_column import Place, TrainingData, was_written_here
-from orarl.teachers.solution_judge import SolutionJudge
-from orarl.teachers.solution_search import Problem, SolutionSearch
+from orarl.samples.host_layouts import EASYR1, Keys, has_layout
+from orarl.samples.records import Record
+from orarl.samples.sample import Sample, as_text, is_prepared, lookup
+from orarl.toolkit.check.judge import ResponseLimit
+from orarl.toolkit.generate.answers import Answerer, Chat, read_chats, sole_writer
+from orarl.toolkit.generate.oracle_column import Place, TrainingData, was_written_here
+from orarl.toolkit.generate.response_log import ResponseLog, Sampling
+from orarl.toolkit.generate.solutions import Problem, SolutionJudge, SolutionSearch
 
 _VERL_RESPONSE_LENGTH = 512
 # These flags mean the same to `orarl data check`, and have these defaults there.

@@ -7,18 +7,26 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from orarl.cli.servers import choose_temperature, connect
+from orarl.cli.shared_flags import choose_temperature, connect
 from orarl.cli.solutions import as_override, write_solutions
 from orarl.cli.terminal import show
 from orarl.config import PREFIX
-from orarl.data.demonstrations import FORMAT, read_prompts
-from orarl.data.schema import FORMAT_KEY
 from orarl.errors import OraRLError
-from orarl.inference.answers import Answer, Answerer, Chat, Key, PromptRefused, sole_writer, write_answers
-from orarl.inference.chats import derive_seed, digest
-from orarl.inference.reasoning import fit_reasoning
 from orarl.models.response_form import ResponseForm, ThinkBlock
-from orarl.oracles.judge import ResponseLimit
+from orarl.samples.demonstrations import FORMAT, read_prompts
+from orarl.samples.sample import FORMAT_KEY, digest
+from orarl.toolkit.check.judge import ResponseLimit
+from orarl.toolkit.generate.answers import (
+    Answer,
+    Answerer,
+    Chat,
+    Key,
+    PromptRefused,
+    derive_seed,
+    sole_writer,
+    write_answers,
+)
+from orarl.toolkit.generate.chat_server import fit_reasoning
 
 _TEMPERATURE_OF_SEVERAL = 0.7
 _WEIGHT = 0.15  # of the demonstrations' term, as in the preset `anchored`
@@ -82,7 +90,7 @@ def _open_teacher(options: argparse.Namespace, writes_solutions: bool) -> Answer
         is_fitted = writes_solutions or options.student
         return connect(options, options.teacher, options.temperature, ThinkBlock.ABSENT if is_fitted else None)
 
-    from orarl.inference.local_model import LocalModel  # It loads torch, which a server's client does not need.
+    from orarl.toolkit.generate.local_model import LocalModel  # It loads torch, which a server's client does not need.
 
     settings = options.chat_template_kwargs, options.max_tokens, options.trust_remote_code
     return LocalModel(

@@ -15,12 +15,12 @@ from orarl.config.method import ImitationSettings as ImitationSettings
 from orarl.config.method import OracleSettings as OracleSettings
 from orarl.config.method import OraRLConfig as OraRLConfig
 from orarl.config.method import SamplingSettings as SamplingSettings
+from orarl.config.method import SpeedSettings as SpeedSettings
 from orarl.config.method import TimeSettings as TimeSettings
 from orarl.config.method import kept_per_group as kept_per_group
 from orarl.config.method import trains_rollouts as trains_rollouts
 from orarl.config.objective import SECTIONS
 from orarl.config.objective import Objective as Objective
-from orarl.config.speed import SpeedSettings as SpeedSettings
 from orarl.config.validation import PREFIX as PREFIX
 from orarl.config.validation import adapter_for, describe_problem, must, validate
 from orarl.errors import OraRLError, suggest

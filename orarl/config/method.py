@@ -1,18 +1,31 @@
-"""Settings of the OraRL method and of its oracles."""
+"""Settings of the OraRL method, of its oracles, and of its fast paths."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from orarl.config.field_types import Count, Finite, NonNegative, Positive, PositiveCount, Share, Switch, Text
-from orarl.config.validation import PREFIX, Validated, must, suggest_among
+from orarl.config.validation import (
+    PREFIX,
+    Count,
+    Finite,
+    NonNegative,
+    Positive,
+    PositiveCount,
+    Share,
+    Switch,
+    Text,
+    Validated,
+    must,
+    suggest_among,
+)
 from orarl.errors import OraRLError
 
 EPS = 1e-6
 ANSWER_SLOT = "{answer}"
 REWARD_TIMEOUT = 120.0  # seconds without a score, after which the reward function has hung
+FAST_PATHS = ("skip_old_pass", "response_logits", "shared_prompt")
 
 
 def _require_ascending(bounds: tuple[float, float]) -> tuple[float, float]:
@@ -138,3 +151,20 @@ class TimeSettings(Validated):
         super().__post_init__()
         if self.validations and self.limit is None:
             raise OraRLError(f"validations are spread over the time limit. Set {PREFIX}.time.limit.")
+
+
+@dataclass(frozen=True)
+class SpeedSettings(Validated):
+    skip_old_pass: Switch = True
+    response_logits: Switch = True
+    shared_prompt: Switch = True
+    self_check: Switch = True  # It compares the fast paths with the plain path before the first update.
+
+    @property
+    def paths(self) -> list[str]:
+        """Return the names of the fast paths that are on."""
+        return [name for name in FAST_PATHS if getattr(self, name)]
+
+    def only(self, *paths: str) -> "SpeedSettings":
+        """Return a copy in which just these fast paths are on."""
+        return replace(self, **{name: name in paths for name in FAST_PATHS})

@@ -7,8 +7,19 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from orarl.config.field_types import Count, NonNegative, OnePath, Positive, PositiveCount, Switch, Text
-from orarl.config.validation import PREFIX, Validated, must, suggest_among
+from orarl.config.validation import (
+    PREFIX,
+    Count,
+    NonNegative,
+    OnePath,
+    Positive,
+    PositiveCount,
+    Switch,
+    Text,
+    Validated,
+    must,
+    suggest_among,
+)
 from orarl.errors import OraRLError
 
 PROMPT_SLOT = "{prompt}"

@@ -1,11 +1,11 @@
-"""Validates values against their annotations with pydantic, and words its errors."""
+"""The types of single settings, and their validation with pydantic, each with the words of its error."""
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Any, get_args
+from typing import Annotated, Any, get_args
 
-from pydantic import TypeAdapter, ValidationError, WrapValidator
+from pydantic import Field, TypeAdapter, ValidationError, WrapValidator
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from orarl.errors import OraRLError, excerpt, suggest
@@ -67,3 +67,15 @@ class Validated:
     def __post_init__(self) -> None:
         for field in fields(self):
             object.__setattr__(self, field.name, validate(field.name, getattr(self, field.name), field.type))
+
+
+# The types are strict, so that neither `true` nor a text passes for a number.
+Finite = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+NonNegative = Annotated[Finite, Field(ge=0), must("be a finite number of at least 0")]
+Positive = Annotated[Finite, Field(gt=0), must("be a finite number above 0")]
+Share = Annotated[Finite, Field(ge=0, le=1), must("be a finite number of at least 0 and at most 1")]
+Count = Annotated[int, Field(strict=True, ge=0), must("be a whole number of at least 0")]
+PositiveCount = Annotated[int, Field(strict=True, ge=1), must("be a whole number of at least 1")]
+Switch = Annotated[bool, Field(strict=True), must("be true or false")]
+Text = Annotated[str, Field(strict=True, min_length=1)]
+OnePath = Annotated[Text, must("be one path")]

@@ -1,12 +1,15 @@
-"""The form that a chat template gives a response's reasoning and answer, and the fitting of any text to that form."""
+"""The form that a chat template and a prompt give a response's reasoning and answer, and the fitting of text to it."""
 
 import enum
+import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from orarl.errors import OraRLError
 from orarl.models.turns import ANY_CHAT, TurnEnd, has_template, render_chat, render_prompt
+from orarl.samples.sample import Sample, message_text, read_messages
 from orarl.tasks.formats import END_THINK, OPEN, THINK
 from orarl.tasks.maths.marks import find_answer
 
@@ -14,6 +17,7 @@ _REASONING, _ANSWER = "9876543210", "0123456789"
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s|\n")
 _STATES_THE_ANSWER = re.compile(r"\banswer\W{0,3}(?:is|:)|答案", re.IGNORECASE)
 _TAGS = re.compile(rf"\s*(?:{THINK}|{END_THINK})\s*")
+_SOFT_SWITCH = re.compile(r"(?<![<\w])/(no_)?think\b")  # Qwen3 obeys the last of these, though its template does not.
 
 
 class ThinkBlock(enum.Enum):
@@ -148,3 +152,33 @@ def _split(text: str, final: str) -> tuple[str, str]:
     if not (final and working.strip()):
         return "", text
     return working.strip() if working.endswith("\n") else text.strip(), final
+
+
+class PromptForms:
+    def __init__(
+        self, tokenizer: Any = None, template_options: Mapping[str, Any] | None = None, turn_end: TurnEnd | None = None
+    ) -> None:
+        """Without a tokenizer, no response has a place for reasoning."""
+        self.tokenizer, self._options = tokenizer, template_options or {}
+        self.usual = ResponseForm() if turn_end is None else read_response_form(tokenizer, self._options, turn_end)
+        self._of_turns = functools.lru_cache(1)(self._read)  # Writing one oracle asks several times.
+
+    def of(self, sample: Sample) -> ResponseForm:
+        if self.tokenizer is None or not has_template(self.tokenizer, self._options):
+            return self.usual
+        return self._of_turns(tuple((message["role"], message_text(message)) for message in read_messages(sample)))
+
+    def _read(self, turns: tuple[tuple[str, str], ...]) -> ResponseForm:
+        usual, messages = self.usual, [{"role": role, "content": text} for role, text in turns]
+        try:
+            block = ThinkBlock.after(render_prompt(self.tokenizer, messages, self._options, ""))
+        except OraRLError:  # The template needs more of the messages than their text, such as their tool calls.
+            return usual
+        if block is ThinkBlock.OPEN and usual.block is not block:
+            return ResponseForm(block, closing=usual.closing, lead=usual.closing.lstrip())
+        if block is not usual.block:
+            return ResponseForm(block)
+        switches = _SOFT_SWITCH.findall("\n".join(text for role, text in turns if role != "assistant"))
+        if usual.has_switch and THINK in usual.opening and switches[-1:] == ["no_"]:
+            return replace(usual, block=ThinkBlock.CLOSED, opening="", has_switch=False)
+        return usual

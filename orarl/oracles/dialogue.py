@@ -5,8 +5,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from orarl.data.dialogues import read_reasoning
-from orarl.data.samples import message_text
+from orarl.samples.dialogues import read_reasoning
+from orarl.samples.sample import message_text
 from orarl.tasks.annotations import plain
 from orarl.tasks.formats import END_THINK, THINK
 

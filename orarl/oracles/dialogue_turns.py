@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from orarl.data.dialogues import read_reasoning
-from orarl.data.samples import message_text
 from orarl.errors import excerpt
 from orarl.models.response_form import ResponseForm, ThinkBlock
 from orarl.models.turns import ANY_CHAT, TurnEnd, render_chat, render_prompt
 from orarl.oracles.dialogue import Message, write_out
 from orarl.oracles.finding import OracleText
 from orarl.oracles.oracle import Fault, Oracle
+from orarl.samples.dialogues import read_reasoning
+from orarl.samples.sample import message_text
 
 
 class _Unwritable(Exception):

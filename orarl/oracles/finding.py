@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from orarl.config import ANSWER_SLOT, PREFIX, OracleSettings
-from orarl.data.samples import CHOSEN_ANSWER, Sample, as_text, ground_truth, lookup, written_answer
 from orarl.errors import OraRLError, suggest
 from orarl.oracles.bare import is_bare
 from orarl.oracles.dialogue import Message, is_one_answer, read_dialogue, write_out, write_transcript
+from orarl.samples.sample import CHOSEN_ANSWER, Sample, as_text, ground_truth, lookup, written_answer
 
 DEFAULT_KEY = "extra_info.oracle"
 _NO_ANSWER = (

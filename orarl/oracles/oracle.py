@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from orarl.config import PREFIX
-from orarl.data.samples import Sample
 from orarl.errors import MissingExtra, OraRLError, excerpt
 from orarl.models.turns import TurnEnd
 from orarl.oracles.bare import describe_withheld
 from orarl.oracles.finding import OracleText
 from orarl.rewards.failures import UnusableFunction, describe_failure
 from orarl.rewards.reward_function import RewardFunction
+from orarl.samples.sample import Sample
 
 logger = logging.getLogger(__name__)
 

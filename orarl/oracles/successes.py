@@ -13,9 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet
 from numpy.typing import NDArray
 
-from orarl.data.samples import Sample, ground_truth, lookup
-from orarl.data.schema import FORMAT_KEY, check_format
 from orarl.errors import OraRLError
+from orarl.samples.sample import FORMAT_KEY, Sample, check_format, ground_truth, lookup
 from orarl.tasks.annotations import plain
 
 FORMAT = 1

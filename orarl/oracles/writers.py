@@ -17,13 +17,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from orarl.data.samples import Sample, ground_truth, question_text, written_answer
-from orarl.data.schema import is_prepared
 from orarl.oracles.finding import OracleText
 from orarl.oracles.oracle import Oracle
 from orarl.oracles.trials import MOST_TRIALS, Trials
 from orarl.rewards.easyr1_reward import EasyR1RewardFunction
 from orarl.rewards.stock_formats import find_solution
+from orarl.samples.sample import Sample, ground_truth, is_prepared, question_text, written_answer
 from orarl.tasks import answer_formats, math, registry
 from orarl.tasks.formats import END_THINK
 from orarl.tasks.maths.conclusions import why_wrong

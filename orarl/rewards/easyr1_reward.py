@@ -5,12 +5,11 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from orarl.data.easyr1_layout import ANNOTATION, FORMAT, pack, unpack
-from orarl.data.samples import Sample, ground_truth
-from orarl.data.schema import FORMAT_KEY
 from orarl.errors import OraRLError, excerpt
 from orarl.rewards.reward_function import RewardFunction, call_without_exit, find_function, load_module
 from orarl.rewards.stock_formats import EASYR1_FORMATS, StockFormat
+from orarl.samples.host_layouts import ANNOTATION, FORMAT, pack, unpack
+from orarl.samples.sample import FORMAT_KEY, Sample, ground_truth
 from orarl.tasks import registry
 
 _THREADS = 16  # for maths, so that the answers that are slow to compare are waited for together

@@ -18,11 +18,10 @@ from typing import Any
 
 import numpy as np
 
-from orarl.data.samples import Sample, ground_truth
-from orarl.data.schema import is_prepared
 from orarl.errors import OraRLError, suggest
 from orarl.rewards.failures import HangCounter, as_score, check_signature, time_limit
 from orarl.rewards.stock_formats import StockFormat, find_stock_format
+from orarl.samples.sample import Sample, ground_truth, is_prepared
 from orarl.tasks.registry import compute_score, find_family
 
 Function = Callable[..., Any]

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 
 from orarl.config import ANSWER_SLOT
-from orarl.data.samples import Sample, as_text, lookup, written_answer
+from orarl.samples.sample import Sample, as_text, lookup, written_answer
 from orarl.tasks.formats import END_THINK, THINK
 
 # verl's GSM8K script keeps the solution in extra_info.answer. Its other scripts keep none, but users add one.

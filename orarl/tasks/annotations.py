@@ -1,4 +1,4 @@
-"""Reads an annotation as people and programs write it: as a value, or as text that spells one."""
+"""Reads an annotation as people and programs write it, and recognises a cell that stands for a missing one."""
 
 import ast
 import contextlib
@@ -19,6 +19,17 @@ _BARE_ITEMS = re.compile(rf"[][(),\s]+|({_ITEM})(?=[]),\s])", re.IGNORECASE)
 # NumPy prints no comma between texts or objects, and Python would join the texts `'2' '5'` into one.
 _ITEM_WITHOUT_COMMA = re.compile(r"""('(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|[]}])(\s{1,99}(?=['"\[{]))?""", re.DOTALL)
 _NUMPY_WORDS = re.compile(r"(?:np\.|numpy\.)?(?:array|u?int(?:32|64)|float(?:32|64))(?=\()|,\s{0,9}dtype=\w+")
+_MONTH = "(?:jan|feb|m[aä]r|a[pvb]r|ma[yi]|jui?[nl]|aug|sep|o[ck]t|nov|d[eéi][cz]|ene|fév|aoû|ago)[a-z]{0,6}"
+_PLACEHOLDER = re.compile(
+    r"n/a|n\.a\.?|<na>|(?-i:NA|NaT)|-?nan|none|null|nil|tb[adc]|todo|unknown|missing|\\N|[-\u2013\u2014?_.#]+|\[\]"
+    r"|not ?(?:available|found|applicable|given)|no answer|proof|blank|k\.a\.?|\[nan\]"
+    r"|=[a-z]{1,2}[0-9]+\b.*|see (?:the )?(?:solution|above|below)"
+    r"|#[\u00a1\u00bf]?[^\W\d][\w/]*[!?]?(?: n/a)?|err:[0-9]+"  # a spreadsheet's errors, such as #DIV/0!
+    rf"|[0-9]{{1,2}}(?:-|\. ?){_MONTH}(?:-[0-9]{{2,4}})?|{_MONTH}-[0-9]{{2}}"  # It turns 1/2 into 2-Jan.
+    r"|(?:19|20)[0-9]{2}([-/])[01]?[0-9]\1[0-3]?[0-9](?:[ t][0-9:]+)?|[0-9]{1,2}月[0-9]{1,2}日"
+    r"|[0-9]{1,2}([/.])[0-9]{1,2}\2(?:19|20)?[0-9]{2}",
+    re.IGNORECASE,
+)
 
 
 def unwrap(annotation: str) -> str:
@@ -148,3 +159,11 @@ def _read_bare_items(text: str) -> list[Any] | None:
 
 def _keep_brackets(marks: str) -> str:
     return "".join("[" if mark in "[(" else "]," for mark in marks if mark in "[]()")
+
+
+def is_placeholder(text: str) -> bool:
+    """`\\text{none}` is no placeholder, because nobody types the markup for an empty cell."""
+    if len(text) > 40 or text.isdecimal():
+        return False
+    bare = text.strip("$() ").replace(r"\text{N/A}", "N/A")
+    return any(_PLACEHOLDER.fullmatch(spelling) for spelling in (text, bare, bare.removesuffix(".")))

@@ -5,13 +5,12 @@ from typing import Any, NamedTuple
 
 from orarl.errors import OraRLError, excerpt
 from orarl.tasks import choices
-from orarl.tasks.annotations import read_text_annotation, read_texts, unwrap
+from orarl.tasks.annotations import is_placeholder, read_text_annotation, read_texts, unwrap
 from orarl.tasks.formats import CLOSE, END_THINK, OPEN, after_reasoning
 from orarl.tasks.maths import equality
 from orarl.tasks.maths.conclusions import as_traces, read_conclusion, why_wrong
 from orarl.tasks.maths.marks import HASHES, Marked, box, find_answer, find_boxes
 from orarl.tasks.numbers import without_spaces
-from orarl.tasks.placeholders import is_placeholder
 from orarl.tasks.task import VIOLATIONS, Extra, Task
 
 _LONGEST = 10_000  # characters in an annotation's final answer

@@ -11,9 +11,8 @@ from orarl.errors import OraRLError, excerpt
 from orarl.tasks import video_qa
 from orarl.tasks.annotations import read_text_annotation
 from orarl.tasks.formats import read_answer, write_answer
-from orarl.tasks.maths.exact_numbers import read_exact
+from orarl.tasks.maths.quantities import read_exact, split_unit
 from orarl.tasks.maths.spelling import respell
-from orarl.tasks.maths.units import split_unit
 from orarl.tasks.numbers import UNSIGNED, with_decimal_point
 from orarl.tasks.task import VIOLATIONS, Extra, Task
 

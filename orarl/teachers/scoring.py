@@ -14,7 +14,7 @@ from torch import Tensor
 
 from orarl.config import PREFIX
 from orarl.errors import OraRLError
-from orarl.losses.head import Head
+from orarl.losses.anchor import Head
 from orarl.models.passes.architectures import find_logit_changes
 from orarl.models.passes.packing import TokenRow
 from orarl.teachers.translation import Translator

@@ -19,9 +19,9 @@ from numpy.typing import NDArray
 from orarl.config import PREFIX
 from orarl.config.objective import ServerSettings, TeacherSettings
 from orarl.errors import OraRLError, excerpt, suggest
-from orarl.inference.server_client import ServerClient
 from orarl.losses.anchor import LOG_FLOOR
 from orarl.models.passes.packing import TokenRow
+from orarl.models.server_client import ServerClient
 from orarl.models.turns import find_turn_end, load_tokenizer, read_generation_config
 from orarl.teachers.translation import Translator
 from orarl.teachers.vocabulary import OtherTokens

@@ -10,12 +10,12 @@ import torch
 
 from orarl.config import PREFIX
 from orarl.config.objective import ANNOTATION_SLOT, PROMPT_SLOT
-from orarl.data.samples import Sample, describe, message_text
 from orarl.errors import OraRLError
-from orarl.models.chat_media import has_media
+from orarl.models.media import has_media
 from orarl.models.passes.packing import TokenRow
 from orarl.models.turns import encode_prompt, render_prompt
 from orarl.oracles.finding import OracleText
+from orarl.samples.sample import Sample, describe, message_text
 from orarl.teachers.served import ServedTeachers
 from orarl.teachers.translation import Translator
 

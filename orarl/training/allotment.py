@@ -24,10 +24,9 @@ import torch
 
 from orarl.algorithm.groups import Flags, Floats, Groups
 from orarl.config import SamplingSettings
-from orarl.data.samples import Sample
-from orarl.data.schema import FORMAT_KEY, check_format
 from orarl.errors import OraRLError
 from orarl.oracles.oracle import SCORE_TOLERANCE
+from orarl.samples.sample import FORMAT_KEY, Sample, check_format
 from orarl.training.rows import Prompt
 
 FORMAT = 1

@@ -15,11 +15,11 @@ from tqdm import tqdm
 
 from orarl.config import PREFIX
 from orarl.config.objective import OfflineSettings
-from orarl.data.demonstrations import Demonstration, read_demonstrations
 from orarl.errors import OraRLError, suggest
 from orarl.models.passes.packing import TokenRow
 from orarl.models.response_form import read_response_form
 from orarl.models.turns import encode_prompt, find_turn_end
+from orarl.samples.demonstrations import Demonstration, read_demonstrations
 from orarl.tasks.formats import END_THINK, THINK
 from orarl.teachers.compatibility import Finding
 from orarl.training.rows import Row, RowKind, RowNote

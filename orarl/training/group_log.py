@@ -1,5 +1,9 @@
-"""A few whole groups of a run, for its report. They are text, so they go beside the trainer's file log."""
+"""A few whole groups of a run, for its report. They are text, so they go beside the trainer's file log.
 
+Both logs keep their earlier steps when a run resumes. The hosts would empty the file.
+"""
+
+import contextlib
 import json
 import logging
 from collections.abc import Callable, Sequence
@@ -10,15 +14,39 @@ import numpy as np
 
 from orarl.algorithm.groups import Floats, Groups, Ints
 from orarl.algorithm.plan import StepPlan
-from orarl.data.schema import FORMAT_KEY
+from orarl.samples.sample import FORMAT_KEY
 from orarl.training.rows import Prompt
-from orarl.training.step_logs import append, rewind
 
 logger = logging.getLogger(__name__)
 
 FORMAT, SUFFIX = 1, ".groups.jsonl"
 EASYR1_LOG = "experiment_log.jsonl"
 _EVERY = 50  # a group is logged at each multiple of this step, and at the powers of two below it
+
+
+def rewind(path: Path, step: int) -> None:
+    """Cut the log after its last whole line of this step or an earlier one. A new run passes -1."""
+    with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:
+        end = position = 0
+        for line in file:
+            position += len(line)
+            with contextlib.suppress(ValueError, LookupError, TypeError):
+                if json.loads(line)["step"] > step:
+                    break
+                end = position if line.endswith(b"\n") else end
+        file.truncate(end)
+
+
+def append(path: Path, line: str) -> None:
+    """Add a whole line or, if the disk is full, nothing."""
+    with path.open("ab", buffering=0) as file:
+        end, rest = file.tell(), f"{line}\n".encode()
+        try:
+            while rest:
+                rest = rest[file.write(rest) :]
+        except OSError:
+            file.truncate(end)
+            raise
 
 
 @dataclass(frozen=True)

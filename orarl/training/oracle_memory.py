@@ -15,14 +15,13 @@ import numpy as np
 
 from orarl.algorithm.groups import Flags, Groups, Ints
 from orarl.config import Settings
-from orarl.data.schema import FORMAT_KEY, check_format
 from orarl.errors import OraRLError
-from orarl.oracles import watch
-from orarl.oracles.bare import is_as_good_as_bare
+from orarl.oracles import bare
+from orarl.oracles.bare import Evidence, Rollout, WatchedGroup, is_as_good_as_bare
 from orarl.oracles.finding import OracleText
 from orarl.oracles.oracle import SCORE_TOLERANCE, Fault, Oracle
 from orarl.oracles.successes import SuccessStore
-from orarl.oracles.watch import Evidence, Rollout, WatchedGroup
+from orarl.samples.sample import FORMAT_KEY, check_format
 from orarl.training.allotment import Visits
 from orarl.training.rows import Prompt, ScoredRows
 
@@ -80,7 +79,7 @@ class OracleMemory:
 
     def apply_watch(self, prompt: Prompt) -> Prompt:
         if prompt.bare is not None and prompt.replaced_oracle is None and self.withholds(prompt.task):
-            return replace(prompt, oracle=prompt.oracle.withheld(watch.MODEL_REASONS))
+            return replace(prompt, oracle=prompt.oracle.withheld(bare.MODEL_REASONS))
         return prompt
 
     def watch(self, rows: ScoredRows, groups: Groups) -> list[Prompt]:
@@ -181,11 +180,11 @@ class OracleMemory:
 
     def _observe(self, task: str, groups: Sequence[WatchedGroup]) -> None:
         withheld = self.withholds(task)
-        self._evidence.setdefault(task, Evidence()).add(watch.gather_evidence(groups))
+        self._evidence.setdefault(task, Evidence()).add(bare.gather_evidence(groups))
         if withheld and not self.withholds(task):
             self.announce(f"The bare answers of {task} train again, because direct answers earn as much.")
         elif self.withholds(task) and not withheld:
-            self.announce(f"The bare answers of {task} are now withheld, because {watch.MODEL_REASONS}.")
+            self.announce(f"The bare answers of {task} are now withheld, because {bare.MODEL_REASONS}.")
 
 
 def _read_evidence(path: Path) -> dict[str, Evidence]:

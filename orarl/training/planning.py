@@ -6,10 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from orarl.algorithm.diagnostics import describe_groups
+from orarl.algorithm.advantages import scale_per_task
 from orarl.algorithm.groups import Flags, Floats, Groups, Ints
-from orarl.algorithm.plan import PlainGroups, StepPlan, describe_advantages, plan_groups, to_unit_range
-from orarl.algorithm.scaling import scale_per_task
+from orarl.algorithm.plan import PlainGroups, StepPlan, describe_advantages, describe_groups, plan_groups, to_unit_range
 from orarl.training.run import TrainingRun
 from orarl.training.screening import Screened, find_ranges
 

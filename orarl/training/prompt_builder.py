@@ -8,19 +8,19 @@ from dataclasses import replace
 from typing import Any
 
 from orarl.config import PREFIX, Settings
-from orarl.data.samples import Sample, describe, question_text, read_messages
 from orarl.errors import OraRLError
-from orarl.models.prompt_forms import PromptForms
+from orarl.models.response_form import PromptForms
 from orarl.models.turns import find_turn_end, options_of_model
 from orarl.oracles.bare import NEEDS_A_DIALOGUE
 from orarl.oracles.dialogue_turns import DialogueEncoder
 from orarl.oracles.finding import OracleText, find_dialogue, lacks_key
 from orarl.oracles.oracle import Fault, Oracle, RewardCall, build_oracle, refuse_mostly_bad, score_oracles
-from orarl.oracles.score_probes import PROBES, Probe, measure_wrong_score, refuse_unstated_range
 from orarl.oracles.successes import identify_prompt
 from orarl.oracles.texts import OracleTexts
+from orarl.oracles.trials import PROBES, Probe, measure_wrong_score, refuse_unstated_range
 from orarl.oracles.writers import first_of_each_source
 from orarl.rewards.reward_function import RewardFunction
+from orarl.samples.sample import Sample, describe, question_text, read_messages
 from orarl.teachers.teacher_prompt import TeacherPrompts
 from orarl.training.allotment import Allotted
 from orarl.training.oracle_memory import OracleMemory

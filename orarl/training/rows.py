@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from orarl.algorithm.groups import Floats, Ints
-from orarl.data.samples import Sample
 from orarl.models.passes.packing import TokenRow
 from orarl.oracles.oracle import Fault, Oracle
+from orarl.samples.sample import Sample
 from orarl.teachers.scoring import TeacherOutput
 from orarl.teachers.served import LogProbs
 from orarl.teachers.teacher_prompt import TeacherPrompt

@@ -12,9 +12,8 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from orarl.config import Settings
-from orarl.data.schema import FORMAT_KEY, check_format
 from orarl.errors import OraRLError
-from orarl.inference.chats import digest
+from orarl.samples.sample import FORMAT_KEY, check_format, digest
 
 FORMAT = 1
 METRICS = "metrics.jsonl"  # the file log in a run's folder

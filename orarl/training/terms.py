@@ -14,8 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from orarl.config import Objective
-from orarl.losses.anchor import token_kl
-from orarl.losses.head import Head
+from orarl.losses.anchor import Head, token_kl
 from orarl.losses.opd import ClippedRatio, opd_token_losses, share_chunks
 from orarl.losses.reductions import distributed_masked_mean, gather_objects
 from orarl.losses.softmax import token_log_probs

@@ -20,14 +20,13 @@ import numpy as np
 import torch
 
 from orarl.errors import OraRLError
-from orarl.losses.head import Head
+from orarl.losses.anchor import Head
 from orarl.losses.reductions import gather_objects
 from orarl.models.passes.packing import TokenRow
 from orarl.teachers.scoring import Teacher, TeacherOutput
 from orarl.teachers.translation import Gap, describe_gaps
 from orarl.training.demonstration_stream import EncodedDemonstration
-from orarl.training.drift import guard_drift
-from orarl.training.guards import guarded_step
+from orarl.training.guards import guard_drift, guarded_step
 from orarl.training.instructions import Instructions
 from orarl.training.rows import Row, RowKind
 from orarl.training.runner import Batch, Runner

@@ -5,8 +5,8 @@ import json
 import pytest
 from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 
-from orarl.integrations.verl_plugin.startup.fast_paths import choose_fast_paths
 from orarl.integrations.verl_plugin.startup.preflight import check_config
+from orarl.integrations.verl_plugin.startup.run_setup import choose_fast_paths
 from orarl.integrations.verl_plugin.trainer.v1 import V1Trainer
 from tests.architectures import make_architecture
 from tests.verl_config import verl_config

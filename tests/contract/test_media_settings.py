@@ -10,8 +10,8 @@ from qwen_vl_utils import vision_process
 
 from orarl import OraRLError, register_task
 from orarl.cli.main import main
-from orarl.integrations.verl_plugin.startup.shipping import ship_tasks
-from orarl.models.video import read_video
+from orarl.integrations.verl_plugin.startup.cluster import ship_tasks
+from orarl.models.media import read_video
 from orarl.tasks.registry import TASKS
 from tests.annotated import RECORDS, write_media, write_records
 from tests.tiny_model import save_tiny_model

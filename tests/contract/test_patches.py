@@ -23,7 +23,7 @@ NO_HOST = re.compile(r"(ctx|logger|options|parser|sys)\.\w+")
 # Each of these files may make the listed changes, for the reason in the comment above it.
 ALLOWED = {
     # It undoes what verl's `apply_monkey_patch` does to classes. The index has it as ONE_MODEL_AT_A_TIME.
-    "integrations/verl_plugin/worker/isolation.py": {"setattr(module)", "setattr(cls)", "delattr(cls)"},
+    "integrations/verl_plugin/worker/repairs.py": {"setattr(module)", "setattr(cls)", "delattr(cls)"},
     # These adapt the transformers model that they are given. The index has them as PASSES.
     "models/passes/attention.py": {"self._config._attn_implementation", "decoder.register_forward_pre_hook"},
     "models/passes/recurrence.py": {
@@ -34,13 +34,13 @@ ALLOWED = {
     },
     "models/passes/response_head.py": {"self._module.forward"},
     # The CPU back end's index has this as PYAV_READER.
-    "models/video.py": {"vision_process.FORCE_QWENVL_VIDEO_READER", "vision_process.VIDEO_READER_BACKENDS[]"},
+    "models/media.py": {"vision_process.FORCE_QWENVL_VIDEO_READER", "vision_process.VIDEO_READER_BACKENDS[]"},
     # These change objects that they made themselves, and that no host sees.
-    "models/cpu/contexts.py": {"copied.layers", "setattr(layer)"},
+    "models/cpu/generation.py": {"copied.layers", "setattr(layer)"},
     "integrations/think_block.py": {"tokenizer.chat_template"},
     "models/turns.py": {"tokenizer.chat_template"},
-    "evaluation/export.py": {"model.generation_config"},
-    "inference/local_model.py": {"model.generation_config"},
+    "toolkit/export.py": {"model.generation_config"},
+    "toolkit/generate/local_model.py": {"model.generation_config"},
     # This registers the user's reward file as a module.
     "rewards/reward_function.py": {"sys.modules[]"},
     # This changes SymPy, in a process that runs no host.

@@ -13,10 +13,10 @@ from verl.utils.config import omega_conf_to_dataclass
 from orarl import OraRLConfig
 from orarl.cli.main import main
 from orarl.cli.mixture_file import read_mixture
-from orarl.data.layouts.detection import LAYOUTS
 from orarl.integrations.verl_plugin.startup.doctor import compose_config
 from orarl.integrations.verl_plugin.startup.preflight import check_config
 from orarl.tasks.registry import BUILT_IN
+from orarl.toolkit.prepare.layouts import LAYOUTS
 from tests.annotated import TEXT_TASKS
 from tests.conftest import ROOT
 from tests.tiny_model import save_tiny_model

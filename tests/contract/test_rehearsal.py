@@ -7,9 +7,8 @@ import torch
 from omegaconf import OmegaConf
 
 from orarl import OraRLError
-from orarl.integrations.verl_cpu import hardware
 from orarl.integrations.verl_cpu.preset import replace_hardware
-from orarl.models.cpu import flash_attention, matrix_products
+from orarl.models.cpu import kernels
 from tests.verl_config import verl_config
 
 ACTOR, MODEL = "actor_rollout_ref.actor", "actor_rollout_ref.model"
@@ -25,7 +24,7 @@ ALWAYS = {"rollout.name", "rollout.dtype", "rollout.tensor_model_parallel_size",
 
 @pytest.fixture(autouse=True)
 def four_cores(monkeypatch):
-    monkeypatch.setattr(hardware, "count_cores", lambda: 4)
+    monkeypatch.setattr("orarl.integrations.verl_cpu.preset.count_cores", lambda: 4)
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
 
 
@@ -92,7 +91,7 @@ def test_the_stand_in_for_flash_attention_keeps_packed_rows_apart(window, cap, h
     query, key, value = (torch.randn(12, heads, 8, generator=random) for heads in (4, 2, 2))
     sinks = torch.randn(4, generator=random) if has_sinks else None
     options = {"causal": True, "softcap": cap, "s_aux": sinks} | ({"window_size": (window, window)} if window else {})
-    found = flash_attention.flash_attn_varlen_func(query, key, value, bounds, bounds, 6, 6, **options)
+    found = kernels.flash_attn_varlen_func(query, key, value, bounds, bounds, 6, 6, **options)
     for token, head in itertools.product(range(12), range(4)):
         seen = slice(max(bounds[bounds <= token].max(), token - (window or 12)), token + 1)
         scores = key[seen, head // 2] @ query[token, head] / 8**0.5
@@ -103,4 +102,4 @@ def test_the_stand_in_for_flash_attention_keeps_packed_rows_apart(window, cap, h
 
 def test_a_product_of_bfloat16_is_rounded_once():
     left, right = (torch.randn(2, 64, 64, generator=torch.Generator().manual_seed(0)) * 4).round().bfloat16()
-    assert matrix_products._multiply("mm", left, right).equal((left.double() @ right.double()).bfloat16())
+    assert kernels._multiply("mm", left, right).equal((left.double() @ right.double()).bfloat16())

@@ -9,10 +9,9 @@ from verl.trainer.ppo.ray_trainer import RayPPOTrainer
 from verl.trainer.ppo.v1.trainer_colocate_async import PPOTrainerColocateAsync
 from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 
-from orarl.integrations.verl_plugin.startup.batch_sizes import split_of_role
+from orarl.integrations.verl_plugin.startup.requirements import split_of_role
 from orarl.integrations.verl_plugin.trainer.legacy import LegacyTrainer
-from orarl.integrations.verl_plugin.trainer.v1 import V1Trainer
-from orarl.integrations.verl_plugin.trainer.v1_async import AsyncTrainer
+from orarl.integrations.verl_plugin.trainer.v1 import AsyncTrainer, V1Trainer
 from orarl.training.placement import Split
 from tests.verl_config import verl_config
 

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from orarl.data.media import locate, measure
-from orarl.models.chat_media import decode_media
-from orarl.models.video import read_video
+from orarl.models.media import decode_media, read_video
+from orarl.samples.media import locate, measure
 from tests.conftest import ROOT
 from tests.data.test_records import KEEP, SPANS, records, write
 from tests.tiny_vision import write_video

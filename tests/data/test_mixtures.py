@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orarl.data.prepare.selection import Candidates, Digests, Fate, select
-from orarl.data.sources import Mixture, Source
+from orarl.toolkit.prepare.selection import Candidates, Digests, Fate, select
+from orarl.toolkit.prepare.sources import Mixture, Source
 from tests.annotated import write_records
 
 MIXTURE = """
@@ -91,7 +91,7 @@ def test_the_same_seed_gives_the_same_bytes_and_a_flag_counts_over_the_file(prep
 def test_other_processes_give_the_same_rows_and_errors(prepare, refused, mixture, monkeypatch):
     alone = prepare(mixture)
     expected = alone.rows, alone.held_out, alone.left_out
-    monkeypatch.setattr("orarl.data.prepare.batch_conversion.MOST_RECORDS", 4)
+    monkeypatch.setattr("orarl.toolkit.prepare.batch_conversion.MOST_RECORDS", 4)
     together = prepare(mixture)
     assert (together.rows, together.held_out, together.left_out) == expected
     Path("mix/media/19.mp4").unlink()
@@ -139,7 +139,7 @@ def test_an_interruption_leaves_the_earlier_output(prepare, mixture, monkeypatch
 
     prepare(mixture)
     before = outputs()
-    monkeypatch.setattr("orarl.data.prepare.run.file_digest", interrupt)  # after the drafts are written
+    monkeypatch.setattr("orarl.toolkit.prepare.run.file_digest", interrupt)  # after the drafts are written
     assert main(["data", "prepare", "mix/sums.jsonl", "--task", "math", "--out", "out/train.parquet"]) == 130
     assert outputs() == before
 

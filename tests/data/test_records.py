@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from orarl import compute_score, oracle_text
-from orarl.data.readers import read_records
+from orarl.samples.readers import read_records
 from orarl.tasks.registry import BUILT_IN, TASKS
 from tests.annotated import POINTS, RECORDS, TEXT_TASKS, write_media, write_records
 from tests.tiny_vision import write_image, write_video
@@ -132,7 +132,7 @@ def test_every_bad_row_is_listed_with_its_line_and_the_rest_go_on(prepare):
     ids=lambda value: value[-20:],
 )
 def test_a_file_beyond_the_limits_or_without_a_usable_row_is_refused(refused, monkeypatch, name, content, message):
-    monkeypatch.setattr("orarl.data.readers.text_files.MAX_RECORD", 100_000)
+    monkeypatch.setattr("orarl.samples.readers.MAX_RECORD", 100_000)
     assert message in refused(write(name, content), *SPANS)
     assert not list(Path().glob("out/*"))
 

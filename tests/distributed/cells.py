@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from orarl.config import read_settings
-from orarl.integrations.verl_plugin.worker.batch_keys import SkippedPass
+from orarl.integrations.verl_plugin.worker.token_rows import SkippedPass
 from orarl.training.demonstration_stream import EncodedDemonstration
 from tests.architectures import make_architecture, make_mixed_groups
 from tests.distributed import cell_reference as weights

@@ -6,8 +6,8 @@ import inspect
 from torch import nn
 from verl.models.transformers import monkey_patch
 
-from orarl.integrations.verl_plugin.worker.batch_keys import SkippedPass
-from orarl.integrations.verl_plugin.worker.isolation import patch_one_model
+from orarl.integrations.verl_plugin.worker.repairs import patch_one_model
+from orarl.integrations.verl_plugin.worker.token_rows import SkippedPass
 from tests.architectures import make_architecture, make_groups, policy_gradient
 from tests.distributed.cells import Cell, assert_cell
 from tests.distributed.working import ACTOR, record_gradients, start_worker, update

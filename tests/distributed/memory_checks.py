@@ -7,7 +7,7 @@ from measuring import peak_bytes
 from verl.workers.engine_workers import ActorRolloutRefWorker
 
 from orarl.config import SpeedSettings
-from orarl.integrations.verl_plugin.worker.batch_keys import SkippedPass
+from orarl.integrations.verl_plugin.worker.token_rows import SkippedPass
 from orarl.models.passes import response_head
 from tests.architectures import make_architecture
 from tests.distributed.working import ACTOR, FAST, PLAIN, start_worker, update

@@ -10,9 +10,9 @@ import torch
 
 from orarl import OraRLError
 from orarl.config import read_settings
-from orarl.integrations.verl_plugin.worker.batch_keys import SkippedPass
+from orarl.integrations.verl_plugin.worker.token_rows import SkippedPass
 from orarl.models.passes import packing, recurrence, response_head, sharing
-from orarl.models.passes.branches import Branches
+from orarl.models.passes.packing import Branches
 from tests.architectures import make_architecture, make_mixed_groups, policy_gradient
 from tests.distributed.working import (
     ACTOR,

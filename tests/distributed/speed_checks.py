@@ -17,8 +17,8 @@ from verl.utils.flops_counter import FlopsCounter
 from verl.workers.utils.padding import no_padding_2_padding
 
 from orarl.config import SpeedSettings
-from orarl.integrations.verl_plugin.worker.batch_keys import SkippedPass
-from orarl.integrations.verl_plugin.worker.utilization import count_teraflops
+from orarl.integrations.verl_plugin.worker.ray_worker import count_teraflops
+from orarl.integrations.verl_plugin.worker.token_rows import SkippedPass
 from orarl.models.passes.packing import pack
 from tests.architectures import make_architecture, make_groups, plain_log_probs, plain_logits, policy_gradient
 from tests.distributed.objective_checks import EVERY_TERM, PACKED, TEMPERATURE, WARM, assert_plain, objective_of

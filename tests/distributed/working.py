@@ -13,10 +13,10 @@ from verl.utils.metric import reduce_metrics
 from verl.workers.utils.padding import left_right_2_no_padding, no_padding_2_padding
 
 from orarl.config import Objective, Settings, SpeedSettings
-from orarl.integrations.verl_plugin.startup.fast_paths import choose_fast_paths
 from orarl.integrations.verl_plugin.startup.overrides import adjust_config, adjust_for_model, adjust_for_objective
-from orarl.integrations.verl_plugin.worker.batch_keys import SKIPPED_PASS
+from orarl.integrations.verl_plugin.startup.run_setup import choose_fast_paths
 from orarl.integrations.verl_plugin.worker.ray_worker import OraRLWorker
+from orarl.integrations.verl_plugin.worker.token_rows import SKIPPED_PASS
 from orarl.models.passes.packing import TokenRow
 from orarl.teachers.teacher_prompt import TeacherPrompt
 from orarl.training.instructions import INSTRUCTIONS, Instructions

@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from orarl.integrations.launch.local_ray import local_ray_environment
+from orarl.integrations.launch.local_run import local_ray_environment
 from tests.conftest import ROOT
 from tests.e2e.launching import Run, probe_variables
 

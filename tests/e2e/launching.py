@@ -10,8 +10,7 @@ from pathlib import Path
 import pandas
 import torch
 
-from orarl.integrations.launch.local_ray import local_ray_environment
-from orarl.integrations.launch.local_run import read_json_lines
+from orarl.integrations.launch.local_run import local_ray_environment, read_json_lines
 from tests.e2e.reference import RATE, TEMPERATURE
 from tests.tiny_model import make_tokenizer, save_tiny_model
 

@@ -14,9 +14,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
 from orarl.cli.main import main
-from orarl.evaluation.report.logs import find_runs
-from orarl.integrations.launch.local_ray import local_ray_environment
-from orarl.integrations.launch.local_run import read_json_lines
+from orarl.integrations.launch.local_run import local_ray_environment, read_json_lines
+from orarl.toolkit.report.logs import find_runs
 from tests.annotated import RECORDS, write_media, write_records
 from tests.e2e.launching import (
     CUSTOM_REWARD,

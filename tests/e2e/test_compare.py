@@ -7,9 +7,8 @@ from pathlib import Path
 import pandas
 import pytest
 
-from orarl.evaluation.report.logs import find_runs
-from orarl.integrations.launch.local_ray import local_ray_environment
-from orarl.integrations.launch.local_run import read_json_lines
+from orarl.integrations.launch.local_run import local_ray_environment, read_json_lines
+from orarl.toolkit.report.logs import find_runs
 from tests.e2e.cluster import start_cluster
 from tests.e2e.launching import CUSTOM_REWARD, KEEP_BARE, LEGACY, TINY_RUN, V1, probe_variables, write_inputs
 from tests.verl_data import row

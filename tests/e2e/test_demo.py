@@ -11,7 +11,7 @@ from statistics import fmean
 import pandas
 import pytest
 
-from orarl.cli.demo_data import write_demo_data
+from orarl.cli.demo import write_demo_data
 from tests.conftest import ROOT
 from tests.tiny_model import make_teacher, make_tokenizer, save_tiny_model
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pandas
 import pytest
 
-from orarl.integrations.launch.local_ray import local_ray_environment
+from orarl.integrations.launch.local_run import local_ray_environment
 from tests.conftest import ROOT
 from tests.e2e.cluster import start_cluster
 from tests.e2e.installing import make_environment

@@ -10,7 +10,7 @@ from collections import Counter
 import pytest
 import torch
 
-from orarl.evaluation.report.logs import find_runs
+from orarl.toolkit.report.logs import find_runs
 from tests.e2e.launching import LEGACY, TINY_RUN, V1, run_verl, write_inputs
 from tests.e2e.reference import RATE, assert_scored_by, log_probs, real
 from tests.e2e.scripting import FIRST_DIGIT, policy_loss

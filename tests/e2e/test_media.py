@@ -10,7 +10,7 @@ import torch
 from qwen_vl_utils import vision_process
 
 from orarl.cli.main import main
-from orarl.models.video import read_video
+from orarl.models.media import read_video
 from orarl.tasks import registry
 from tests.annotated import RECORDS, TEXT_TASKS, write_media, write_records
 from tests.e2e.launching import KEEP_BARE, LEGACY, PROBES, TEMPERATURE, TINY_RUN, V1, probe_variables, run_verl

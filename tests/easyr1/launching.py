@@ -9,9 +9,8 @@ from pathlib import Path
 
 import torch
 
-from orarl.evaluation.report.logs import find_runs
-from orarl.integrations.launch.local_ray import local_ray_environment
-from orarl.integrations.launch.local_run import read_json_lines
+from orarl.integrations.launch.local_run import local_ray_environment, read_json_lines
+from orarl.toolkit.report.logs import find_runs
 from tests.annotated import write_records
 from tests.conftest import ROOT
 from tests.tiny_model import save_tiny_model

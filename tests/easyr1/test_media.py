@@ -80,7 +80,7 @@ def test_each_row_trains_with_its_own_media_and_positions(run, prepared):
     from qwen_vl_utils import vision_process
     from verl.utils.dataset import process_image, process_video
 
-    from orarl.models.video import prefer_pyav
+    from orarl.models.media import prefer_pyav
 
     prefer_pyav(vision_process)
     processor = transformers.AutoProcessor.from_pretrained(run.folder / "model", use_fast=True)  # as EasyR1 loads it

@@ -6,7 +6,7 @@ from statistics import fmean
 import pytest
 import torch
 
-from orarl.evaluation.report.logs import find_runs
+from orarl.toolkit.report.logs import find_runs
 from tests import scripted
 from tests.easyr1.launching import ACTOR, RATE, SPIED, TEMPERATURE, train
 from tests.release.metric_names import OF_THE_METHOD, released_names

@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 from orarl.cli.main import main
-from orarl.inference.local_model import LocalModel
 from orarl.integrations.launch.local_run import read_json_lines
+from orarl.toolkit.generate.local_model import LocalModel
 from tests.annotated import RECORDS, write_records
 from tests.evaluation.serving import parsed, said, save_student
 from tests.tiny_model import make_model, make_teacher, save_tiny_model
@@ -100,7 +100,7 @@ def test_a_server_gets_the_template_s_options(evaluate, server):
 
 
 def test_a_server_that_is_down_is_named(refused, server, monkeypatch):
-    monkeypatch.setattr("orarl.inference.chat_server._RETRIES", 0)
+    monkeypatch.setattr("orarl.toolkit.generate.chat_server._RETRIES", 0)
     server.shutdown()
     server.server_close()
     assert f"Cannot reach {server.url}/v1 (ConnectError)" in refused("eval", *MODEL, "--server", server.url)

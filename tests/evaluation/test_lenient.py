@@ -6,8 +6,8 @@ import pytest
 
 from orarl import compute_score
 from orarl.cli.main import main
-from orarl.tasks.lenient import respell
 from orarl.tasks.registry import BUILT_IN
+from orarl.toolkit.evaluate.lenient import respell
 
 BOX = [50, 60, 400, 700]
 TRUTHS = {

@@ -9,8 +9,8 @@ import pytest
 
 from orarl import oracle_text
 from orarl.cli.main import main
-from orarl.evaluation.scoring.measures import estimate_mean
 from orarl.tasks.registry import BUILT_IN
+from orarl.toolkit.evaluate.measures import estimate_mean
 from tests.annotated import POINTS, RECORDS, write_records
 
 BOX, HALF, FAR = [0, 0, 100, 100], [0, 0, 50, 100], [500, 500, 600, 600]

@@ -13,14 +13,13 @@ import pytest
 from PIL import Image
 
 from orarl import OraRLConfig, plan_step
-from orarl.algorithm.diagnostics import describe_groups
 from orarl.algorithm.groups import Groups
+from orarl.algorithm.plan import describe_groups
 from orarl.cli.main import main
-from orarl.evaluation.comparison.trials import FINISHED, Trial
-from orarl.evaluation.report.logs import find_runs
-from orarl.evaluation.report.series import find_baseline, group_runs
-from orarl.evaluation.report.tables import describe_estimate, tabulate_results
 from orarl.integrations.launch.local_run import read_json_lines
+from orarl.toolkit.compare.trials import FINISHED, Trial
+from orarl.toolkit.report.logs import find_runs
+from orarl.toolkit.report.series import describe_estimate, find_baseline, group_runs, tabulate_results
 from orarl.training.group_log import GroupLog
 from orarl.training.rows import Prompt
 from orarl.training.run_record import SUFFIX, RunRecord, identify_experiment

@@ -10,13 +10,13 @@ from omegaconf import OmegaConf
 from orarl.cli.main import main
 from orarl.config import read_settings
 from orarl.config.run_checks import check_estimator
-from orarl.evaluation.comparison.compared_methods import METHODS
-from orarl.evaluation.comparison.schedule import Schedule
-from orarl.evaluation.comparison.trials import Trial
-from orarl.evaluation.report.logs import find_runs
 from orarl.integrations.launch.local_run import parse_overrides
 from orarl.integrations.launch.presets import read_preset
 from orarl.integrations.verl_plugin.startup.preflight import check_config
+from orarl.toolkit.compare.methods import METHODS
+from orarl.toolkit.compare.schedule import Schedule
+from orarl.toolkit.compare.trials import Trial
+from orarl.toolkit.report.logs import find_runs
 from orarl.training.run_record import name_method
 from tests.verl_config import verl_config
 
@@ -62,8 +62,8 @@ def launches(monkeypatch):
             self.log.write_text("stopped")
 
     monkeypatch.setattr("orarl.cli.compare.Launch", Launch)
-    monkeypatch.setattr("orarl.evaluation.comparison.running._POLL_SECONDS", 0)
-    monkeypatch.setattr("orarl.evaluation.report.page._draw", lambda series: {})
+    monkeypatch.setattr("orarl.toolkit.compare.running._POLL_SECONDS", 0)
+    monkeypatch.setattr("orarl.toolkit.report.page._draw", lambda series: {})
     return Launch
 
 

@@ -14,9 +14,9 @@ import pytest
 from PIL import Image
 
 from orarl.cli.main import main
-from orarl.data.demonstrations import read_demonstrations
-from orarl.data.easyr1_layout import unpack
 from orarl.integrations.launch.local_run import read_json_lines
+from orarl.samples.demonstrations import read_demonstrations
+from orarl.samples.host_layouts import unpack
 from orarl.tasks.registry import oracle_text
 from tests.annotated import write_records
 from tests.e2e.launching import TINY_RUN, run_verl

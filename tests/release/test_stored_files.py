@@ -13,9 +13,9 @@ import torch
 
 import orarl
 from orarl.cli.main import main
-from orarl.data.demonstrations import read_demonstrations
-from orarl.evaluation.comparison.schedule import Schedule
-from orarl.evaluation.report.logs import find_runs
+from orarl.samples.demonstrations import read_demonstrations
+from orarl.toolkit.compare.schedule import Schedule
+from orarl.toolkit.report.logs import find_runs
 from tests.release.metric_names import LOG, released_names
 from tests.release.preparing import COMMANDS, INPUTS, PREPARED
 from tests.tiny_model import make_teacher, response_log_probs

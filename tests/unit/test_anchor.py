@@ -4,8 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from orarl.losses.anchor import LOG_FLOOR, token_kl
-from orarl.losses.head import Head
+from orarl.losses.anchor import LOG_FLOOR, Head, token_kl
 
 PLACES = torch.tensor([1, 2, 3, 6, 7])
 

@@ -7,8 +7,8 @@ import torch
 from torch.nn.attention import varlen
 
 from orarl.models.passes import attention, ragged
-from orarl.models.passes.branches import Branches
-from orarl.models.passes.flash_kernels import CpuKernel, GpuKernel
+from orarl.models.passes.packing import Branches
+from orarl.models.passes.ragged import CpuKernel, GpuKernel
 from tests.conftest import DEVICES
 from tests.flash_on_cpu import flash_on_cpu
 

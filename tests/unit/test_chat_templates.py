@@ -7,11 +7,11 @@ import pytest
 
 from orarl import compute_score
 from orarl.config import read_settings
-from orarl.inference.reasoning import fit_reasoning
 from orarl.models.response_form import ResponseForm
-from orarl.oracles.judge import ResponseLimit
 from orarl.oracles.oracle import Fault
 from orarl.rewards.reward_function import RewardFunction
+from orarl.toolkit.check.judge import ResponseLimit
+from orarl.toolkit.generate.chat_server import fit_reasoning
 from orarl.training.prompt_builder import PromptBuilder
 from tests.chat_templates import END_OF_SENTENCE, FAMILIES, make_family
 from tests.tiny_model import make_tokenizer

@@ -7,7 +7,7 @@ import pytest
 
 from orarl import OraRLError
 from orarl.config.objective import OfflineSettings
-from orarl.data.demonstrations import read_demonstrations
+from orarl.samples.demonstrations import read_demonstrations
 from orarl.training.demonstration_stream import DemonstrationStream
 from tests.stepping import make_encoder
 from tests.tiny_model import make_tokenizer

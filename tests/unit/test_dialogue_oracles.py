@@ -11,8 +11,7 @@ from verl.tools.schemas import OpenAIFunctionToolSchema
 
 from orarl import OraRLError
 from orarl.config import read_settings
-from orarl.integrations.verl_plugin.rollout.dialogue_loop import _require_whole
-from orarl.integrations.verl_plugin.rollout.replay import Replay
+from orarl.integrations.verl_plugin.rollout.loops import Replay, _require_whole
 from orarl.oracles.oracle import Fault
 from orarl.rewards.reward_function import RewardFunction
 from orarl.training.prompt_builder import PromptBuilder

@@ -8,12 +8,12 @@ import torch
 import yaml
 
 import orarl
-from orarl.algorithm.diagnostics import describe_groups
 from orarl.algorithm.groups import Groups
+from orarl.algorithm.plan import describe_groups
 from orarl.config import KEYS
-from orarl.data.audit import FIXES
-from orarl.data.layouts.detection import LAYOUTS
 from orarl.tasks.registry import BUILT_IN, TASKS
+from orarl.toolkit.check.audit import FIXES
+from orarl.toolkit.prepare.layouts import LAYOUTS
 from tests.conftest import ROOT
 from tests.release.surface import command_parsers, settings_by_key
 

@@ -8,10 +8,10 @@ from scipy.stats import ttest_1samp
 
 from orarl import OraRLError
 from orarl.config import TimeSettings
-from orarl.training.clock import ONLY_AT_THE_END, Clock, Pace
+from orarl.training.imitation.checkpoints import FILE, Progress, Record
 from orarl.training.imitation.evidence import Lookout, Source, hold_back, is_clearly_positive, judge
-from orarl.training.imitation.record import FILE, Progress, Record
 from orarl.training.imitation.schedule import Plateau, default_batch_size, default_rate
+from orarl.training.run import ONLY_AT_THE_END, Clock, Pace
 
 
 def source(before, after, **facts):
@@ -109,7 +109,7 @@ def test_the_record_outlives_a_checkpoint_and_a_broken_one_is_named(tmp_path):
 
 def test_a_run_ends_with_the_step_nearest_to_its_limit_and_validation_does_not_count(monkeypatch):
     now = SimpleNamespace(second=0)
-    monkeypatch.setattr("orarl.training.clock.time", SimpleNamespace(perf_counter=lambda: now.second))
+    monkeypatch.setattr("orarl.training.run.time", SimpleNamespace(perf_counter=lambda: now.second))
     clock, pace, step, validated = Clock(TimeSettings(limit=100, validations=2)), Pace(1000, -1), 0, []
     clock.start()
     while step < pace.last_step:

@@ -10,8 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import MistralConfig, Qwen3Config
 
-from orarl.models.passes.footprint import Footprint, estimate_footprint
-from orarl.models.passes.micro_batches import MicroBatcher, describe_cut_groups, tokens_of_micro_batch
+from orarl.models.passes.micro_batches import (
+    Footprint,
+    MicroBatcher,
+    describe_cut_groups,
+    estimate_footprint,
+    tokens_of_micro_batch,
+)
 from orarl.models.passes.packing import TokenRow, find_firsts, mark_if_alone, pack
 
 # Of a model with the sizes of Qwen3-0.6B, whose logits take far more than a layer does.

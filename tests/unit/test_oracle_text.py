@@ -3,11 +3,11 @@ import pytest
 
 from orarl import OraRLError, compute_score
 from orarl.config import OracleSettings
-from orarl.data.samples import describe
 from orarl.oracles.finding import OracleText, check_oracle_key, find_oracle_text
 from orarl.oracles.trials import Trials
 from orarl.oracles.writers import Writers
 from orarl.rewards.reward_function import RewardFunction
+from orarl.samples.sample import describe
 from tests.verl_data import row
 
 WRITE = Writers(Trials(RewardFunction(compute_score))).write

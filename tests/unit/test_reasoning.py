@@ -2,9 +2,9 @@
 
 import pytest
 
-from orarl.inference.reasoning import fit_reasoning
 from orarl.models.response_form import ResponseForm, ThinkBlock
 from orarl.oracles.bare import is_bare
+from orarl.toolkit.generate.chat_server import fit_reasoning
 
 TAGGED, UNOPENED = "<think>\n2+2\n</think>\n\n4", "2+2\n</think>\n\n4"
 

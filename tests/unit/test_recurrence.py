@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import conv1d, pad, silu
 
 from orarl.models.passes.architectures import why_not_shared
-from orarl.models.passes.branches import Branches
+from orarl.models.passes.packing import Branches
 from orarl.models.passes.recurrence import BranchingRecurrence
 from tests.architectures import make_architecture
 from tests.conftest import DEVICES

@@ -10,8 +10,8 @@ from orarl import OraRLError
 from orarl.oracles.finding import OracleText
 from orarl.oracles.oracle import Fault, Oracle, call_in_this_process, score_oracles
 from orarl.rewards.reward_function import RewardFunction
-from orarl.training.lost_rollouts import LostRollouts
 from orarl.training.rows import Prompt
+from orarl.training.run import LostRollouts
 from tests.verl_data import row
 
 ORACLE = Oracle("sample 7", OracleText("4", "a test"), [5])

@@ -11,7 +11,7 @@ from orarl.models.passes.packing import TokenRow
 from orarl.oracles.finding import OracleText
 from orarl.oracles.oracle import Oracle
 from orarl.training.rows import Prompt, RowKind, ScoredRows
-from orarl.training.sampler_check import Sampled, SamplerCheck
+from orarl.training.self_check import Sampled, SamplerCheck
 
 TOKENS = 20
 TEXT = Prompt(Oracle("a sample", OracleText("a", "a test"), [5]))

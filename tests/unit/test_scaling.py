@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from orarl.algorithm.scaling import scale_per_task
+from orarl.algorithm.advantages import scale_per_task
 
 
 def test_two_tasks_end_with_equal_spread_and_no_offset():

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from orarl.training.step_logs import append, rewind
+from orarl.training.group_log import append, rewind
 
 
 def lines(*steps):

@@ -10,8 +10,8 @@ from filelock import FileLock
 
 from orarl.cli.main import main
 from orarl.config import read_settings
-from orarl.data.demonstrations import read_demonstrations
-from orarl.inference.local_model import LocalModel
+from orarl.samples.demonstrations import read_demonstrations
+from orarl.toolkit.generate.local_model import LocalModel
 from tests.conftest import ROOT
 from tests.tiny_model import make_teacher, make_tokenizer, save_tiny_model
 from tests.verl_config import verl_config

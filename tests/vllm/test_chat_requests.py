@@ -11,9 +11,9 @@ pytest.importorskip("vllm", reason="needs the environment of `scripts/setup_laye
 from vllm.config import ModelConfig
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 
-from orarl.evaluation.export import export
-from orarl.inference.answers import Chat
-from orarl.inference.chat_server import ChatServer
+from orarl.toolkit.export import export
+from orarl.toolkit.generate.answers import Chat
+from orarl.toolkit.generate.chat_server import ChatServer
 from tests.evaluation.serving import Server, parsed
 from tests.tiny_model import make_model, make_tokenizer
 from tests.tiny_vision import write_image, write_video

@@ -20,8 +20,8 @@ from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.outputs import CompletionOutput, RequestOutput
 
 from orarl import OraRLError
-from orarl.integrations.verl_cpu.vision import MediaReader
-from orarl.models.video import read_video
+from orarl.integrations.verl_cpu.server import MediaReader
+from orarl.models.media import read_video
 from tests.qwen_like import FAMILIES, make_config, make_processor, make_tokenizer
 from tests.tiny_vision import write_image, write_video
 from tests.verl_config import verl_config

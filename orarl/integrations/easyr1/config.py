@@ -2,10 +2,10 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from verl.trainer.config import AlgorithmConfig, PPOConfig
 
@@ -14,7 +14,6 @@ from orarl.config import PREFIX, TRAINER_SECTIONS, Settings, kept_per_group, rea
 from orarl.config.run_checks import ESTIMATOR, check_estimator, refuse_problems
 from orarl.errors import OraRLError
 from orarl.integrations.easyr1.scoring import THINKS_KEY, TIMEOUT_KEY
-from orarl.integrations.easyr1.task_data import use_prepared_data
 from orarl.integrations.think_block import must_close_think_block
 
 logger = logging.getLogger(__name__)
@@ -30,6 +29,7 @@ class Algorithm(AlgorithmConfig):
 @dataclass
 class Config(PPOConfig):
     algorithm: Algorithm = field(default_factory=Algorithm)
+    prepare_data: ClassVar[Callable[[Any, str | None, str], None]]  # The launcher lends us this from the toolkit.
 
     @property
     def settings(self) -> Settings:
@@ -72,7 +72,7 @@ class Config(PPOConfig):
         if teacher and os.path.exists(teacher):
             self.algorithm.orarl["teacher"]["path"] = os.path.abspath(teacher)  # as EasyR1 does, for Ray's workers
         if uses_tasks:
-            use_prepared_data(self.data, reward.reward_function_kwargs.get("task"), self.trainer.save_checkpoint_path)
+            Config.prepare_data(self.data, reward.reward_function_kwargs.get("task"), self.trainer.save_checkpoint_path)
         setattr(reward, THINKS_KEY, self._must_close_think_block())
         setattr(reward, TIMEOUT_KEY, settings.time.reward_timeout if self.needs_our_trainer else 0)
 

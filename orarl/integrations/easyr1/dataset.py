@@ -5,9 +5,9 @@ from typing import Any
 
 from verl.utils.dataset import RLHFDataset
 
-from orarl.data.easyr1_layout import as_sample
-from orarl.data.samples import Sample
 from orarl.errors import OraRLError, suggest
+from orarl.samples.host_layouts import as_sample
+from orarl.samples.sample import Sample
 
 NUMBER = "orarl_number"  # the column of a batch that holds each sample's position in the data set
 

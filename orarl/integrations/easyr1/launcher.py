@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
@@ -22,7 +23,7 @@ from orarl.integrations.easyr1.worker import OraRLWorker
 from orarl.tasks.formats import assume_open_think_block
 
 
-def launch() -> None:
+def launch(prepare_data: Callable[[Any, str | None, str], None]) -> None:
     try:
         OmegaConf.structured(stock.PPOConfig())
     except ValidationError as error:
@@ -38,6 +39,7 @@ def launch() -> None:
         stock.main()
         return
     _show_our_log()
+    Config.prepare_data = prepare_data
     with patches.MAIN.during(stock, PPOConfig=Config, Runner=ray.remote(num_cpus=1)(Runner)):
         stock.main()
 

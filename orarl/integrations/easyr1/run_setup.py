@@ -16,7 +16,7 @@ from orarl.config.run_checks import why_old_pass_is_needed
 from orarl.errors import OraRLError
 from orarl.integrations.easyr1.config import Config
 from orarl.integrations.easyr1.dataset import Dataset
-from orarl.integrations.easyr1.oracle_rows import call_reward_manager
+from orarl.integrations.easyr1.rows import call_reward_manager
 from orarl.integrations.easyr1.worker import SPEED_KEY, TEACHER_KEY
 from orarl.models.passes.architectures import why_not_shared, why_random
 from orarl.models.turns import read_generation_config

@@ -15,13 +15,11 @@ from verl.workers.actor import dp_actor
 
 from orarl.config import SpeedSettings
 from orarl.integrations.easyr1 import patches
-from orarl.integrations.easyr1.padded_rows import Inputs, pad_rows, read_rows, reshard, response_mask, split
+from orarl.integrations.easyr1.rows import Inputs, pad_rows, read_rows, reshard, response_mask, split
 from orarl.losses.softmax import token_log_probs
-from orarl.models.passes.footprint import estimate_footprint
-from orarl.models.passes.micro_batches import tokens_of_micro_batch
+from orarl.models.passes.micro_batches import estimate_footprint, tokens_of_micro_batch
 from orarl.models.passes.packing import TokenRow, find_firsts
-from orarl.models.passes.sharing import Limit, SharedPrompts
-from orarl.models.passes.vision_tower import pass_videos_as_images
+from orarl.models.passes.sharing import Limit, SharedPrompts, pass_videos_as_images
 from orarl.training.self_check import ROWS, check_paths, choose_rows
 
 

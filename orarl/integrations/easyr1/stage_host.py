@@ -9,11 +9,11 @@ import torch
 from verl.protocol import DataProto, pad_dataproto_to_divisor, unpad_dataproto
 from verl.utils.dataset import collate_fn
 
-from orarl.data.samples import Sample
 from orarl.integrations.easyr1.config import Config
 from orarl.integrations.easyr1.dataset import NUMBER
 from orarl.integrations.easyr1.run_setup import Setup
 from orarl.models.passes.packing import TokenRow
+from orarl.samples.sample import Sample
 from orarl.training.demonstration_stream import EncodedDemonstration
 from orarl.training.group_log import EASYR1_LOG
 from orarl.training.imitation.host import Host, Replayed, Reply, RunFacts

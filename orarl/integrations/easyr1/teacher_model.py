@@ -10,15 +10,7 @@ from verl.utils.ulysses import gather_outputs_and_unpad
 from verl.workers.actor.dp_actor import DataParallelPPOActor
 
 from orarl.integrations.easyr1 import patches
-from orarl.integrations.easyr1.padded_rows import (
-    ROW,
-    pad_rows,
-    reshard,
-    response_mask,
-    response_places,
-    split,
-    token_budget,
-)
+from orarl.integrations.easyr1.rows import ROW, pad_rows, reshard, response_mask, response_places, split, token_budget
 from orarl.models.passes.packing import TokenRow
 from orarl.teachers.scoring import Reading, Teacher, TeacherSpec
 from orarl.training.runner import even_out

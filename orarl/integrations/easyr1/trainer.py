@@ -25,11 +25,10 @@ from orarl.integrations.easyr1 import patches
 from orarl.integrations.easyr1.config import Config
 from orarl.integrations.easyr1.dataset import NUMBER
 from orarl.integrations.easyr1.group_filter import COLUMN, GroupFilter
-from orarl.integrations.easyr1.oracle_rows import as_rows
+from orarl.integrations.easyr1.rows import as_rows
 from orarl.integrations.easyr1.run_setup import Setup
 from orarl.integrations.easyr1.stage_host import EasyR1Host
 from orarl.models.passes.packing import TokenRow
-from orarl.training.clock import Pace
 from orarl.training.group_log import EASYR1_LOG, GroupLog, rewind_logs
 from orarl.training.imitation.stage import FirstStage
 from orarl.training.instructions import INSTRUCTIONS
@@ -37,7 +36,7 @@ from orarl.training.placement import Dealer, Placement, Split
 from orarl.training.planning import split_into_updates
 from orarl.training.post_selection import spread_over_tokens, token_sum
 from orarl.training.rows import Prompt, RowKind, ScoredRows, unpad_row
-from orarl.training.run import TrainingRun
+from orarl.training.run import Pace, TrainingRun
 from orarl.training.step import after_passes, before_passes
 
 _GENERATIONS = "generations.log"

@@ -11,8 +11,7 @@ from verl.utils.net_utils import is_valid_ipv6_address
 from verl.workers.rollout.replica import TokenOutput
 
 from orarl.errors import OraRLError
-from orarl.integrations.verl_cpu.server import load_model
-from orarl.integrations.verl_cpu.vision import MediaReader
+from orarl.integrations.verl_cpu.server import MediaReader, load_model
 from orarl.models.loading import load_whole
 
 

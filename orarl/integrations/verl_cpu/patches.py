@@ -11,9 +11,8 @@ import torch
 
 from orarl.integrations.patching import Patch, when_imported
 from orarl.integrations.verl_cpu import FROZEN_ROLLOUT, PLATFORM, REHEARSAL, ROLLOUT, SAMPLE_NUMBER, do_nothing
-from orarl.models.cpu.flash_attention import flash_attn_func, flash_attn_varlen_func
-from orarl.models.cpu.matrix_products import sum_in_float32
-from orarl.models.video import prefer_pyav
+from orarl.models.cpu.kernels import flash_attn_func, flash_attn_varlen_func, sum_in_float32
+from orarl.models.media import prefer_pyav
 
 _ENGINE_MODULE = "verl.workers.engine.fsdp.transformer_impl"
 _POLL_SECONDS = 0.02

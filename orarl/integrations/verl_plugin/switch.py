@@ -22,7 +22,7 @@ LOSSES_BY_MICRO_BATCH = ("clip_cov", "kl_cov")
 # Under this key of its output's `multi_modal_data`, our agent loop hands on a row's finished `multi_modal_inputs`.
 ROW_INPUTS = "orarl_row_inputs"
 GROUP_COLUMN = "orarl_group"  # the column that holds each prompt's `replay.Group`
-CLIP_MARK = "orarl_clip"  # This is `orarl.data.clips.CLIP_MARK`, whose module is too heavy to import here.
+CLIP_MARK = "orarl_clip"  # This is `orarl.samples.media.CLIP_MARK`, whose module is too heavy to import here.
 # A request whose id starts with this mark is told, in a further field, how long its prompt was in the sampler.
 REQUEST_MARK, PROMPT_LENGTH = "orarl-", "orarl_prompt_length"
 SEQUENCE_RANKS = "ulysses_sequence_parallel_size"

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-from orarl.models.passes.branches import Branches, find_blocks
+from orarl.models.passes.packing import Branches, find_blocks
 from orarl.models.passes.ragged import attend_at_once, find_ragged_kernel
 from orarl.models.passes.recurrence import BranchingRecurrence
 

@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.nn.functional import pad, silu
 from torch.nn.utils.rnn import pad_sequence
 
-from orarl.models.passes.branches import Branches
+from orarl.models.passes.packing import Branches
 
 logger = logging.getLogger(__name__)
 

@@ -12,11 +12,8 @@ from decimal import Decimal
 
 from orarl.errors import excerpt
 from orarl.tasks.maths import symbolic
-from orarl.tasks.maths.equations import ABOUT, split_name
-from orarl.tasks.maths.exact_numbers import THOUSANDS, read_exact
-from orarl.tasks.maths.sets import align_sets
-from orarl.tasks.maths.spelling import respell, split, unbracket
-from orarl.tasks.maths.units import Measured, is_word, split_unit
+from orarl.tasks.maths.quantities import THOUSANDS, Measured, is_word, read_exact, split_unit
+from orarl.tasks.maths.spelling import ABOUT, align_sets, respell, split, split_name, unbracket
 
 _LABELLED = re.compile(r"(?:\(([A-H])\)|([A-H])[.):](?= ))[.:]? ?(.*)|([A-H])")
 _LATE_LABEL = re.compile(r"\(?([I-Z])[.)] (.+)")  # Without a value after it, such a letter is a variable.

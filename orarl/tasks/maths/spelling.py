@@ -1,4 +1,4 @@
-"""Rewrites a maths answer in one plain spelling of LaTeX, and splits it at its outermost signs."""
+"""Rewrites a maths answer, also an equation or a set, in one plain spelling of LaTeX, and splits it at its signs."""
 
 import re
 import unicodedata
@@ -42,6 +42,18 @@ _REWRITES = [
 ]
 _TOKEN = re.compile(r"\\begin|\\end|\\[{}]|[][(){}]")
 _OPENING = (r"\begin", r"\{", "(", "[", "{")
+_EQUALS = re.compile(r"(?<![<>!])(?<!\\not)(?<!\\not )=")
+ABOUT = re.compile(r"\\approx")
+_INDEX = re.compile(r"_(?:\{(?:[^{}]|\{[^{}]*\})*\}|\\?\w+)|\^\{?\\prime\}?|'|\\frac\{d[a-z]\}\{d[a-z]\}")
+_ARGUMENTS = re.compile(r"(?<=[A-Za-z])\([^()]*\)\Z")
+_OPERATION = re.compile(
+    r"\\(?:frac|sqrt|pi|[lgn]e|sin|cos|tan|cot|sec|csc|log|ln|exp|cdot|times|div|pm|int|sum)(?![A-Za-z])|[-+*/^|!<>]"
+)
+_FUNCTION_OR_RELATION = re.compile(r"\\(?:sqrt|pi|[lgn]e|sin|cos|tan|cot|sec|csc|log|ln|exp)(?![A-Za-z])|[<>]")
+_LONGEST_NAME = 100
+_CONDITION = re.compile(r"\\?\{ ?[A-Za-z](?: ?\\in ?(?:\\mathbb ?\{R\}|R))? ?(?:\\mid|\||:) ?(.+?) ?\\?\}")
+_SIGN = re.compile(r" ?(<=|>=|<|>|\\[lg][et](?![a-z])) ?")
+_OR, _UNION = re.compile(" or "), re.compile(r"\\cup(?![a-z])")
 
 
 def respell(answer: str) -> str:
@@ -79,3 +91,57 @@ def unbracket(answer: str) -> tuple[str, str]:
         if depth <= 0:
             return "", answer
     return tokens[0][0] + tokens[-1][0], answer[tokens[0].end() : tokens[-1].start()].strip()
+
+
+def split_name(text: str, may_be_expression: bool = False) -> tuple[str, list[str]]:
+    """Return the name, or empty text, and the other sides. With `may_be_expression`, `m + n` is a name too."""
+    first, *others = sides = split(text, _EQUALS)
+    if not others:
+        first, *others = split(text, ABOUT)
+        others = [r"\approx ".join(others)] if others else []
+    if others and len(first) <= _LONGEST_NAME and _is_name(first, may_be_expression):
+        return first.replace(" ", ""), others
+    return "", sides
+
+
+def _is_name(text: str, may_be_expression: bool) -> bool:
+    plain = _ARGUMENTS.sub("", _INDEX.sub(lambda match: "d" if "frac" in match[0] else "", text))
+    if not re.search(r"[^\W\d_]", plain) or re.search(r"(?<![\^{])[0-9]", plain):
+        return False
+    return not (_FUNCTION_OR_RELATION if may_be_expression else _OPERATION).search(plain)
+
+
+def align_sets(truth: str, answer: str) -> tuple[str, str]:
+    """Return both without a set's braces around a condition, and as intervals if one of them is given so."""
+    truth, answer = (match[1] if (match := _CONDITION.fullmatch(text)) else text for text in (truth, answer))
+    if _is_intervals(truth) != _is_intervals(answer):
+        return _as_intervals(truth), _as_intervals(answer)
+    return truth, answer
+
+
+def _is_intervals(text: str) -> bool:
+    return "," in text and all(unbracket(part)[0] in ("()", "(]", "[)", "[]") for part in split(text, _UNION))
+
+
+def _as_intervals(text: str) -> str:
+    """Turn `x < 0 or 1 \\le x < 2` into `(-\\infty, 0) \\cup [1, 2)`. Any other text stays as it is."""
+    intervals, variables = [], set()
+    for inequality in split(text, _OR):
+        parts = _SIGN.split(inequality)
+        terms, signs = parts[::2], parts[1::2]
+        rises = {sign.startswith(("<", r"\l")) for sign in signs}
+        if rises == {False}:
+            terms, signs = terms[::-1], signs[::-1]
+        if len(terms) == 2 and _is_variable(terms[0]) != _is_variable(terms[1]):
+            is_first = _is_variable(terms[0])
+            terms, signs = ([r"-\infty", *terms], ["<", *signs]) if is_first else ([*terms, r"\infty"], [*signs, "<"])
+        if len(rises) != 1 or len(terms) != 3 or not _is_variable(terms[1]):
+            return text
+        left, right = (sign.endswith(("=", "e")) for sign in signs)
+        intervals.append(f"{'[' if left else '('}{terms[0]}, {terms[2]}{']' if right else ')'}")
+        variables.add(terms[1])
+    return r" \cup ".join(intervals) if len(variables) == 1 else text
+
+
+def _is_variable(term: str) -> bool:
+    return len(term) == 1 and term.isalpha()

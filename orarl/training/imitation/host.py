@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
-from orarl.data.samples import Sample
+from orarl.samples.sample import Sample
 from orarl.training.demonstration_stream import EncodedDemonstration
 from orarl.training.imitation.worker import StageWorker
 from orarl.training.rows import Prompt

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orarl.data.samples import Sample
 from orarl.oracles.oracle import OracleLedger
+from orarl.samples.sample import Sample
 from orarl.training.demonstration_stream import EncodedDemonstration
 from orarl.training.imitation.host import Host
 from orarl.training.prompt_builder import PromptBuilder

@@ -17,7 +17,6 @@ import numpy as np
 from orarl.config import PREFIX
 from orarl.errors import OraRLError
 from orarl.oracles.oracle import refuse_mostly_bad
-from orarl.training.clock import Pace
 from orarl.training.console import Console
 from orarl.training.demonstration_stream import EncodedDemonstration
 from orarl.training.distillation import OF_IMITATION_S_RATE, Distillation
@@ -29,7 +28,7 @@ from orarl.training.imitation.trial import Trial
 from orarl.training.imitation.worker import StageWorker
 from orarl.training.instructions import Instructions
 from orarl.training.prompt_builder import PromptBuilder
-from orarl.training.run import TrainingRun
+from orarl.training.run import Pace, TrainingRun
 from orarl.training.run_record import SUFFIX
 
 logger = logging.getLogger(__name__)

@@ -10,14 +10,12 @@ import numpy as np
 
 from orarl.config import EPS
 from orarl.errors import OraRLError
-from orarl.oracles.bare import HARMFUL, NEEDLESS
-from orarl.oracles.watch import is_far_longer
+from orarl.oracles.bare import HARMFUL, NEEDLESS, is_far_longer
 from orarl.training.demonstration_stream import EncodedDemonstration
-from orarl.training.imitation.checkpoints import Checkpoints
+from orarl.training.imitation.checkpoints import Checkpoints, Progress
 from orarl.training.imitation.evidence import FEWEST_HELD_BACK, Source, hold_back, judge, mean_score
 from orarl.training.imitation.host import Host, Reply
 from orarl.training.imitation.oracle_rows import OracleRows, OracleStream, read_oracles
-from orarl.training.imitation.record import Progress
 from orarl.training.imitation.schedule import default_batch_size, default_rate, shape_rate
 from orarl.training.imitation.worker import StageWorker
 from orarl.training.prompt_builder import PromptBuilder

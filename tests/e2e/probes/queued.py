@@ -15,7 +15,7 @@ LOOPS = {"single_turn_agent_loop": "SingleTurnAgentLoop", "tool_agent_loop": "To
 
 
 async def replay(run, loop, args, row):
-    from orarl.integrations.verl_plugin.rollout.replay import Replay
+    from orarl.integrations.verl_plugin.rollout.loops import Replay
 
     if not isinstance(loop.server_manager, Replay):  # An oracle's is one already.
         prompt = row["raw_prompt"][0]["content"]

@@ -8,7 +8,7 @@ import wrapt
 
 
 def replay(run, loop, args, row):
-    from orarl.integrations.verl_plugin.rollout.replay import Replay
+    from orarl.integrations.verl_plugin.rollout.loops import Replay
 
     responses = json.loads(Path(os.environ["PROBE_DIR"], "script.json").read_text())[row["raw_prompt"][0]["content"]]
     if row["session_id"] < len(responses):

@@ -8,7 +8,7 @@ import wrapt
 from tensordict import TensorDict
 from torch.distributed import device_mesh
 
-from orarl.models.video import prefer_pyav
+from orarl.models.media import prefer_pyav
 
 
 def with_options(**options):

@@ -62,8 +62,8 @@ _logged: set[str] = set()
 
 
 def install() -> None:
-    classes = {switch.ORACLE_LOOP: "oracle_loop.OracleLoop", switch.DIALOGUE_LOOP: "dialogue_loop.DialogueLoop"}
-    loops = {name: {"_target_": f"{__package__}.{path}"} for name, path in classes.items()}
+    classes = {switch.ORACLE_LOOP: "OracleLoop", switch.DIALOGUE_LOOP: "DialogueLoop"}
+    loops = {name: {"_target_": f"{__package__}.loops.{path}"} for name, path in classes.items()}
     ORACLE_LOOP.on_import(lambda module: module._agent_loop_registry.update(loops))
     REUSE_ROW_INPUTS.wrap_on_import(_compute_multi_modal_inputs=_reuse_or_compute)
     GUARD_SCORES.wrap_on_import(_compute_score=_score_guarded, _postprocess=_join_rows)
@@ -131,7 +131,7 @@ def _join_rows(join: Callable[..., Any], worker: Any, inputs: list[Any], *args: 
 def _fetch_clip(fetch: Callable[..., Any], ele: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
     video = fetch(ele, *args, **kwargs)
     if ele.get(switch.CLIP_MARK):
-        from orarl.models.video import count_from_first_frame
+        from orarl.models.media import count_from_first_frame
 
         count_from_first_frame(video)
     return video

@@ -3,21 +3,38 @@
 Every request of an agent loop worker passes here: those of validation, of tool loops and to verl's teachers too.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
 from orarl.errors import OraRLError
 from orarl.integrations.verl_plugin import switch
-from orarl.integrations.verl_plugin.rollout import faults, patches
+from orarl.integrations.verl_plugin.rollout import patches
 from orarl.models.turns import find_stop_ids
 from orarl.models.video_tokens import collapse_videos, has_timestamps
 
+_causes: list[str] = []  # in this process
 NO_VIDEO_UNDER_SGLANG = (
     "SGLang gives a video the positions of plain text, so its rollouts would come from another prompt than the one "
     "that trains. Sample with vLLM: set actor_rollout_ref.rollout.name=vllm."
 )
+
+
+# Carries an error from an agent loop to the V1 trainer's watchdog. That trainer would only log it and drop the row.
+@contextlib.contextmanager
+def ending_the_run() -> Iterator[None]:
+    try:
+        yield
+    except OraRLError as error:
+        _causes.append(str(error))
+        raise
+
+
+def find_cause(_: object) -> str | None:
+    """Ray calls this inside an actor, with the actor."""
+    return next(iter(_causes), None)
 
 
 def route_requests(worker: Any) -> None:
@@ -42,12 +59,12 @@ class Requests:
         return name, SimpleNamespace(generate=SimpleNamespace(remote=functools.partial(self._send, server)))
 
     async def _send(self, server: Any, **request: Any) -> Any:
-        with faults.ending_the_run():
+        with ending_the_run():
             mended = self._mend(request)
         output = await server.generate.remote(**request | mended)
         sent = len(request["prompt_ids"])
         if (read := output.extra_fields.pop(switch.PROMPT_LENGTH, sent)) != sent:
-            with faults.ending_the_run():
+            with ending_the_run():
                 raise OraRLError(
                     f"The sampler made {read} tokens of a prompt that has {sent} in the trainer, so its rollouts would "
                     "not belong to the prompt that trains. The two process this model's images or videos differently. "

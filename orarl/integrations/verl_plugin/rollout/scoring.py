@@ -12,8 +12,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from orarl.config import read_settings
-from orarl.data.samples import describe
 from orarl.rewards.failures import Hung, NoScore, as_score, describe_failure
+from orarl.samples.sample import describe
 
 logger = logging.getLogger(__name__)
 

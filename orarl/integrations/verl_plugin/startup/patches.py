@@ -55,7 +55,7 @@ def _validate_with_plugin(validate_config: Callable[..., Any], config: Any, *arg
 def _check_nodes_on_connecting() -> None:
     import ray
 
-    from orarl.integrations.launch.ray_nodes import check_nodes
+    from orarl.integrations.verl_plugin.startup.cluster import check_nodes
 
     def init_and_check(init: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         CHECK_NODES.set(ray, init=init)
@@ -70,8 +70,7 @@ def _check_nodes_on_connecting() -> None:
 
 
 def _register_estimator_and_loss(core_algos: Any) -> None:
-    from orarl.integrations.verl_plugin.startup.estimator import compute_orarl_advantage
-    from orarl.integrations.verl_plugin.startup.policy_loss import compute_opd_loss
+    from orarl.integrations.verl_plugin.startup.registered import compute_opd_loss, compute_orarl_advantage
 
     core_algos.register_adv_est(switch.ESTIMATOR)(compute_orarl_advantage)
     core_algos.register_policy_loss(switch.OPD_LOSS)(compute_opd_loss)

@@ -1,6 +1,7 @@
-"""Checks verl's config before Ray starts or any model loads."""
+"""Checks verl's config, and any checkpoint that it would resume from, before Ray starts or any model loads."""
 
 import contextlib
+import json
 import logging
 import math
 from collections.abc import Iterator
@@ -12,13 +13,28 @@ from orarl.config import Settings, read_settings
 from orarl.config.run_checks import check_estimator, refuse_problems
 from orarl.integrations.verl_cpu import preset
 from orarl.integrations.verl_plugin import switch
-from orarl.integrations.verl_plugin.startup.batch_sizes import find_size_problems
+from orarl.integrations.verl_plugin.checkpoints import find_actor
+from orarl.integrations.verl_plugin.startup.cluster import ship_tasks
 from orarl.integrations.verl_plugin.startup.overrides import overridden
-from orarl.integrations.verl_plugin.startup.requirements import find_unmet
-from orarl.integrations.verl_plugin.startup.resuming import find_resume_problems
-from orarl.integrations.verl_plugin.startup.shipping import ship_tasks
+from orarl.integrations.verl_plugin.startup.requirements import find_size_problems, find_unmet
 
 logger = logging.getLogger(__name__)
+
+
+def find_resume_problems(config: DictConfig) -> Iterator[str]:
+    trainer, engine = config.trainer, config.actor_rollout_ref.actor.strategy
+    folder = {"auto": trainer.default_local_dir, "resume_path": trainer.resume_from_path}.get(trainer.resume_mode)
+    actor = find_actor(folder) if folder else None
+    if actor is None or engine not in switch.FSDP_ENGINES or not (path := Path(actor, "fsdp_config.json")).exists():
+        return
+    saved = json.loads(path.read_bytes())
+    theirs = f"{switch.FSDP_ENGINES[saved['FSDP_version'] - 1]} on {saved['world_size']} rank(s)"
+    ours = f"{engine} on {trainer.nnodes * trainer.n_gpus_per_node} rank(s)"
+    if theirs != ours:
+        yield (
+            f"It would resume from {actor.parent}, which is of {theirs}, and this run has {ours}. "
+            "To start afresh, set trainer.default_local_dir to a new folder."
+        )
 
 
 def prepare_launch(config: DictConfig) -> bool:

@@ -19,12 +19,12 @@ from verl.utils.import_utils import load_extern_object
 from verl.utils.reward_score import default_compute_score
 
 from orarl.config import REWARD_TIMEOUT
-from orarl.data.samples import Sample, question_text
 from orarl.integrations.verl_plugin.startup.overrides import overridden
 from orarl.integrations.verl_plugin.startup.patches import TOOLS_APART
 from orarl.oracles.oracle import Oracle
 from orarl.rewards.failures import Hung, as_score, check_signature
 from orarl.rewards.reward_function import RewardFunction, shared_event_loop
+from orarl.samples.sample import Sample, question_text
 
 _PLAIN_MANAGERS = ("naive", "dapo", "remote")  # They call a function with the four usual arguments.
 _AT_ONCE = min(32, (os.cpu_count() or 1) + 4)  # as many as asyncio gives the manager in a step

@@ -8,7 +8,7 @@ from omegaconf import DictConfig, OmegaConf
 from verl.utils.tracking import FileLogger
 
 from orarl.config import Settings
-from orarl.integrations.verl_plugin.startup.lora import describe_adapter
+from orarl.integrations.verl_plugin.startup.overrides import describe_adapter
 from orarl.training.run_record import METRICS, RunRecord, identify_experiment, name_method
 
 

@@ -15,9 +15,8 @@ from typing import Any
 
 from transfer_queue import KVBatchMeta
 
-from orarl.integrations.verl_plugin.trainer import patches, stored_rows
-from orarl.integrations.verl_plugin.trainer.stored_rows import TRAINING
-from orarl.integrations.verl_plugin.trainer.v1_sampling import V1Sampling
+from orarl.integrations.verl_plugin.trainer import patches, v1_rows
+from orarl.integrations.verl_plugin.trainer.v1_rows import TRAINING, V1Sampling
 from orarl.oracles.oracle import SCORE_TOLERANCE
 
 _SCORE = "reward"  # Under this name verl filters by the score, and under any other by a reward function's extra value.
@@ -58,8 +57,8 @@ class GroupFilter:
         if not keys:
             return is_saved
         rows = KVBatchMeta(keys=keys, tags=[oracles[key] for key in keys], partition_id=TRAINING)
-        scores, metric = stored_rows.read_scores(rows), self._buffer.filter_groups_metric
-        values = scores if metric == _SCORE else stored_rows.read_reward_extra(rows, metric)
+        scores, metric = v1_rows.read_scores(rows), self._buffer.filter_groups_metric
+        values = scores if metric == _SCORE else v1_rows.read_reward_extra(rows, metric)
         for key, score, value in zip(keys, scores, values, strict=True):
             uid = self._sampling.group(key)
             prompt = self._sampling.prompts[uid]

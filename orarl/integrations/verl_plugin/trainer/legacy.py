@@ -20,7 +20,7 @@ from verl.utils import tracking
 from orarl.algorithm.groups import Ints
 from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.rollout import pixels
-from orarl.integrations.verl_plugin.rollout.replay import describe_group, name_loop
+from orarl.integrations.verl_plugin.rollout.loops import describe_group, name_loop
 from orarl.integrations.verl_plugin.startup.overrides import overridden
 from orarl.integrations.verl_plugin.trainer import patches
 from orarl.integrations.verl_plugin.trainer.legacy_sampling import (
@@ -32,12 +32,12 @@ from orarl.integrations.verl_plugin.trainer.legacy_sampling import (
 )
 from orarl.integrations.verl_plugin.trainer.stage_host import collate
 from orarl.integrations.verl_plugin.trainer.stages import KL_FIELDS, Metrics, OraRLStages, WorkerOptions
-from orarl.integrations.verl_plugin.worker.batch_keys import COUNTED_TOKENS, SAMPLER_METRICS
+from orarl.integrations.verl_plugin.worker.token_rows import COUNTED_TOKENS, SAMPLER_METRICS
 from orarl.models.passes.packing import TokenRow
 from orarl.training.placement import Placement
 from orarl.training.post_selection import spread_over_tokens
 from orarl.training.rows import RowKind, ScoredRows, unpad_row
-from orarl.training.sampler_check import Sampled
+from orarl.training.self_check import Sampled
 
 logger = logging.getLogger(__name__)
 

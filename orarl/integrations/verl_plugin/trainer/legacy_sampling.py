@@ -9,8 +9,8 @@ import ray
 from verl import DataProto
 
 from orarl.algorithm.groups import Ints
-from orarl.data.samples import Sample, describe
 from orarl.integrations.verl_plugin.trainer.stage_host import Ended, VerlHost, collate
+from orarl.samples.sample import Sample, describe
 from orarl.training.rows import unpad_row
 
 logger = logging.getLogger(__name__)

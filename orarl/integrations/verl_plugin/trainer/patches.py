@@ -73,7 +73,7 @@ FILTER_ROLLOUTS = Patch(
 
 def install() -> None:
     _choose_trainer(CHOOSE_V1_TRAINER, f"{__package__}.v1:V1Trainer")
-    _choose_trainer(CHOOSE_ASYNC_TRAINER, f"{__package__}.v1_async:AsyncTrainer")
+    _choose_trainer(CHOOSE_ASYNC_TRAINER, f"{__package__}.v1:AsyncTrainer")
     _choose_trainer(CHOOSE_LEGACY_TRAINER, f"{__package__}.legacy:LegacyTrainer")
 
 

@@ -11,12 +11,12 @@ import ray
 from torch import Tensor
 from verl.utils.dataset.rl_dataset import collate_fn
 
-from orarl.data.samples import Sample
 from orarl.integrations.verl_plugin import switch
-from orarl.integrations.verl_plugin.rollout.replay import describe_group, name_loop
+from orarl.integrations.verl_plugin.rollout.loops import describe_group, name_loop
 from orarl.integrations.verl_plugin.startup.dataset_check import read_sample
 from orarl.integrations.verl_plugin.startup.overrides import overridden
 from orarl.models.passes.packing import TokenRow
+from orarl.samples.sample import Sample
 from orarl.training.demonstration_stream import EncodedDemonstration
 from orarl.training.imitation.host import Host, Replayed, Reply, RunFacts
 from orarl.training.imitation.worker import StageWorker

@@ -22,19 +22,18 @@ from orarl.algorithm.groups import Floats, Ints
 from orarl.config import Settings
 from orarl.integrations.patching import Patch
 from orarl.integrations.verl_plugin import switch
-from orarl.integrations.verl_plugin.startup.batch_sizes import split_of_role
 from orarl.integrations.verl_plugin.startup.overrides import adjust_config, adjust_for_objective, overridden
 from orarl.integrations.verl_plugin.startup.preflight import check_config
+from orarl.integrations.verl_plugin.startup.requirements import split_of_role
 from orarl.integrations.verl_plugin.startup.reward_manager import max_length_penalty
 from orarl.integrations.verl_plugin.startup.run_setup import Setup
 from orarl.integrations.verl_plugin.trainer import patches
 from orarl.integrations.verl_plugin.trainer.file_log import ContinuedFileLogger, make_record, place_file_log
 from orarl.integrations.verl_plugin.trainer.stage_host import VerlHost
-from orarl.integrations.verl_plugin.worker.batch_keys import OWN_METRICS, SKIPPED_PASS, WHOLE_NAME, SkippedPass
 from orarl.integrations.verl_plugin.worker.ray_worker import OraRLWorker
+from orarl.integrations.verl_plugin.worker.token_rows import OWN_METRICS, SKIPPED_PASS, WHOLE_NAME, SkippedPass
 from orarl.models.passes.packing import TokenRow, mark_if_alone
 from orarl.teachers.compatibility import log_findings
-from orarl.training.clock import Pace
 from orarl.training.group_log import GroupLog, rewind_logs
 from orarl.training.imitation.host import RunFacts
 from orarl.training.imitation.stage import FirstStage
@@ -43,9 +42,8 @@ from orarl.training.placement import Dealer, Placement, Split
 from orarl.training.post_selection import token_sum
 from orarl.training.prompt_builder import SAMPLES_CHECKED
 from orarl.training.rows import ScoredRows
-from orarl.training.run import TrainingRun
-from orarl.training.sampler_check import Sampled, SamplerCheck
-from orarl.training.self_check import choose_rows
+from orarl.training.run import Pace, TrainingRun
+from orarl.training.self_check import Sampled, SamplerCheck, choose_rows
 from orarl.training.step import Step, Update, after_passes, before_passes
 
 logger = logging.getLogger(__name__)

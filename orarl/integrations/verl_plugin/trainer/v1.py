@@ -5,31 +5,38 @@ The `batch` that verl hands from stage to stage holds the rollouts that get log-
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import ray
+import transfer_queue as tq
 from omegaconf import DictConfig
 from tensordict import TensorDict
 from transfer_queue import KVBatchMeta
 from verl.trainer.ppo.v1 import trainer_base
 from verl.trainer.ppo.v1.trainer_base import PPOTrainer
+from verl.trainer.ppo.v1.trainer_colocate_async import PPOTrainerColocateAsync
 from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 
 from orarl.algorithm.groups import Ints
 from orarl.errors import OraRLError
+from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.rollout import pixels
+from orarl.integrations.verl_plugin.rollout.loops import GROUP_FORMAT
 from orarl.integrations.verl_plugin.startup.overrides import overridden
-from orarl.integrations.verl_plugin.trainer import patches, stored_rows
+from orarl.integrations.verl_plugin.trainer import patches, v1_rows
 from orarl.integrations.verl_plugin.trainer.group_filter import GroupFilter
 from orarl.integrations.verl_plugin.trainer.stages import KL_FIELDS, Metrics, OraRLStages, WorkerOptions
-from orarl.integrations.verl_plugin.trainer.v1_sampling import V1Host, V1Sampling, as_batch
+from orarl.integrations.verl_plugin.trainer.v1_rows import TRAINING, V1Host, V1Sampling, as_batch
 from orarl.integrations.verl_plugin.trainer.watchdog import watching
 from orarl.integrations.verl_plugin.worker.own_log_probs import describe_sampler
 from orarl.models.passes.packing import TokenRow
+from orarl.oracles.oracle import Fault
+from orarl.samples.sample import FORMAT_KEY, check_format
 from orarl.training.placement import Placement
 from orarl.training.rows import ScoredRows
-from orarl.training.sampler_check import Sampled
+from orarl.training.self_check import Sampled
 
 _POLL_SECONDS = 0.1  # how often the trainer looks for finished rollouts
 
@@ -84,7 +91,7 @@ class V1Stages(OraRLStages, PPOTrainer):
 
     def _submit_batch_to_rollout(self, batch: TensorDict) -> int:
         """Add one session to each prompt that has an oracle. Validation does not come through here."""
-        samples, n = stored_rows.unbind(batch), self.config.actor_rollout_ref.rollout.n
+        samples, n = v1_rows.unbind(batch), self.config.actor_rollout_ref.rollout.n
         if self._refills:
             prompts = list(map(self._builder.build, samples))
             fewest = max(self._settings.sampling.round_size, 2)  # The filter compares a group's rollouts.
@@ -106,14 +113,14 @@ class V1Stages(OraRLStages, PPOTrainer):
         super()._step_once(metrics, timing_raw, sample_batch_size + returned)
         self._end_step(metrics)
         step = self._step.screened
-        rollouts = stored_rows.take(self._rows, step.rollouts())
-        stored_rows.clear(stored_rows.take(self._rows, step.oracles()))
-        waiting = set(stored_rows.list_requests())
+        rollouts = v1_rows.take(self._rows, step.rollouts())
+        v1_rows.clear(v1_rows.take(self._rows, step.oracles()))
+        waiting = set(v1_rows.list_requests())
         sampling.keep_only(waiting)
         pixels.keep_only(waiting)
         if self._plans_advantages:
             advantages = self._update.plan.advantages_before_selection[step.rollouts()]
-            stored_rows.write_per_token(rollouts, advantages, "advantages", "returns")
+            v1_rows.write_per_token(rollouts, advantages, "advantages", "returns")
         return rollouts
 
     def _balance_batch(self, batch: KVBatchMeta, metrics: Metrics, **kwargs: Any) -> KVBatchMeta:
@@ -134,14 +141,14 @@ class V1Stages(OraRLStages, PPOTrainer):
             [sampling.prompts[uid] for uid in numbers],
             np.array([numbers[uid] for uid in groups]),
             [sampling.kind(key) for key in self._rows.keys],
-            np.array(stored_rows.read_scores(self._rows)),
+            np.array(v1_rows.read_scores(self._rows)),
             np.array([tag["seq_len"] for tag in self._rows.tags]),
             np.array([tag["prompt_len"] for tag in self._rows.tags]),
             self._read_tokens,
             [len(sampling.rollout_keys(uid)) for uid in numbers],
         )
         self._before_passes(scored, metrics)
-        return stored_rows.take(self._rows, self._step.screened.rollouts(self._step.passed))
+        return v1_rows.take(self._rows, self._step.screened.rollouts(self._step.passed))
 
     def _compute_old_log_prob(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
         """Run the old pass. The oracles get it even in bypass mode, so that their PPO ratio starts at 1."""
@@ -163,7 +170,7 @@ class V1Stages(OraRLStages, PPOTrainer):
         with self._placed(*self._place_reference_pass()) as passed:
             super()._compute_ref_log_prob(passed, metrics)
         if self._step.plan is None:
-            columns = stored_rows.read(stored_rows.take(self._rows, self._step.passed), *KL_FIELDS).to_padded_tensor()
+            columns = v1_rows.read(v1_rows.take(self._rows, self._step.passed), *KL_FIELDS).to_padded_tensor()
             self._measure_kl(columns)
         return batch
 
@@ -172,13 +179,13 @@ class V1Stages(OraRLStages, PPOTrainer):
         if not self._plans_advantages:
             return self._use_verl_s_estimator(batch, metrics)
         self._after_passes()
-        plan, oracles = self._update.plan, stored_rows.take(self._rows, self._step.screened.oracles(self._step.passed))
+        plan, oracles = self._update.plan, v1_rows.take(self._rows, self._step.screened.oracles(self._step.passed))
         if not self._speed.skip_old_pass:
             with overridden(self.config, {"algorithm.adv_estimator": "grpo"}):  # its advantages are replaced below
                 corrected = super()._compute_advantage(batch, metrics)
             if len(oracles) and "rollout_is_weights" in corrected.fields:
-                stored_rows.write_per_token(oracles, [1.0] * len(oracles), "rollout_is_weights")
-        stored_rows.write_per_token(stored_rows.take(self._rows, plan.keep), plan.advantages, "advantages", "returns")
+                v1_rows.write_per_token(oracles, [1.0] * len(oracles), "rollout_is_weights")
+        v1_rows.write_per_token(v1_rows.take(self._rows, plan.keep), plan.advantages, "advantages", "returns")
         return batch
 
     def _update_actor(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
@@ -197,43 +204,67 @@ class V1Stages(OraRLStages, PPOTrainer):
         corrects_later = self._speed.skip_old_pass and self.config.algorithm.get("rollout_correction") is not None
         with overridden(self.config, {"algorithm.rollout_correction.bypass_mode": True} if corrects_later else {}):
             super()._compute_advantage(batch, metrics)
-        self._after_passes(stored_rows.read(batch, "advantages", "response_mask").to_padded_tensor())
+        self._after_passes(v1_rows.read(batch, "advantages", "response_mask").to_padded_tensor())
         return batch
 
     @contextlib.contextmanager
     def _placed(self, placement: Placement, options: WorkerOptions) -> Iterator[KVBatchMeta]:
-        padding = stored_rows.copy_as_padding(self._rows, placement.rows[placement.is_padding].tolist())
+        padding = v1_rows.copy_as_padding(self._rows, placement.rows[placement.is_padding].tolist())
         copies = iter(padding.keys)
         keys = [
             next(copies) if is_padding else self._rows.keys[row]
             for row, is_padding in zip(placement.rows, placement.is_padding, strict=True)
         ]
-        batch = stored_rows.join(self._rows, padding).select_keys(keys)
+        batch = v1_rows.join(self._rows, padding).select_keys(keys)
         batch.extra_info = {**self._rows.extra_info, **options}
         yield batch
-        stored_rows.clear(padding)
+        v1_rows.clear(padding)
 
     def _read_token_row(self, number: int) -> TokenRow:
-        row = stored_rows.read_whole(self._rows, number)
+        row = v1_rows.read_whole(self._rows, number)
         return TokenRow(row["prompts"], row["responses"], row["position_ids"], row.get("multi_modal_inputs") or None)
 
     def _read_sampled(self, number: int) -> Sampled | None:
         is_old = (self._rows.tags[number]["min_global_steps"] or 0) < self.global_steps - 1
-        row = stored_rows.read_whole(self._rows, number)
+        row = v1_rows.read_whole(self._rows, number)
         if "rollout_log_probs" not in row or (is_old and self.trainer_mode != "sync"):
             return None
         return Sampled(self._read_token_row(number), row["rollout_log_probs"], row["response_mask"])
 
     def _read_tokens(self, numbers: Ints) -> list[TokenRow]:
-        columns = stored_rows.read(stored_rows.take(self._rows, numbers), "prompts", "responses")
+        columns = v1_rows.read(v1_rows.take(self._rows, numbers), "prompts", "responses")
         return list(map(TokenRow, columns["prompts"].unbind(), columns["responses"].unbind()))
 
     def _describe_sampler(self, rollouts: KVBatchMeta) -> Metrics:
         roles, fields = self.config.actor_rollout_ref, ["entropy", "response_mask"]
         if roles.rollout.calculate_log_probs:
             fields += ["responses", "old_log_probs", "rollout_log_probs"]
-        return describe_sampler(stored_rows.read(rollouts, *fields).to_padded_tensor(), roles.actor)
+        return describe_sampler(v1_rows.read(rollouts, *fields).to_padded_tensor(), roles.actor)
 
 
 class V1Trainer(V1Stages, PPOTrainerSync):
     """The synchronous trainer, which is verl's default."""
+
+
+# OraRL in verl's asynchronous trainer on shared GPUs (`trainer.v1.trainer_mode=colocate_async`).
+# A group's rollouts may come from older weights. Its oracle comes from none: it gets its old log-probs from the actor
+# in the step that trains it, and no correction for the sampler applies to it.
+class AsyncTrainer(V1Stages, PPOTrainerColocateAsync):
+    def _reissue_inflight_prompts(self, partition_id: str = TRAINING) -> int:
+        """Take up the groups of a checkpoint. verl has restored their samples, and will restart the unfinished ones."""
+        for uid in v1_rows.list_requests():  # one at a time, because a stock run's samples lack our columns
+            [sample] = v1_rows.unbind(tq.kv_batch_get(keys=[uid], partition_id=TRAINING))
+            self._restore_group(uid, sample)
+        return super()._reissue_inflight_prompts(partition_id)
+
+    def _restore_group(self, uid: str, sample: dict[str, Any]) -> None:
+        rollouts, has_oracle = int(sample.get("__rollout_n__", self.config.actor_rollout_ref.rollout.n)), False
+        if group := sample.get(switch.GROUP_COLUMN):
+            check_format(self._resumed_folder() / "transfer_queue", group[FORMAT_KEY], GROUP_FORMAT)
+            sample = sample | {"agent_name": group["loop"] or switch.SINGLE_TURN_LOOP}
+            has_oracle = bool(group["oracle_turns"])
+        prompt = self._builder.build(sample)
+        if prompt.oracle.fault is None and not has_oracle:
+            late = replace(prompt.oracle, fault=Fault.MISSING, reason="was not yet known when its group began")
+            prompt = replace(prompt, oracle=prompt.replaced_oracle or late, replaced_oracle=None)
+        self._sampling.add_group(uid, prompt, rollouts - has_oracle)

@@ -12,7 +12,7 @@ from typing import Any
 
 import ray
 
-from orarl.integrations.verl_plugin.rollout.faults import find_cause
+from orarl.integrations.verl_plugin.rollout.requests import find_cause
 
 logger = logging.getLogger(__name__)
 

@@ -10,14 +10,18 @@ from verl.utils import tensordict_utils
 
 from orarl.integrations.verl_plugin.switch import FSDP_ENGINES
 from orarl.integrations.verl_plugin.worker import patches
-from orarl.integrations.verl_plugin.worker.batch_keys import ONE_ROW_AT_A_TIME
-from orarl.integrations.verl_plugin.worker.logits_loss import LogitsLoss
-from orarl.integrations.verl_plugin.worker.token_rows import copy_columns, find_device, make_batch, read_rows
-from orarl.integrations.verl_plugin.worker.update_loss import UpdateLoss
+from orarl.integrations.verl_plugin.worker.losses import LogitsLoss, UpdateLoss
+from orarl.integrations.verl_plugin.worker.token_rows import (
+    ONE_ROW_AT_A_TIME,
+    copy_columns,
+    find_device,
+    make_batch,
+    read_rows,
+)
 from orarl.models.passes.packing import TokenRow
+from orarl.training.guards import SAVED_COLUMNS
 from orarl.training.rows import Row
 from orarl.training.runner import Batch, Loss, Runner
-from orarl.training.saved_batch import SAVED_COLUMNS
 
 
 class EngineRunner(Runner):

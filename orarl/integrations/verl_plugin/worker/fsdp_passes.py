@@ -23,10 +23,11 @@ from verl.workers.engine.fsdp import transformer_impl
 
 from orarl.config import SpeedSettings
 from orarl.integrations.verl_plugin.worker import patches
-from orarl.integrations.verl_plugin.worker.batch_keys import DESCRIBES_ENTROPY, ONE_ROW_AT_A_TIME
-from orarl.integrations.verl_plugin.worker.isolation import patch_one_model
-from orarl.integrations.verl_plugin.worker.logits_loss import HANDS_OVER, Outputs, spread_over_rows
+from orarl.integrations.verl_plugin.worker.losses import HANDS_OVER, Outputs, spread_over_rows
+from orarl.integrations.verl_plugin.worker.repairs import freeze_vision_tower, patch_one_model
 from orarl.integrations.verl_plugin.worker.token_rows import (
+    DESCRIBES_ENTROPY,
+    ONE_ROW_AT_A_TIME,
     copy_columns,
     find_device,
     make_trial_batch,
@@ -35,14 +36,11 @@ from orarl.integrations.verl_plugin.worker.token_rows import (
     response_places,
     response_tokens,
 )
-from orarl.integrations.verl_plugin.worker.vision import freeze_vision_tower
 from orarl.losses.softmax import token_entropy, token_log_probs
-from orarl.models.passes.footprint import estimate_footprint
-from orarl.models.passes.micro_batches import tokens_of_micro_batch
+from orarl.models.passes.micro_batches import estimate_footprint, tokens_of_micro_batch
 from orarl.models.passes.packing import TokenRow, mark_if_alone
 from orarl.models.passes.response_head import Reader, ResponseHead
-from orarl.models.passes.sharing import Limit, SharedPrompts
-from orarl.models.passes.vision_tower import pass_videos_as_images
+from orarl.models.passes.sharing import Limit, SharedPrompts, pass_videos_as_images
 
 Stock = Callable[..., Any]
 

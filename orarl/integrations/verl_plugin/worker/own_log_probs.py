@@ -18,8 +18,13 @@ from verl.utils import tensordict_utils
 from verl.utils.debug.metrics import calculate_debug_metrics
 from verl.workers.utils.padding import no_padding_2_padding
 
-from orarl.integrations.verl_plugin.worker.batch_keys import DESCRIBES_ENTROPY, SkippedPass
-from orarl.integrations.verl_plugin.worker.token_rows import copy_columns, make_batch, response_places
+from orarl.integrations.verl_plugin.worker.token_rows import (
+    DESCRIBES_ENTROPY,
+    SkippedPass,
+    copy_columns,
+    make_batch,
+    response_places,
+)
 from orarl.losses.reductions import gather_objects
 from orarl.training.rows import Row, RowKind
 

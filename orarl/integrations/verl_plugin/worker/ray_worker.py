@@ -1,7 +1,7 @@
 """verl's training worker with our objective, whose gradient depends on neither padding, ranks nor micro-batches."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,26 +17,50 @@ from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 from orarl.config import SpeedSettings
 from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.rollout import pixels
-from orarl.integrations.verl_plugin.startup.policy_loss import clipped_ratio
+from orarl.integrations.verl_plugin.startup.registered import clipped_ratio
 from orarl.integrations.verl_plugin.worker import patches
-from orarl.integrations.verl_plugin.worker.batch_keys import COUNTED_TOKENS, SKIPPED_PASS, WHOLE_NAME
 from orarl.integrations.verl_plugin.worker.engine_runner import EngineBatch, EngineRunner
 from orarl.integrations.verl_plugin.worker.fsdp_passes import FsdpPasses
-from orarl.integrations.verl_plugin.worker.logits_loss import LogitsLoss
+from orarl.integrations.verl_plugin.worker.losses import LogitsLoss, UpdateLoss, VerlDistillation
 from orarl.integrations.verl_plugin.worker.own_log_probs import OwnLogProbs
+from orarl.integrations.verl_plugin.worker.repairs import repair_position_ids
 from orarl.integrations.verl_plugin.worker.teacher import EngineTeacher, read_teacher_config
-from orarl.integrations.verl_plugin.worker.token_rows import ROW, find_device, read_rows
-from orarl.integrations.verl_plugin.worker.update_loss import UpdateLoss
-from orarl.integrations.verl_plugin.worker.utilization import count_teraflops
-from orarl.integrations.verl_plugin.worker.verl_distillation import VerlDistillation
-from orarl.integrations.verl_plugin.worker.vision import repair_position_ids
+from orarl.integrations.verl_plugin.worker.token_rows import (
+    COUNTED_TOKENS,
+    ROW,
+    SKIPPED_PASS,
+    WHOLE_NAME,
+    find_device,
+    read_rows,
+)
 from orarl.losses.reductions import gather_objects
-from orarl.models.passes.packing import TokenRow
+from orarl.models.passes.packing import TokenRow, find_firsts
 from orarl.training.imitation.worker import StageWorker
 from orarl.training.instructions import INSTRUCTIONS, Instructions
 from orarl.training.rows import Row
 from orarl.training.self_check import Verdict, check_paths
 from orarl.training.worker_step import WorkerStep
+
+
+# Counts the operations that the fast paths really compute, for a true `perf/mfu`. verl counts every row whole.
+def count_teraflops(counter: Any, rows: Sequence[TokenRow], speed: SpeedSettings) -> float:
+    """Count a forward and a backward pass by the formulas of `counter`, which is verl's for the model."""
+
+    def count(lengths: list[int], media: Sequence[TokenRow] = ()) -> float:
+        images = [int(size) for row in media for size in (row.media or {}).get("images_seqlens", ())]
+        return float(counter.estimate_flops(lengths, 1.0, images_seqlens=images or None)[0])
+
+    distinct, prompts, repeats = list(rows), list(rows), []
+    if speed.shared_prompt:
+        firsts = find_firsts(rows)
+        distinct = [row for number, row in enumerate(rows) if firsts[number].response == number]
+        prompts = [row for number, row in enumerate(rows) if firsts[number].prompt == number]
+        repeats = [len(row.prompt) for n, row in enumerate(rows) if firsts[n].response == n != firsts[n].prompt]
+    total = count([len(row.prompt) + len(row.response) for row in distinct], prompts) - count(repeats)
+    if total and (speed.shared_prompt or speed.response_logits):  # verl counts 0 for a model that it does not know.
+        text = counter.config.get_text_config()
+        total -= 6e-12 * text.vocab_size * text.hidden_size * sum(len(row.prompt) for row in prompts)  # their logits
+    return total
 
 
 class Model(TrainingWorker):

@@ -18,7 +18,7 @@ from orarl.config import PREFIX, SpeedSettings
 from orarl.errors import OraRLError
 from orarl.integrations.verl_plugin.worker import patches
 from orarl.integrations.verl_plugin.worker.fsdp_passes import FsdpPasses, Layout, Stock
-from orarl.integrations.verl_plugin.worker.isolation import patch_one_model
+from orarl.integrations.verl_plugin.worker.repairs import patch_one_model
 from orarl.integrations.verl_plugin.worker.token_rows import (
     ROW,
     find_device,

@@ -1,6 +1,7 @@
-"""Reads rows of tokens out of verl's batches, and writes them into batches for passes of our own."""
+"""Reads rows of tokens out of verl's batches and writes them in, and names the keys that we add to those batches."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,6 +15,16 @@ from orarl.models.passes.packing import TokenRow
 from orarl.training.runner import even_out, position_ids
 
 ROW = "orarl_row"  # a column that numbers a batch's rows, so that they can be recognised in its micro-batches
+# The tokens that `token-mean` divides by. V1 counts those that rollout correction rejects; this column makes
+# RayPPOTrainer do the same.
+COUNTED_TOKENS = "orarl_counted_tokens"
+SKIPPED_PASS = "orarl_skipped_pass"
+ONE_ROW_AT_A_TIME = "orarl_one_row_at_a_time"  # A batch with this option gets a micro-batch for each row.
+DESCRIBES_ENTROPY = "orarl_describes_entropy"  # A batch with this option gets the entropy among its outputs.
+# verl files every metric of an update under `actor/`. The trainers remove that prefix from names that start like this.
+OWN_METRICS = ("opd/", "anchor/", "offline/", "teacher/", "guards/", "speed/")
+WHOLE_NAME = "="  # marks one of verl's own metric names, which must not get the prefix either
+SAMPLER_METRICS = ("actor/entropy", "training/rollout_", "rollout_corr/")  # the old pass's metrics start like this
 
 
 def find_device() -> torch.device:
@@ -95,3 +106,10 @@ def _as_batch(rows: Sequence[TokenRow], engine: Any, temperature: float, sizes: 
             **sizes,
         },
     )
+
+
+@dataclass(frozen=True)
+class SkippedPass:
+    """Tells the worker that there was no old pass, so the update must do what verl would have done with one."""
+
+    rollout_correction: dict[str, Any] | None  # verl's settings

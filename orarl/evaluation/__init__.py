@@ -1,1 +1,0 @@
-"""Shows whether training helped: it scores a model, compares methods, and reports on runs."""

@@ -1,0 +1,1 @@
+"""What a run reads: a sample, its media and clips, and a file of records."""
