@@ -47,7 +47,7 @@ class _TokenKL(torch.autograd.Function):
         for part in chunks(len(places), logits.shape[1]):
             student, teacher = _log_probs(logits, places[part], teacher_logits(part), kl.dtype)
             first, second = (student, teacher) if reverse else (teacher, student)
-            kl[part] = (first.exp() * (floored(first) - floored(second))).sum(-1)
+            kl[part] = (first.exp() * (_floored(first) - _floored(second))).sum(-1)
         ctx.save_for_backward(logits, places, kl)
         ctx.teacher_logits = teacher_logits
         ctx.reverse = reverse
@@ -61,7 +61,7 @@ class _TokenKL(torch.autograd.Function):
         for part in chunks(len(places), logits.shape[1]):
             student, teacher = _log_probs(logits, places[part], ctx.teacher_logits(part), kl.dtype)
             if ctx.reverse:
-                slope = student.exp() * (floored(student) - floored(teacher) - kl[part, None])
+                slope = student.exp() * (_floored(student) - _floored(teacher) - kl[part, None])
             else:
                 slope = student.exp() - teacher.exp()
             gradient[places[part], : slope.shape[1]] = (upstream[part, None] * slope).to(logits.dtype)
@@ -72,7 +72,7 @@ def _log_probs(logits: Tensor, places: Tensor, teacher: Tensor, dtype: torch.dty
     return logits[places, : teacher.shape[1]].log_softmax(-1, dtype=dtype), teacher.log_softmax(-1, dtype=dtype)
 
 
-def floored(log_probs: Tensor) -> Tensor:
+def _floored(log_probs: Tensor) -> Tensor:
     """Replace -inf by `LOG_FLOOR`. NaN stays, so that the guards can find it."""
     return log_probs.masked_fill(log_probs.isneginf(), LOG_FLOOR)
 
@@ -102,4 +102,4 @@ class Head:
             every = self.logits(hidden[part]).log_softmax(-1, dtype=torch.float32)
             log_probs.append(every.gather(1, tokens[part, None].clamp(max=vocabulary - 1)).squeeze(1))
             likeliest.append(every.argmax(-1))
-        return floored(torch.cat(log_probs)).masked_fill(tokens >= vocabulary, LOG_FLOOR), torch.cat(likeliest)
+        return _floored(torch.cat(log_probs)).masked_fill(tokens >= vocabulary, LOG_FLOOR), torch.cat(likeliest)

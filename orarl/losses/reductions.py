@@ -1,6 +1,7 @@
 """Means and spreads over masks and over ranks, with the signatures of verl's functions of the same names.
 
 They sum in float64, so that a large common offset costs no accuracy, and return the precision of their input.
+`gather_objects` collects any other value from the ranks.
 """
 
 import math

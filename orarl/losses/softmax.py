@@ -13,7 +13,7 @@ from orarl.errors import OraRLError
 
 _FEWEST_ELEMENTS, _MOST_ELEMENTS = 2**13, 2**19  # A chunk should be small enough to stay in a core's cache.
 _FEWEST_CHUNKS = 64
-_LOWEST = -1e4  # This replaces a log-prob of -inf, whose product with its probability would be NaN
+_LOWEST = -1e4  # This replaces a log-prob of -inf, whose product with its probability would be NaN.
 
 
 def token_log_probs(logits: Tensor, tokens: Tensor, first: int = 0, overwrites: bool = False) -> tuple[Tensor, Tensor]:
@@ -151,12 +151,11 @@ def _find_kernels(device: torch.device) -> Backend:
     return Kernels
 
 
-# Log-probabilities of response tokens, from a causal model's logits.
 def response_token_logps(logits: Tensor, response_ids: Tensor, response_start: int) -> Tensor:
     """Give response token j its log-softmax value at position `response_start - 1 + j`, which predicts it.
 
     Args:
-        logits: (..., positions, vocabulary), over prompt and response.
+        logits: a causal model's (..., positions, vocabulary), over prompt and response.
         response_ids: (..., response tokens) integers.
         response_start: the prompt's length, padding included.
 

@@ -33,12 +33,6 @@ class ThinkBlock(enum.Enum):
             return cls.OPEN
         return cls.CLOSED if prompt.rstrip().endswith(END_THINK) else cls.ABSENT
 
-    @classmethod
-    def of_template(cls, tokenizer: Any, template_options: Mapping[str, Any]) -> "ThinkBlock":
-        if not has_template(tokenizer, template_options):
-            return cls.ABSENT
-        return cls.after(render_prompt(tokenizer, ANY_CHAT, template_options, "A prompt of one question"))
-
 
 @dataclass(frozen=True)
 class ResponseForm:
@@ -109,10 +103,12 @@ def read_response_form(tokenizer: Any, template_options: Mapping[str, Any], turn
     """Find the form from what the chat template writes around an answer, with and without reasoning."""
     if not has_template(tokenizer, template_options):
         return ResponseForm()
-    block = ThinkBlock.of_template(tokenizer, template_options)
-    switched = ThinkBlock.of_template(tokenizer, {**template_options, "enable_thinking": False})
-    form = ResponseForm(block, has_switch=block is not ThinkBlock.CLOSED and switched is ThinkBlock.CLOSED)
-    prompt = render_prompt(tokenizer, ANY_CHAT, template_options, "A prompt of one question")
+    prompt, switched = (
+        render_prompt(tokenizer, ANY_CHAT, options, "A prompt of one question")
+        for options in (template_options, {**template_options, "enable_thinking": False})
+    )
+    block, is_switched_off = ThinkBlock.after(prompt), ThinkBlock.after(switched) is ThinkBlock.CLOSED
+    form = ResponseForm(block, has_switch=block is not ThinkBlock.CLOSED and is_switched_off)
 
     def before_answer(**fields: str) -> str:
         chat = render_chat(

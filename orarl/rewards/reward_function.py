@@ -77,7 +77,7 @@ class RewardFunction:
     def _call(self, sample: Sample, response: str) -> Any:
         """Call the function as verl's `naive` reward manager does."""
         try:
-            result = call_without_exit(
+            return call_without_exit(
                 self.resolve(sample),
                 data_source=sample.get("data_source"),
                 solution_str=response,
@@ -88,7 +88,6 @@ class RewardFunction:
         except TypeError:
             check_signature(self.resolve(sample), self.options)
             raise
-        return result
 
 
 def call_without_exit(function: Function, /, *args: Any, **kwargs: Any) -> Any:

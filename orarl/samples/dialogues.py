@@ -11,7 +11,7 @@ from orarl.tasks.formats import write_json
 from orarl.tasks.geometry import annotated_numbers
 
 SYSTEM, USER, ASSISTANT = "system", "user", "assistant"
-MOST_TURNS = 200  # Each question repeats the turns before it, so the output grows with the square of this.
+_MOST_TURNS = 200  # Each question repeats the turns before it, so the output grows with the square of this.
 
 _ROLES = {"system": SYSTEM, "developer": SYSTEM, "user": USER, "human": USER}
 _ROLES |= dict.fromkeys(("assistant", "gpt", "model", "bot"), ASSISTANT)
@@ -39,8 +39,8 @@ def read_reasoning(message: Mapping[str, Any]) -> str:
 def read_turns(messages: Any, objects: Any = None) -> list[Turn]:
     """Return the turns, in which a system turn comes only first. `objects` is ms-swift's field of that name."""
     messages = as_list(messages)
-    if len(messages) > MOST_TURNS:
-        raise OraRLError(f"a dialogue may have at most {MOST_TURNS} turns, and it has {len(messages)}")
+    if len(messages) > _MOST_TURNS:
+        raise OraRLError(f"a dialogue may have at most {_MOST_TURNS} turns, and it has {len(messages)}")
     turns = [_read_turn(message) for message in messages]
     if any(turn.role == SYSTEM for turn in turns[1:]):
         raise OraRLError("it has a system turn that is not its first")

@@ -1,4 +1,7 @@
-"""Reads a sample as verl does, but without opening its media, and converts between verl's layout and EasyR1's."""
+"""Reads a sample as verl does, but without opening its media, and converts between verl's layout and EasyR1's.
+
+EasyR1's reward functions get only a sample's ground truth, so the column `annotation` packs all that a task needs.
+"""
 
 import itertools
 import json
@@ -13,6 +16,13 @@ from orarl.errors import OraRLError, excerpt
 from orarl.samples.media import MARKER, REMOTE, Media, embed, embedded_bytes, locate
 from orarl.samples.sample import FORMAT_KEY, Sample, is_prepared, read_metadata
 from orarl.tasks.maths.marks import find_answer
+
+EASYR1: Final = "easyr1"
+FORMAT = 1  # EasyR1's layout has no clips, which format 2 of verl's adds.
+PROBLEM, ANSWER, ANNOTATION = "problem", "answer", "annotation"
+
+_LAYOUT_KEY = "orarl_trainer"  # in the file's metadata
+_PACKED_START = f'{{"{FORMAT_KEY}":'
 
 
 class Keys(NamedTuple):
@@ -103,16 +113,6 @@ def _check_entry(kind: str, entry: Mapping[str, Any]) -> None:
 def _is_message(message: Any) -> bool:
     content = message.get("content") if isinstance(message, dict) and "role" in message else None
     return isinstance(content, str) or (isinstance(content, list) and all(isinstance(part, dict) for part in content))
-
-
-# Converts between EasyR1's layout of a data set and verl's.
-# EasyR1's reward functions get only a sample's ground truth, so the column `annotation` packs all that a task needs.
-EASYR1: Final = "easyr1"
-FORMAT = 1  # This layout has no clips, which format 2 of verl's adds.
-PROBLEM, ANSWER, ANNOTATION = "problem", "answer", "annotation"
-
-_LAYOUT_KEY = "orarl_trainer"  # in the file's metadata
-_PACKED_START = f'{{"{FORMAT_KEY}":'
 
 
 def pack(task: str, ground_truth: Any, extra_info: Mapping[str, Any]) -> str:

@@ -28,7 +28,7 @@ _EMBEDDED = "data:image"
 _PIECES, _PIECE_BYTES = 8, 16 << 10  # that a fingerprint reads
 START, END = "video_start", "video_end"  # These are qwen-vl-utils' keys in a video's entry.
 CLIP_MARK = "orarl_clip"  # With this key true, the frames' times count from the start of the window.
-NO_END = 1e9  # qwen-vl-utils takes a null for a value, and clamps a late end to the video's.
+_NO_END = 1e9  # qwen-vl-utils takes a null for a value, and clamps a late end to the video's.
 
 _WINDOW = re.compile(r"(?:\A|_|clip|video)(?:start|end|begin|offset)(?:_|\Z|time|frame|sec)|\A(?:clip|window)\Z")
 WINDOW_NAMES = (START, END), ("clip_start", "clip_end")
@@ -198,13 +198,13 @@ class Clip(NamedTuple):
 
     @property
     def seconds(self) -> float | None:
-        return None if self.end == NO_END else round(self.end - self.start, 6)
+        return None if self.end == _NO_END else round(self.end - self.start, 6)
 
     def __str__(self) -> str:
-        return f"from {self.start:g} s to {'its end' if self.end == NO_END else f'{self.end:g} s'}"
+        return f"from {self.start:g} s to {'its end' if self.end == _NO_END else f'{self.end:g} s'}"
 
 
-WHOLE_VIDEO = Clip(0.0, NO_END)
+WHOLE_VIDEO = Clip(0.0, _NO_END)
 
 
 def read_clip(values: Mapping[str, Any], names: Any = WINDOW_NAMES) -> Clip:

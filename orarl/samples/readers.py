@@ -1,4 +1,8 @@
-"""Streams the records of a file or of a data set of `datasets`, each with its place."""
+"""Streams the records of a file or of a data set of `datasets`, each with its place.
+
+The standard library parses JSON, JSON Lines, CSV and TSV, which may be compressed. Arrow's readers refuse a field that
+is a letter in one record and a span in the next, and take the rest of a table for one cell after an unclosed quote.
+"""
 
 import contextlib
 import csv
@@ -24,12 +28,7 @@ from orarl.tasks.annotations import MAX_DEPTH, MAX_ITEMS, count_items, is_deeper
 Result = TypeVar("Result")
 TABLES = (".csv", ".tsv")
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".txt", ".yaml", ".p", *TABLES)
-
-
-# Reads the records of JSON, JSON Lines, CSV and TSV files, which may be compressed.
-# The standard library parses them. Arrow's readers refuse a field that is a letter in one record and a span in the
-# next, and take the rest of a table for one cell after a quote that never closes.
-MAX_RECORD, MAX_COLUMNS = 64 << 20, 10_000  # A record's limit is in characters.
+MAX_RECORD, _MAX_COLUMNS = 64 << 20, 10_000  # A record's limit is in characters.
 CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4", ".xz": None}
 PROGRESS_BAR: dict[str, Any] = {"delay": 2, "mininterval": 0.1 if os.isatty(2) else 10}
 
@@ -147,11 +146,11 @@ def find_header(path: Path, columns: Collection[str]) -> tuple[int, str, list[st
     for delimiter in ",;\t":
         reader = csv.reader(lines, delimiter=delimiter)
         for row in reader:
-            known = {field_name(cell) for cell in row[: MAX_COLUMNS + 1] if len(cell) < 100}.intersection(columns)
+            known = {field_name(cell) for cell in row[: _MAX_COLUMNS + 1] if len(cell) < 100}.intersection(columns)
             rows.append(((len(known), len(row) - row.count("") > 1, -reader.line_num, len(row)), delimiter, row))
     (_, _, line, width), delimiter, header = max(rows, key=lambda row: row[0], default=((0, 0, 0, 0), ",", []))
-    if width > MAX_COLUMNS:
-        raise OraRLError(f"{path}, line {-line}: a table may have at most {MAX_COLUMNS:,} columns.")
+    if width > _MAX_COLUMNS:
+        raise OraRLError(f"{path}, line {-line}: a table may have at most {_MAX_COLUMNS:,} columns.")
     return -line, delimiter, header
 
 

@@ -34,7 +34,7 @@ MORE_MEDIA = re.compile(r"(?:image|video|audio)_?[0-9]+|audios?")
 ANSWER_COLUMNS = ("start", "end"), ("start_time", "end_time"), ("x1", "y1", "x2", "y2"), ("x", "y", "w", "h")
 
 
-def read_options(values: Values, task: str | None) -> list[str]:
+def _read_options(values: Values, task: str | None) -> list[str]:
     """Return the options without their letters: ["A. up", "B) down"] gives ["up", "down"]."""
     listed = values.get("options", values.get("choices"))
     given = [] if listed is None or (isinstance(listed, str) and _LISTS_NONE.fullmatch(listed)) else as_list(listed)
@@ -55,7 +55,7 @@ def read_options(values: Values, task: str | None) -> list[str]:
     return list(texts) if has_letters else options
 
 
-def list_options(question: str, options: Sequence[str]) -> str:
+def _list_options(question: str, options: Sequence[str]) -> str:
     """Return the question with its options below it, unless it lists them already."""
     lines = [f"{letter}. {option}" for letter, option in zip(LETTERS, options, strict=False)]
     return question if all(line in question for line in lines) else "\n".join([question, *lines])
@@ -136,10 +136,10 @@ def read_question(values: Values, finder: MediaFinder, task: str | None, shows_o
         text = "\n".join([*itertools.compress(bodies, is_new), text])
     if "objects" in values and ("<ref-object>" in text or "<bbox>" in text):
         raise OraRLError("its `objects` fill only the placeholders of a dialogue, and its question is plain text")
-    if options := read_options(values, task):
+    if options := _read_options(values, task):
         if QUESTION_NUMBER in values:
             raise OraRLError("it has one list of options for several questions")
-        text = text if shows_options else list_options(text, options)
+        text = text if shows_options else _list_options(text, options)
     return Question(
         text,
         system if system is None or isinstance(system, str) else _read_text(values, "system"),
@@ -189,12 +189,12 @@ def _read_text(values: Values, name: str) -> str:
 def _read_entries(values: Values) -> tuple[list[Any], list[Any]]:
     """Return the entries of the images and those of the videos."""
     images, videos = _entries(values, IMAGE_FIELDS), _entries(values, VIDEO_FIELDS)
-    if images or videos or not (kind := find_kind_of_path(values)):
+    if images or videos or not (kind := _find_kind_of_path(values)):
         return images, videos
     return (as_list(values[ANY_MEDIA]), []) if kind == "image" else ([], as_list(values[ANY_MEDIA]))
 
 
-def find_kind_of_path(values: Values) -> str | None:
+def _find_kind_of_path(values: Values) -> str | None:
     """Return whether the field `path` names an `image` or a `video`, or None if it is absent or names neither."""
     if ANY_MEDIA not in values:
         return None

@@ -9,7 +9,7 @@ from orarl.errors import NeedsSetting, OraRLError, excerpt
 from orarl.tasks.annotations import read_text_annotation
 
 LETTERS = string.ascii_uppercase
-USUAL_LETTERS = LETTERS[:8]  # A later letter, such as the `N` for no, names an option only if there are that many.
+_USUAL_LETTERS = LETTERS[:8]  # A later letter, such as the `N` for no, names an option only if there are that many.
 
 # An option is a letter alone or with a mark after it, so neither "A chair" nor "e.g." names one. It has one mark,
 # so the sign of `A)-7` and the point of `A).25` belong to its text.
@@ -30,13 +30,13 @@ _SAY_NUMBERS = "Say what a number means: --option-numbers from-0, from-1 or text
 _FURTHER_WORDS = re.compile(r"[.,;:?!]? \(?[^\W\d]")
 
 
-def split_label(text: str, letters: str = USUAL_LETTERS) -> tuple[str | None, str]:
+def split_label(text: str, letters: str = _USUAL_LETTERS) -> tuple[str | None, str]:
     """Return an option's letter, if it has one, and its text: `b) a chair` gives `B` and `a chair`."""
     match = _LABEL.match(text)
     return (match[1].upper(), text[match.end() :]) if match and match[1].upper() in letters else (None, text)
 
 
-def names_several(text: str, letters: str = USUAL_LETTERS) -> bool:
+def names_several(text: str, letters: str = _USUAL_LETTERS) -> bool:
     """Return whether a second letter follows the first, as in `(A) and (C)`. `D. Both A and C` is one option."""
     letter, rest = split_label(text, letters)
     span = f"A-{letters[-1]}"
@@ -46,7 +46,7 @@ def names_several(text: str, letters: str = USUAL_LETTERS) -> bool:
 
 def letters_among(options: int) -> str:
     """Return the letters that count as naming an option, where a question has this many."""
-    return LETTERS[: max(options, len(USUAL_LETTERS))]
+    return LETTERS[: max(options, len(_USUAL_LETTERS))]
 
 
 def find_options(question: str) -> list[str]:

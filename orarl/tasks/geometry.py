@@ -1,4 +1,4 @@
-"""Reads spans, boxes and points, and measures their overlap.
+"""Reads spans, boxes and points, measures their overlap, and converts pixels or fractions to thousandths.
 
 The `annotated_` functions read annotations: they accept numbers written as text, and put the ends in order. The
 `answered_` functions read a response's JSON, and accept only numbers. Both raise OraRLError for anything else.
@@ -83,7 +83,6 @@ def box_iou(first: Box, second: Box) -> float:
     return min(overlap / (areas - overlap), 1.0)
 
 
-# Converts boxes and points from pixels or fractions to thousandths of the image.
 def rescale(value: Any, width: float, height: float, has_sizes: bool = False) -> Any:
     """Return an annotation with each box and point in thousandths. `has_sizes` reads boxes as x, y, width, height.
 

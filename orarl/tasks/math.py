@@ -62,7 +62,7 @@ def parse(ground_truth: Any, extra_info: Extra) -> Solution:
             text = box(answer if equality.is_right(answer, text) else text)
     if _find_final(text) is None or _lists_every_box(text, answer):
         text = f"{text}\n{box(answer)}".lstrip()
-    if (marked is None and is_prose(answer)) or not answer or answer in ("inf", "-inf") or _find_final(text) is None:
+    if (marked is None and _is_prose(answer)) or not answer or answer in ("inf", "-inf") or _find_final(text) is None:
         raise OraRLError(
             f"{excerpt(ground_truth)} is neither a final answer nor a solution that ends in `#### N` or a box"
         )
@@ -77,11 +77,10 @@ def score(response: str, truth: Solution) -> float:
     marked = _find_final(response)
     if marked is None or not marked.answer or len(marked.answer) > len(truth.answer) + _LONGER_BY:
         return 0.0
-    if equality.is_right(truth.answer, marked.answer, truth.is_ordered) or equality.is_right(
-        truth.option, marked.answer
-    ):
+    answer = marked.answer
+    if equality.is_right(truth.answer, answer, truth.is_ordered) or equality.is_right(truth.option, answer):
         return 1.0
-    return float(truth.option.startswith(f"({marked.answer.strip('()')})"))
+    return float(truth.option.startswith(f"({answer.strip('()')})"))
 
 
 def measure(response: str, truth: Solution) -> dict[str, float]:
@@ -97,7 +96,7 @@ def instruction(truth: Solution) -> str:
     """Ask for the same mark that the oracle uses."""
     final = after_reasoning(truth.text)
     marked = find_answer(final)
-    names_an_option = truth.option and marked is not None and _is_letter(marked.answer)
+    names_an_option = truth.option and marked is not None and marked.answer in set(choices.LETTERS)
     what, example = ("right option's letter", "C") if names_an_option else ("answer", "42")
     if marked is not None and final.startswith(HASHES, marked.start):
         return f"Work it out, and end with the {what} on a line of its own, as in\n{HASHES} {example}"
@@ -106,7 +105,7 @@ def instruction(truth: Solution) -> str:
     return f"Work it out, and end with the {what} in a box, as in {box(example)}"
 
 
-def is_prose(answer: str) -> bool:
+def _is_prose(answer: str) -> bool:
     """Return whether a text is made of sentences, as a solution is, and is therefore no final answer."""
     return not answer.isdecimal() and _SENTENCE.search(_UPRIGHT.sub("", answer)) is not None
 
@@ -187,10 +186,6 @@ def _lists_every_box(solution: str, answer: str) -> bool:
     if "," not in answer or find_unused_box(solution) is None:
         return False
     return equality.is_right(answer, ", ".join(marked.answer for marked in find_boxes(after_reasoning(solution))))
-
-
-def _is_letter(answer: str) -> bool:
-    return len(answer) == 1 and answer in choices.LETTERS
 
 
 def _find_option(answer: str, question: str) -> str:

@@ -136,8 +136,7 @@ def _read_segment(value: Any, read_numbers: Callable[[Any, int], list[float]]) -
 
 def _score_on_mask(answer: Segment, masks: Masks) -> float:
     mask = masks.at(answer.time or 0)
-    tight_box = mask.tight_box() if mask else None
-    if mask is None or tight_box is None:
+    if mask is None or (tight_box := mask.tight_box()) is None:
         return 0.0
     iou = box_iou(answer.box, tight_box)
     inside = mask.are_inside([*answer.positives, *answer.negatives])

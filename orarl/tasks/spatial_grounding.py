@@ -46,7 +46,7 @@ def find_boxes(ground_truth: Any) -> list[Any]:
         return [box for key in keys for box in find_boxes(value[key])] or [value]
     if not (isinstance(value, list) and value and _holds_numbers(value[0])):
         return [value]
-    if len(value) % 2 == 0 and all(isinstance(corner, list) and _is_corner(corner) for corner in value):
+    if len(value) % 2 == 0 and all(map(_is_corner, value)):
         boxes = [[*first, *second] for first, second in zip(value[::2], value[1::2], strict=True)]
         # The corners of a polygon turn back, so some of their pairs are no top left and bottom right corner.
         return boxes if len(boxes) == 1 or all(map(_is_upright, boxes)) else [value]
@@ -62,8 +62,8 @@ def _is_upright(box: list[Any]) -> bool:
     return x1 < x2 and y1 < y2
 
 
-def _is_corner(item: list[Any]) -> bool:
-    return len(item) == 2 and not _holds_numbers(item[0])
+def _is_corner(item: Any) -> bool:
+    return isinstance(item, list) and len(item) == 2 and not _holds_numbers(item[0])
 
 
 def score(response: str, boxes: list[Box]) -> float:

@@ -31,7 +31,7 @@ class Label(NamedTuple):
     among: tuple[str, ...]  # the fixed set, which is empty if the sample does not list it
 
 
-def split_words(text: str) -> list[str]:
+def _split_words(text: str) -> list[str]:
     """Return the words without case, punctuation and articles, as SQuAD compares them.
 
     Unlike there, -3.5 is not 35, C++ is not C, and `vitamin A` keeps its last word.
@@ -41,7 +41,7 @@ def split_words(text: str) -> list[str]:
     return [*(word for word in words if word not in _ARTICLES), last]
 
 
-def parse_answers(ground_truth: Any, extra_info: Extra) -> list[str]:
+def _parse_answers(ground_truth: Any, extra_info: Extra) -> list[str]:
     items = read_texts(ground_truth)
     if any(isinstance(item, list | dict) for item in items):
         raise OraRLError(f"{excerpt(ground_truth)} is no text or list of texts. Name a part, as in answer=answers.text")
@@ -51,14 +51,14 @@ def parse_answers(ground_truth: Any, extra_info: Extra) -> list[str]:
     return answers
 
 
-def measure_answer(response: str, answers: list[str]) -> dict[str, float]:
+def _measure_answer(response: str, answers: list[str]) -> dict[str, float]:
     said = _read_answer(response)
-    words, right = split_words(said), list(map(split_words, answers))
+    words, right = _split_words(said), list(map(_split_words, answers))
     f1 = max(2 * (Counter(words) & Counter(other)).total() / (len(words) + len(other)) for other in right)
     return {"exact_match": float(words in right), "F1": f1, VIOLATIONS: not said}
 
 
-def store_answers(answers: list[str]) -> str:
+def _store_answers(answers: list[str]) -> str:
     is_plain = len(answers) == 1 and not answers[0].startswith("[")
     return answers[0] if is_plain else json.dumps(answers, ensure_ascii=False)
 
@@ -76,7 +76,7 @@ def _index_labels(labels: tuple[str, ...]) -> dict[str, str]:
 
 
 def parse_label(ground_truth: Any, extra_info: Extra) -> Label:
-    name, *others = parse_answers(ground_truth, extra_info) if ground_truth != "N/A" else [ground_truth]
+    name, *others = _parse_answers(ground_truth, extra_info) if ground_truth != "N/A" else [ground_truth]
     if others:
         raise OraRLError(f"{excerpt(ground_truth)} names several labels, and the task has one right label")
     listed = extra_info.get(LABELS)
@@ -86,13 +86,13 @@ def parse_label(ground_truth: Any, extra_info: Extra) -> Label:
     return Label(_index_labels(among).get(simplify_label(name), name), among)
 
 
-def measure_label(response: str, label: Label) -> dict[str, float]:
+def _measure_label(response: str, label: Label) -> dict[str, float]:
     said = simplify_label.__wrapped__(_read_answer(response))  # A response may be too long to keep in the cache.
     is_label = said in _index_labels(label.among) if label.among else bool(said)
     return {"accuracy": float(said == simplify_label(label.name)), VIOLATIONS: not is_label}
 
 
-def ask_for_label(label: Label) -> str:
+def _ask_for_label(label: Label) -> str:
     return (
         f"Answer with one of these labels alone: {'; '.join(label.among)}" if label.among else "Give the label alone."
     )
@@ -103,19 +103,19 @@ def _read_answer(response: str) -> str:
 
 
 EXACT_MATCH = Task(
-    parse_answers,
-    score=lambda response, answers: measure_answer(response, answers)["exact_match"],
+    _parse_answers,
+    score=lambda response, answers: _measure_answer(response, answers)["exact_match"],
     oracle=lambda answers: answers[0],
     instruction=lambda answers: "Give the answer alone, in as few words as possible.",
-    store=store_answers,
-    measure=measure_answer,
+    store=_store_answers,
+    measure=_measure_answer,
 )
-TOKEN_F1 = replace(EXACT_MATCH, score=lambda response, answers: measure_answer(response, answers)["F1"])
+TOKEN_F1 = replace(EXACT_MATCH, score=lambda response, answers: _measure_answer(response, answers)["F1"])
 LABEL = Task(
     parse_label,
-    score=lambda response, label: measure_label(response, label)["accuracy"],
+    score=lambda response, label: _measure_label(response, label)["accuracy"],
     oracle=lambda label: label.name,
-    instruction=ask_for_label,
-    store=lambda label: store_answers([label.name]),
-    measure=measure_label,
+    instruction=_ask_for_label,
+    store=lambda label: _store_answers([label.name]),
+    measure=_measure_label,
 )

@@ -34,19 +34,15 @@ def measure(response: str, letter: str) -> dict[str, float]:
     return {"accuracy": score(response, letter), VIOLATIONS: read_answer(response) not in [*LETTERS, *LETTERS.lower()]}
 
 
-def oracle(letter: str) -> str:
-    return write_answer(letter)
-
-
 def instruction(letter: str) -> str:
-    return f"Give the letter of the right option alone, as in {oracle('C')}"
+    return f"Give the letter of the right option alone, as in {write_answer('C')}"
 
 
 TASK = Task(
     parse,
     score,
-    oracle,
-    instruction,
+    oracle=write_answer,
+    instruction=instruction,
     store=str,
     aliases=(
         "video qa mc",

@@ -22,7 +22,6 @@ _STATES = {"DynamicLayer": ("keys", "values"), "LinearAttentionLayer": ("conv_st
 _PROMPTS_REMEMBERED = 32  # for rollouts that arrive after others of their group have begun
 
 
-# What a model has read of each row that it is answering. A prompt is read once, however many rows it has.
 @dataclass(frozen=True)
 class Media:
     digest: int  # of the prompt and its pixels
@@ -32,6 +31,8 @@ class Media:
 
 @dataclass(frozen=True, eq=False)
 class Contexts:
+    """What a model has read of each row that it is answering. A prompt is read once, however many rows it has."""
+
     logits: Tensor  # (rows, vocabulary), for the next token
     cache: Any
     mask: Tensor  # (rows, tokens), 0 on the padding at the left

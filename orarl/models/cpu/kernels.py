@@ -1,4 +1,8 @@
-"""Stand-ins on the CPU for a GPU's kernels: those of flash-attn, and matrix products of 16-bit numbers."""
+"""Stand-ins on the CPU for a GPU's kernels: those of flash-attn, and matrix products of 16-bit numbers.
+
+The two functions of flash-attn that transformers and verl call are in plain PyTorch, under their own arguments. With
+them, the code that packs rows, finds their borders and exchanges them between ranks is the code of a GPU run.
+"""
 
 import functools
 import warnings
@@ -7,8 +11,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import dropout, scaled_dot_product_attention
 
-# The two functions of flash-attn that transformers and verl call, in plain PyTorch and under their own arguments.
-# With them, the code that packs rows, finds their borders and exchanges them between ranks is the code of a GPU run.
 _NO_WINDOW = (-1, -1)
 
 
@@ -71,11 +73,13 @@ def _visible(queries: int, keys: int, causal: bool, window: tuple[int, int]) -> 
     return ((ahead >= -before) | (before < 0)) & ((ahead <= after) | (after < 0))
 
 
-# Matrix products of 16-bit numbers as a GPU makes them: summed in float32, and rounded once.
-# On a CPU without instructions for them, torch's own take 10 to 70 times as long as those in float32.
 @functools.cache  # the kernels last as long as the library object
 def sum_in_float32() -> torch.library.Library:
-    """Replace torch's products for the rest of this process. Ours call the `out=` forms, which stay torch's own."""
+    """For the rest of this process, make products of 16-bit numbers as a GPU does: summed in float32, rounded once.
+
+    On a CPU without instructions for them, torch's own take 10 to 70 times as long as those in float32. Ours call the
+    `out=` forms, which stay torch's own.
+    """
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")

@@ -15,12 +15,12 @@ Rows = list[int]
 _MOST_REPEATED = 1.5  # If cutting the groups multiplies the computed tokens by more than this, the user is told.
 
 
-# An estimate of a micro-batch's memory on the fast paths, in the tokens that take as much on the plain one.
-# A pass has two peaks: inside a layer, and at the logits. On the plain path each token takes part in both, so its
-# user's limit on tokens covers the higher. Our passes have fewer logits, which may leave room for more tokens in the
-# layers.
 class Footprint(NamedTuple):
-    """Memory, each field as a share of what a token takes at the plain path's higher peak."""
+    """An estimate of memory on the fast paths, each field as a share of what a plain token takes at its higher peak.
+
+    A pass has two peaks: inside a layer, and at the logits. On the plain path each token takes part in both, so the
+    user's limit on tokens covers the higher. Our fewer logits may leave room for more tokens in the layers.
+    """
 
     in_layer: float = 1  # what a computed token takes inside a layer
     at_logits: float = 0  # what it still takes when the logits are made
@@ -109,9 +109,9 @@ class MicroBatcher:
         groups: dict[int, Rows] = {}
         for number, first in enumerate(self._firsts):
             groups.setdefault(first.prompt, []).append(number)
-        pieces = [piece for group in groups.values() for piece in self._cut(group)]
-        self.repeats = sum(map(self.tokens, pieces)) / sum(map(self.tokens, groups.values()))
         self._groups = list(groups.values())
+        pieces = [piece for group in self._groups for piece in self._cut(group)]
+        self.repeats = sum(map(self.tokens, pieces)) / sum(map(self.tokens, self._groups))
 
         self.batches: list[Rows] = []
         room: list[float] = []

@@ -6,6 +6,9 @@
                    u
 
 A response's last token predicts nothing, so it is left out.
+
+A prompt and its first response are one causal sequence. Each further response is a *branch*: a causal sequence of its
+own, whose tokens also see the whole prompt. Under a sliding window, a token sees only the last few of those.
 """
 
 import itertools
@@ -17,9 +20,6 @@ import torch
 from torch import Tensor
 
 
-# Which tokens of a packed sequence see which.
-# A prompt and its first response are one causal sequence. Each further response is a *branch*: a causal sequence of its
-# own, whose tokens also see the whole prompt. Under a sliding window, a token sees only the last few of those.
 class Spans(NamedTuple):
     """Sequences laid end to end, for one call of a kernel."""
 

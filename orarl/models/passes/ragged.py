@@ -7,6 +7,11 @@ pass is exact for each part, as in ring attention. So a layer keeps no more for 
 A sink, as in gpt-oss, is a further term of the denominator that has no value. Under a sliding window each branch sees
 another part of the prompt, so there is one call, with copies of those keys that last only as long as the call. That
 is also the cheaper way for long responses to a short prompt.
+
+`GpuKernel` and `CpuKernel` call torch's FlashAttention kernels directly, because its public functions do not return the
+log of the softmax's denominator, or give it no gradient. States are (tokens, heads, size), and keys may have fewer
+heads than queries. `forward` takes the queries, keys and values, and returns the output and the log of each denominator
+as (heads, tokens). `backward` returns the gradients of those states.
 """
 
 import functools
@@ -22,12 +27,6 @@ from orarl.models.passes.packing import Branches, Ragged, Spans, find_blocks
 
 logger = logging.getLogger(__name__)
 
-
-# The FlashAttention kernels that come with torch, for a GPU and for a CPU, behind one interface.
-# They are called directly because torch's public functions do not return the log of the softmax's denominator, or give
-# it no gradient. States are (tokens, heads, size), and keys may have fewer heads than queries. `forward` takes the
-# queries, keys and values, and returns the output and the log of each denominator as (heads, tokens). `backward`
-# returns the gradients of those states.
 _aten = torch.ops.aten
 _MASK_ROWS = 256
 
@@ -186,20 +185,20 @@ def _borrowed(states: Any, ragged: Ragged) -> list[Tensor]:
 
 @functools.cache
 def find_ragged_kernel(device: torch.device, dtype: torch.dtype, size: int, has_window: bool = False) -> Kernel | None:
-    """Return a kernel that has passed `check_ragged_kernel`, or None. Kernels vary with torch and with the card."""
+    """Return a kernel that has passed `_check_ragged_kernel`, or None. Kernels vary with torch and with the card."""
     if device.type != "cpu" and (device.type != "cuda" or dtype.itemsize != 2):
         return None
     kernel: Kernel = CpuKernel if device.type == "cpu" else GpuKernel
     try:
         for window in (70, 1000) if has_window else (None,):  # One that hides nothing takes another path in the kernel.
-            check_ragged_kernel(kernel, device, dtype, size, window)
+            _check_ragged_kernel(kernel, device, dtype, size, window)
     except (AttributeError, IndexError, TypeError, ValueError, RuntimeError, AssertionError) as error:
         logger.warning("orarl: attention takes a call for each response, as torch's fused kernel failed: %s", error)
         return None
     return kernel
 
 
-def check_ragged_kernel(
+def _check_ragged_kernel(
     kernel: Kernel, device: torch.device, dtype: torch.dtype, size: int, window: int | None
 ) -> None:
     """Raise unless the output and gradients are exact, on sequences shorter and longer than a kernel's blocks."""

@@ -98,8 +98,8 @@ class BranchingRecurrence:
 
     def _run(self, sequences: list[Inputs], states: list[Tensor] | None) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         library, own, value = find_library_rule(), self._own_rule, sequences[0][2]
-        if library is not None and library_works(library, own, value.device, value.dtype, value.shape[1:]):
-            return recur_at_once(library, sequences, states)
+        if library is not None and _library_works(library, own, value.device, value.dtype, value.shape[1:]):
+            return _recur_at_once(library, sequences, states)
         return recur_in_batches(own, sequences, states)
 
 
@@ -110,12 +110,11 @@ def find_library_rule() -> Rule | None:
 
     if not is_flash_linear_attention_available():
         return None
-    rule: Rule = pkgutil.resolve_name("fla.ops.gated_delta_rule:chunk_gated_delta_rule")
-    return rule
+    return pkgutil.resolve_name("fla.ops.gated_delta_rule:chunk_gated_delta_rule")
 
 
 @functools.cache
-def library_works(library: Rule, own: Rule, device: torch.device, dtype: torch.dtype, shape: tuple[int, int]) -> bool:
+def _library_works(library: Rule, own: Rule, device: torch.device, dtype: torch.dtype, shape: tuple[int, int]) -> bool:
     """Compare the two on heads of this shape. Plain training never needs the gradient through a final state."""
     random, sizes = torch.Generator().manual_seed(0), (70, 3, 66, 1)
     columns = [torch.randn(sum(sizes), *shape, generator=random).to(device, dtype) for _ in range(3)]
@@ -132,7 +131,7 @@ def library_works(library: Rule, own: Rule, device: torch.device, dtype: torch.d
     unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
     try:
         with torch.enable_grad(), unhooked, torch.autocast(device.type, enabled=False):
-            ways = functools.partial(recur_at_once, library), functools.partial(recur_in_batches, own)
+            ways = functools.partial(_recur_at_once, library), functools.partial(recur_in_batches, own)
             for found, expected in zip(*map(run, ways), strict=True):
                 if not (error := (found.float() - expected).norm() / expected.float().norm()) < 0.1:  # NaN fails too.
                     raise AssertionError(f"its result is off by {error:.0%}")
@@ -142,7 +141,7 @@ def library_works(library: Rule, own: Rule, device: torch.device, dtype: torch.d
     return True
 
 
-def recur_at_once(
+def _recur_at_once(
     rule: Rule, sequences: list[Inputs], states: list[Tensor] | None
 ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
     """Call the kernel of flash-linear-attention, which takes sequences end to end.

@@ -62,12 +62,12 @@ class SharedPrompts:
         return inputs | join_media(packed.media), packed.places
 
 
-# One call of a Qwen model's vision tower for a micro-batch that holds both images and videos.
 def pass_videos_as_images(inputs: dict[str, Any], config: Any) -> dict[str, Any]:
     """Return a model's inputs with its videos among its images, in the order of their placeholder tokens.
 
     For example, the tokens `video video text image` become `image image text image`, and the video's patches come
-    first in `pixel_values`. The tower treats both kinds alike, and the position ids are already made.
+    first in `pixel_values`. A Qwen model's vision tower treats both kinds alike, so it is then called once. The
+    position ids are already made.
     """
     has_one_tower = any(config.model_type in family for family in QWEN_VISION_FAMILIES)
     if not has_one_tower or any(inputs.get(pixels) is None for pixels, _ in (_IMAGES, _VIDEOS)):

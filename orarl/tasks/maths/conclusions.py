@@ -27,10 +27,8 @@ _LETTER = re.compile(
 _FRACTION, _DECIMAL = r"\d+/[1-9]\d*(?!\.?\d)", r"\d+(?:,\d{3})*(?:\.\d+)?"
 _NUMBER = re.compile(rf"\\[dt]?frac\{{\d+\}}\{{\d+\}}|(?<![A-Za-z0-9_)])-?(?:{_FRACTION}|{_DECIMAL})")
 _OPERATOR = r"(?:[-+*/^\u00d7\u00f7]|\bx\b|\\times|\\cdot|\\div)"
-_BEFORE_AN_OPERAND, _AFTER_AN_OPERAND = (
-    re.compile(rf"{_OPERATOR}[\s$(]*\Z"),
-    re.compile(rf"[\s%)]*{_OPERATOR}[\s$(]*\d"),
-)
+_BEFORE_AN_OPERAND = re.compile(rf"{_OPERATOR}[\s$(]*\Z")
+_AFTER_AN_OPERAND = re.compile(rf"[\s%)]*{_OPERATOR}[\s$(]*\d")
 _WORD = re.compile(r"\w+")
 
 

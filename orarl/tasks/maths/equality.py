@@ -36,7 +36,7 @@ def are_equal(truth: str, answer: str) -> bool:
     return truth == answer or _compare_labelled(_without_braces(respell(truth)), _without_braces(respell(answer)))
 
 
-def keeps_order(truth: str, answer: str) -> bool:
+def _keeps_order(truth: str, answer: str) -> bool:
     """Return whether an answer that equals the truth also lists its members in that order, or names each of them."""
     truths, answers = (_read_point(text) or _split_list(text) for text in (respell(truth), respell(answer)))
     is_named = bool(_sort_by_name(truths) and _sort_by_name(answers))
@@ -237,7 +237,7 @@ def _without_markup(text: str) -> str:
 def is_right(truth: str, answer: str, is_ordered: bool = False) -> bool:
     try:
         is_equal = bool(truth) and are_equal(truth, answer)
-        return is_equal and (not is_ordered or keeps_order(truth, answer))
+        return is_equal and (not is_ordered or _keeps_order(truth, answer))
     except symbolic.TooSlow:
         limit = f"{symbolic.SECONDS:g} s"
         warnings.warn(f"The answer {excerpt(answer)} scores 0: it was not read within {limit}.", stacklevel=1)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from orarl.tasks.formats import CLOSE, OPEN
 
 HASHES = "####"
-BOXED = r"\boxed{"
+_BOXED = r"\boxed{"
 
 _BRACES = re.compile(r"\\(?:boxed|fbox)\s?\{|\\boxed (?![A-Za-z]{2}|[A-Za-z] [a-z])[^\s${}]{1,99}(?![^\s$}])|\\.|[{}]")
 _BOX = re.compile(r"\\boxed|\\fbox")
@@ -51,12 +51,12 @@ def find_boxes(text: str) -> list[Marked]:
         elif match[0].endswith("{") and match[0] != r"\{":
             opened.append(match)
         elif match[0].startswith(r"\boxed "):  # It has no braces, as in `\boxed 2`.
-            spans.append((match.start(), match.start() + len(BOXED), match.end(), match.end()))
+            spans.append((match.start(), match.start() + len(_BOXED), match.end(), match.end()))
     return [Marked(start, end, _BOX.sub("", text[left:right]).strip()) for start, left, right, end in spans]
 
 
 def box(answer: str) -> str:
-    return f"{BOXED}{answer}}}"
+    return f"{_BOXED}{answer}}}"
 
 
 def _join_last_boxes(text: str) -> Marked | None:

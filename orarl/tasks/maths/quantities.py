@@ -1,6 +1,7 @@
-"""Takes the unit off an answer, and tells it from variables and from words that would change the number.
+"""Reads an answer as an exact number, and takes off its unit.
 
-The functions take text that `spelling.respell` wrote.
+A unit is told from variables and from words that would change the number. The functions take text that
+`spelling.respell` wrote.
 """
 
 import re
@@ -21,7 +22,7 @@ _FRACTIONS = [
     re.compile(r"(?:([0-9]+) (?=[0-9]+/))?([^/x*\\]+)/([^/x*\\]+)"),
 ]
 _LONGEST = 1000  # Reading a longer run of digits takes quadratic time.
-PERCENT = "%"
+_PERCENT = "%"
 
 # The first spelling of each unit names it. These are matched in any letter case, and also in the plural.
 _SPELLINGS = """
@@ -58,7 +59,6 @@ _OF_AN_ANGLE = re.compile(r"\\(?:sin|cos|tan|cot|sec|csc)")
 _LAST_CHARACTERS = 120  # A unit is sought only among these.
 
 
-# Reads a whole answer, as `spelling.respell` wrote it, as an exact number.
 def read_exact(amount: str) -> Fraction | None:
     """Return the value of a decimal, a fraction, a mixed number or a power of ten, and None for any other text."""
     if len(amount) > _LONGEST:
@@ -104,7 +104,7 @@ class Measured(NamedTuple):
 
     @property
     def is_percentage(self) -> bool:
-        return (PERCENT, 1) in self.units
+        return (_PERCENT, 1) in self.units
 
     def conflicts_with(self, other: "Measured") -> bool:
         """Return whether both name what they measure, and differ in it. Either may say less than the other."""
@@ -171,6 +171,6 @@ def _name(word: str) -> str:
     if _SYMBOL.fullmatch(word):
         return word.replace(" ", "").replace("L", "l")
     lower = word.lower()
-    if len(word) == 1 and word.isascii() and word != PERCENT:  # Any other single letter is a variable.
+    if len(word) == 1 and word.isascii() and word != _PERCENT:  # Any other single letter is a variable.
         return ""
     return _NAMES.get(lower) or (len(word) > 2 and _NAMES.get(lower.removesuffix("s"))) or ""
