@@ -22,7 +22,12 @@ def check_estimator(estimator: str, section: Any) -> None:
         raise OraRLError(f"Estimator names are in lower case: set algorithm.adv_estimator={ESTIMATOR}.")
     if not isinstance(section, Mapping):
         return
-    if asked := find_oracle_switches(section):
+    oracle_switches = {
+        "oracle_boost": section.get("oracle_boost"),
+        "imitation.enable": _read(section, "imitation", "enable"),
+        "sampling.adaptive": _read(section, "sampling", "adaptive"),
+    }
+    if asked := [f"{PREFIX}.{key}" for key, is_on in oracle_switches.items() if is_on]:
         raise OraRLError(
             f"algorithm.adv_estimator={estimator} would train without oracles, although {asked[0]} is set, "
             f"as by +orarl=auto. Replace it by algorithm.adv_estimator={ESTIMATOR}."
@@ -34,16 +39,6 @@ def check_estimator(estimator: str, section: Any) -> None:
         used.append("oracle")  # the template shows the teacher the oracle's text
     if idle := [f"{PREFIX}.{key}" for key in section if key not in used]:
         logger.warning("orarl: %s has no effect, because algorithm.adv_estimator is %s.", ", ".join(idle), estimator)
-
-
-def find_oracle_switches(section: Mapping[str, Any]) -> list[str]:
-    """Return the keys that are on and ask for oracles in RL."""
-    switches = {
-        "oracle_boost": section.get("oracle_boost"),
-        "imitation.enable": _read(section, "imitation", "enable"),
-        "sampling.adaptive": _read(section, "sampling", "adaptive"),
-    }
-    return [f"{PREFIX}.{key}" for key, is_on in switches.items() if is_on]
 
 
 def _read(section: Mapping[str, Any], name: str, key: str) -> Any:

@@ -2,6 +2,17 @@
 
 A *bare answer* is an oracle that holds the final answer and no working. A model is trained to write its oracles as
 they stand, so bare answers teach it to stop reasoning. Such an oracle is *withheld*, and its group trains as in GRPO.
+
+The *watch* finds the data sources on which the model reasons, although neither the data nor the chat template shows it.
+It reads rollouts whose oracle is a bare answer. A rollout is *long* if far more text than the oracle has comes before
+its answer. Text after the answer is no reasoning. With the oracle `42`:
+
+    rollout                        scores as well    it shows
+    6 * 7 = 42                     yes               that reasoning earns the reward
+    42. That is a fine number      yes               that a direct answer earns it
+    I would say that it is 42      no                that the reward function takes points off for the text before it
+    6 * 8 = 48                     no                an attempt to reason
+    Numbers are fine things        no                nothing, whatever part of the reward it gets
 """
 
 import math
@@ -17,7 +28,7 @@ from orarl.models.response_form import ResponseForm, ThinkBlock
 from orarl.tasks.formats import END_THINK, THINK
 from orarl.tasks.maths.marks import find_answer
 
-ADVICE = (
+_ADVICE = (
     f"To give those groups an oracle, put worked solutions in a column, and name it as in ++{PREFIX}.oracle.key="
     "extra_info.solution. A stronger model can write them (orarl teacher generate), and +orarl=auto uses the model's "
     "own. "
@@ -31,6 +42,7 @@ THINKING_OFF = (
 _THINKS_BY_DEFAULT = f"the chat template opens a {THINK} block while thinking is on, so the model is expected to reason"
 NEEDS_A_DIALOGUE = "an agent loop replays only a list of messages"
 NEEDLESS, HARMFUL = "the model mostly succeeds on it", "imitating them lowered the reward"
+MODEL_REASONS = "the model's rollouts show that it reasons before it answers"
 _DIALOGUE_ADVICE = (
     "To give a sample of an agent loop an oracle, put the messages of a good run of the loop, with its tool calls, in "
     f"extra_info.oracle, or in a column that ++{PREFIX}.oracle.key names."
@@ -46,6 +58,13 @@ _SHORT_ORACLE = 16  # tokens
 _CALCULATION = re.compile(
     r"[\d)]\s{0,2}(?:[-+*/x^\u00d7\u00f7]|\\times|\\cdot|\\div)[\s($]{0,4}\d[^=\n]{0,40}=[\s$(-]{0,4}\d"
 )
+
+_LONGER_BY_FACTOR, _LONGER_BY_TOKENS = 2, 4
+_FEWEST = 3  # It takes this many rollouts or groups to set or change a verdict.
+_REMEMBERED = 64  # Of each kind of evidence, a source's earlier steps together weigh at most as much as this many.
+_ATTEMPTS_AT_LEAST = 0.25  # of the failed rollouts. The length limit cuts many off before they show their working.
+_LEAST_LEAD, _STANDARD_ERRORS = 0.1, 3
+_TOLERANCE = 1e-6
 
 
 def is_bare(text: str, annotation: str) -> bool:
@@ -64,7 +83,7 @@ def is_bare(text: str, annotation: str) -> bool:
     return surplus.keys() <= _FORMAT_WORDS
 
 
-def shows_working(text: str) -> bool:
+def _shows_working(text: str) -> bool:
     """Return whether the text thinks in a block that is not empty, or calculates."""
     thoughts = text.rpartition(END_THINK)[0] if END_THINK in text else text.partition(THINK)[2]
     return bool(_count_words(thoughts) or _CALCULATION.search(text))
@@ -72,7 +91,7 @@ def shows_working(text: str) -> bool:
 
 def is_as_good_as_bare(text: str, tokens: int) -> bool:
     """Return whether an oracle with words beyond its answer is too short to hold any reasoning."""
-    return 0 < tokens <= _SHORT_ORACLE and not shows_working(text)
+    return 0 < tokens <= _SHORT_ORACLE and not _shows_working(text)
 
 
 def _count_words(text: str) -> Counter[str]:
@@ -106,30 +125,10 @@ def describe_withheld(counts: Mapping[tuple[str, str], int], totals: Mapping[str
         for (task, reason), count in counts.items()
     ]
     reasons = {reason for _, reason in counts}
-    advice = [THINKING_OFF] * (_THINKS_BY_DEFAULT in reasons) + [ADVICE] * bool(
-        reasons - {NEEDS_A_DIALOGUE, NEEDLESS, HARMFUL}
-    )
+    advice = [THINKING_OFF] * (_THINKS_BY_DEFAULT in reasons)
+    advice += [_ADVICE] * bool(reasons - {NEEDS_A_DIALOGUE, NEEDLESS, HARMFUL})
     advice += [_DIALOGUE_ADVICE] * (NEEDS_A_DIALOGUE in reasons)
     return " ".join([*sentences, "Their groups train as in GRPO.", *advice])
-
-
-# Finds the data sources on which the model reasons, although neither the data nor the chat template shows it.
-# The watch reads rollouts whose oracle is a bare answer. A rollout is *long* if far more text than the oracle has comes
-# before its answer. Text after the answer is no reasoning. With the oracle `42`:
-#     rollout                        scores as well    it shows
-#     6 * 7 = 42                     yes               that reasoning earns the reward
-#     42. That is a fine number      yes               that a direct answer earns it
-#     I would say that it is 42      no                that the reward function takes points off for the text before it
-#     6 * 8 = 48                     no                an attempt to reason
-#     Numbers are fine things        no                nothing, whatever part of the reward it gets
-MODEL_REASONS = "the model's rollouts show that it reasons before it answers"
-
-_LONGER_BY_FACTOR, _LONGER_BY_TOKENS = 2, 4
-_FEWEST = 3  # It takes this many rollouts or groups to set or change a verdict.
-_REMEMBERED = 64  # Of each kind of evidence, a source's earlier steps together weigh at most as much as this many.
-_ATTEMPTS_AT_LEAST = 0.25  # of the failed rollouts. The length limit cuts many off before they show their working.
-_LEAST_LEAD, _STANDARD_ERRORS = 0.1, 3
-_TOLERANCE = 1e-6
 
 
 class Rollout(NamedTuple):
@@ -227,7 +226,7 @@ def _find_answer_end(text: str, oracle: str) -> int:
 
 
 def _is_attempt(text: str, answers: Collection[str]) -> bool:
-    return shows_working(text) or find_answer(text) is not None or _ends_in(text, answers)
+    return _shows_working(text) or find_answer(text) is not None or _ends_in(text, answers)
 
 
 def _ends_in(text: str, answers: Collection[str]) -> bool:

@@ -40,7 +40,7 @@ def find_oracle_text(
     """
     answer = written_answer(sample)
     for key in filter(None, (settings.key, DEFAULT_KEY)):
-        dialogue = _read_dialogue(sample, key)
+        dialogue = read_column_dialogue(sample, key)
         if dialogue and not is_one_answer(dialogue):
             return OracleText(write_transcript(dialogue), f"the column {key}", dialogue=dialogue)
         if text := as_text(write_out(dialogue[0]) if dialogue else lookup(sample, key)):
@@ -55,23 +55,14 @@ def find_oracle_text(
 def find_dialogue(sample: Sample, settings: OracleSettings) -> OracleText:
     """Return the oracle of a sample that runs through an agent loop, which only a list of messages can be."""
     for key in filter(None, (settings.key, DEFAULT_KEY)):
-        if dialogue := _read_dialogue(sample, key):
+        if dialogue := read_column_dialogue(sample, key):
             text = write_transcript(dialogue)
             only_answers = is_one_answer(dialogue) and is_bare(text, as_text(ground_truth(sample)))
             return OracleText(text, f"the column {key}", only_answers, dialogue=dialogue)
     return OracleText("", "it has no list of messages")
 
 
-def lacks_key(sample: Sample, settings: OracleSettings) -> bool:
-    """Return whether the sample's cell in the column `oracle.key` is empty."""
-    return settings.key is not None and not as_text(lookup(sample, settings.key))
-
-
-def holds_dialogue(sample: Sample, key: str) -> bool:
-    return bool(_read_dialogue(sample, key))
-
-
-def _read_dialogue(sample: Sample, key: str) -> list[Message]:
+def read_column_dialogue(sample: Sample, key: str) -> list[Message]:
     return read_dialogue(lookup(sample, key), list(sample.get("raw_prompt", ())))
 
 

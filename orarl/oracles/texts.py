@@ -20,22 +20,92 @@ from orarl.tasks.maths.marks import find_answer
 
 logger = logging.getLogger(__name__)
 
-
-# Turns a worked solution from the column `oracle.key` into a whole response.
-# Such a column may hold only the working, or a whole response in a format that only the user's reward function knows. A
-# host's own function and ours get the completed text. Any other function is tried on both texts, and keeps the column's
-# text unless it scores the completed one higher. Nothing is added to working that arrives at another answer, and
-# nothing is added that the function does not take for an answer, such as hidden tests.
 _NO_WORKING, _WRONG_ANSWER = "Let me think.", "9173"
 
 
-class Solutions:
-    def __init__(self, trials: Trials) -> None:
-        self._trials = trials
-        self._reward_function = trials.reward_function
+class OracleTexts:
+    def __init__(
+        self,
+        settings: OracleSettings,
+        reward_function: RewardFunction,
+        reward_range: tuple[float, float],
+        forms: PromptForms,
+    ) -> None:
+        self._settings, self._reward_function, self._forms = settings, reward_function, forms
+        self.trials = Trials(reward_function, reward_range, forms)
+        self.writers = Writers(self.trials)
+        self._readings = Readings(settings, self.trials, self.writers, self._find_unfitted)
+        self._notes: list[str] = []
 
-    def complete(self, sample: Sample, solution: OracleText, bare_answer: OracleText) -> OracleText:
-        """Give the solution the final answer, where it lacks one."""
+    def find(self, sample: Sample) -> OracleText:
+        """Return the sample's oracle as a response that the model could have sampled."""
+        sample, left_out = self._readings.read(sample)
+        found = self._find_unfitted(sample)
+        fitted = self._fit(sample, found, self._forms.of(sample)) if found.text and not found.dialogue else found
+        return replace(fitted, left_out=found.left_out or left_out)
+
+    def _find_unfitted(self, sample: Sample) -> OracleText:
+        return find_oracle_text(sample, self._settings, self.writers.write, self._complete)
+
+    def _fit(self, sample: Sample, found: OracleText, form: ResponseForm) -> OracleText:
+        final = found.final
+        if form.thinks and not final and END_THINK not in found.text:
+            final = find_final_answer(found.text, written_answer(sample))
+        text = form.fit(found.text, final, found.is_bare)
+        # An oracle that leaves the place for reasoning empty teaches what a bare answer does, however long it is.
+        skips_reasoning = found.is_bare or (form.thinks and text.startswith(form.lead))
+        if text == found.text:
+            return replace(found, is_bare=skips_reasoning)
+        fitted = OracleText(text, f"{found.origin}, fitted to the chat template", skips_reasoning)
+        if form.is_required:
+            return replace(fitted, fix=_describe_fix(form))
+        if text.strip() == found.text.strip():
+            return fitted
+        return self._ask_the_reward_function(sample, found, fitted, form)
+
+    def find_as_stored(self, sample: Sample) -> OracleText:
+        """Return the annotation as the data has it, which is what a teacher is shown."""
+        return find_oracle_text(sample, self._settings, self.writers.write)
+
+    def why_withheld(self, sample: Sample) -> str:
+        """Return why the sample's bare answer is withheld from the start, or empty text if it is not."""
+        return why_withheld(self._settings, self._forms.of(sample), self.writers.is_maths(sample))
+
+    def describe(self) -> list[str]:
+        """Return the sentences that the log has of the reward function's choices."""
+        return [*self.writers.describe(), *self._notes]
+
+    def _ask_the_reward_function(
+        self, sample: Sample, found: OracleText, fitted: OracleText, form: ResponseForm
+    ) -> OracleText:
+        """Where the model could also sample another text, take that if it scores higher than the fitted one."""
+        notes = {fitted: ""}
+        is_closed = form.block is ThinkBlock.CLOSED  # A second block is then only better than no oracle.
+        if is_closed:
+            answer = form.fit(after_reasoning(found.text))
+            origin = f"{found.origin}, without its reasoning"
+            alone = OracleText(answer, origin, is_bare(answer, written_answer(sample)))
+            notes[alone] = "lose their reasoning: thinking is off, and the reward function wants the answer alone"
+            notes[found] = f"keep their {THINK} block although thinking is off: the reward function demands it"
+        else:
+            notes[found] = f"get no {THINK} block from the chat template: the reward function pays less with it"
+        chosen = self.trials.choose(
+            f"fitting, {form.block}, {fitted.is_bare}", sample, list(notes), ends_in_last_resort=is_closed
+        )
+        sentence = f"The oracles of {sample.get('data_source')} {notes[chosen]}."
+        if notes[chosen] and sentence not in self._notes:
+            self._notes.append(sentence)
+            logger.warning("orarl: %s", sentence)
+        return chosen
+
+    def _complete(self, sample: Sample, solution: OracleText, bare_answer: OracleText) -> OracleText:
+        """Turn a worked solution from the column `oracle.key` into a whole response, with the final answer.
+
+        Such a column may hold only the working, or a whole response in a format that only the user's reward function
+        knows. A host's own function and ours get the completed text. Any other function is tried on both texts, and
+        keeps the column's text unless it scores the completed one higher. Nothing is added to working that arrives at
+        another answer, and nothing is added that the function does not take for an answer, such as hidden tests.
+        """
         answer_format = self._find_format(sample, bare_answer)
         text = answer_format.finish(sample, solution.text)
         if text == solution.text:
@@ -55,13 +125,13 @@ class Solutions:
             return True
         final = answer_format.write_final(sample)
         wrong = OracleText(start + _WRONG_ANSWER + end, "", final=final.replace(answer, _WRONG_ANSWER))
-        return self._trials.choose("answering", sample, [wrong, OracleText(right, "", final=final)]) is not wrong
+        return self.trials.choose("answering", sample, [wrong, OracleText(right, "", final=final)]) is not wrong
 
     def _pays(self, sample: Sample, solution: OracleText, completed: OracleText) -> bool:
         """Where the scores do not decide, only an open think block is a reason to add to the user's text."""
-        if self._trials.forms.of(sample).block is ThinkBlock.OPEN and END_THINK not in solution.text:
-            return self._trials.choose("completing an open block", sample, [completed, solution]) is completed
-        return self._trials.choose("completing", sample, [solution, completed]) is completed
+        if self._forms.of(sample).block is ThinkBlock.OPEN and END_THINK not in solution.text:
+            return self.trials.choose("completing an open block", sample, [completed, solution]) is completed
+        return self.trials.choose("completing", sample, [solution, completed]) is completed
 
     def _find_format(self, sample: Sample, bare_answer: OracleText) -> StockFormat:
         stock = self._reward_function.stock_format(sample)
@@ -74,81 +144,6 @@ class Solutions:
         if final.startswith(OPEN):
             return StockFormat(final, rf"{CLOSE}\s*\Z", needs_think_tags=True)
         return StockFormat(final, rf"(?<!\w){re.escape(final)}\W*\Z", needs_think_tags=END_THINK in bare_answer.text)
-
-
-class OracleTexts:
-    def __init__(
-        self,
-        settings: OracleSettings,
-        reward_function: RewardFunction,
-        reward_range: tuple[float, float],
-        forms: PromptForms,
-    ) -> None:
-        self._settings, self._forms = settings, forms
-        self.trials = Trials(reward_function, reward_range, forms)
-        self.writers = Writers(self.trials)
-        self._solutions = Solutions(self.trials)
-        self._readings = Readings(settings, self.trials, self.writers, self._find_unfitted)
-        self._notes: list[str] = []
-
-    def find(self, sample: Sample) -> OracleText:
-        """Return the sample's oracle as a response that the model could have sampled."""
-        sample, left_out = self._readings.read(sample)
-        found = self._find_unfitted(sample)
-        fitted = self._fit(sample, found, self._forms.of(sample)) if found.text and not found.dialogue else found
-        return replace(fitted, left_out=found.left_out or left_out)
-
-    def _find_unfitted(self, sample: Sample) -> OracleText:
-        return find_oracle_text(sample, self._settings, self.writers.write, self._solutions.complete)
-
-    def _fit(self, sample: Sample, found: OracleText, form: ResponseForm) -> OracleText:
-        final = found.final
-        if form.thinks and not final and END_THINK not in found.text:
-            final = find_final_answer(found.text, written_answer(sample))
-        text = form.fit(found.text, final, found.is_bare)
-        # An oracle that leaves the place for reasoning empty teaches what a bare answer does, however long it is.
-        skips_reasoning = found.is_bare or (form.thinks and text.startswith(form.lead))
-        if text == found.text:
-            return replace(found, is_bare=skips_reasoning)
-        fitted = OracleText(text, f"{found.origin}, fitted to the chat template", skips_reasoning)
-        if form.is_required:
-            return replace(fitted, fix=_describe_fix(form))
-        if text.strip() == found.text.strip():
-            return fitted
-        return self._ask_the_reward_function(sample, found, fitted)
-
-    def find_as_stored(self, sample: Sample) -> OracleText:
-        """Return the annotation as the data has it, which is what a teacher is shown."""
-        return find_oracle_text(sample, self._settings, self.writers.write)
-
-    def why_withheld(self, sample: Sample) -> str:
-        """Return why the sample's bare answer is withheld from the start, or empty text if it is not."""
-        return why_withheld(self._settings, self._forms.of(sample), self.writers.is_maths(sample))
-
-    def describe(self) -> list[str]:
-        """Return the sentences that the log has of the reward function's choices."""
-        return [*self.writers.describe(), *self._notes]
-
-    def _ask_the_reward_function(self, sample: Sample, found: OracleText, fitted: OracleText) -> OracleText:
-        """Where the model could also sample another text, take that if it scores higher than the fitted one."""
-        notes, form = {fitted: ""}, self._forms.of(sample)
-        if form.block is ThinkBlock.CLOSED:
-            answer = form.fit(after_reasoning(found.text))
-            origin = f"{found.origin}, without its reasoning"
-            alone = OracleText(answer, origin, is_bare(answer, written_answer(sample)))
-            notes[alone] = "lose their reasoning: thinking is off, and the reward function wants the answer alone"
-            notes[found] = f"keep their {THINK} block although thinking is off: the reward function demands it"
-        else:
-            notes[found] = f"get no {THINK} block from the chat template: the reward function pays less with it"
-        is_closed = form.block is ThinkBlock.CLOSED  # A second block is then only better than no oracle.
-        chosen = self.trials.choose(
-            f"fitting, {form.block}, {fitted.is_bare}", sample, list(notes), ends_in_last_resort=is_closed
-        )
-        sentence = f"The oracles of {sample.get('data_source')} {notes[chosen]}."
-        if notes[chosen] and sentence not in self._notes:
-            self._notes.append(sentence)
-            logger.warning("orarl: %s", sentence)
-        return chosen
 
 
 def _describe_fix(form: ResponseForm) -> str:

@@ -48,7 +48,7 @@ class ServedTeacher:
         if key == "":
             raise OraRLError(f"{_KEY}.api_key_env takes the name of an environment variable, and that one is not set.")
         self._client = ServerClient(f"{setting}.server", address.server, key, settings.timeout, settings.retries)
-        self.url, self._settings = self._client.url, settings
+        self.url, self._setting, self._settings = self._client.url, setting, settings
         with self._asking("The request for its models"):
             reply = self._client.api.models.with_raw_response.list().http_response
             cards = {str(card["id"]): card for card in reply.json()["data"]}
@@ -57,10 +57,7 @@ class ServedTeacher:
             raise OraRLError(f"Set {setting}.model to one of the {len(cards)} model(s) at {self.url}. {choices}")
         self.model = address.model or next(iter(cards))
         self.context: float = cards[self.model].get("max_model_len") or float("inf")
-        self._setting, self._tokenizers = (
-            setting,
-            [address.tokenizer] if address.tokenizer else [cards[self.model].get("root"), self.model],
-        )
+        self._tokenizers = [address.tokenizer] if address.tokenizer else [cards[self.model].get("root"), self.model]
 
     def match_tokens(self, student: Any, template_options: Mapping[str, Any]) -> None:
         """Find the server's tokenizer: the student's, or else one under a name that the server gives its model."""
@@ -162,9 +159,6 @@ class ServedTeachers:
 
     def find(self, source: str) -> ServedTeacher | None:
         return self.by_source.get(source) or self.by_source.get(None)
-
-    def translator_of(self, source: str) -> Translator | None:
-        return None if (teacher := self.find(source)) is None else teacher.translator
 
     def read(self, rows: Sequence[TokenRow], sources: Sequence[str], names: Sequence[str]) -> list[LogProbs]:
         """Return the log-probs of each row's response, as its source's teacher reads it. Stop at the first failure."""

@@ -137,9 +137,8 @@ class Translator:
         """Return the teacher's ids for a part of one turn, the chunk of each token on both sides, and the gaps."""
         raw, our_ends = self._spell(tokens)
         codes = np.frombuffer(raw.decode(errors="surrogateescape").encode("utf-32-le", "surrogatepass"), np.uint32)
-        is_invalid = (codes >= 0xDC80) & (
-            codes <= 0xDCFF
-        )  # Each stands for one byte, which the teacher reads as U+FFFD.
+        # Each of these stands for one byte, which the teacher reads as U+FFFD.
+        is_invalid = (codes >= 0xDC80) & (codes <= 0xDCFF)
         widths = np.where(is_invalid, 1, 1 + np.searchsorted([0x7F, 0x7FF, 0xFFFF], codes))
         byte_at = np.concatenate([[0], widths.cumsum()])  # by character
         ids, spans = self._encode(

@@ -43,9 +43,7 @@ class Allotted(NamedTuple):
 @dataclass
 class Visits:
     outcomes: dict[bytes, int] = field(default_factory=dict)  # by the prompt's key
-    stuck: dict[str, tuple[float, float]] = field(
-        default_factory=dict
-    )  # each source's stuck groups, and all its groups
+    stuck: dict[str, tuple[float, float]] = field(default_factory=dict)  # each source's stuck groups, and all of them
     returning: list[Sample] = field(default_factory=list)
 
     def allot(

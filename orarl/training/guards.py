@@ -33,7 +33,7 @@ _ROWS_SHOWN = 5
 _POSITIONS_PER_ROW = 64
 
 
-def save_batch(folder: Path, batches: Sequence[Batch], step: int, model_config: Any) -> str:
+def _save_batch(folder: Path, batches: Sequence[Batch], step: int, model_config: Any) -> str:
     """Write this rank's rows, and return a sentence that says where they are. All ranks call this."""
     rows = [
         _describe_row(batch, place, model_config)
@@ -87,7 +87,7 @@ def guarded_step(runner: Runner, passes: Sequence[Terms], instructions: Instruct
     message = (
         f"The {'loss' if has_bad_loss else 'gradient'} is not finite in {when}: {_find_cause(runner, passes)}. "
         f"{'The weights did not take' if weights_are_safe else 'No checkpoint has'} this update. "
-        f"{save_batch(folder, [terms.batch for terms in passes], step, runner.model_config)}"
+        f"{_save_batch(folder, [terms.batch for terms in passes], step, runner.model_config)}"
     )
     runner.zero_grad()
     if guards.on_nonfinite == "stop":

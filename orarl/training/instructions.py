@@ -60,10 +60,11 @@ def _write_notes(step: Screened) -> list[RowNote]:
 def _ask_servers(served: ServedTeachers, step: Screened, notes: list[RowNote], rollouts: Ints) -> None:
     """Add their teacher's log-probs to the notes of those of these rollouts that have a teacher at a server."""
     start, tasks = time.perf_counter(), [step.prompts[group].task for group in step.groups.of_row]
-    if numbers := [row for row in rollouts if served.find(tasks[row])]:
+    teachers = {row: teacher for row in rollouts if (teacher := served.find(tasks[row]))}
+    if numbers := list(teachers):
         rows = []
         for number, row in zip(numbers, step.rows.read_tokens(np.array(numbers)), strict=True):
-            notes[number] = notes[number].translated(row, served.translator_of(tasks[number]))
+            notes[number] = notes[number].translated(row, teachers[number].translator)
             rows.append(notes[number].as_the_teacher_reads(row))
         answers = served.read(rows, [tasks[n] for n in numbers], [notes[n].name for n in numbers])
         for number, log_probs in zip(numbers, answers, strict=True):

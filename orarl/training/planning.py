@@ -1,7 +1,6 @@
 """Turns a step's screened rows into rewards, and those into the rows that train and their advantages."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,13 +12,8 @@ from orarl.training.run import TrainingRun
 from orarl.training.screening import Screened, find_ranges
 
 
-class Rewards(NamedTuple):
-    values: Floats  # (rows,), in [0, 1]
-    widths: Floats  # (rows,), of the range that each score was divided by
-
-
-def normalise(run: TrainingRun, step: Screened) -> Rewards:
-    """Normalise the scores, which happens only here. Each group may have its own range."""
+def _normalise(run: TrainingRun, step: Screened) -> tuple[Floats, Floats]:
+    """Return each row's reward in [0, 1], and the width of its group's range. Scores are normalised only here."""
     groups, scores = step.groups, step.scores
     lowest, highest, has_range = find_ranges(step.prompts, groups, scores)
     if step.uses_oracles:
@@ -27,11 +21,12 @@ def normalise(run: TrainingRun, step: Screened) -> Rewards:
     if not run.settings.has_reward_range:  # A range that is only assumed must not enlarge a group's advantages.
         lowest = np.minimum(lowest, -groups.max(-scores)[groups.of_row])
         highest = np.maximum(highest, groups.max(scores)[groups.of_row])
-    return Rewards(to_unit_range(scores, lowest, highest), highest - lowest)
+    return to_unit_range(scores, lowest, highest), highest - lowest
 
 
-def make_plan(run: TrainingRun, step: Screened, rewards: Rewards, penalties: Floats) -> StepPlan:
+def make_plan(run: TrainingRun, step: Screened, penalties: Floats) -> StepPlan:
     """Plan the usable rows. The others are dropped, and have an advantage of 0 before the selection."""
+    rewards, widths = _normalise(run, step)
     usable, method, scaling = np.flatnonzero(step.is_usable), run.settings.method, step.objective.scaling
     groups = Groups.from_rows(step.groups.of_row[usable], step.groups.is_oracle[usable])
     is_withheld = np.array([prompt.is_withheld for prompt in step.prompts])
@@ -40,17 +35,17 @@ def make_plan(run: TrainingRun, step: Screened, rewards: Rewards, penalties: Flo
     if groups.has_oracle.any() and has_the_paper_s_scale:  # GRPO's advantages would outweigh the oracles.
         is_plain[:] = False
     if step.uses_oracles:
-        penalised, plain = rewards.values - penalties / rewards.widths, None
+        penalised, plain = rewards - penalties / widths, None
         if step.objective.teacher_weights:  # A teacher has something to say of every row.
             method = replace(method, drop_weightless=False)
         if is_plain.any():
             plain = PlainGroups(is_plain[np.array(groups.ids)], _compute_grpo(run, step, penalties)[usable])
-        plan = plan_groups(groups, penalised[usable], rewards.values[usable], method, plain)
+        plan = plan_groups(groups, penalised[usable], rewards[usable], method, plain)
         step.metrics["groups/oracle_boost"] = float(method.oracle_boost)
     else:
         advantages = _compute_grpo(run, step, penalties)
         plan = StepPlan(np.arange(len(advantages)), advantages, advantages, {})
-    step.metrics.update(plan.metrics | describe_groups(groups, rewards.values[usable], plan))
+    step.metrics.update(plan.metrics | describe_groups(groups, rewards[usable], plan))
 
     before_selection = np.zeros(len(penalties))
     before_selection[usable] = plan.advantages_before_selection

@@ -13,14 +13,14 @@ from orarl.models.response_form import PromptForms
 from orarl.models.turns import find_turn_end, options_of_model
 from orarl.oracles.bare import NEEDS_A_DIALOGUE
 from orarl.oracles.dialogue_turns import DialogueEncoder
-from orarl.oracles.finding import OracleText, find_dialogue, lacks_key
+from orarl.oracles.finding import OracleText, find_dialogue
 from orarl.oracles.oracle import Fault, Oracle, RewardCall, build_oracle, refuse_mostly_bad, score_oracles
 from orarl.oracles.successes import identify_prompt
 from orarl.oracles.texts import OracleTexts
 from orarl.oracles.trials import PROBES, Probe, measure_wrong_score, refuse_unstated_range
 from orarl.oracles.writers import first_of_each_source
 from orarl.rewards.reward_function import RewardFunction
-from orarl.samples.sample import Sample, describe, question_text, read_messages
+from orarl.samples.sample import Sample, as_text, describe, lookup, question_text, read_messages
 from orarl.teachers.teacher_prompt import TeacherPrompts
 from orarl.training.allotment import Allotted
 from orarl.training.oracle_memory import OracleMemory
@@ -65,9 +65,8 @@ class PromptBuilder:
 
     def build(self, sample: Sample, to_imitate: bool = False) -> Prompt:
         """A run of SFT and then another estimator has oracles only `to_imitate`."""
-        text, task = OracleText("", "none is needed"), str(sample.get("data_source"))
-        if self._needs_text:
-            text = self._find_text(sample)
+        task = str(sample.get("data_source"))
+        text = self._find_text(sample) if self._needs_text else OracleText("", "none is needed")
         uses_oracles = self._uses_oracles and self.memory.distillation_rate is None
         if uses_oracles or to_imitate:
             oracle = self._build_oracle(sample, text)
@@ -176,27 +175,26 @@ class PromptBuilder:
         return self.texts.find(sample) if self._writes_oracles else self.texts.find_as_stored(sample)
 
     def _build_oracle(self, sample: Sample, text: OracleText) -> Oracle:
-        settings, task = self._settings.oracle, str(sample.get("data_source"))
+        key, name, task = self._settings.oracle.key, describe(sample), str(sample.get("data_source"))
         if self.find_loop(sample):
             if text.is_bare or not text.dialogue:
-                return Oracle(describe(sample), text, []).withheld(NEEDS_A_DIALOGUE)
-            return self._dialogues.build(describe(sample), text)
+                return Oracle(name, text, []).withheld(NEEDS_A_DIALOGUE)
+            return self._dialogues.build(name, text)
         if text.dialogue:
-            return Oracle(describe(sample), text, [], fault=Fault.MISSING, reason=_NEEDS_A_LOOP)
+            return Oracle(name, text, [], fault=Fault.MISSING, reason=_NEEDS_A_LOOP)
         if text.is_bare:
-            reason = self.texts.why_withheld(sample)
-            if reason:
-                return Oracle(describe(sample), text, []).withheld(reason)
-            if lacks_key(sample, settings) and task not in self._tasks_lacking_key:
+            if reason := self.texts.why_withheld(sample):
+                return Oracle(name, text, []).withheld(reason)
+            if key is not None and not as_text(lookup(sample, key)) and task not in self._tasks_lacking_key:
                 self._tasks_lacking_key.add(task)
                 logger.warning(
                     f"orarl: [%s] has nothing in the column %s, so its oracle is the bare answer. So is that of any "
                     f"other such sample of %s. To train those without an oracle, set ++{PREFIX}.oracle.bare=never.",
-                    describe(sample),
-                    settings.key,
+                    name,
+                    key,
                     task,
                 )
-        return build_oracle(describe(sample), text, self._tokenizer, self._turn_end, self._max_tokens)
+        return build_oracle(name, text, self._tokenizer, self._turn_end, self._max_tokens)
 
 
 def _name_media(sample: Sample) -> str:

@@ -17,13 +17,11 @@ from orarl.training.rows import Prompt, RowKind, ScoredRows
 
 logger = logging.getLogger(__name__)
 
-
-# Proves the fast paths on the run's own model: one group goes through them and through the plain path.
-# Every rank gets the same rows, so all make the same collective calls, and they share one verdict.
-ROWS, RESPONSE_TOKENS = 3, 256  # at most this many are compared
+ROWS, _RESPONSE_TOKENS = 3, 256  # at most this many are compared
 # In bfloat16, rounding moves SmolLM2-135M's log-probs by 0.04 to 0.08, and a wrong mask by 0.2 to 2.6.
-TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
+_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
 _FEWEST_TOKENS = 8  # a shorter response counts as this long, or one token's rounding could pass for a fault
+_FEWEST_SAMPLED = 16  # Fewer count as this many, or a few tokens' rounding could pass for a fault.
 
 Pass = Callable[[SpeedSettings], Sequence[Tensor]]  # returns each response's log-probs with these paths on
 
@@ -54,7 +52,7 @@ class Verdict:
 
 def choose_rows(group: Sequence[TokenRow]) -> list[TokenRow]:
     """Choose a few distinct responses to one prompt. A lone response is joined by its reverse, to share its prompt."""
-    shortened = [shorten(row) for row in sorted(group, key=lambda row: -len(row.response))]
+    shortened = [_shorten(row) for row in sorted(group, key=lambda row: -len(row.response))]
     rows = list({tuple(row.response.tolist()): row for row in shortened}.values())[:ROWS]
     if len(rows) > 1 or rows[0].is_alone:
         return rows
@@ -65,8 +63,9 @@ def check_paths(model: str, run: Pass, speed: SpeedSettings, precision: torch.dt
     """Compare all fast paths together with the plain path, which takes two passes.
 
     If they disagree, the paths are added one at a time, and each stays on only if the log-probs still agree.
+    Every rank gets the same rows, so all make the same collective calls, and they share one verdict.
     """
-    tolerance = TOLERANCES[precision]
+    tolerance = _TOLERANCES[precision]
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         plain = run(speed.only())
 
@@ -104,16 +103,11 @@ def _distance(fast: Sequence[Tensor], plain: Sequence[Tensor], device: torch.dev
     return largest.item()
 
 
-def shorten(row: TokenRow) -> TokenRow:
+def _shorten(row: TokenRow) -> TokenRow:
     if row.is_alone:  # Its media need all their placeholders.
         return row
-    positions = None if row.positions is None else row.positions[..., : len(row.prompt) + RESPONSE_TOKENS]
-    return replace(row, response=row.response[:RESPONSE_TOKENS], positions=positions)
-
-
-# Compares the sampler's log-probs with the actor's, on the first group of each kind of prompt, before it trains.
-# The two hold the same weights, so they differ by rounding alone unless one of them reads another prompt or model.
-_FEWEST_SAMPLED = 16  # Fewer count as this many, or a few tokens' rounding could pass for a fault.
+    positions = None if row.positions is None else row.positions[..., : len(row.prompt) + _RESPONSE_TOKENS]
+    return replace(row, response=row.response[:_RESPONSE_TOKENS], positions=positions)
 
 
 class Sampled(NamedTuple):
@@ -123,6 +117,11 @@ class Sampled(NamedTuple):
 
 
 class SamplerCheck:
+    """Compares the sampler's log-probs with the actor's, on the first group of each kind of prompt, before it trains.
+
+    The two hold the same weights, so they differ by rounding alone unless one of them reads another prompt or model.
+    """
+
     def __init__(
         self,
         read: Callable[[int], Sampled | None],
@@ -153,7 +152,7 @@ class SamplerCheck:
 
     def _measure(self, rollouts: Sequence[Sampled]) -> float:
         """Return the mean absolute difference of a token's log-probs."""
-        actor = self._run_actor([shorten(row.tokens) for row in rollouts])
+        actor = self._run_actor([_shorten(row.tokens) for row in rollouts])
         pairs = zip(actor, rollouts, strict=True)
         gaps = torch.cat([(own - row.log_probs[: len(own)])[row.mask[: len(own)].bool()] for own, row in pairs])
         # Rounding errs both ways alike, so one side stands for both where the other has a cause of its own.

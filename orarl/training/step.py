@@ -15,7 +15,7 @@ from orarl.algorithm.groups import Floats, Ints
 from orarl.algorithm.plan import StepPlan
 from orarl.training.instructions import Instructions, write_instructions
 from orarl.training.placement import Dealer, Placement
-from orarl.training.planning import Rewards, make_plan, normalise, split_into_updates
+from orarl.training.planning import make_plan, split_into_updates
 from orarl.training.rows import ScoredRows
 from orarl.training.run import TrainingRun
 from orarl.training.screening import Screened, screen
@@ -24,7 +24,6 @@ from orarl.training.screening import Screened, screen
 @dataclass(frozen=True, eq=False)
 class Step:
     screened: Screened
-    rewards: Rewards
     plan: StepPlan | None  # None while it waits for the KL penalty in the reward
     passed: Ints  # the rows that get the old and the reference pass
 
@@ -39,11 +38,10 @@ class Update:
 def before_passes(run: TrainingRun, number: int, rows: ScoredRows, metrics: dict[str, Any]) -> Step:
     """Choose the rows that need log-probs. A run's first step has the `number` 1. The host will log `metrics`."""
     screened = screen(run, number, rows, metrics)
-    rewards = normalise(run, screened)
     if run.has_kl_in_reward:  # The plan needs the passes, so they cannot be only of the rows that it keeps.
-        return Step(screened, rewards, None, np.flatnonzero(screened.is_usable | ~screened.groups.is_oracle))
-    plan = make_plan(run, screened, rewards, penalties=np.zeros(len(rows.scores)))
-    return Step(screened, rewards, plan, plan.keep)
+        return Step(screened, None, np.flatnonzero(screened.is_usable | ~screened.groups.is_oracle))
+    plan = make_plan(run, screened, penalties=np.zeros(len(rows.scores)))
+    return Step(screened, plan, plan.keep)
 
 
 def after_passes(
@@ -59,7 +57,7 @@ def after_passes(
     if plan is None:
         penalties = np.zeros(len(screened.scores))
         penalties[step.passed] = kl
-        plan = make_plan(run, screened, step.rewards, screened.groups.finite_column("KL penalties", penalties))
+        plan = make_plan(run, screened, screened.groups.finite_column("KL penalties", penalties))
     if advantages is not None:
         plan = replace(plan, advantages=advantages, advantages_before_selection=advantages)
     if run.group_log is not None:

@@ -33,7 +33,6 @@ FORMAT, FILE = 1, "orarl_stage.json"
 FOLDER = "imitation"  # This lies beside the host's checkpoints, where their rotation does not reach.
 
 
-# How far the first stage has come. Every checkpoint holds this record, so that a resume finds its place.
 @dataclass
 class Progress:
     """The state of an imitation that is under way."""
@@ -54,6 +53,8 @@ class Progress:
 
 @dataclass
 class Record:
+    """How far the first stage has come. Every checkpoint holds this record, so that a resume finds its place."""
+
     name: str  # It is unique to a run, so that another run in the same folder cannot replace this one's weights.
     is_finished: bool = False
     is_kept: bool = False  # RL goes on from an imitated model.
@@ -102,8 +103,7 @@ class Checkpoints:
     def resume_step(self, actor: Path) -> None:
         """Continue from the host's checkpoint with this folder of the actor. One without a record is past the stage."""
         share = self._run.settings.imitation.share
-        self._adopt(Record.load(actor) or Record(self.record.name, is_finished=not share))
-        self._load_memory(actor)
+        self._adopt(Record.load(actor) or Record(self.record.name, is_finished=not share), actor)
         self.record.is_finished &= share < 1  # SFT alone goes on from any checkpoint.
         folder = actor.parents[1] / FOLDER
         if not (self.record.is_kept and self._host.call(StageWorker.has_reference)):
@@ -123,8 +123,7 @@ class Checkpoints:
         if (record := Record.load(self._folder)) is None:
             return False
         logger.info("orarl: resuming from the first stage's checkpoint %s.", self._folder / record.actor)
-        self._adopt(record)
-        self._load_memory(self._folder / record.actor)
+        self._adopt(record, self._folder / record.actor)
         self._host.load_actor(self._folder / record.actor)
         if record.is_finished:
             self.begin_rl(record.is_kept)
@@ -146,9 +145,8 @@ class Checkpoints:
             self._has_saved_start = True
         earlier, actor = self.record.actor, self._path(label)
         self._host.save_actor(actor)
-        self.record.actor, self.record.files = actor.name, self._run.memory.save(actor)
-        self._host.facts.record.save(actor / run_record.FILE)
-        self._save_record(self._folder)
+        self.record.actor = actor.name
+        self._save_files(actor, self._folder)
         if earlier not in ("", actor.name):
             shutil.rmtree(self._folder / earlier, ignore_errors=True)
 
@@ -158,31 +156,30 @@ class Checkpoints:
         if self.record.has_reference and not self._has_saved_reference and self._host.call(StageWorker.has_reference):
             self._host.call(StageWorker.save_reference, self._path(self._reference))
             self._has_saved_reference = True
-        self.record.files = self._run.memory.save(actor)
-        self._host.facts.record.save(actor / run_record.FILE)
-        self._save_record(actor)
+        self._save_files(actor, actor)
         yield
         if self.record.actor:  # No resume reads the stage's own checkpoint any longer.
             (self._folder / FILE).unlink(missing_ok=True)
             for folder in (self._folder / self.record.actor, self._path("start")):
                 shutil.rmtree(folder, ignore_errors=True)
 
-    def _load_memory(self, actor: Path) -> None:
-        if missing := [name for name in self.record.files if not (actor / name).exists()]:
+    def _adopt(self, record: Record, actor: Path) -> None:
+        self.record = record
+        self._run.memory.set_aside, self._run.clock.earlier = record.set_aside, record.seconds
+        self._run.memory.news = record.news
+        self._run.unlogged.update(record.unlogged)
+        if missing := [name for name in record.files if not (actor / name).exists()]:
             raise OraRLError(
                 f"{actor} lacks {' and '.join(missing)}, which the run saved there, so it would forget what it had "
                 f"learnt of its oracles. Restore that or, to resume without it, remove it from `files` in {FILE}."
             )
         self._run.memory.load(actor)
 
-    def _adopt(self, record: Record) -> None:
-        self.record = record
-        self._run.memory.set_aside, self._run.clock.earlier = record.set_aside, record.seconds
-        self._run.memory.news = record.news
-        self._run.unlogged.update(record.unlogged)
-
-    def _save_record(self, folder: Path) -> None:
+    def _save_files(self, actor: Path, folder: Path) -> None:
+        """Save the run's memory and settings beside the `actor`, and then the record in `folder`."""
         record, run = self.record, self._run
+        record.files = run.memory.save(actor)
+        self._host.facts.record.save(actor / run_record.FILE)
         record.set_aside, record.seconds, record.unlogged = run.memory.set_aside, run.clock.seconds, run.unlogged
         record.news = run.memory.news
         record.save(folder)

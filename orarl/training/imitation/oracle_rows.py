@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -33,12 +33,12 @@ def read_oracles(host: Host, builder: PromptBuilder, ledger: OracleLedger, sampl
     """Score the samples' oracles as a step would. The log names each one that is left out."""
     prompts = [builder.build(sample, to_imitate=True) for sample in samples]
     rows: list[EncodedDemonstration | None] = [None] * len(prompts)
-    places = [place for place, prompt in enumerate(prompts) if prompt.oracle.fault is None]
+    places = [place for place, prompt in enumerate(prompts) if prompt.has_oracle]
     replayed = host.replay([samples[n] for n in places], [prompts[n] for n in places]) if places else []
     for place, (score, row) in zip(places, replayed, strict=True):
         prompt = prompts[place]
         prompts[place] = prompt = replace(prompt, oracle=prompt.oracle.scored(score, prompt.reward_range[0]))
-        rows[place] = row if prompt.oracle.fault is None else None
+        rows[place] = row if prompt.has_oracle else None
     metrics = ledger.record([prompt.oracle for prompt in prompts], [prompt.task for prompt in prompts])
     return OracleRows(prompts, rows, metrics)
 
@@ -48,15 +48,14 @@ class OracleStream:
 
     def __init__(
         self,
-        host: Host,
-        builder: PromptBuilder,
-        ledger: OracleLedger,
+        read: Callable[[list[int]], OracleRows],
+        seed: int,
         numbers: Sequence[int],
         held_back: Collection[EncodedDemonstration],
         position: int,
     ) -> None:
         """A copy of a held-back prompt of text is left out too, because it would make the measurements look better."""
-        self._host, self._builder, self._ledger, self._numbers = host, builder, ledger, np.array(numbers)
+        self._read, self._seed, self._numbers = read, seed, np.array(numbers)
         self._held_back = {row.prompt.tobytes() for row in held_back if row.media is None}
         self._has_media = any(row.media is not None for row in held_back)
         self._known: dict[int, EncodedDemonstration | None] = {}
@@ -81,14 +80,14 @@ class OracleStream:
         return taken
 
     def _shuffle(self, epoch: int) -> list[int]:
-        return list(np.random.RandomState([self._host.facts.seed % 2**32, epoch]).permutation(self._numbers).tolist())
+        return list(np.random.RandomState([self._seed % 2**32, epoch]).permutation(self._numbers).tolist())
 
     def _read_ahead(self, count: int) -> None:
         numbers = list(itertools.islice(self._order, count))
         new = [number for number in dict.fromkeys(numbers) if number not in self._known]
         found = {}
         if new:
-            rows = read_oracles(self._host, self._builder, self._ledger, self._host.read(new)).rows
+            rows = self._read(new).rows
             found = {n: None if self._is_held_back(row) else row for n, row in zip(new, rows, strict=True)}
         self._ahead += [found[number] if number in found else self._known[number] for number in numbers]
         for number, row in found.items():

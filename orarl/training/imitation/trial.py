@@ -104,7 +104,7 @@ class Trial:
         source.width = prompts[0].range_width
         source.has_much_to_lose = mean_score(source.before) >= lowest + _MUCH * source.width
         memory.watch_replies([p for p, _ in scored], [r.score for _, r in scored], [r.tokens for _, r in scored])
-        usable = [(prompt, reply) for prompt, reply in scored if memory.apply_watch(prompt).oracle.fault is None]
+        usable = [(prompt, reply) for prompt, reply in scored if memory.apply_watch(prompt).has_oracle]
         if not usable:
             is_withheld = memory.withholds(prompts[0].task)
             source.left_out_because = (
@@ -134,11 +134,11 @@ class Trial:
         return 2 * paid > len(numbers)
 
     def _imitate(self, progress: Progress) -> None:
-        host, clock, settings, facts = self._host, self._run.clock, self._run.settings.imitation, self._host.facts
+        clock, settings, facts = self._run.clock, self._run.settings.imitation, self._host.facts
         imitated = {name for name, source in progress.sources.items() if not source.left_out_because}
         held_back = {number for source in progress.sources.values() for number in source.held_back}
         numbers = [n for n, name in enumerate(self._source_of) if name in imitated and n not in held_back]
-        stream = OracleStream(host, self._builder, self._run.ledger, numbers, self._held_back, progress.position)
+        stream = OracleStream(self._read_oracles, facts.seed, numbers, self._held_back, progress.position)
         rate = settings.lr or default_rate(facts.model_config, facts.uses_lora)
         size = settings.batch_size or default_batch_size(len(numbers), facts.ranks)
         logger.info(
@@ -218,7 +218,7 @@ class Trial:
 
     def _still_usable(self, oracles: OracleRows) -> list[EncodedDemonstration]:
         pairs = zip(map(self._run.memory.apply_watch, oracles.prompts), oracles.rows, strict=True)
-        return [row for prompt, row in pairs if row is not None and prompt.oracle.fault is None]
+        return [row for prompt, row in pairs if row is not None and prompt.has_oracle]
 
     def _answer(self, chosen: dict[str, list[int]]) -> dict[str, list[Reply | None]]:
         """Sample all sources together, so that none waits for another's longest response."""
