@@ -155,7 +155,9 @@ class Actor(SharingActor, Runner):
         """Make all updates of a step. Return a list of values for each metric, which EasyR1 averages."""
         instructions: Instructions = data.meta_info[INSTRUCTIONS]
         config, masks = self.config, data.batch["response_mask"].cpu()
-        rows = map(Row.from_host, instructions.notes_of(self.dp_rank, len(data)), _read_rows(data), masks, masks)
+        columns = data.batch.select("input_ids", "attention_mask", "position_ids", "responses").cpu()
+        notes = instructions.notes_of(self.dp_rank, len(data))
+        rows = map(Row.from_host, notes, read_rows({**columns, **data.non_tensor_batch}), masks, masks)
         step = WorkerStep(instructions, list(rows), self, self.teacher)
         bounds = {"lowest": 1 - config.clip_ratio_low, "highest": 1 + config.clip_ratio_high}
         clip = functools.partial(ClippedRatio, **bounds, highest_when_negative=config.clip_ratio_dual)
@@ -247,8 +249,3 @@ class _OwnBatch(Batch):
                 value.backward()
         if not self._trains:
             reshard(module)
-
-
-def _read_rows(data: DataProto) -> list[TokenRow]:
-    columns = data.batch.select("input_ids", "attention_mask", "position_ids", "responses").cpu()
-    return read_rows({**columns, **data.non_tensor_batch})

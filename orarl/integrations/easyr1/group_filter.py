@@ -26,10 +26,8 @@ class GroupFilter:
 
     def __init__(self, manager: Any, config: Any, read_prompts: Callable[[Iterable[int]], list[Prompt]]) -> None:
         self._manager, self._read_prompts, self._rollouts = manager, read_prompts, config.worker.rollout.n
-        self._key, self._bounds = (
-            config.algorithm.filter_key,
-            (config.algorithm.filter_low, config.algorithm.filter_high),
-        )
+        self._key = config.algorithm.filter_key
+        self._bounds = config.algorithm.filter_low, config.algorithm.filter_high
         self.saved: dict[str, Prompt] = {}  # by the group's uid
         self.compute_reward = SimpleNamespace(remote=lambda batch: ray.put(self._score(batch)))
 

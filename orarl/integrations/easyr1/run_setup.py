@@ -76,14 +76,13 @@ class Setup:
         reasons = {path: next(filter(None, find(config, student.hf_config)), None) for path, find in against.items()}
         self.speed = settings.speed.only(*(path for path, reason in reasons.items() if reason is None))
         setattr(config.worker, SPEED_KEY, self.speed)
-        rollouts = config.worker.rollout.n
         states = (f"{path} is on" if why is None else f"{path} is off, because {why}" for path, why in reasons.items())
         self.fast_paths = f"Fast paths: {'; '.join(states)}."
         if config.uses_oracles and settings.sampling.adaptive:
             logger.warning(
                 f"orarl: {PREFIX}.sampling.adaptive has no effect, because EasyR1 samples a step in one call. Every "
                 "prompt gets worker.rollout.n=%d rollouts. If all prompts have oracles, 4 do about as well as 8.",
-                rollouts,
+                config.worker.rollout.n,
             )
 
     def read_prompts(self, numbers: Iterable[int]) -> list[Prompt]:

@@ -78,16 +78,12 @@ class EasyR1Host(Host):
         workers, replies = self._trainer.actor_rollout_ref_wg, list[Reply | None]()
         workers.prepare_rollout_engine()
         size = self.facts.prompts * self.facts.rollouts
+        as_in_validation = self._trainer.config.worker.rollout.val_override_config
         for start in range(0, len(samples), size):
-            rows = DataProto.from_single_dict(
-                collate_fn([self._dataset[s[NUMBER]] for s in samples[start : start + size]])
-            )
+            chosen = [self._dataset[sample[NUMBER]] for sample in samples[start : start + size]]
+            rows = DataProto.from_single_dict(collate_fn(chosen))
             prompts = rows.pop(["input_ids", "attention_mask", "position_ids"], ["raw_prompt_ids", _MEDIA])
-            prompts.meta_info = {
-                **self._trainer.config.worker.rollout.val_override_config,
-                **self._media_settings,
-                "n": 1,
-            }
+            prompts.meta_info = {**as_in_validation, **self._media_settings, "n": 1}
             prompts, padding = pad_dataproto_to_divisor(prompts, workers.world_size)
             rows = rows.union(unpad_dataproto(workers.generate_sequences(prompts), padding))
             scores, _ = ray.get(self._trainer.reward_fn.compute_reward.remote(rows))

@@ -7,6 +7,7 @@ the workers come here, and go on with the rows that train.
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -58,19 +59,19 @@ class Trainer(ray_trainer.RayPPOTrainer):
         with patches.KNOWN_ESTIMATOR.during(config.algorithm, adv_estimator=known):
             super().__init__(config, **kwargs)
         self._setup = Setup(config, self.tokenizer, self.processor, self.train_dataloader.dataset, self.reward_fn)
-        folder = config.trainer.save_checkpoint_path
+        self._folder = Path(config.trainer.save_checkpoint_path)
         self._run = TrainingRun(
             settings=replace(config.settings, sampling=SamplingSettings()),  # All groups are of one size.
             demonstrations=self._setup.demonstrations,
             prompts_per_update=config.worker.actor.global_batch_size,
-            folder=folder,
+            folder=config.trainer.save_checkpoint_path,
             memory=self._setup.builder.memory,
             served=self._setup.builder.served,
             grpo=compute_grpo_outcome_advantage,
             uses_oracles=config.uses_oracles,
             has_kl_in_reward=config.has_kl_in_reward,
             max_penalty=self._setup.max_penalty,
-            group_log=GroupLog(Path(folder, EASYR1_LOG)) if "file" in config.trainer.logger else None,
+            group_log=GroupLog(self._folder / EASYR1_LOG) if "file" in config.trainer.logger else None,
         )
         if 0 < config.settings.imitation.share < 1:  # RL then has the whole schedule of the learning rate.
             config.worker.actor.optim.training_steps -= config.settings.imitation.count_steps(self.training_steps)
@@ -82,30 +83,26 @@ class Trainer(ray_trainer.RayPPOTrainer):
         passes = {"compute_log_probs": self._old_pass, "compute_ref_log_probs": self._reference_pass}
         with (
             patches.WORKER_CALLS.during(workers, **passes, update_actor=self._train),
-            patches.FILE_LOG.during(ray_trainer, Tracker=self._open_tracker(ray_trainer.Tracker)),
+            patches.FILE_LOG.during(ray_trainer, Tracker=partial(self._open_tracker, ray_trainer.Tracker)),
             patches.ADVANTAGES.during(ray_trainer, compute_advantage=self._show_advantages),
         ):
             super().fit()
         if not self.config.trainer.val_only:
             self._stage.console.end()
 
-    def _open_tracker(self, tracker: Callable[..., Any]) -> Callable[..., Any]:
-        """Return a constructor that leaves the file logs as they are. The logger opens them afresh for each line."""
-
-        def open_tracker(**options: Any) -> Any:
-            logs = [path for name in (EASYR1_LOG, _GENERATIONS) if (path := self._folder / name).exists()]
-            aside = [path.replace(path.with_suffix(".kept")) for path in logs]
-            try:
-                opened = tracker(**options)
-            finally:
-                for kept, path in zip(aside, logs, strict=True):
-                    kept.replace(path)
-            if self.config.settings.console.brief and not self.config.trainer.val_only:
-                for console in (logger for logger in opened.loggers if isinstance(logger, ConsoleLogger)):
-                    patches.BRIEF_CONSOLE.set(console, log=lambda data, step: self._stage.console.show_step(data, step))
-            return opened
-
-        return open_tracker
+    def _open_tracker(self, tracker: Callable[..., Any], **options: Any) -> Any:
+        """Make EasyR1's tracker, but leave the file logs as they are. The logger opens them afresh for each line."""
+        logs = [path for name in (EASYR1_LOG, _GENERATIONS) if (path := self._folder / name).exists()]
+        aside = [path.replace(path.with_suffix(".kept")) for path in logs]
+        try:
+            opened = tracker(**options)
+        finally:
+            for kept, path in zip(aside, logs, strict=True):
+                kept.replace(path)
+        if self.config.settings.console.brief and not self.config.trainer.val_only:
+            for console in (logger for logger in opened.loggers if isinstance(logger, ConsoleLogger)):
+                patches.BRIEF_CONSOLE.set(console, log=lambda data, step: self._stage.console.show_step(data, step))
+        return opened
 
     def _load_checkpoint(self) -> None:
         """Also run the first stage, with the first validation before it. `fit` has no later place for that."""
@@ -139,10 +136,6 @@ class Trainer(ray_trainer.RayPPOTrainer):
     @property
     def _checkpoint_folder(self) -> Path:
         return self._folder / f"global_step_{self.global_step}"
-
-    @property
-    def _folder(self) -> Path:
-        return Path(self.config.trainer.save_checkpoint_path)
 
     def _make_batch_data(self, metrics: dict[str, Any]) -> DataProto:
         self._saved: dict[str, Prompt] = {}

@@ -56,12 +56,11 @@ class OraRLWorker(_Colocated, FSDPWorker):
         speed, shared = getattr(self.config, SPEED_KEY), None
         if speed.shared_prompt:
             shared = SharedPasses("actor", self.fsdp_module, self.config.actor, speed.self_check)
-        group = self._data_parallel_group
         self.actor = Actor(
             self.config,
             self.fsdp_module,
             self.optimizer,
-            group,
+            self._data_parallel_group,
             self._teacher,
             shared,
             self._process_multi_modal_inputs,

@@ -1,4 +1,8 @@
-"""What `+orarl=cpu` and `+orarl=rehearsal` do at launch, beyond the defaults in their YAML files."""
+"""What `+orarl=cpu` and `+orarl=rehearsal` do at launch, beyond the defaults in their YAML files.
+
+They replace the settings that describe a command's GPUs, even on the command line, so that it need not change.
+`+orarl=cpu` takes the quickest values, and `+orarl=rehearsal` replaces only what a CPU cannot do.
+"""
 
 import logging
 import os
@@ -16,15 +20,10 @@ from orarl.integrations.verl_plugin.switch import SEQUENCE_RANKS
 
 logger = logging.getLogger(__name__)
 
-_RAY_INIT = "ray_kwargs.ray_init"
-_ENVIRONMENT = f"{_RAY_INIT}.runtime_env.env_vars"
-
-
-# The settings of a command that describe its GPUs, and their values on the CPU.
-# They override the command line, so that it need not change. `+orarl=cpu` takes the quickest values, and
-# `+orarl=rehearsal` replaces only what a CPU cannot do.
 Values = dict[str, Any]  # The values of settings, under their dotted keys.
 
+_RAY_INIT = "ray_kwargs.ray_init"
+_ENVIRONMENT = f"{_RAY_INIT}.runtime_env.env_vars"
 _ROLES = "actor_rollout_ref"
 _ATTENTION = "override_config.attn_implementation"
 _FLASH_ATTENTION = "flash_attention_2"  # verl's default, for which the back end has a stand-in
@@ -64,7 +63,7 @@ class _Role(NamedTuple):
     model: str
 
 
-def quick_values(config: DictConfig) -> Values:
+def _quick_values(config: DictConfig) -> Values:
     values = _rollout_values(config)
     for role in _roles(config):
         values |= _under(role.model, _QUICK_MODEL) | _under(role.own, _QUICK_ROLE) | _under(role.engine, _QUICK_ENGINE)
@@ -74,7 +73,7 @@ def quick_values(config: DictConfig) -> Values:
     return values
 
 
-def rehearsal_values(config: DictConfig, starts_ray: bool) -> Values:
+def _rehearsal_values(config: DictConfig, starts_ray: bool) -> Values:
     values = _rollout_values(config) | dict.fromkeys(_missing_micro_batch_sizes(config), 1)
     for role in _roles(config):
         values |= _under(role.model, _portable_kernels(OmegaConf.select(config, role.model)))
@@ -82,26 +81,6 @@ def rehearsal_values(config: DictConfig, starts_ray: bool) -> Values:
     if starts_ray:
         values |= {"trainer.nnodes": 1, "trainer.n_gpus_per_node": _ranks_that_fit(config)}
     return values
-
-
-def describe_stand_ins(config: DictConfig) -> list[str]:
-    """Return a note on each thing that a rehearsal keeps in the config but cannot do as a GPU would."""
-    roles = list(_roles(config))
-    notes = []
-    attentions = [OmegaConf.select(config, f"{role.model}.{_ATTENTION}", default=_FLASH_ATTENTION) for role in roles]
-    if _FLASH_ATTENTION in attentions:
-        notes.append("plain PyTorch stands in for FlashAttention's kernels")
-    offloads = ("param_offload", "optimizer_offload", "offload_policy")
-    if any(OmegaConf.select(config, f"{role.engine}.{name}") for role in roles for name in offloads):
-        notes.append("offloading moves no weights")
-    return notes
-
-
-def count_further_gpus(config: DictConfig) -> int:
-    """Return the GPUs that verl will reserve for teachers and for a reward model, beside those that train."""
-    pools = [config.distillation] if config.distillation.enabled else []
-    pools += [config.reward.reward_model] if config.reward.reward_model.enable_resource_pool else []
-    return sum(pool.nnodes * pool.n_gpus_per_node for pool in pools)
 
 
 def count_cores() -> int:
@@ -216,9 +195,9 @@ def replace_hardware(config: DictConfig) -> list[str]:
         raise OraRLError(f"{name} trains with verl's FSDP engines. Remove model_engine and its overrides.")
 
     if _is_rehearsal(config):
-        values = rehearsal_values(config, _starts_ray(config) and not ray.is_initialized())
+        values = _rehearsal_values(config, _starts_ray(config) and not ray.is_initialized())
     else:
-        values = quick_values(config)
+        values = _quick_values(config)
     replaced = []
     for key, value in values.items():
         if OmegaConf.select(config, key) != value:
@@ -236,10 +215,18 @@ def _starts_ray(config: DictConfig) -> bool:
 
 
 def _describe_rehearsal(config: DictConfig) -> None:
+    """Say what a rehearsal keeps in the config, and which of that it cannot do as a GPU would."""
     actor, model = config.actor_rollout_ref.actor, config.actor_rollout_ref.model
     precision = OmegaConf.select(actor.fsdp_config, "mixed_precision.param_dtype", default="bf16")
-    kept = f"{actor.strategy} in {precision}, with {'packed' if model.use_remove_padding else 'padded'} rows"
-    logger.info("orarl: this rehearsal keeps %s.", "; ".join([kept, *describe_stand_ins(config)]))
+    notes = [f"{actor.strategy} in {precision}, with {'packed' if model.use_remove_padding else 'padded'} rows"]
+    roles = list(_roles(config))
+    attentions = [OmegaConf.select(config, f"{role.model}.{_ATTENTION}", default=_FLASH_ATTENTION) for role in roles]
+    if _FLASH_ATTENTION in attentions:
+        notes.append("plain PyTorch stands in for FlashAttention's kernels")
+    offloads = ("param_offload", "optimizer_offload", "offload_policy")
+    if any(OmegaConf.select(config, f"{role.engine}.{name}") for role in roles for name in offloads):
+        notes.append("offloading moves no weights")
+    logger.info("orarl: this rehearsal keeps %s.", "; ".join(notes))
     is_apart = "rehearsal" in str(config.trainer.default_local_dir)
     if config.trainer.save_freq > 0 and config.trainer.resume_mode == "auto" and not is_apart:
         logger.warning(
@@ -261,8 +248,11 @@ def _size_ray(config: DictConfig, ranks: int) -> None:
             )
         storage_units = config.transfer_queue.backend.SimpleStorage.num_data_storage_units
         helpers = config.reward.num_workers + config.actor_rollout_ref.rollout.agent.num_workers + storage_units
+        # Teachers and a reward model may have GPUs of their own, beside those that train.
+        pools = [config.distillation] if config.distillation.enabled else []
+        pools += [config.reward.reward_model] if config.reward.reward_model.enable_resource_pool else []
         # These are only Ray's slots. verl reserves 3 CPUs with each GPU, and a CPU for each other actor.
-        defaults[f"{_RAY_INIT}.num_gpus"] = gpus = ranks + count_further_gpus(config)
+        defaults[f"{_RAY_INIT}.num_gpus"] = gpus = ranks + sum(pool.nnodes * pool.n_gpus_per_node for pool in pools)
         if "CUDA_VISIBLE_DEVICES" in os.environ:  # Ray wants an entry for each slot. No GPU has these numbers.
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(str(1000 + number) for number in range(gpus))
         defaults[f"{_RAY_INIT}.num_cpus"] = 3 * gpus + helpers + 4

@@ -1,4 +1,4 @@
-"""The rollout server: a copy of the model that answers verl's single requests in batches."""
+"""The rollout server: a copy of the model that answers verl's single requests in batches, and reads their media."""
 
 import asyncio
 import hashlib
@@ -25,8 +25,6 @@ from orarl.models.loading import load_whole
 from orarl.models.turns import find_stop_ids
 from orarl.models.video_tokens import has_timestamps, placeholder
 
-# A request's images and videos as the model's inputs, made once for all the requests that share them.
-# The prompt's placeholders are treated as by verl's vLLM server, so that a prompt which would go wrong there does here.
 _GRIDS = ("image_grid_thw", "video_grid_thw")
 _INPUTS = ("pixel_values", "pixel_values_videos", *_GRIDS)
 
@@ -37,6 +35,11 @@ class SeenMedia(Media):
 
 
 class MediaReader:
+    """Turns a request's images and videos into the model's inputs, once for all the requests that share them.
+
+    It treats placeholders as verl's vLLM server does, so that a prompt which would go wrong there does here.
+    """
+
     def __init__(self, processor: Any) -> None:
         self._processor = processor
         self._in_use: weakref.WeakValueDictionary[int, SeenMedia] = weakref.WeakValueDictionary()

@@ -21,7 +21,7 @@ FSDP_ENGINES = ("fsdp", "fsdp2")
 LOSSES_BY_MICRO_BATCH = ("clip_cov", "kl_cov")
 # Under this key of its output's `multi_modal_data`, our agent loop hands on a row's finished `multi_modal_inputs`.
 ROW_INPUTS = "orarl_row_inputs"
-GROUP_COLUMN = "orarl_group"  # the column that holds each prompt's `replay.Group`
+GROUP_COLUMN = "orarl_group"  # the column that holds each prompt's `rollout.loops.Group`
 CLIP_MARK = "orarl_clip"  # This is `orarl.samples.media.CLIP_MARK`, whose module is too heavy to import here.
 # A request whose id starts with this mark is told, in a further field, how long its prompt was in the sampler.
 REQUEST_MARK, PROMPT_LENGTH = "orarl-", "orarl_prompt_length"

@@ -75,9 +75,6 @@ class Replay:
         )
 
 
-# verl's single-turn agent loop, changed so that a group's rows share one prompt and one row replays the oracle.
-# verl runs one session of the loop for each row. Only the oracle's sampler is replaced, so verl pads, positions and
-# scores the oracle exactly as it does a rollout.
 @dataclass(frozen=True)
 class _Prompt:
     media: dict[str, Any]  # the decoded images, videos and audio
@@ -87,7 +84,11 @@ class _Prompt:
 
 
 class OracleLoop(SingleTurnAgentLoop):
-    """verl builds a new loop object for each session."""
+    """verl's single-turn agent loop, changed so that a group's rows share one prompt and one row replays the oracle.
+
+    verl runs one session for each row, in a new loop object. Only the oracle's sampler is replaced, so verl pads,
+    positions and scores the oracle exactly as it does a rollout.
+    """
 
     # By group, until its last session has begun: the task that builds its prompt, and the sessions begun so far.
     _begun: ClassVar[dict[str, tuple["asyncio.Task[_Prompt]", int]]] = {}

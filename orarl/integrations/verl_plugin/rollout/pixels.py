@@ -13,7 +13,7 @@ import transfer_queue as tq
 from tensordict import TensorDict
 from verl.utils import tensordict_utils
 
-PARTITION = "orarl_pixels"
+_PARTITION = "orarl_pixels"
 _KEY = "orarl_pixels_key"
 
 Inputs = dict[str, Any]  # a row's `multi_modal_inputs`
@@ -39,7 +39,7 @@ async def store(uid: str, inputs: Inputs) -> Inputs:
     if not pixels:
         return inputs
     fields = tensordict_utils.list_of_dict_to_tensordict([{"pixels": pixels}])
-    await tq.async_kv_batch_put(keys=[uid], partition_id=PARTITION, fields=fields)
+    await tq.async_kv_batch_put(keys=[uid], partition_id=_PARTITION, fields=fields)
     return rest | {_KEY: uid}
 
 
@@ -53,7 +53,7 @@ def restore_inputs(rows: Iterable[Inputs | None]) -> None:
 
     @functools.cache
     def fetch(uid: str) -> Inputs:
-        return tensordict_utils.get(tq.kv_batch_get(keys=[uid], partition_id=PARTITION), "pixels")[0]
+        return tensordict_utils.get(tq.kv_batch_get(keys=[uid], partition_id=_PARTITION), "pixels")[0]
 
     for inputs in rows:
         if inputs and _KEY in inputs:
@@ -62,5 +62,5 @@ def restore_inputs(rows: Iterable[Inputs | None]) -> None:
 
 def keep_only(uids: Collection[str]) -> None:
     """Clear the pixels of all requests but these."""
-    if keys := [uid for uid in tq.kv_list(PARTITION).get(PARTITION, ()) if uid not in uids]:
-        tq.kv_clear(keys=keys, partition_id=PARTITION)
+    if keys := [uid for uid in tq.kv_list(_PARTITION).get(_PARTITION, ()) if uid not in uids]:
+        tq.kv_clear(keys=keys, partition_id=_PARTITION)

@@ -22,9 +22,9 @@ NO_VIDEO_UNDER_SGLANG = (
 )
 
 
-# Carries an error from an agent loop to the V1 trainer's watchdog. That trainer would only log it and drop the row.
 @contextlib.contextmanager
-def ending_the_run() -> Iterator[None]:
+def _ending_the_run() -> Iterator[None]:
+    """Carry an error from an agent loop to the V1 trainer's watchdog. That trainer would log it and drop the row."""
     try:
         yield
     except OraRLError as error:
@@ -59,12 +59,12 @@ class Requests:
         return name, SimpleNamespace(generate=SimpleNamespace(remote=functools.partial(self._send, server)))
 
     async def _send(self, server: Any, **request: Any) -> Any:
-        with ending_the_run():
+        with _ending_the_run():
             mended = self._mend(request)
         output = await server.generate.remote(**request | mended)
         sent = len(request["prompt_ids"])
         if (read := output.extra_fields.pop(switch.PROMPT_LENGTH, sent)) != sent:
-            with ending_the_run():
+            with _ending_the_run():
                 raise OraRLError(
                     f"The sampler made {read} tokens of a prompt that has {sent} in the trainer, so its rollouts would "
                     "not belong to the prompt that trains. The two process this model's images or videos differently. "

@@ -10,7 +10,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orarl.errors import OraRLError
 
-OUR_REWARD_FILES = ("pkg://orarl", "pkg://orarl.tasks.registry")
+_OUR_REWARD_FILES = ("pkg://orarl", "pkg://orarl.tasks.registry")
 _MOST_BYTES = 48_000  # Ray puts the environment on a command line
 _ELSEWHERE = "Register them in the file that reward.custom_reward_function.path names, or through an entry point."
 
@@ -70,7 +70,7 @@ def ship_tasks(config: DictConfig) -> None:
 
     tasks = {name: task for name, task in registry.users_tasks().items() if task is not plugins.installed.get(name)}
     reward_file = config.reward.custom_reward_function.path
-    if not tasks or reward_file not in OUR_REWARD_FILES:
+    if not tasks or reward_file not in _OUR_REWARD_FILES:
         return  # the user's own file registers them wherever it is loaded
     subject = f"The tasks {', '.join(tasks)} cannot reach Ray's workers"
     if ray.is_initialized():

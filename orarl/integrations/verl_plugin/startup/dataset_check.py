@@ -30,7 +30,7 @@ from orarl.training.rows import Prompt
 _CHECK_ALL = "`orarl data check` lists all such samples."
 
 
-def check_media(samples: Sequence[Sample], dataset: Any, model: Any, config: DictConfig) -> None:
+def _check_media(samples: Sequence[Sample], dataset: Any, model: Any, config: DictConfig) -> None:
     """Raise if a file is missing. Also read the first image and the first video in the way that the run will."""
     firsts: dict[str, Sample] = {}
     for sample in samples:
@@ -50,7 +50,7 @@ def check_media(samples: Sequence[Sample], dataset: Any, model: Any, config: Dic
             _check_prompt(sample, dataset, model, config)
 
 
-def require_processor(model: Any) -> None:
+def _require_processor(model: Any) -> None:
     if model.processor is None:
         raise OraRLError(
             f"The data has images or videos, but verl has no processor for {model.path}. It supports those of Qwen-VL, "
@@ -59,7 +59,7 @@ def require_processor(model: Any) -> None:
 
 
 def _check_prompt(sample: Sample, dataset: Any, model: Any, config: DictConfig) -> None:
-    require_processor(model)
+    _require_processor(model)
     data = config.data
     messages = list(sample["raw_prompt"])
     builder = create_continuous_token_builder(
@@ -113,13 +113,15 @@ class VerlPrompts(PromptBuilder):
                 "so no step would run. Lower it."
             )
         table = getattr(dataset, "dataframe", None)  # a custom data set may have none
-        if getattr(dataset, "processor", True) is None and table is not None and _names_media(dataset):
-            require_processor(self._model)
+        if getattr(dataset, "processor", True) is None and table is not None:
+            first = table[:SAMPLES_CHECKED]
+            if any(any(first.get(getattr(dataset, key, None)) or ()) for key in ("image_key", "video_key")):
+                _require_processor(self._model)
         samples = [read_sample(dataset, number) for number in range(min(len(dataset), SAMPLES_CHECKED))]
         # The schema counts too, because a sample whose extra_info is null lacks that column's fields.
         check_oracle_key([samples[0], getattr(table, "features", {})], self._settings.oracle)
         self._check_reward_function(samples)
-        check_media(samples, dataset, self._model, self._config)
+        _check_media(samples, dataset, self._model, self._config)
         if not self._config.trainer.val_only:
             self.choose_writers(table, len(dataset), functools.partial(read_sample, dataset))
         self.check_for_teacher(samples)
@@ -154,8 +156,3 @@ def read_sample(dataset: Any, number: int) -> Sample:
             f"verl cannot read row {number + 1} of the training data, as it stands after any filtering: {error!r}. "
             "A row needs a `prompt` that lists messages, each with a `role` and a `content`."
         ) from error
-
-
-def _names_media(dataset: Any) -> bool:
-    first = dataset.dataframe[:SAMPLES_CHECKED]
-    return any(any(first.get(getattr(dataset, key, None)) or ()) for key in ("image_key", "video_key"))

@@ -42,7 +42,7 @@ def why_adapter_is_random(model: DictConfig) -> str | None:
     return f"the adapter trains with lora_dropout={saved['lora_dropout']}" if saved.get("lora_dropout") else None
 
 
-def adapts_last_layer(model: DictConfig) -> bool:
+def _adapts_last_layer(model: DictConfig) -> bool:
     """Return whether the adapter covers the head. peft reads a list as names of layers, and a string as a pattern."""
     if not model.lora_rank:
         return False
@@ -120,10 +120,8 @@ def adjust_for_objective(config: DictConfig, settings: Settings) -> list[str]:
     manager.source = "importlib"
     manager.name = "OptionalReward"
     manager.module.path = "pkg://orarl.integrations.verl_plugin.optional_reward"
-    return [
-        *changes,
-        "rewards for the metrics only, because opd.task_weight is 0. A sample that verl cannot score gets 0.",
-    ]
+    change = "rewards for the metrics only, because opd.task_weight is 0. A sample that verl cannot score gets 0."
+    return [*changes, change]
 
 
 def _shard_reference_alike(config: DictConfig) -> list[str]:
@@ -157,7 +155,7 @@ def adjust_for_model(config: DictConfig, architecture: Any) -> list[str]:
         )
     if roles.actor.strategy not in switch.FSDP_ENGINES:
         return []
-    if adapts_last_layer(roles.model):
+    if _adapts_last_layer(roles.model):
         reasons["use_fused_kernels"] = "they would leave out the adapter on the last layer"
     if find_logit_changes(architecture) != (1, None):
         reasons["use_fused_kernels"] = f"they would leave out the scale or the cap on the logits of {kind} models"

@@ -21,7 +21,7 @@ from orarl.integrations.verl_plugin.startup.requirements import find_size_proble
 logger = logging.getLogger(__name__)
 
 
-def find_resume_problems(config: DictConfig) -> Iterator[str]:
+def _find_resume_problems(config: DictConfig) -> Iterator[str]:
     trainer, engine = config.trainer, config.actor_rollout_ref.actor.strategy
     folder = {"auto": trainer.default_local_dir, "resume_path": trainer.resume_from_path}.get(trainer.resume_mode)
     actor = find_actor(folder) if folder else None
@@ -58,7 +58,7 @@ def prepare_launch(config: DictConfig) -> bool:
         for warning in find_warnings(config):
             logger.warning("orarl: %s", warning)
     if uses_plugin := is_selected or preset.is_requested(config):
-        refuse_problems(Settings(), find_resume_problems(config))
+        refuse_problems(Settings(), _find_resume_problems(config))
     return uses_plugin
 
 

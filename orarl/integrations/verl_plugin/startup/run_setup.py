@@ -8,6 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
+from verl.trainer.ppo.utils import need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass
 
 from orarl.config import PREFIX, Settings, SpeedSettings
@@ -78,8 +79,6 @@ def _against_sharing(config: DictConfig, model: Any) -> Reasons:
 
 
 def _against_the_engine(config: DictConfig) -> Reasons:
-    from verl.trainer.ppo.utils import need_reference_policy
-
     roles = config.actor_rollout_ref
     for role in (roles.actor, roles.ref) if need_reference_policy(config) else (roles.actor,):
         if role.strategy not in switch.FSDP_ENGINES:

@@ -138,9 +138,8 @@ class LegacyTrainer(OraRLStages, ray_trainer.RayPPOTrainer):
         groups = [describe_group(p, count, stores_pixels=False) for p, count in zip(self._prompts, counts, strict=True)]
         if self.config.algorithm.adv_estimator != "remax":  # Its greedy row runs apart from its group.
             samples.non_tensor_batch[switch.GROUP_COLUMN] = np.array(groups, dtype=object)[repeats]
-            samples.non_tensor_batch["agent_name"] = np.array([name_loop(group) for group in groups], dtype=object)[
-                repeats
-            ]
+            loops = [name_loop(group) for group in groups]
+            samples.non_tensor_batch["agent_name"] = np.array(loops, dtype=object)[repeats]
         self._replays = {}
         for number in (number for number, group in enumerate(groups) if group["oracle_turns"]):
             row = samples.select_idxs([int(np.searchsorted(repeats, number))])

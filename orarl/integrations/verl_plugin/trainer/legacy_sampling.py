@@ -81,10 +81,8 @@ class LegacyHost(VerlHost):
                 outputs[number] = ray.get(call)
             except ray.exceptions.RayTaskError:
                 logger.exception("orarl: the agent loop failed on [%s].", describe(samples[number]))
-        if (
-            outputs and "rm_scores" not in next(iter(outputs.values())).batch
-        ):  # The reward model shares the sampler's GPUs.
-            self.sleep()
+        if outputs and "rm_scores" not in next(iter(outputs.values())).batch:
+            self.sleep()  # The reward model shares the sampler's GPUs.
             parts = [DataProto(each.batch, rows.select_idxs([n]).non_tensor_batch) for n, each in outputs.items()]
             scores = self._trainer._compute_reward_colocate(DataProto.concat(parts)).batch["rm_scores"]
             for output, of_row in zip(outputs.values(), scores, strict=True):

@@ -19,7 +19,6 @@ from verl.utils.checkpoint.checkpoint_manager import find_latest_ckpt_path
 from verl.utils.logger import LocalLogger
 
 from orarl.algorithm.groups import Floats, Ints
-from orarl.config import Settings
 from orarl.integrations.patching import Patch
 from orarl.integrations.verl_plugin import switch
 from orarl.integrations.verl_plugin.startup.overrides import adjust_config, adjust_for_objective, overridden
@@ -85,11 +84,24 @@ class OraRLStages:
 
     def _check_data(self) -> None:
         """Check the teacher, the demonstrations and the first oracles, before any weights load."""
-        setup = Setup(self.config, self._settings)
+        config, setup = self.config, Setup(self.config, self._settings)
         for change in setup.changes:
             self._announce(f"using {change}")
         log_findings(setup.findings)
-        self._run = _describe_run(self.config, self._settings, setup, self._log)
+        grpo = partial(compute_grpo_outcome_advantage, norm_adv_by_std_in_grpo=config.algorithm.norm_adv_by_std_in_grpo)
+        self._run = TrainingRun(
+            settings=self._settings,
+            demonstrations=setup.demonstrations,
+            prompts_per_update=config.actor_rollout_ref.actor.ppo_mini_batch_size,
+            folder=config.trainer.default_local_dir,
+            memory=setup.builder.memory,
+            served=setup.builder.served,
+            grpo=grpo,
+            uses_oracles=switch.uses_oracles(config),
+            has_kl_in_reward=bool(config.algorithm.use_kl_in_reward),
+            max_penalty=max_length_penalty(config),
+            group_log=GroupLog(self._log) if self._log else None,
+        )
         self._is_adaptive = self._run.uses_oracles and self._settings.sampling.adaptive
         # Without oracles the advantages are those of verl's own estimator, unless they are to be scaled.
         self._plans_advantages = self._run.uses_oracles or self._settings.objective.scaling.per_task
@@ -99,16 +111,14 @@ class OraRLStages:
         self._self_check_metrics: Metrics = {}
         self._builder = setup.builder
         self._builder.check(self.train_dataset)
-        if (self._run.uses_oracles or self._settings.imitation.share) and not self.config.trainer.val_only:
-            count = min(self.config.data.train_batch_size, SAMPLES_CHECKED)
-            self._builder.check_oracles(
-                self._builder.score_first_oracles(self.train_dataset, count), "the first step's"
-            )
-        if 0 < self._settings.imitation.share < 1:  # RL then has the whole schedule of the learning rate.
+        imitation = self._settings.imitation
+        if (self._run.uses_oracles or imitation.share) and not config.trainer.val_only:
+            count = min(config.data.train_batch_size, SAMPLES_CHECKED)
+            prompts = self._builder.score_first_oracles(self.train_dataset, count)
+            self._builder.check_oracles(prompts, "the first step's")
+        if 0 < imitation.share < 1:  # RL then has the whole schedule of the learning rate.
             steps = self._count_steps()
-            self.config.actor_rollout_ref.actor.optim.total_training_steps = (
-                steps - self._settings.imitation.count_steps(steps)
-            )
+            config.actor_rollout_ref.actor.optim.total_training_steps = steps - imitation.count_steps(steps)
 
     def _use_our_worker(self) -> None:
         for role in self.role_worker_mapping:
@@ -180,9 +190,8 @@ class OraRLStages:
     def _resumed_folder(self) -> Path:
         trainer = self.config.trainer
         is_given = trainer.resume_mode == "resume_path"
-        return Path(
-            trainer.resume_from_path if is_given else find_latest_ckpt_path(trainer.default_local_dir)
-        ).absolute()
+        folder = trainer.resume_from_path if is_given else find_latest_ckpt_path(trainer.default_local_dir)
+        return Path(folder).absolute()
 
     def _save_checkpoint(self) -> None:
         folder = Path(self.config.trainer.default_local_dir, f"global_step_{self.global_steps}")
@@ -306,20 +315,3 @@ class OraRLStages:
         if message not in self._announced:
             self._announced.add(message)
             logger.info("orarl: %s", message)
-
-
-def _describe_run(config: DictConfig, settings: Settings, setup: Setup, log: Path | None) -> TrainingRun:
-    grpo = partial(compute_grpo_outcome_advantage, norm_adv_by_std_in_grpo=config.algorithm.norm_adv_by_std_in_grpo)
-    return TrainingRun(
-        settings=settings,
-        demonstrations=setup.demonstrations,
-        prompts_per_update=config.actor_rollout_ref.actor.ppo_mini_batch_size,
-        folder=config.trainer.default_local_dir,
-        memory=setup.builder.memory,
-        served=setup.builder.served,
-        grpo=grpo,
-        uses_oracles=switch.uses_oracles(config),
-        has_kl_in_reward=bool(config.algorithm.use_kl_in_reward),
-        max_penalty=max_length_penalty(config),
-        group_log=GroupLog(log) if log else None,
-    )

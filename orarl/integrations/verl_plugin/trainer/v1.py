@@ -215,7 +215,8 @@ class V1Stages(OraRLStages, PPOTrainer):
             next(copies) if is_padding else self._rows.keys[row]
             for row, is_padding in zip(placement.rows, placement.is_padding, strict=True)
         ]
-        batch = v1_rows.join(self._rows, padding).select_keys(keys)
+        joined = KVBatchMeta(self._rows.keys + padding.keys, self._rows.tags + padding.tags, self._rows.partition_id)
+        batch = joined.select_keys(keys)
         batch.extra_info = {**self._rows.extra_info, **options}
         yield batch
         v1_rows.clear(padding)
@@ -246,10 +247,13 @@ class V1Trainer(V1Stages, PPOTrainerSync):
     """The synchronous trainer, which is verl's default."""
 
 
-# OraRL in verl's asynchronous trainer on shared GPUs (`trainer.v1.trainer_mode=colocate_async`).
-# A group's rollouts may come from older weights. Its oracle comes from none: it gets its old log-probs from the actor
-# in the step that trains it, and no correction for the sampler applies to it.
 class AsyncTrainer(V1Stages, PPOTrainerColocateAsync):
+    """The asynchronous trainer on shared GPUs (`trainer.v1.trainer_mode=colocate_async`).
+
+    A group's rollouts may come from older weights. Its oracle comes from none: it gets its old log-probs from the actor
+    in the step that trains it, and no correction for the sampler applies to it.
+    """
+
     def _reissue_inflight_prompts(self, partition_id: str = TRAINING) -> int:
         """Take up the groups of a checkpoint. verl has restored their samples, and will restart the unfinished ones."""
         for uid in v1_rows.list_requests():  # one at a time, because a stock run's samples lack our columns

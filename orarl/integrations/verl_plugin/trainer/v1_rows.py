@@ -1,6 +1,6 @@
 """Asks the V1 trainer's agent loops for rollouts and oracles, and reads and writes the rows that they store.
 
-The rows live in TransferQueue under keys `{uid}_{session}_{output}`.
+The rows live in TransferQueue under keys `{uid}_{session}_{output}`, where a group's sessions count from 0.
 """
 
 import itertools
@@ -23,7 +23,9 @@ from orarl.models.passes.packing import TokenRow
 from orarl.samples.sample import Sample
 from orarl.training.rows import Prompt, RowKind
 
-TRAINING = "train"  # the partition
+TRAINING, _VALIDATION = "train", "val"  # the partitions
+_POLL_SECONDS = 0.05
+_FIELDS = ("prompts", "responses", "multi_modal_inputs", "response_mask", "rm_scores")
 
 
 def list_requests() -> list[str]:
@@ -32,7 +34,7 @@ def list_requests() -> list[str]:
     return sorted((uid for uid in tags if tags[uid].get("is_prompt")), key=lambda uid: tags[uid]["global_steps"])
 
 
-def split_key(key: str) -> tuple[str, int]:
+def _split_key(key: str) -> tuple[str, int]:
     """Return the uid of a row's prompt, and the number of the row's session."""
     uid, session, _ = key.rsplit("_", 2)
     return uid, int(session)
@@ -51,10 +53,6 @@ def take(batch: KVBatchMeta, numbers: Iterable[int]) -> KVBatchMeta:
     chosen = list(numbers)
     keys, tags = [batch.keys[number] for number in chosen], [batch.tags[number] for number in chosen]
     return KVBatchMeta(keys, tags, batch.partition_id, batch.fields, batch.extra_info)
-
-
-def join(first: KVBatchMeta, second: KVBatchMeta) -> KVBatchMeta:
-    return KVBatchMeta(keys=first.keys + second.keys, tags=first.tags + second.tags, partition_id=first.partition_id)
 
 
 def read(batch: KVBatchMeta, *fields: str) -> TensorDict:
@@ -107,14 +105,6 @@ def clear(batch: KVBatchMeta) -> None:
         tq.kv_clear(keys=batch.keys, partition_id=batch.partition_id)
 
 
-# Asks the V1 trainer's agent loops for rollouts and oracles, and says which group each stored row is in.
-# verl numbers the rows of a group from 0 under the group's uid. Under the asynchronous trainer, a group may outlive
-# several steps.
-_VALIDATION = "val"  # the partition
-_POLL_SECONDS = 0.05
-_FIELDS = ("prompts", "responses", "multi_modal_inputs", "response_mask", "rm_scores")
-
-
 class _Request(NamedTuple):
     order: int  # A later request has a higher number.
     rollouts: int  # The session after these replays the oracle, if the request has one.
@@ -127,6 +117,8 @@ def as_batch(samples: Sequence[Sample], step: int) -> TensorDict:
 
 
 class V1Sampling:
+    """Says which group each stored row is in. Under the asynchronous trainer, a group may outlive several steps."""
+
     def __init__(self, submit: Callable[[TensorDict], object]) -> None:
         """`submit` is verl's method that hands a batch to the agent loops."""
         self._submit = submit
@@ -154,15 +146,15 @@ class V1Sampling:
         self.prompts = {uid: prompt for uid, prompt in self.prompts.items() if uid in uids}
 
     def group(self, key: str) -> str:
-        return split_key(key)[0]
+        return _split_key(key)[0]
 
     def place(self, key: str) -> tuple[int, int]:
         """Return a stored row's group and session as numbers, which sort rows into the order of the data."""
-        uid, session = split_key(key)
+        uid, session = _split_key(key)
         return self._requests[uid].order, session
 
     def kind(self, key: str) -> RowKind:
-        uid, session = split_key(key)
+        uid, session = _split_key(key)
         return RowKind.ORACLE if session == self._requests[uid].rollouts else RowKind.SAMPLED
 
     def rollout_keys(self, uid: str) -> list[str]:
@@ -191,7 +183,7 @@ class V1Host(VerlHost):
             tags = tq.kv_list(_VALIDATION)[_VALIDATION]
 
         keys = sorted((key for key in tags if "_" in key), key=lambda key: int(key.rpartition("_")[2]))
-        last_keys = {split_key(key)[0]: key for key in keys}  # A loop may return several rows.
+        last_keys = {_split_key(key)[0]: key for key in keys}  # A loop may return several rows.
         ended = dict(zip(last_keys, self._read_rows(list(last_keys.values()), tags), strict=True))
         tq.kv_clear(keys=[*uids, *keys], partition_id=_VALIDATION)
         return [ended.get(uid) for uid in uids]

@@ -163,11 +163,9 @@ class FsdpPasses:
         limit = Limit(
             f"actor_rollout_ref.{'actor.ppo' if trains else f'{role}.log_prob'}_{name}", data[name], as_tokens
         )
-        update, one_by_one = (
-            footprint(trains=True) if may_borrow else None,
-            tensordict_utils.get(data, ONE_ROW_AT_A_TIME),
-        )
-        return shared.plan(rows, limit, footprint(trains=trains), update, bool(one_by_one))
+        update = footprint(trains=True) if may_borrow else None
+        one_by_one = bool(tensordict_utils.get(data, ONE_ROW_AT_A_TIME))
+        return shared.plan(rows, limit, footprint(trains=trains), update, one_by_one)
 
     def _run_step(self, stock: Stock, micro_batch: TensorDict, loss_function: Any, forward_only: bool) -> Any:
         self._reset_offload()

@@ -1,7 +1,7 @@
 """The loss functions that verl's engines call: verl's own over one update, its own distillation, and ours."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,15 +22,17 @@ from orarl.training.runner import Loss, Runner, Values
 
 Outputs = dict[str, Tensor]
 HANDS_OVER = "distillation_use_topk"
-
-
-# verl's own distillation (`distillation.enabled`), on the tokens that the student sampled.
-# verl adds its distillation loss over the same tokens as PPO's. Here PPO's loss also covers the oracles, and the
-# distillation loss is a mean over the other rows alone. Without oracles the two ways are the same.
 _TEACHER_COLUMNS = ("teacher_logprobs", "teacher_ids")  # (rows, positions, k), for the token after each position
+_TERMS_READ = ("response_mask", "old_log_probs", "rollout_is_weights")
 
 
 class VerlDistillation:
+    """verl's own distillation (`distillation.enabled`), on the tokens that the student sampled.
+
+    verl adds its distillation loss over the same tokens as PPO's. Here PPO's loss also covers the oracles, and the
+    distillation loss is a mean over the other rows alone. Without oracles the two ways are the same.
+    """
+
     def __init__(self, actor: Any, config: Any, rows: Sequence[Row], runner: Runner) -> None:
         """Begin an update on these rows. `actor` and `config` are verl's dataclasses. All ranks call this."""
         self._actor, self._config, self._group = actor, config, runner.group
@@ -77,18 +79,13 @@ class VerlDistillation:
         return read
 
 
-# verl's own loss over the micro-batches of one update, and its metrics.
-# verl averages a metric such as `ppo_kl` over micro-batches, whatever they hold, so a micro-batch of padding would
-# count as a 0. Here each micro-batch weighs as much as its tokens.
-_TERMS_READ = ("response_mask", "old_log_probs", "rollout_is_weights")
-
-
-class _MicroBatch(NamedTuple):
-    tokens: int
-    metrics: dict[str, Any]
-
-
 class UpdateLoss:
+    """verl's own loss over the micro-batches of one update, and its metrics.
+
+    verl averages a metric such as `ppo_kl` over micro-batches, whatever they hold, so a micro-batch of padding would
+    count as a 0. Here each micro-batch weighs as much as its tokens.
+    """
+
     def __init__(
         self,
         stock: Callable[..., Any],
@@ -103,7 +100,7 @@ class UpdateLoss:
         """`stock` is verl's loss function, and `actor` its config. `own` stands in for an old pass that was skipped."""
         self._stock, self._actor, self._runner = stock, actor, runner
         self._task_weight, self._own, self._reduces_metrics = task_weight, own, reduces_metrics
-        self._micro_batches: list[_MicroBatch] = []
+        self._micro_batches: list[tuple[int, dict[str, Any]]] = []  # the tokens and the metrics of each
         self.distillation = distillation
 
     def __call__(
@@ -115,19 +112,19 @@ class UpdateLoss:
         values = {name: join_responses(data[name].unbind(), rows) for name in _TERMS_READ if name in data}
         values["policy"], metrics = self._compute(model_output, data, rows)
         if self._reduces_metrics:
-            self._micro_batches.append(_MicroBatch(int(values["response_mask"].sum()), metrics))
+            self._micro_batches.append((int(values["response_mask"].sum()), metrics))
             return values, {}
         return values, metrics
 
     def reduce_metrics(self) -> dict[str, float]:
         """Return the update's metrics over all ranks. All ranks call this."""
         group, device = self._runner.group, self._runner.device
-        local = {name: _kind(name, value) for batch in self._micro_batches for name, value in batch.metrics.items()}
+        local = {name: _kind(name, value) for _, metrics in self._micro_batches for name, value in metrics.items()}
         everyone = gather_objects(local, group)  # a rank with only padding knows no name
 
         reduced = {}
         for name, kind in sorted({name: kind for kinds in everyone for name, kind in kinds.items()}.items()):
-            pairs = [(_number(b.metrics[name]), b.tokens) for b in self._micro_batches if name in b.metrics]
+            pairs = [(_number(metrics[name]), count) for count, metrics in self._micro_batches if name in metrics]
             values, tokens = torch.tensor(pairs, dtype=torch.float64, device=device).reshape(-1, 2).unbind(1)
             if kind is AggregationType.MEAN:
                 reduced[name] = distributed_masked_mean(values, tokens, group=group).item()

@@ -42,9 +42,11 @@ from orarl.training.self_check import Verdict, check_paths
 from orarl.training.worker_step import WorkerStep
 
 
-# Counts the operations that the fast paths really compute, for a true `perf/mfu`. verl counts every row whole.
 def count_teraflops(counter: Any, rows: Sequence[TokenRow], speed: SpeedSettings) -> float:
-    """Count a forward and a backward pass by the formulas of `counter`, which is verl's for the model."""
+    """Count what the fast paths really compute, for a true `perf/mfu`. verl counts every row whole.
+
+    This covers a forward and a backward pass, by the formulas of `counter`, which is verl's for the model.
+    """
 
     def count(lengths: list[int], media: Sequence[TokenRow] = ()) -> float:
         images = [int(size) for row in media for size in (row.media or {}).get("images_seqlens", ())]

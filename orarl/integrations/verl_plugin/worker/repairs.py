@@ -18,11 +18,12 @@ from orarl.models.passes.architectures import QWEN2_VL, QWEN3_5, QWEN_VISION_FAM
 logger = logging.getLogger(__name__)
 
 
-# Applies verl's adaptations to one model alone, and repairs those that do not fit transformers 5.
-# verl adapts a model by replacing methods of its classes. A worker holds an actor, a reference and a teacher, which may
-# share classes but not settings, so each would change how the others compute.
 def patch_one_model(model: Any, **options: Any) -> None:
-    """Call verl's `apply_monkey_patch`, move the new methods to this model's modules, and restore their classes."""
+    """Call verl's `apply_monkey_patch`, move the new methods to this model's modules, and restore their classes.
+
+    verl adapts a model by replacing methods of its classes. A worker holds an actor, a reference and a teacher, which
+    may share classes but not settings, so each would change how the others compute.
+    """
     for family in QWEN_VISION_FAMILIES:
         if model.config.model_type in family:  # verl imports and patches the whole family, whichever type it is given.
             for name in family:
