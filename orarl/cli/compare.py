@@ -59,7 +59,7 @@ def run_compare(options: argparse.Namespace) -> int:
         write_report(runs, out / "report.html")
 
     failed = [trial for trial in (*sweep, *trials) if trial.status == FAILED]
-    lines = [_describe_failure(trial, out) for trial in failed]
+    lines = [f"{trial.name} failed. {trial.error}\n  Its log is {out / trial.name / LOG}." for trial in failed]
     show([*_describe_results(group_runs(runs)), *lines, f"Wrote {out / 'report.html'}."])
     return 1 if failed else 0
 
@@ -133,7 +133,3 @@ def _choose_rates(schedule: Schedule, methods: Sequence[str], sweep: Sequence[Tr
             message = f"{method} is left out, because no run of its sweep finished."
         show([message], sys.stderr)
     return rates
-
-
-def _describe_failure(trial: Trial, out: Path) -> str:
-    return f"{trial.name} failed. {trial.error}\n  Its log is {out / trial.name / LOG}."

@@ -5,6 +5,7 @@ import contextlib
 import json
 import sys
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from orarl.cli.shared_flags import load_reward
@@ -19,7 +20,7 @@ from orarl.tasks.formats import assume_open_think_block
 from orarl.toolkit.check.audit import Audit, EasyR1Reader, FileOpener
 from orarl.toolkit.check.judge import OracleJudge, ResponseLimit
 
-_VERL_RESPONSE_LENGTH = 512
+VERL_RESPONSE_LENGTH = 512
 
 
 def run_check(options: argparse.Namespace) -> int:
@@ -30,13 +31,11 @@ def run_check(options: argparse.Namespace) -> int:
         trainer = options.trainer or (EASYR1 if has_layout(options.files[0]) else "verl")
         if trainer != EASYR1 and (options.answer_key or options.image_dir):
             raise OraRLError("--answer-key and --image-dir are EasyR1's settings. Add --trainer easyr1.")
-        reward, open_file = read_as_easyr1(options, keys) if trainer == EASYR1 else (load_reward(options), None)
-        reward.timeout, length = options.reward_timeout, None
-        if options.tokenizer:
-            limit = options.max_response_length or _VERL_RESPONSE_LENGTH
-            length = ResponseLimit(options.tokenizer, limit, options.chat_template_kwargs, options.trust_remote_code)
-        template_options = options.chat_template_kwargs
-        assume_open_think_block(length is not None and expects_end_of_think_block(length.tokenizer, template_options))
+        reward, open_file = (
+            read_as_easyr1(options, keys, options.files[0]) if trainer == EASYR1 else (load_reward(options), None)
+        )
+        reward.timeout = options.reward_timeout
+        length = load_limit(options, options.max_response_length or VERL_RESPONSE_LENGTH)
         settings = OracleSettings(key=options.oracle_key, template=options.oracle_template, bare=options.oracle_bare)
         judge = OracleJudge(reward, options.full_score, settings, length)
         audit = Audit(judge, Keys() if open_file else keys, not options.skip_media, options.examples, open_file)
@@ -53,19 +52,22 @@ def run_check(options: argparse.Namespace) -> int:
     return 0 if report["ok"] else 1
 
 
-def read_as_easyr1(options: argparse.Namespace, keys: Keys) -> tuple[RewardFunction, FileOpener]:
+def load_limit(options: argparse.Namespace, max_tokens: int) -> ResponseLimit | None:
+    """Load any --tokenizer, and tell the tasks whether its chat template opens a think block."""
+    limit = None
+    if model := getattr(options, "tokenizer", None):
+        limit = ResponseLimit(model, max_tokens, options.chat_template_kwargs, options.trust_remote_code)
+    assume_open_think_block(bool(limit and expects_end_of_think_block(limit.tokenizer, options.chat_template_kwargs)))
+    return limit
+
+
+def read_as_easyr1(options: argparse.Namespace, keys: Keys, first_file: Path) -> tuple[RewardFunction, FileOpener]:
     reward = load_reward(options, is_for_easyr1=True)
     if not isinstance(reward, EasyR1RewardFunction):
         task = options.reward_kwargs.get("task")
         return reward, EasyR1Reader(keys, options.answer_key, options.image_dir, True, task).open
-    uses_tasks = has_layout(options.files[0]) and reward.reads_prepared_annotations()
+    uses_tasks = has_layout(first_file) and reward.reads_prepared_annotations()
     return reward, EasyR1Reader(keys, options.answer_key, options.image_dir, uses_tasks, reward.task).open
-
-
-def _describe_constant_answers(found: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
-    for task, best in found.items():
-        answer = excerpt(best["answer"], 120)
-        yield f"On {best['rows']} rows of {task}, the constant answer {answer} earns {best['score']:.2f} on average."
 
 
 def _describe_report(report: Mapping[str, Any]) -> Iterator[str]:
@@ -85,7 +87,9 @@ def _describe_report(report: Mapping[str, Any]) -> Iterator[str]:
         yield f"Scored with {' and '.join(report['reward_functions'])}."
     yield from report["oracle_writers"]
     yield from report["bare_oracles"]["notes"]
-    yield from _describe_constant_answers(report["constant_answers"])
+    for task, best in report["constant_answers"].items():
+        answer = excerpt(best["answer"], 120)
+        yield f"On {best['rows']} rows of {task}, the constant answer {answer} earns {best['score']:.2f} on average."
     if report["unchecked"]:
         yield f"Not checked: {'; '.join(report['unchecked'])}."
     yield "No fault was found." if report["ok"] else f"{sum(f['rows'] for f in report['faults'].values())} fault(s)."

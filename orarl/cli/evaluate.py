@@ -37,12 +37,12 @@ if TYPE_CHECKING:  # These load torch, which scoring a file of predictions does 
     from orarl.toolkit.generate.local_model import LocalModel
 
 Remarks = Callable[[], Mapping[str, Any]]
+Results = Mapping[str, Mapping[str, Estimate]]
 _WEIGHTS = (".safetensors", ".bin", ".pt")
 _MAX_TOKENS = 1024
-Results = Mapping[str, Mapping[str, Estimate]]
 
 
-def follow_the_run(options: argparse.Namespace, run: RunRecord) -> None:
+def _follow_the_run(options: argparse.Namespace, run: RunRecord) -> None:
     """Give the flags that were left out the values with which the run validated, so that the two scores agree."""
     options.dtype, options.max_tokens = options.dtype or run.dtype, options.max_tokens or run.max_tokens
     options.chat_template_kwargs = run.template_options | options.chat_template_kwargs
@@ -56,7 +56,7 @@ def follow_the_run(options: argparse.Namespace, run: RunRecord) -> None:
     show([f"Answering in {options.dtype or run.precision} precision with up to {options.max_tokens} tokens{reward}."])
 
 
-def predict(options: argparse.Namespace, reward: RewardFunction, actor: Path | None) -> tuple[list[Prediction], str]:
+def _predict(options: argparse.Namespace, reward: RewardFunction, actor: Path | None) -> tuple[list[Prediction], str]:
     """Have the model answer, and write a file of predictions. Also say which prompts got no answer, if any."""
     options.max_tokens = options.max_tokens or _MAX_TOKENS
     temperature = choose_temperature(options, of_several=1.0)
@@ -83,9 +83,8 @@ def predict(options: argparse.Namespace, reward: RewardFunction, actor: Path | N
     is_numbered = options.samples > 1
     known = [stamp | q.fields | ({QUESTION: n, "attempt": attempt} if is_numbered else {}) for n, q, attempt in asked]
     with sole_writer(out):
-        if (
-            out.exists()
-        ):  # The model behind a name may have changed since, so a finished command's answers are not used.
+        # The model behind a name may have changed since, so a finished command's answers are not used.
+        if out.exists():
             read_own_records(out, known, {})
             show([f"The earlier answers have moved to {make_room(out.parent, [out.name])}."])
         written = write_answers(out, chats, known, model, options.batch_size, remark=remarks)
@@ -160,13 +159,13 @@ def run_eval(options: argparse.Namespace) -> int:
     unanswered = ""
     with contextlib.redirect_stdout(sys.stderr):  # a reward function may print
         if actor is not None and (record := RunRecord.load(actor / FILE)) is not None:
-            follow_the_run(options, record)
+            _follow_the_run(options, record)
         reward = load_reward(options)
         measures = Measures(reward, options.lenient, options.full_score)
         for path in options.predictions or ():
             measures.add(read_predictions(path, options.decimal_mark))
         if options.model:
-            predictions, unanswered = predict(options, reward, actor)
+            predictions, unanswered = _predict(options, reward, actor)
             measures.add(predictions)
     results = measures.estimate()
     if not results:

@@ -250,6 +250,7 @@ def _add_generate(commands: Any) -> None:
     )
     summary = "write a teacher's solutions as oracles, or its answers as demonstrations"
     parser = _add_command(commands, "generate", "teacher:run_generate", summary, description)
+    parser.set_defaults(default_of=parser.get_default)  # The command uses this to tell which flags were changed.
     add = parser.add_argument
     add("--teacher", required=True, metavar="MODEL", help="a Hugging Face name or folder, or the server's name for it")
     add("--data", required=True, nargs="+", type=Path, metavar="FILE", help="training data, or any file of prompts")

@@ -13,8 +13,8 @@ from orarl.errors import OraRLError, excerpt, suggest
 from orarl.samples.readers import is_on_the_hub, open_text
 from orarl.toolkit.prepare.sources import Mixture, Source
 
-MAX_LENGTH = 1 << 18  # characters
-MAX_VALUES = 100_000  # with each alias counted as all that it stands for
+_MAX_LENGTH = 1 << 18  # characters
+_MAX_VALUES = 100_000  # with each alias counted as all that it stands for
 SOURCE_KEYS = [field.name for field in fields(Source)]
 MIXTURE_KEYS = [field.name for field in fields(Mixture)]
 _PATH_KEYS = ("input", "media_root")
@@ -22,12 +22,12 @@ _TEXT_KEYS = (*_PATH_KEYS, *(field.name for field in fields(Source) if field.typ
 _BENCHMARKS_INHERIT = ("media_root", "missing_media")  # The other settings describe the training files.
 
 
-# Reads a small YAML file of settings.
-def read_yaml(path: Path) -> Any:
+def _read_yaml(path: Path) -> Any:
+    """Read a small YAML file of settings."""
     with open_text(path) as file:
-        text = file.read(MAX_LENGTH + 1)
-    if len(text) > MAX_LENGTH:
-        raise OraRLError(f"{path} may have at most {MAX_LENGTH:,} characters.")
+        text = file.read(_MAX_LENGTH + 1)
+    if len(text) > _MAX_LENGTH:
+        raise OraRLError(f"{path} may have at most {_MAX_LENGTH:,} characters.")
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -49,8 +49,8 @@ class _Loader(yaml.SafeLoader):
                 nodes += inner.value
             else:
                 length += len(inner.value)
-            if len(nodes) > MAX_VALUES or length > MAX_LENGTH:
-                limits = f"{MAX_VALUES:,} values or {MAX_LENGTH:,} characters"
+            if len(nodes) > _MAX_VALUES or length > _MAX_LENGTH:
+                limits = f"{_MAX_VALUES:,} values or {_MAX_LENGTH:,} characters"
                 raise _error(inner, f"with its aliases written out, the file has over {limits}")
         return super().construct_document(node)
 
@@ -88,7 +88,7 @@ def read_mixture(inputs: Sequence[Path], flags: Mapping[str, Any]) -> Mixture:
     path, *others = inputs
     if others:
         raise OraRLError("A mixture file lists all the inputs itself, so give no other.")
-    content = read_yaml(path) or {}
+    content = _read_yaml(path) or {}
     try:
         settings = _read_keys(content, [key for key in (*MIXTURE_KEYS, *SOURCE_KEYS) if key != "input"], path.parent)
         sources = _read_entries("sources", settings.pop("sources", []), path.parent)

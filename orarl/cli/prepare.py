@@ -13,17 +13,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from orarl.cli.data import load_limit
 from orarl.cli.mixture_file import MIXTURE_KEYS, SOURCE_KEYS, is_mixture_file, read_mixture
 from orarl.cli.shared_flags import load_reward
 from orarl.cli.terminal import show, table
 from orarl.config import OracleSettings
 from orarl.errors import NeedsSetting, OraRLError
 from orarl.integrations.launch.local_run import interruptible
-from orarl.models.turns import expects_end_of_think_block
 from orarl.samples.host_layouts import EASYR1, join_messages
 from orarl.samples.readers import read_records
-from orarl.tasks.formats import assume_open_think_block
-from orarl.toolkit.check.judge import OracleJudge, ResponseLimit
+from orarl.toolkit.check.judge import OracleJudge
 from orarl.toolkit.prepare.outputs import Outputs, describe_manifest, describe_sources
 from orarl.toolkit.prepare.run import prepare
 from orarl.toolkit.prepare.sources import Mixture
@@ -42,7 +41,9 @@ def run_prepare(options: argparse.Namespace) -> int:
     try:
         # A reward function may print, and an interruption must remove the drafts.
         with contextlib.redirect_stdout(sys.stderr), interruptible():
-            judge = _make_judge(options, mixture.trainer)
+            reward = load_reward(options, is_for_easyr1=mixture.trainer == EASYR1)
+            reward.timeout = _REWARD_SECONDS
+            judge = OracleJudge(reward, options.full_score, OracleSettings(), load_limit(options, sys.maxsize))
             lines = list(_preview(options, mixture, judge) if options.preview else _write(options, mixture, judge))
     except NeedsSetting as error:
         if is_mixture_file(options.inputs[0]):
@@ -50,15 +51,6 @@ def run_prepare(options: argparse.Namespace) -> int:
         raise
     show(lines)
     return 0
-
-
-def _make_judge(options: argparse.Namespace, trainer: str) -> OracleJudge:
-    reward = load_reward(options, is_for_easyr1=trainer == EASYR1)
-    reward.timeout, limit = _REWARD_SECONDS, None
-    if model := getattr(options, "tokenizer", None):
-        limit = ResponseLimit(model, sys.maxsize, options.chat_template_kwargs, options.trust_remote_code)
-    assume_open_think_block(bool(limit and expects_end_of_think_block(limit.tokenizer, options.chat_template_kwargs)))
-    return OracleJudge(reward, options.full_score, OracleSettings(), limit)
 
 
 def _write(options: argparse.Namespace, mixture: Mixture, judge: OracleJudge) -> Iterator[str]:
@@ -91,10 +83,10 @@ def _write_check_command(options: argparse.Namespace, manifest: Mapping[str, Any
 def _preview(options: argparse.Namespace, mixture: Mixture, judge: OracleJudge) -> Iterator[str]:
     """Prepare the start of each source in a temporary folder, without choosing among its samples, and show them."""
     sources = tuple(replace(source, quota=None) for source in mixture.sources)
-    whole = replace(mixture, sources=sources, held_out=0, max_per_media=None)
+    whole = replace(mixture, sources=sources, held_out=0, max_per_media=None, trainer="verl")
     with tempfile.TemporaryDirectory() as folder:
         outputs, enough = Outputs.beside(Path(folder, "preview.parquet")), max(options.preview, _PREVIEWED)
-        manifest = prepare(replace(whole, trainer="verl"), outputs, judge if options.reward else None, enough)
+        manifest = prepare(whole, outputs, judge if options.reward else None, enough)
         samples = (record.value for record in read_records(outputs.train, ()))
         for source in manifest["sources"]:
             for sample in list(itertools.islice(samples, sum(source["train"].values())))[: options.preview]:

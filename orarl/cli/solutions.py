@@ -2,15 +2,16 @@
 
 import argparse
 import contextlib
+import functools
 import json
 import re
 import shlex
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from orarl.cli.data import read_as_easyr1
+from orarl.cli.data import VERL_RESPONSE_LENGTH, read_as_easyr1
 from orarl.cli.shared_flags import load_reward
 from orarl.cli.terminal import show
 from orarl.errors import OraRLError, import_extra
@@ -25,27 +26,13 @@ from orarl.toolkit.generate.oracle_column import Place, TrainingData, was_writte
 from orarl.toolkit.generate.response_log import ResponseLog, Sampling
 from orarl.toolkit.generate.solutions import Problem, SolutionJudge, SolutionSearch
 
-_VERL_RESPONSE_LENGTH = 512
-# These flags mean the same to `orarl data check`, and have these defaults there.
-_FLAGS_OF_THE_CHECK: dict[str, object] = {
-    "trainer": None,
-    "reward": None,
-    "reward_name": "compute_score",
-    "reward_kwargs": {},
-    "full_score": 1,
-    "prompt_key": "prompt",
-    "image_key": "images",
-    "video_key": "videos",
-    "answer_key": None,
-    "image_dir": None,
-    "trust_remote_code": False,
-}
+# These flags have the same meanings and defaults in `orarl data check`.
+_FLAGS_OF_THE_CHECK = (
+    *("trainer", "reward", "reward_name", "reward_kwargs", "full_score", "prompt_key", "image_key", "video_key"),
+    *("answer_key", "image_dir", "trust_remote_code"),
+)
 
-
-class _Inputs(NamedTuple):
-    reward: RewardFunction
-    rows: list[tuple[Chat, Sample]]
-    place: Place
+_Inputs = tuple[RewardFunction, list[tuple[Chat, Sample]], Place]
 
 
 def write_solutions(options: argparse.Namespace, teacher: Answerer, limit: ResponseLimit | None) -> int:
@@ -101,11 +88,11 @@ def _check_paths(data: list[Path], out: Path, log_path: Path) -> None:
 def _read_inputs(options: argparse.Namespace) -> _Inputs:
     keys = Keys(options.prompt_key, options.image_key, options.video_key)
     trainer = options.trainer or (EASYR1 if has_layout(options.data[0]) else "verl")
-    inputs = _read_for_easyr1(options, keys) if trainer == EASYR1 else _read_for_verl(options, keys)
-    for chat, sample in inputs.rows:
+    reward, rows, place = _read_for_easyr1(options, keys) if trainer == EASYR1 else _read_for_verl(options, keys)
+    for chat, sample in rows:
         if not isinstance(sample.get("extra_info"), dict | None):
             raise OraRLError(f"{chat.where}: its `extra_info` is not an object, so it cannot hold an oracle.")
-    return inputs
+    return reward, rows, place
 
 
 def _read_for_verl(options: argparse.Namespace, keys: Keys) -> _Inputs:
@@ -113,7 +100,7 @@ def _read_for_verl(options: argparse.Namespace, keys: Keys) -> _Inputs:
         raise OraRLError("--answer-key, --image-dir and --format-prompt are EasyR1's settings. Add --trainer easyr1.")
     hint = "For EasyR1's layout, add --trainer easyr1. For raw annotations, run `orarl data prepare` first."
     rows = [row for path in options.data for row in _read_file(path, keys, hint)]
-    return _Inputs(load_reward(options), rows, Place.VERL)
+    return load_reward(options), rows, Place.VERL
 
 
 def _read_for_easyr1(options: argparse.Namespace, keys: Keys) -> _Inputs:
@@ -122,27 +109,23 @@ def _read_for_easyr1(options: argparse.Namespace, keys: Keys) -> _Inputs:
             "Name the run's reward function with --reward FILE.py:NAME. For orarl's tasks, first write the data with "
             "`orarl data prepare --trainer easyr1`."
         )
-    options.files = options.data
-    reward, open_file = read_as_easyr1(options, keys)
+    reward, open_file = read_as_easyr1(options, keys, options.data[0])
     format_prompt = _load_format_prompt(options.format_prompt)
 
-    def open_formatted(path: Path) -> Callable[[Record], Any]:
-        read = open_file(path)
-
-        def read_formatted(record: Record) -> Any:
-            sample = read(record)
-            return sample | {"prompt": [{"role": "user", "content": format_prompt(sample["prompt"][0]["content"])}]}
-
-        return read_formatted
+    def read_formatted(read: Callable[[Record], Any], record: Record) -> Any:
+        sample = read(record)
+        return sample | {"prompt": [{"role": "user", "content": format_prompt(sample["prompt"][0]["content"])}]}
 
     hint = "`orarl data check --trainer easyr1` lists all such rows."
-    rows = [row for path in options.data for row in _read_file(path, Keys(), hint, open_formatted(path))]
+    rows = []
+    for path in options.data:
+        rows += _read_file(path, Keys(), hint, functools.partial(read_formatted, open_file(path)))
     # The run reads the column that packs the annotation only if it scores with our tasks.
     if not is_prepared(rows[0][1]):
-        return _Inputs(reward, rows, Place.EASYR1)
+        return reward, rows, Place.EASYR1
     if options.format_prompt:
         raise OraRLError("A run on orarl's tasks uses no data.format_prompt. Leave out --format-prompt.")
-    return _Inputs(reward, rows, Place.EASYR1_PREPARED)
+    return reward, rows, Place.EASYR1_PREPARED
 
 
 def _read_file(
@@ -204,14 +187,14 @@ def _describe_responses(search: SolutionSearch, judge: SolutionJudge, log_path: 
 def _describe_next_steps(options: argparse.Namespace, search: SolutionSearch, place: Place) -> Iterator[str]:
     overrides = f"algorithm.adv_estimator=orarl {as_override('data.train_files', options.out, place is Place.VERL)}"
     check = ["orarl", "data", "check", str(options.out)]
-    for name, default in _FLAGS_OF_THE_CHECK.items():
-        check += _as_flag(name, getattr(options, name), default)
+    for name in _FLAGS_OF_THE_CHECK:
+        check += _as_flag(name, getattr(options, name), options.default_of(name))
     for path in options.register:
         check += ["--register", path]
     if options.student:
         longest = max(solution.tokens or 0 for solution in search.solutions.values())
         yield f"The longest solution takes {longest} tokens, and data.max_response_length must be at least that."
-        length = options.max_response_length or max(longest, _VERL_RESPONSE_LENGTH)
+        length = options.max_response_length or max(longest, VERL_RESPONSE_LENGTH)
         check += ["--tokenizer", options.student, "--max-response-length", str(length)]
         check += _as_flag("chat_template_kwargs", options.student_template_kwargs, {})
     else:

@@ -30,23 +30,11 @@ from orarl.toolkit.generate.chat_server import fit_reasoning
 
 _TEMPERATURE_OF_SEVERAL = 0.7
 _WEIGHT = 0.15  # of the demonstrations' term, as in the preset `anchored`
-# The flags that mean nothing to a file of demonstrations, with their defaults.
-_ONLY_FOR_SOLUTIONS: dict[str, object] = {
-    "samples": 1,
-    "reward": None,
-    "register": [],
-    "reward_name": "compute_score",
-    "reward_kwargs": {},
-    "full_score": 1,
-    "max_response_length": None,
-    "replace_oracles": False,
-    "image_key": "images",
-    "video_key": "videos",
-    "trainer": None,
-    "answer_key": None,
-    "image_dir": None,
-    "format_prompt": None,
-}
+# These flags mean nothing to a file of demonstrations.
+_ONLY_FOR_SOLUTIONS = (
+    *("samples", "reward", "register", "reward_name", "reward_kwargs", "full_score", "max_response_length"),
+    *("replace_oracles", "image_key", "video_key", "trainer", "answer_key", "image_dir", "format_prompt"),
+)
 
 
 def run_generate(options: argparse.Namespace) -> int:
@@ -70,8 +58,8 @@ def _check_flags(options: argparse.Namespace, writes_solutions: bool) -> None:
             raise OraRLError(
                 f"--out must end in .jsonl (demonstrations) or .parquet (training data), not {options.out.name}."
             )
-        for name, default in _ONLY_FOR_SOLUTIONS.items():
-            if getattr(options, name) != default:
+        for name in _ONLY_FOR_SOLUTIONS:
+            if getattr(options, name) != options.default_of(name):
                 raise OraRLError(
                     f"--{name.replace('_', '-')} is for solutions that become oracles, which need --out FILE.parquet. "
                     f"{options.out} would hold demonstrations, which are one unscored response to each text prompt."

@@ -1,4 +1,4 @@
-"""Finds the faults of a verl data set. A judge, which knows the reward function, finds those of its oracles."""
+"""Finds the faults of a verl or EasyR1 data set. A judge, which knows the reward function, checks its oracles."""
 
 import contextlib
 import itertools
@@ -107,7 +107,7 @@ class Audit:
     def _read(self, path: Path, part: str) -> Iterator[_Entry]:
         """Yield the samples that verl can read. They are read in batches, so that threads can open their media."""
         has_declared_images = declares_images(path)
-        as_sample = self._open_file(path) if self._open_file else lambda record: record.value
+        read_sample = self._open_file(path) if self._open_file else lambda record: record.value
         records = read_records(path, ())
         batch = list(itertools.islice(records, _AT_ONCE))
         if not batch:
@@ -119,7 +119,7 @@ class Audit:
                 try:
                     if record.error:
                         raise OraRLError(record.error)
-                    sample = as_sample(record)
+                    sample = read_sample(record)
                     entries.append(_Entry(where, sample, *read_prompt(sample, self._keys, has_declared_images)))
                 except ValueError as error:
                     self._report(sample, where, "unreadable_row", str(error))
@@ -214,9 +214,10 @@ def _task_of(sample: Any) -> str:
     return str(sample.get("data_source") or "(none)") if isinstance(sample, dict) else "(none)"
 
 
-# Reads EasyR1's data sets as verl's, for `orarl data check`.
 @dataclass(frozen=True)
 class EasyR1Reader:
+    """Reads EasyR1's data sets as verl's."""
+
     keys: Keys  # A record without the prompt's key is read by `problem`, as in EasyR1's examples.
     answer_key: str | None
     image_dir: Path | None

@@ -20,7 +20,7 @@ from orarl.tasks.spatial_temporal_grounding import Tube
 from orarl.tasks.task import Extra
 from orarl.tasks.tracking import Track
 
-COMMONEST = 3
+_COMMONEST = 3
 _COPIED = 12  # annotations that are tried as they are, where hardly any two are equal
 _WHOLE_IMAGE: Box = (0, 0, SCALE, SCALE)
 _CORNERS: list[Point] = [(0, 0), (SCALE, 0), (0, SCALE)]
@@ -28,21 +28,20 @@ _SAMPLES, _SAMPLES_FOR_A_USERS_FUNCTION = 200, 50  # A user's function may call 
 _FEWEST = 2  # One sample's own annotation is a perfect constant answer.
 
 
-# Writes the constant answers with which a model could earn a task's reward without reading its prompts.
-def write_guesses(family: str, annotations: Sequence[Any], extra_info: Extra) -> list[str]:
+def _write_guesses(family: str, annotations: Sequence[Any], extra_info: Extra) -> list[str]:
     """Return responses that may score on many of these annotations, of a built-in task and in one sample's format."""
     if family == "math":
         annotations = [annotation._replace(text=box(annotation.answer)) for annotation in annotations]
     oracle = functools.partial(write_oracle, TASKS[family], extra_info=extra_info)
-    guesses = find_commonest(map(oracle, annotations))
+    guesses = _find_commonest(map(oracle, annotations))
     if family != "video_qa" and TASKS[family].needs_media:
         made_up = _MADE_UP[family](annotations) if family in _MADE_UP else ()
         guesses += map(oracle, [*made_up, *annotations[:_COPIED]])
     return list(dict.fromkeys(guesses))
 
 
-def find_commonest(texts: Iterable[str]) -> list[str]:
-    return [text for text, _ in Counter(texts).most_common(COMMONEST)]
+def _find_commonest(texts: Iterable[str]) -> list[str]:
+    return [text for text, _ in Counter(texts).most_common(_COMMONEST)]
 
 
 def _middle(items: Iterable[Sequence[float]]) -> Any:
@@ -115,14 +114,14 @@ class ConstantAnswers:
         family = self._writers.find_scoring_task(samples[0]) or ""
         if family not in BUILT_IN or TASKS[family] is not BUILT_IN[family]:
             by_truth = {as_text(ground_truth(sample)): sample for sample in samples}
-            commonest = find_commonest(as_text(ground_truth(sample)) for sample in samples)
+            commonest = _find_commonest(as_text(ground_truth(sample)) for sample in samples)
             return list(filter(None, (self._writers.write(by_truth[truth]).text for truth in commonest)))
         annotations = []
         for sample in samples:
             with contextlib.suppress(ValueError):
                 extra = sample.get("extra_info") or {}
                 annotations.append(read_truth(TASKS[family], ground_truth(sample), extra, sample.get("data_source")))
-        return write_guesses(family, annotations, samples[0].get("extra_info") or {}) if annotations else []
+        return _write_guesses(family, annotations, samples[0].get("extra_info") or {}) if annotations else []
 
     def _score(self, sample: Sample, response: str) -> float:
         """Give 0 where the reward function fails, which it may on an answer that suits another sample."""

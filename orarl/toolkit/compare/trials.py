@@ -5,7 +5,6 @@ A comparison keeps no run whose inputs have since changed.
 
 import contextlib
 import functools
-import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from orarl.errors import OraRLError
+from orarl.samples.media import file_digest
 from orarl.samples.sample import FORMAT_KEY, check_format, digest
 
 FORMAT = 2
@@ -21,7 +21,6 @@ RECORD, LOG = "run.json", "verl.log"
 FIRST_STAGE = "first-stage"  # In format 1, SFT then GRPO was two launches, and the first had this subfolder.
 WAITING, RUNNING, FINISHED, FAILED = "waiting", "running", "finished", "failed"
 _OUTPUTS = ("trainer", "ray_kwargs", "global_profiler")  # The paths in these sections are not read.
-_BLOCK = 1 << 20
 
 
 @dataclass
@@ -102,8 +101,4 @@ def _find_texts(node: Any, without: tuple[str, ...] = ()) -> Iterator[str]:
 
 @functools.cache
 def _hash_file(path: str, _modified: int) -> str:
-    hashed = hashlib.sha256()
-    with open(path, "rb") as file:
-        while block := file.read(_BLOCK):
-            hashed.update(block)
-    return hashed.hexdigest()[:16]
+    return file_digest(path)[:16]

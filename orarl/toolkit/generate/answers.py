@@ -1,6 +1,7 @@
 """Writes a model's answers to a file, in such a way that an interrupted command goes on where it stopped.
 
 Answers go to OUT.partial as they come, and to OUT, in the order of the prompts, once all have been asked for.
+The prompts are chats, which `read_chats` makes from the samples of a data set in verl's layout.
 """
 
 import contextlib
@@ -122,14 +123,14 @@ def write_answers(
                 continue
             present = {key: value for key, value in known[number].items() if value is not None}
             records[number] = record = {**outcome._asdict(), **present, **remark()}
-            file.write(_as_line(record))
+            file.write(as_line(record))
             file.flush()
             bar.update()
 
     if may_lack_some or not written.refusals:
         draft = out.with_name(f".{out.name}")
         with draft.open("wb") as file:
-            file.writelines(_as_line(record) for record in records if record is not None)
+            file.writelines(as_line(record) for record in records if record is not None)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(out)
@@ -175,11 +176,10 @@ def _whole_lines(content: bytes) -> bytes:
     return content[: content.rfind(b"\n") + 1]  # A kill may have torn the last line.
 
 
-def _as_line(record: Fields) -> bytes:
+def as_line(record: Fields) -> bytes:
     return json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
 
 
-# Reads the samples of a data set in verl's layout as chats that a model can answer.
 def read_chats(
     path: Path, keys: Keys, hint: str, as_sample: Callable[[Record], Any] | None = None
 ) -> Iterator[tuple[Chat, Sample]]:

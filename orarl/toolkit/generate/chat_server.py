@@ -41,7 +41,7 @@ _PLAIN_SAMPLING: tuple[dict[str, Any], ...] = (
 _REASONING_FIELDS = ("reasoning", "reasoning_content")  # The second is vLLM's former name, which others still use.
 
 
-def join_reasoning(reasoning: str, content: str | None, block: ThinkBlock) -> str:
+def _join_reasoning(reasoning: str, content: str | None, block: ThinkBlock) -> str:
     """Return the response that a server's reasoning parser split in two.
 
     The parser drops both tags, and gives no content if the response ended inside the block.
@@ -141,7 +141,7 @@ class ChatServer:
             raise OraRLError(self._describe(reply, where))
         text = content or ""
         if reasoning and not text.lstrip().startswith(THINK):  # Some servers leave the reasoning in the content too.
-            text = join_reasoning(reasoning, content, self._find_block())
+            text = _join_reasoning(reasoning, content, self._find_block())
         # JSON can spell half of a character, which no tokenizer reads.
         return text.encode(errors="replace").decode(), choice.get("finish_reason")
 

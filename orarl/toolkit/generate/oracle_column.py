@@ -47,14 +47,13 @@ class TrainingData:
             pyarrow.parquet.write_table(first_row, pa.BufferOutputStream())
         except pa.ArrowException as error:
             raise OraRLError(f"{paths[0]} cannot be written as Parquet: {error}") from None
+        self._schema = first_row.schema.with_metadata({**(first_row.schema.metadata or {}), MARK: str(FORMAT)})
 
     def write(self, out: Path, oracles: Mapping[int, str]) -> None:
         """Write all rows, with the oracles that are given by their rows' positions. `out` appears only when whole."""
-        schema = self._fill(self._table.slice(0, 1), [None]).schema
-        schema = schema.with_metadata({**(schema.metadata or {}), MARK: str(FORMAT)})
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=".orarl-") as folder:
             draft = Path(folder, out.name)
-            with pyarrow.parquet.ParquetWriter(draft, schema, compression="zstd") as writer:
+            with pyarrow.parquet.ParquetWriter(draft, self._schema, compression="zstd") as writer:
                 for start in range(0, len(self._table), _ROWS_AT_ONCE):
                     rows = self._table.slice(start, _ROWS_AT_ONCE)
                     writer.write_table(self._fill(rows, [oracles.get(start + row) for row in range(len(rows))]))
@@ -64,7 +63,7 @@ class TrainingData:
 
     def _fill(self, rows: pa.Table, oracles: Sequence[str | None]) -> pa.Table:
         if self.place is Place.EASYR1:
-            return _with_oracles(rows, oracles)
+            return _with_column(rows, _ORACLE, _merge(rows[_ORACLE] if _ORACLE in rows.column_names else None, oracles))
         if self.place is Place.EASYR1_PREPARED:
             packed = [_repack(old, new) for old, new in zip(rows[ANNOTATION].to_pylist(), oracles, strict=True)]
             return _with_column(rows, ANNOTATION, pa.array(packed, rows[ANNOTATION].type))
@@ -100,10 +99,6 @@ def _read_table(path: Path) -> pa.Table:
                 f"{path}: Parquet cannot hold the column `{name}`, whose fields need one type in all rows: {error}"
             ) from None
     return pa.table(columns)
-
-
-def _with_oracles(rows: pa.Table, oracles: Sequence[str | None]) -> pa.Table:
-    return _with_column(rows, _ORACLE, _merge(rows[_ORACLE] if _ORACLE in rows.column_names else None, oracles))
 
 
 def _with_column(rows: pa.Table, name: str, values: pa.Array) -> pa.Table:

@@ -14,7 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from orarl.errors import OraRLError
 from orarl.samples.sample import FORMAT_KEY, check_format
-from orarl.toolkit.generate.answers import Answer
+from orarl.toolkit.generate.answers import Answer, as_line
 
 FORMAT = 1
 _LINE_START = f'{{"{FORMAT_KEY}"'.encode()
@@ -64,9 +64,8 @@ class ResponseLog:
 
     def add(self, prompt: str, attempt: int, answer: Answer) -> None:
         fields = {FORMAT_KEY: FORMAT, **self.sampling._asdict(), "prompt": prompt, "attempt": attempt}
-        line = json.dumps(fields | answer._asdict(), ensure_ascii=False)
         with self.path.open("ab") as file:
-            file.write(line.encode(errors="backslashreplace") + b"\n")
+            file.write(as_line(fields | answer._asdict()))
             file.flush()
             os.fsync(file.fileno())
         self._entries[prompt].append(_Entry(prompt, attempt, self.sampling, answer))

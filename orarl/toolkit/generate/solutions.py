@@ -4,7 +4,6 @@ import enum
 import math
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tqdm import tqdm
@@ -21,6 +20,8 @@ from orarl.toolkit.generate.answers import MOST_REFUSALS_AT_FIRST, Answer, Answe
 from orarl.toolkit.generate.chat_server import fit_reasoning
 from orarl.toolkit.generate.response_log import ResponseLog
 from orarl.toolkit.tally import Tally
+
+_Request = tuple[str, int]  # the digest of a prompt, and the number of the attempt
 
 
 class Flaw(enum.Enum):
@@ -114,24 +115,14 @@ class Problem(NamedTuple):
     sample: Sample
 
 
-@dataclass
-class _Prompt:
-    """The samples that have the same prompt, and so share its responses. DAPO-Math repeats each of its prompts."""
-
-    key: str  # the digest of its messages
-    unsolved: list[Problem] = field(default_factory=list)
-
-
-class _Request(NamedTuple):
-    prompt: _Prompt
-    attempt: int
-
-
 class SolutionSearch:
+    """Samples that have the same prompt share its responses. DAPO-Math repeats each of its prompts."""
+
     def __init__(self, judge: SolutionJudge, log: ResponseLog, most_attempts: int) -> None:
         self._judge = judge
         self._log = log
         self._most_attempts = most_attempts
+        self._unsolved: dict[str, list[Problem]] = {}  # by the digest of their prompt's messages
         self.solutions: dict[int, Solution] = {}  # by the row's position
         self.rejections = Tally(1)  # of responses, by the value of their flaw
         self.refusals: list[PromptRefused] = []
@@ -143,10 +134,12 @@ class SolutionSearch:
 
         A prompt has one request under way at a time, so the teacher writes nothing after the prompt's solution.
         """
-        prompts = _group_by_prompt(problems)
+        for problem in problems:
+            self._unsolved.setdefault(digest(problem.chat.messages), []).append(problem)
+        prompts = list(self._unsolved)
         for prompt in tqdm(prompts, "Scoring stored responses", delay=5):
-            for answer in self._log.answers(prompt.key):
-                if prompt.unsolved:
+            for answer in self._log.answers(prompt):
+                if self._unsolved[prompt]:
                     self.stored_responses += 1
                     self._try_answer(prompt, answer)
 
@@ -164,10 +157,12 @@ class SolutionSearch:
             for (prompt, attempt), outcome in teacher.stream(waiting, batch_size):
                 if isinstance(outcome, PromptRefused):
                     self.refusals.append(outcome)
-                    self._stop_if_all_are_refused(len(self.refusals) - refused_by_check)
+                    refused = len(self.refusals) - refused_by_check
+                    if self._log.is_empty and refused >= MOST_REFUSALS_AT_FIRST:
+                        raise OraRLError(f"The teacher refused its first {refused} prompts. For example, {outcome}")
                     bar.update()
                     continue
-                self._log.add(prompt.key, attempt, outcome)
+                self._log.add(prompt, attempt, outcome)
                 self.new_responses += 1
                 self._try_answer(prompt, outcome)
                 bar.set_postfix(solved_rows=len(self.solutions), responses=self.new_responses, refresh=False)
@@ -176,35 +171,23 @@ class SolutionSearch:
                 else:
                     bar.update()
 
-    def _next_request(self, prompt: _Prompt) -> tuple[_Request, Chat] | None:
-        attempt = self._log.next_attempt(prompt.key, self._most_attempts)
-        if attempt is None or not prompt.unsolved:
+    def _next_request(self, prompt: str) -> tuple[_Request, Chat] | None:
+        attempt = self._log.next_attempt(prompt, self._most_attempts)
+        if attempt is None or not self._unsolved[prompt]:
             return None
-        seed = derive_seed(self._log.sampling.seed, prompt.key, attempt)
-        return _Request(prompt, attempt), prompt.unsolved[0].chat._replace(seed=seed)
+        seed = derive_seed(self._log.sampling.seed, prompt, attempt)
+        return (prompt, attempt), self._unsolved[prompt][0].chat._replace(seed=seed)
 
-    def _try_answer(self, prompt: _Prompt, answer: Answer) -> None:
+    def _try_answer(self, prompt: str, answer: Answer) -> None:
         """Make the response the oracle of each sample that it solves, or count it as rejected if it solves none."""
         rejected = []
-        for problem in prompt.unsolved:
+        for problem in self._unsolved[prompt]:
             verdict = self._judge.judge(problem.sample, answer)
             if isinstance(verdict, Rejection):
                 rejected.append((problem, verdict))
             else:
                 self.solutions[problem.position] = verdict
-        if len(rejected) == len(prompt.unsolved):
+        if len(rejected) == len(self._unsolved[prompt]):
             problem, rejection = rejected[0]
             self.rejections.add(rejection.flaw.value, f"{problem.chat.where}: {rejection.evidence}")
-        prompt.unsolved = [problem for problem, _ in rejected]
-
-    def _stop_if_all_are_refused(self, refused: int) -> None:
-        if self._log.is_empty and refused >= MOST_REFUSALS_AT_FIRST:
-            raise OraRLError(f"The teacher refused its first {refused} prompts. For example, {self.refusals[-1]}")
-
-
-def _group_by_prompt(problems: Sequence[Problem]) -> list[_Prompt]:
-    prompts: dict[str, _Prompt] = {}
-    for problem in problems:
-        key = digest(problem.chat.messages)
-        prompts.setdefault(key, _Prompt(key)).unsolved.append(problem)
-    return list(prompts.values())
+        self._unsolved[prompt] = [problem for problem, _ in rejected]

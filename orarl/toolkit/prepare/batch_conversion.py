@@ -28,20 +28,20 @@ from orarl.toolkit.prepare.selection import Digests
 MOST_RECORDS, _MOST_BYTES = 4096, 8 << 20
 _NOTES = pa.list_(pa.list_(pa.string()))
 BATCH_SCHEMA = pa.schema([*SCHEMA, ("line", pa.int64()), ("place", pa.string()), ("notes", _NOTES)])
-
-
-# Applies a function to a stream on several cores, in order and in bounded memory.
-# The pool is the standard library's. joblib does not serve, because its streaming pool starts new interpreters, which
-# lack the tasks that a user registered and take half as much memory again.
-MOST_PROCESSES = 4  # More would wait for the one process that reads and writes.
+_MOST_PROCESSES = 4  # More would wait for the one process that reads and writes.
 
 _function: Callable[[Any], Any]  # is set in each process of the pool
 
 
-def map_in_order(function: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]:
-    """Yield the results. The processes are forked, which is safe only on Linux, so `function` is never pickled."""
+def _map_in_order(function: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]:
+    """Apply a function to a stream on several cores, in order and in bounded memory.
+
+    The processes are forked, which is safe only on Linux, so `function` is never pickled. joblib does not serve,
+    because its streaming pool starts new interpreters, which lack the tasks that a user registered and take half as
+    much memory again.
+    """
     first = list(itertools.islice(items, 2))
-    processes = min(len(os.sched_getaffinity(0)), MOST_PROCESSES) if sys.platform == "linux" else 1
+    processes = min(len(os.sched_getaffinity(0)), _MOST_PROCESSES) if sys.platform == "linux" else 1
     if len(first) < 2 or processes < 2:
         yield from map(function, itertools.chain(first, items))
         return
@@ -94,7 +94,7 @@ def convert_source(
     convert = functools.partial(_convert, converter, benchmarks, selects)
     batches = _pack(converter.records(), first_index, most_records)
     # A user's reward function may hold a connection, which must not be shared by forked processes.
-    return map(convert, batches) if converter.judge else map_in_order(convert, batches)
+    return map(convert, batches) if converter.judge else _map_in_order(convert, batches)
 
 
 def _pack(records: Iterable[Record], first_index: int, most_records: int) -> Iterator[list[bytes]]:

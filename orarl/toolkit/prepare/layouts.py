@@ -27,8 +27,12 @@ from orarl.tasks.geometry import from_pixels
 from orarl.toolkit.prepare.sources import Source
 
 _NOT_IN_A_PROMPT = (*BODY_FIELDS, "system", *PARTS_OF_A_QUESTION)
-INSTANCES = "instances.json"
+_INSTANCES = "instances.json"
 _COCO_FIELDS = ("images", "annotations", "id", "bbox", "file_name", "width", "height")
+_BOXES, _ABSENCE = "groundtruth.txt", "absence.label"  # the files of a sequence in GOT-10k
+_FRAMES_PER_SECOND, _SECONDS = 10, 32
+_BY_SUFFIX = {".txt": "charades", ".p": "refcoco", ".pkl": "refcoco", ".pickle": "refcoco"}
+_RECORDS_READ = 10  # to detect a layout
 
 
 def read_table(source: Source, columns: Collection[str]) -> Iterator[Record]:
@@ -45,17 +49,17 @@ def read_table(source: Source, columns: Collection[str]) -> Iterator[Record]:
             yield record
 
 
-def video_r1(values: Values) -> Values:
+def _video_r1(values: Values) -> Values:
     """Give each kind of question the task that scores as Video-R1 does: a count exactly, an estimate by its error."""
     task = {"numerical": "math", "regression": "spatial_intelligence"}.get(str(values.get("problem_type")).lower())
     return _present(task=task) | values
 
 
-def next_qa(values: Values) -> Values:
+def _next_qa(values: Values) -> Values:
     return values | {"options": [f"{letter}. {values.get(f'a{n}', '')}" for n, letter in enumerate("ABCDE")]}
 
 
-def verl(values: Values) -> Values:
+def _verl(values: Values) -> Values:
     extra_info, reward_model = values.get("extra_info") or {}, values.get("reward_model")
     if not (isinstance(extra_info, dict) and isinstance(reward_model, dict)):
         raise OraRLError("its `reward_model` or its `extra_info` is not an object")
@@ -85,14 +89,14 @@ def _lists_objects(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
-def is_activitynet(value: Any) -> bool:
+def _is_activitynet(value: Any) -> bool:
     first = next(iter(value.values()), None) if isinstance(value, dict) else None
     return isinstance(first, dict) and "sentences" in first
 
 
-def read_activitynet(source: Source) -> Iterator[Record]:
+def _read_activitynet(source: Source) -> Iterator[Record]:
     for line, place, videos, _ in read_json(source.input):
-        if not is_activitynet(videos):
+        if not _is_activitynet(videos):
             raise OraRLError(f"{source.input}, {place} does not map video ids to `timestamps` and `sentences`.")
         for video, entry in videos.items():
             match entry:
@@ -105,7 +109,7 @@ def read_activitynet(source: Source) -> Iterator[Record]:
                     yield Record(line, f"video {video}", None, "its `timestamps` and `sentences` do not pair up")
 
 
-def read_charades(source: Source) -> Iterator[Record]:
+def _read_charades(source: Source) -> Iterator[Record]:
     for number, line in enumerate(read_lines(source.input), 1):
         head, mark, sentence = line.lstrip("\ufeff").partition("##")  # Files joined with `cat` keep their marks.
         words, place = head.split(), f"line {number}"
@@ -115,18 +119,16 @@ def read_charades(source: Source) -> Iterator[Record]:
             yield Record(number, place, None, f"{excerpt(line.strip())} is not `VIDEO start end##sentence`")
 
 
-# Reads GOT-10k: a folder for each sequence, with its frames, a pixel box for each and, optionally, `absence.label`.
-# A prompt holds the frame of each second as an image, because a Parquet column cannot mix lists of frames with files.
-BOXES, ABSENCE = "groundtruth.txt", "absence.label"
-FRAMES_PER_SECOND, SECONDS = 10, 32
+def _find_sequences(folder: Path) -> list[Path]:
+    return sorted(path.parent for pattern in (_BOXES, f"*/{_BOXES}") for path in folder.glob(pattern))
 
 
-def find_sequences(folder: Path) -> list[Path]:
-    return sorted(path.parent for pattern in (BOXES, f"*/{BOXES}") for path in folder.glob(pattern))
+def _read_got10k(source: Source) -> Iterator[Record]:
+    """Read a folder for each sequence, with its frames, a pixel box for each and, optionally, `absence.label`.
 
-
-def read_got10k(source: Source) -> Iterator[Record]:
-    folders = find_sequences(source.input)
+    A prompt holds each second's frame as an image, because a Parquet column cannot mix lists of frames with files.
+    """
+    folders = _find_sequences(source.input)
     for number, folder in enumerate(tqdm(folders, source.input.name, **PROGRESS_BAR), 1):
         try:
             yield Record(number, f"sequence {folder.name}", _read_sequence(folder))
@@ -137,12 +139,12 @@ def read_got10k(source: Source) -> Iterator[Record]:
 def _read_sequence(folder: Path) -> Values:
     frames = [path.absolute() for path in folder.glob("[!.]*") if path.suffix.lower() in IMAGE_SUFFIXES]
     frames.sort(key=lambda path: (len(path.name), path.name))
-    boxes = [re.split(r"[,;\s]+", line) for line in _filled_lines(folder / BOXES)]
-    absent = _filled_lines(folder / ABSENCE) if (folder / ABSENCE).exists() else ["0"] * len(boxes)
+    boxes = [re.split(r"[,;\s]+", line) for line in _filled_lines(folder / _BOXES)]
+    absent = _filled_lines(folder / _ABSENCE) if (folder / _ABSENCE).exists() else ["0"] * len(boxes)
     if not frames or len(boxes) not in (1, len(frames)) or len(absent) != len(boxes):  # The test set has one box.
         raise OraRLError(f"it has {len(frames)} frames, {len(boxes)} boxes and {len(absent)} absence labels")
     width, height, _ = measure(locate(str(frames[0]), is_video=False))
-    shown = range(0, len(frames), FRAMES_PER_SECOND)[: SECONDS + 1]  # the frame of each second
+    shown = range(0, len(frames), _FRAMES_PER_SECOND)[: _SECONDS + 1]  # the frame of each second
     track = {
         second: from_pixels(boxes[frame], width, height)
         for second, frame in enumerate(shown)
@@ -168,9 +170,9 @@ class _DataOnly(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, and orarl runs no code from a pickle")
 
 
-def read_refcoco(source: Source) -> Iterator[Record]:
+def _read_refcoco(source: Source) -> Iterator[Record]:
     references = _read_references(source.input)
-    images, annotations = _read_instances(source.input.with_name(INSTANCES))
+    images, annotations = _read_instances(source.input.with_name(_INSTANCES))
     for number, reference in enumerate(references, 1):
         try:
             image, box = images[reference["image_id"]], annotations[reference["ann_id"]]["bbox"]
@@ -178,7 +180,7 @@ def read_refcoco(source: Source) -> Iterator[Record]:
             values["answer"] = from_pixels(box, image["width"], image["height"])
             sentences = [sentence.get("sent") or sentence["raw"] for sentence in reference["sentences"]]
         except (LookupError, AttributeError, TypeError, ValueError, ZeroDivisionError) as error:
-            yield Record(number, f"reference {number}", None, f"it does not match {INSTANCES}: {error!r}")
+            yield Record(number, f"reference {number}", None, f"it does not match {_INSTANCES}: {error!r}")
             continue
         for place, sentence in enumerate(sentences, 1):
             yield Record(number, f"reference {number}, sentence {place}", values | {"question": sentence})
@@ -223,15 +225,15 @@ _LENGTH_AND_ID = {"video_second": "duration", "problem_id": "qid"}
 _WINDOW = {"video_start": "start", "video_end": "end"}
 LAYOUTS = {
     "records": Layout(media_by_id=False),
-    "activitynet": Layout("temporal_grounding", read_activitynet),
-    "charades": Layout("temporal_grounding", read_charades),
-    "got10k": Layout("tracking", read_got10k, media_by_id=False, has_frames=True),
+    "activitynet": Layout("temporal_grounding", _read_activitynet),
+    "charades": Layout("temporal_grounding", _read_charades),
+    "got10k": Layout("tracking", _read_got10k, media_by_id=False, has_frames=True),
     "gsm8k": Layout("math", media_by_id=False),
     "nextqa": Layout(
         "video_qa",
         columns=("video", "question", "a0", "a1"),
         fields={"problem_id": "qid"},
-        convert=next_qa,
+        convert=_next_qa,
         also_reads=("a2", "a3", "a4"),
         option_numbers="from-0",
     ),
@@ -240,7 +242,7 @@ LAYOUTS = {
         columns=("qid", "query", "vid"),
         fields={"video": "vid", "answer": "relevant_windows", **_LENGTH_AND_ID},
     ),
-    "refcoco": Layout("spatial_grounding", read_refcoco),
+    "refcoco": Layout("spatial_grounding", _read_refcoco),
     "timer1": Layout(
         "temporal_grounding",
         columns=("video", "sentence", "timestamp"),
@@ -250,13 +252,13 @@ LAYOUTS = {
         "temporal_grounding", columns=("path", "duration", "start", "end", "answer"), fields=_WINDOW, media_by_id=False
     ),
     "verl": Layout(
-        convert=verl,
+        convert=_verl,
         columns=("prompt", "reward_model"),
         also_reads=("data_source", "extra_info", "question", "index", "origin"),
         media_by_id=False,
     ),
     "videor1": Layout(
-        convert=video_r1,
+        convert=_video_r1,
         columns=("problem", "problem_type", "data_type", "path"),
         has_other_tasks=True,
         media_by_id=False,
@@ -267,8 +269,6 @@ LAYOUTS = {
         fields={"video": "{{dataset}}/{{scene_name}}", "problem_id": "id"},
     ),
 }
-_BY_SUFFIX = {".txt": "charades", ".p": "refcoco", ".pkl": "refcoco", ".pickle": "refcoco"}
-_RECORDS_READ = 10
 
 
 def detect_layout(source: Source, header: Collection[str]) -> str:
@@ -276,13 +276,13 @@ def detect_layout(source: Source, header: Collection[str]) -> str:
         if source.layout not in LAYOUTS:
             raise OraRLError(f"No layout is named {source.layout!r}. {suggest(str(source.layout), LAYOUTS)}")
         return source.layout
-    if find_sequences(source.input):
+    if _find_sequences(source.input):
         return "got10k"
     if name := _BY_SUFFIX.get(find_suffix(source.input)):
         return name
     objects = (record.value for record in read_table(source, header) if isinstance(record.value, dict))
     for fields in itertools.islice(objects, _RECORDS_READ):
-        if is_activitynet(fields):
+        if _is_activitynet(fields):
             return "activitynet"
         values = {field_name(name): value for name, value in fields.items()}
         for name, layout in LAYOUTS.items():

@@ -25,8 +25,7 @@ from orarl.tasks.annotations import is_placeholder
 from orarl.tasks.registry import FAMILY_FIELDS
 from orarl.toolkit.decimal_marks import DecimalMarks
 from orarl.toolkit.overlap import is_for_evaluation
-from orarl.toolkit.prepare import layouts
-from orarl.toolkit.prepare.layouts import LAYOUTS, detect_layout
+from orarl.toolkit.prepare.layouts import LAYOUTS, detect_layout, read_table
 from orarl.toolkit.prepare.sources import ALL_SPLITS, Source
 
 _SPREAD = {name for columns in names.ANSWER_COLUMNS for name in columns}
@@ -67,7 +66,7 @@ class SourceReader:
         self._may_hold_dialogue = functools.lru_cache(1024)(self._inspect_fields)
 
     def read_raw(self) -> Iterator[Record]:
-        return self.layout.read(self.source) if self.layout.read else layouts.read_table(self.source, self._header)
+        return self.layout.read(self.source) if self.layout.read else read_table(self.source, self._header)
 
     def records(self) -> Iterator[Record]:
         """Yield the records. A dialogue that holds its own answers gives one for each question."""
@@ -85,7 +84,7 @@ class SourceReader:
             lacking = f"which no row of {self.source.input} has. {list_fields(example)}"
             raise OraRLError(f"{flag} names the column {min(unseen)}, {lacking}.")
 
-    def read_fields(self, record: Record) -> Values:
+    def _read_fields(self, record: Record) -> Values:
         """Return the record's fields under our names. What the user states wins over the layout and the usual names."""
         values = self.layout.convert(read_values(record))
         if not (self._hidden or self.stated.names):
@@ -94,7 +93,7 @@ class SourceReader:
         return {name: value for name, value in values.items() if name not in hidden} | self.stated.read(record.value)
 
     def read(self, record: Record, is_trained: bool = True) -> tuple[Values, Question]:
-        values, wanted = self.read_fields(record), (self.source.split or "").lower()
+        values, wanted = self._read_fields(record), (self.source.split or "").lower()
         if (split := str(values.get("split"))).lower() != wanted and wanted not in ("", ALL_SPLITS):
             raise LeftOut("other_split", f"its split is {split}, not {self.source.split}")
         if is_trained and not wanted and is_for_evaluation(split):
@@ -137,12 +136,13 @@ class SourceReader:
         """Yield a record for each question. With an answer in a field of its own, only the last question is asked."""
         count = 1
         with contextlib.suppress(OraRLError):  # Converting the record gives the error again, and lists it.
-            name = first_of(values := self.read_fields(record), QUESTION_FIELDS)
+            name = first_of(values := self._read_fields(record), QUESTION_FIELDS)
             if name and names.is_dialogue(name, values[name]) and not first_of(values, ANSWER_FIELDS):
                 count = len(find_questions(read_turns(values[name])))
         if count < 2:
             yield record
-        for number in range(1, count + 1) if count > 1 else ():
+            return
+        for number in range(1, count + 1):
             yield Record(record.line, f"{record.place}, question {number}", record.value | {QUESTION_NUMBER: number})
 
 

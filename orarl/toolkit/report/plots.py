@@ -56,14 +56,14 @@ def as_svg(figure: Figure) -> bytes:
 
 def plot_curves(all_series: Sequence[Series], curve: Curve, label: str, axis: Axis = STEPS) -> bytes | None:
     with canvas(5.4, 3.6) as figure:
-        lines = draw_curves(figure.subplots(), all_series, curve, label, axis)
+        lines = _draw_curves(figure.subplots(), all_series, curve, label, axis)
         if not lines:
             return None
         add_legend(figure, lines, columns=2)
         return as_svg(figure)
 
 
-def draw_curves(axes: Any, all_series: Sequence[Series], curve: Curve, label: str, axis: Axis) -> dict[str, Any]:
+def _draw_curves(axes: Any, all_series: Sequence[Series], curve: Curve, label: str, axis: Axis) -> dict[str, Any]:
     """Draw each step's mean over the seeds, in a band from the lowest to the highest, as far as every seed reaches."""
     lines = {}
     # If each series is a different known method, a method has the same colour on every page.

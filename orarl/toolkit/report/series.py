@@ -210,7 +210,7 @@ def _describe_result(series: Series, baseline: Series | None) -> list[str]:
     states = ["failed" if run.trial and run.trial.status == FAILED else "unfinished" for run in series.left_out]
     count = ", ".join([str(len(series.runs)), *(f"{n} {state}" for state, n in sorted(Counter(states).items()))])
     starts = [run.validation[0] for run in series.runs if 0 in run.validation]
-    before = f"{fmean(starts):.3f}" if starts else NOTHING
+    before = format_number(_mean(starts))
     after = _describe_last_score(series)
     spread = f"{min(series.finals):.3f} to {max(series.finals):.3f}" if len(series.finals) > 1 else NOTHING
     seconds = format_number(series.mean("timing_s/step"), ".2f")
