@@ -1,5 +1,5 @@
 # Distils SmolLM2-360M-Instruct into SmolLM2-135M-Instruct without a GPU. Use the data of opd.yaml, or any other
-# prompts. docs/results.md#distillation gives the result and how to measure it.
+# prompts. docs/results.md#distillation compares OPD with other ways to distil.
 #
 #   python -m verl.trainer.main_ppo --config-name opd_cpu +orarl=cpu [KEY=VALUE ...]
 defaults:

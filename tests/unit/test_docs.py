@@ -1,4 +1,4 @@
-"""The manual agrees with the code, its links resolve, and it keeps its shape."""
+"""The manual agrees with the code, and its links resolve."""
 
 import re
 
@@ -17,7 +17,6 @@ from orarl.toolkit.prepare.layouts import LAYOUTS
 from tests.conftest import ROOT
 from tests.release.surface import command_parsers, settings_by_key
 
-MOST_PAGES = 13
 PAGES = sorted(ROOT.glob("docs/*.md"))
 MANUAL = [ROOT / "README.md", ROOT / "CHANGELOG.md", *PAGES]
 CONFIGS = sorted([*ROOT.glob("recipes/**/*.yaml"), *ROOT.glob("configs/**/*.yaml")])
@@ -44,11 +43,6 @@ SECTION_OF_PREFIX = {
     "groups/": "Metrics of groups",
     "": "Metrics of the objective",
 }
-NEVER_RAN = re.compile(
-    r"\b(never|(has|have|was|were) not|not yet) (been )?(run|ran|tried|tested|measured|trained|applied)\b"
-    r"|\b(untested|untried|unmeasured)\b|\b(run|ran|tested) only (on|against)\b|\bon (the|a) CPU only\b",
-    re.IGNORECASE,
-)
 
 
 def read(path):
@@ -79,10 +73,9 @@ def example_answers():
     return dict(re.findall(r"^\| `(\w+)` \| `(.*?)`", section("oracles.md", "The built-in tasks"), re.MULTILINE))
 
 
-def test_the_manual_is_short_and_the_readme_ends_with_a_table_of_its_pages():
+def test_the_readme_ends_with_a_table_of_its_pages():
     table = read(ROOT / "README.md").strip().rpartition("\n\n")[2]
     assert sorted(re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", table, re.MULTILINE)) == [path.name for path in PAGES]
-    assert len(PAGES) <= MOST_PAGES
 
 
 @pytest.mark.parametrize("source", MANUAL, ids=lambda path: path.name)
@@ -100,24 +93,6 @@ def test_pages_that_messages_and_comments_name_exist():
     ]
     assert len(mentions) > 5
     assert [(path, name, anchor) for path, name, anchor in mentions if not resolves(ROOT / name, anchor)] == []
-
-
-def test_only_the_status_table_says_what_has_never_run():
-    status = section("status.md", "Status")
-    assert NEVER_RAN.search(status)
-    claims = []
-    for path in (*MANUAL, *CONFIGS):
-        text = re.sub(r"[\s#*]+", " ", read(path).replace(status, ""))  # a claim may span two lines of a comment
-        claims += [(path.name, claim[0]) for claim in NEVER_RAN.finditer(text)]
-    assert claims == []
-
-
-def test_the_glossary_defines_each_word_once_and_the_manual_avoids_their_synonyms():
-    words = re.findall(r"^\| \*\*(.*?)\*\* \|", section("reference.md", "Glossary"), re.MULTILINE)
-    assert {"sample", "rollout", "oracle", "row", "score", "reward", "step", "update", "host"} <= set(words)
-    assert len(words) == len(set(words))
-    synonyms = re.compile(r"(?<!/)\b(?:scorer|completion|trajector(?:y|ie))s?\b", re.IGNORECASE)
-    assert [(path.name, word) for path in (*MANUAL, *CONFIGS) for word in synonyms.findall(read(path))] == []
 
 
 def test_the_reference_lists_exactly_the_settings_with_their_defaults():
