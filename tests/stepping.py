@@ -43,7 +43,7 @@ def make_run(section=None, **options):
     return TrainingRun(settings=settings, demonstrations=stream, folder="", **options)
 
 
-def take_step(run, number, prompts, columns, responses):
+def take_step(run, number, prompts, columns, responses, kl=None):
     """`columns` are those of `ScoredRows`, up to its lengths. Three ranks get the rows."""
     tokens = [TokenRow(torch.tensor([2]), torch.tensor(response)) for response in responses]
     scored, metrics = (
@@ -51,7 +51,7 @@ def take_step(run, number, prompts, columns, responses):
         {},
     )
     step = before_passes(run, number, scored, metrics)
-    update = after_passes(run, step, Dealer(seqlen_balancing, Split(3), balances=False, shares_prompts=False))
+    update = after_passes(run, step, Dealer(seqlen_balancing, Split(3), balances=False, shares_prompts=False), kl)
     return SimpleNamespace(
         **vars(update),
         screened=step.screened,
@@ -61,7 +61,7 @@ def take_step(run, number, prompts, columns, responses):
     )
 
 
-def make_step(*groups, ranges=None, number=1, section=None, **run):
+def make_step(*groups, ranges=None, number=1, section=None, kl=None, **run):
     """Each group is its rollouts' scores and its oracle's, which is None if that row never came back."""
     ranges = ranges or [(0, 1)] * len(groups)
     prompts = [Prompt(Oracle(f"sample {n}", OracleText("a", "a test"), [5]), r) for n, r in enumerate(ranges)]
@@ -69,7 +69,7 @@ def make_step(*groups, ranges=None, number=1, section=None, **run):
     rows += [(group, RowKind.ORACLE, score) for group, (_, score) in enumerate(groups) if score is not None]
     prompt_of_row, kinds, scores = zip(*rows, strict=True)
     columns = np.array(prompt_of_row), kinds, np.array(scores, float), np.ones(len(rows), int)
-    return take_step(make_run(section, **run), number, prompts, columns, [[END]] * len(rows))
+    return take_step(make_run(section, **run), number, prompts, columns, [[END]] * len(rows), kl)
 
 
 def ends_in_the_answer(solution_str, ground_truth, **_):

@@ -170,6 +170,7 @@ CONTRACT = {
     "verl.workers.engine_workers:TrainingWorker": {
         "_postprocess_output": "output, *, global_token_num, delta_time, forward_only, images_seqlens",
         "infer_batch": "data",
+        "loss_fn": EXISTS,
         "set_loss_fn": "loss_fn",
         "train_batch": "data",
         "train_mini_batch": "data",

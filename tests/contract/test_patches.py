@@ -38,6 +38,7 @@ ALLOWED = {
     # These change objects that they made themselves, and that no host sees.
     "models/cpu/generation.py": {"copied.layers", "setattr(layer)"},
     "integrations/think_block.py": {"tokenizer.chat_template"},
+    "teachers/translation.py": {"self._encoder.post_processor"},
     "models/turns.py": {"tokenizer.chat_template"},
     "toolkit/export.py": {"model.generation_config"},
     "toolkit/generate/local_model.py": {"model.generation_config"},

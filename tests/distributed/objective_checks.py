@@ -178,7 +178,7 @@ def check_the_warm_up_trains_while_the_schedule_stands_at_0(rank):
     worker, _ = start_worker(rank, make_model(), *(f"{ACTOR}.optim.{setting}" for setting in optimiser))
     objective = read_settings({"offline": {"path": "-", "warmup_steps": 1}}).objective
     before, model, examples = whole(worker), make_model().double(), [replace(e, weight=1.0) for e in EXAMPLES]
-    metrics = worker.call_stage("update", Instructions(0, objective, [], 1, examples, str(rank.folder)), 0, 0.1)
+    metrics = worker.call_stage("update", Instructions(0, objective, [], 1, examples, str(rank.folder), 0.1), 0)
     loss, expected = offline_terms(model, None, [(e.prompt.tolist(), e.response.tolist(), 1) for e in examples], 0)
     assert {name: metrics[name] for name in expected} == pytest.approx(expected, rel=1e-5)
     torch.testing.assert_close(whole(worker), (before - 0.1 * gradient_of(loss, model)).float())

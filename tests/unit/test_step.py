@@ -13,9 +13,7 @@ GOOD = ([0.1, 0.9, 0.4, 0.2], 1.0)
 
 
 def plan(*groups, step=1, penalties=None, **options):
-    made = make_step(*groups, number=step, has_kl_in_reward=penalties is not None, **options)
-    if penalties is not None:
-        made.plan_with_kl(torch.tensor(penalties)[:, None], torch.ones(len(penalties), 1), 1.0)
+    made = make_step(*groups, number=step, has_kl_in_reward=penalties is not None, kl=penalties, **options)
     return replace(made.plan, metrics=made.metrics)
 
 

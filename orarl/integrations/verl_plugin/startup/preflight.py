@@ -50,9 +50,9 @@ def prepare_launch(config: DictConfig) -> bool:
         switch.require_supported()
         preset.activate(config)
     if is_selected:
-        actor, prompts = config.actor_rollout_ref.actor, config.data.train_batch_size
-        if actor.ppo_mini_batch_size > prompts:  # verl refuses this, and its default is 256.
-            actor.ppo_mini_batch_size = prompts
+        prompts = config.data.train_batch_size
+        if config.actor_rollout_ref.actor.ppo_mini_batch_size > prompts:  # verl refuses this, and its default is 256.
+            config.actor_rollout_ref.actor.ppo_mini_batch_size = prompts
             logger.info("orarl: using actor_rollout_ref.actor.ppo_mini_batch_size=%d, as a step has no more.", prompts)
         check_config(config)
         for warning in find_warnings(config):
