@@ -13,7 +13,7 @@ if [ "${1:-}" = --all ]; then
   shift
   scripts/setup_layer.sh newest-torch
 else
-  set -- -m 'not slow' "$@"
+  set -- -m 'not slow and not environments' "$@"
   # Most of a tiny launch is the import of the same libraries in each process. A fork cannot use CUDA.
   if [ "$(uname -s)" = Linux ] && ! nvidia-smi -L 2>/dev/null | grep -q '^GPU'; then
     python+=(benchmarks/preloading/fork_server.py .venv/bin/python)

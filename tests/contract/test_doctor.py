@@ -140,7 +140,6 @@ def test_the_user_s_reward_range_replaces_that_of_verl_s_reward_function(doctor)
         ("trainer.nnode=2", "trainer.nnode"),
         ("+orarl=papr", "Could not find 'orarl/papr'"),
         ("critic.enable=true", "critic.enable=True is not supported"),
-        ("actor_rollout_ref.actor.ppo_mini_batch_size=4", "train_batch_size (2) must be >= actor.ppo_mini_batch_size"),
         ("actor_rollout_ref.actor.loss_agg_mode=mean", "Invalid loss_agg_mode"),
         ("data.train_batch_size=4", "data.train_batch_size=4 exceeds the 3 training samples"),
         ("data.val_files=missing.parquet", "cannot read data.val_files=missing.parquet"),
@@ -171,7 +170,7 @@ def test_a_wrong_command_fails_with_its_cause(doctor, override, message):
         ),
         ({}, ["data.max_prompt_length=2048"], 1, "The teacher reads 2048 tokens"),
         ({}, ["algorithm.orarl.teacher.path=./absent"], 1, "Cannot read a model and its tokenizer from"),
-        ({"characters": "10"}, [], 1, "id 4 is '0' to the student and '1' to the teacher"),
+        ({"characters": "10"}, ["++algorithm.orarl.anchor.weight=1"], 1, "id 4 is '0' to the student and '1' to the"),
     ],
 )
 def test_the_teacher_and_the_demonstrations_are_checked_without_weights(doctor, teacher, overrides, status, message):

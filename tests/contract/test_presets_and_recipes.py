@@ -23,7 +23,7 @@ from tests.tiny_model import save_tiny_model
 from tests.verl_config import PRESETS, launch_arguments, verl_config
 
 OPD_ALONE = ["opd", "opd_cpu", "self_teaching"]
-WITH_AUTO = ["calculator", "text", "text_7b", "text_7b_lora"]
+WITH_AUTO = ["calculator", "distil_cpu", "text", "text_7b", "text_7b_lora"]
 RECIPES = sorted(path.stem for path in ROOT.glob("recipes/*.yaml") if path.stem not in OPD_ALONE + WITH_AUTO)
 NEEDS = {
     "fast": ["algorithm.adv_estimator=orarl"],

@@ -130,8 +130,8 @@ def test_the_metrics_are_comparable_with_grpo_s_and_verl_s_dump_has_every_rollou
     assert dumped == sorted((prompt, text) for prompt, queue in STEPS[step].items() for text in queue)
 
 
-def test_the_log_says_once_what_is_skipped_and_withheld_and_why_and_what_to_do(run):
-    assert run.log.count("imitates nothing, because no data source has the 32 samples") == 1
+def test_the_log_says_what_is_skipped_and_withheld_and_why_and_what_to_do(run):
+    assert run.log.count("imitates nothing, because no data source has the 32 samples") == 2  # and in the last block
     assert run.log.count("3 of 3 oracles of math_dapo are bare answers, and are withheld because this is maths") == 1
     assert run.log.count("1 of 1 oracles of reasoning are bare answers, and are withheld because the model's") == 1
     assert "orarl teacher generate" in run.log

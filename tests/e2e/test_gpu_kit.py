@@ -15,6 +15,7 @@ def run_kit(*arguments, **variables):
     return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
 
 
+@pytest.mark.environments
 def test_every_part_runs_without_verl_or_an_installed_orarl(tmp_path):
     python = make_bare_environment(tmp_path, "torch", "transformers", "triton", "pytest")
     for module in ("verl", "ray", "orarl", "hypothesis", "wrapt", "pyarrow"):
@@ -28,6 +29,7 @@ def test_every_part_runs_without_verl_or_an_installed_orarl(tmp_path):
     assert "Skipped:\n- the launches on text and on video: they need verl\n- CUDA, NCCL and the speed" in kit.stdout
 
 
+@pytest.mark.environments
 def test_its_launches_are_rehearsed():
     kit = run_kit("--cpu", "--launches", PYTHON=sys.executable)
     assert kit.returncode == 0, kit.stdout[-3000:] + kit.stderr[-8000:]

@@ -52,10 +52,12 @@ def test_easyr1(tmp_path, paths):
     )
 
 
+@pytest.mark.environments
 def test_vllm_s_own_processor(tmp_path):
     assert_all_pass(python_of("vllm"), tmp_path, "tests/vllm", HF_HUB_OFFLINE="1")
 
 
+@pytest.mark.environments
 def test_the_gpu_kit_under_the_newest_transformers():
     """That version is too new for verl, so the launches are left out."""
     command = [ROOT / "scripts/test_gpu.sh", "--cpu", "--no-launches"]

@@ -25,7 +25,7 @@ def test_only_the_sources_on_which_the_model_reasons_lose_their_bare_answers(tmp
     assert {(prompt.rpartition(" ")[0], oracle) for prompt, oracle in texts(imitated(run))} == {
         (n, "9") for n in DOES_NOT
     }
-    assert run.log.count("is not imitated, because the model reasons") == len(REASONS)
+    assert run.log.count("is not imitated, because the model reasons") == 2 * len(REASONS)  # and at the end
     assert run.metrics(1)["imitation/kept"] == 1
     assert run.metrics(1)["orarl/oracles_bare"] == 2  # The first step has two prompts of the first source.
 

@@ -198,6 +198,7 @@ def test_a_method_is_the_same_with_the_preset_auto_among_the_overrides(name):
 
 def test_with_a_teacher_each_method_is_what_its_name_says():
     command = ["+orarl=[cpu,opd]", "algorithm.orarl.teacher.path=big"]
+    command.append("actor_rollout_ref.rollout.tensor_model_parallel_size=1")
     assert Schedule(None, None, command, [], [0], []).methods == ["grpo", "opd"]
     methods = ["grpo", "opd", "grpo+opd", "opd_grpo"]
     for trial in Schedule(None, None, command, methods, [0], []).results(dict.fromkeys(methods)):

@@ -35,6 +35,9 @@ RECORDS = {
 
 def assert_accepts_released_calls(function, before):
     now = describe_arguments(function)
+    for name, argument in before.items():  # A default that is a record of settings may gain fields.
+        if isinstance(argument.get("default"), dict):
+            now[name]["default"] = {key: now[name]["default"].get(key) for key in argument["default"]}
     assert {name: now.get(name) for name in before} == before
     added = {name: argument for name, argument in now.items() if name not in before}
     required = [name for name, argument in added.items() if "default" not in argument and "VAR" not in argument["kind"]]

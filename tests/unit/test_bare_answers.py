@@ -140,7 +140,7 @@ def test_rare_successes_add_up_over_steps_and_later_evidence_changes_the_verdict
     driver = Driver()
     steps = [[REASONED, WRONG, WRONG]] * 3 + [["4", "4"]] * 4
     assert [driver.step((sample(), step)).metrics["orarl/oracles_bare"] for step in steps] == [0, 0, 1, 1, 1, 0, 0]
-    assert caplog.text.count("the bare answers of mine train again") == 1
+    assert caplog.text.count("The bare answers of mine train again") == 1
 
 
 def test_a_long_direct_past_does_not_hide_that_the_model_has_begun_to_reason():

@@ -143,8 +143,10 @@ def test_a_later_format_is_refused(tmp_path):
 
 
 def test_a_checkpoint_that_has_lost_one_of_its_files_is_refused(tmp_path):
-    host, actor = SimpleNamespace(facts=SimpleNamespace(folder=tmp_path)), tmp_path / "global_step_1/actor"
-    Checkpoints(make_run(OWN, memory=remembering_driver().memory), host).before_step_is_saved(actor)
+    host = SimpleNamespace(facts=SimpleNamespace(folder=tmp_path, record=SimpleNamespace(save=lambda path: None)))
+    actor = tmp_path / "global_step_1/actor"
+    with Checkpoints(make_run(OWN, memory=remembering_driver().memory), host).saving_step(actor):
+        pass
     Checkpoints(resumed := make_run(OWN), host).resume_step(actor)
     assert resumed.memory.withholds("mine")
     (actor / WATCH_FILE).unlink()

@@ -87,7 +87,7 @@ class OraRLStages:
         config, setup = self.config, Setup(self.config, self._settings)
         for change in setup.changes:
             self._announce(f"using {change}")
-        log_findings(setup.findings)
+        log_findings([each for each in setup.findings if each[1] != setup.fast_paths])  # The console shows those.
         grpo = partial(compute_grpo_outcome_advantage, norm_adv_by_std_in_grpo=config.algorithm.norm_adv_by_std_in_grpo)
         self._run = TrainingRun(
             settings=self._settings,
