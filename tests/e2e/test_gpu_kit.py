@@ -5,6 +5,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests import gpu_kit
 from tests.conftest import ROOT
 from tests.e2e.installing import make_bare_environment
