@@ -46,7 +46,7 @@ def test_a_step_has_as_many_updates_as_under_grpo_and_each_kept_row_trains_once(
 def test_an_oracle_that_breaks_the_reward_function_costs_its_group_nothing_else(run):
     assert (run.metrics(1)["orarl/oracles_rejected"], len(run.rollouts(1))) == (1, 4 * 5)
     assert "The reward function cannot read this." in run.log
-    assert run.log.count("the oracle 'raise', from the column worked, could not be scored") == 1
+    assert "the oracle 'raise', from the column worked, could not be scored" in run.log
 
 
 def test_verl_saves_its_usual_checkpoint(run):

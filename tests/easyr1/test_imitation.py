@@ -59,6 +59,7 @@ def test_bare_answers_that_do_not_raise_the_reward_leave_the_starting_weights(tm
 def test_a_teacher_with_another_tokenizer_is_distilled_from_single_rollouts_before_rl(tmp_path):
     save_foreign_teacher(tmp_path / "teacher")
     distilling = f"{OURS}.teacher.path=teacher", f"{OURS}.opd.first=true", f"{OURS}.console.brief=true"
+    distilling += ("trainer.logger=[console]",)
     run = launch(tmp_path, SELECTED, *distilling, "trainer.max_steps=4", "algorithm.kl_coef=0", "trainer.save_freq=4")
     model, updates = make_model().double(), run.updates()
     rows = [row | {"prompts": row["prompt"], "responses": row["response"]} for row in updates[0]]

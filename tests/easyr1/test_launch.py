@@ -10,6 +10,7 @@ from omegaconf import OmegaConf
 
 from orarl.cli.main import main
 from orarl.errors import OraRLError
+from orarl.toolkit.prepare.easyr1_run import use_prepared_data
 from tests.annotated import RECORDS, write_records
 from tests.conftest import ROOT
 from tests.easyr1.launching import ACTOR, launch
@@ -34,7 +35,7 @@ def read(tmp_path, monkeypatch, examples):
     def read(*arguments):
         monkeypatch.setattr(sys, "argv", ["", *arguments])
         with pytest.raises(Started) as started:
-            launcher.launch()
+            launcher.launch(use_prepared_data)
         return started.value.args[0]
 
     monkeypatch.chdir(tmp_path)

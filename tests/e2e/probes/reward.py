@@ -14,6 +14,6 @@ def grade(response, truth):
 def compute_score(data_source, solution_str, ground_truth, extra_info):
     with open(f"{os.environ['PROBE_DIR']}/scored.jsonl", "a") as file:
         file.write(json.dumps({"split": extra_info["split"], "response": solution_str}) + "\n")
-    if solution_str == "raise":
+    if solution_str.startswith("raise"):
         raise RuntimeError("The reward function cannot read this.")
     return grade(solution_str, ground_truth)
