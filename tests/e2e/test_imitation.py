@@ -158,6 +158,7 @@ def test_the_asynchronous_trainer_samples_its_first_groups_only_after_the_stage(
 @pytest.mark.parametrize("trainer", [V1, LEGACY])
 def test_a_time_limit_ends_the_run_with_a_validation_and_a_checkpoint(tmp_path, trainer):
     endless = "trainer.total_training_steps=100000", "trainer.total_epochs=100000", "trainer.save_freq=100000"
+    endless += ("actor_rollout_ref.actor.optim.lr=1e-3",)  # The usual rate would diverge within the time.
     run = launch(tmp_path, MIXTURE, trainer, *endless, "++algorithm.orarl.time={limit:15,validations:3}")
     [logged] = find_runs([tmp_path / "metrics.jsonl"])
     last = max(logged.steps)
