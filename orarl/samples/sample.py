@@ -7,7 +7,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet
@@ -48,18 +48,6 @@ SCHEMA = pa.schema(
     },
     metadata={FORMAT_KEY: str(FORMAT)},
 )
-
-
-class Judge(Protocol):
-    """Knows the run's reward function, and finds the faults of oracles."""
-
-    def judge(self, sample: Sample, is_trained: bool) -> tuple[str, str] | None: ...
-
-    def scores_with_our_tasks(self, sample: Sample) -> bool: ...
-
-    def complete_solution(self, sample: Sample, answer_format: str | None) -> tuple[str, str]: ...
-
-    def takes_oracle_of(self, sample: Sample, other: Sample) -> bool: ...
 
 
 def describe(sample: Sample) -> str:

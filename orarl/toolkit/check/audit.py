@@ -26,10 +26,11 @@ from orarl.samples.host_layouts import (
 from orarl.samples.media import REMOTE, Clip, Media, Shape, locate, measure, read_entry
 from orarl.samples.readers import read_records
 from orarl.samples.records import Record, read_object
-from orarl.samples.sample import FORMAT_KEY, LATE_BY, Judge, Sample, message_text
+from orarl.samples.sample import FORMAT_KEY, LATE_BY, Sample, message_text
 from orarl.tasks.geometry import SCALE
 from orarl.tasks.numbers import read_optional
 from orarl.tasks.registry import TASKS, find_family, read_truth
+from orarl.toolkit.check.judge import OracleJudge
 from orarl.toolkit.overlap import Prompts, identify, is_for_evaluation
 from orarl.toolkit.prepare.conversion import Converter
 from orarl.toolkit.prepare.sources import ALL_SPLITS, Source
@@ -70,7 +71,7 @@ class _Entry(NamedTuple):
 
 class Audit:
     def __init__(
-        self, judge: Judge, keys: Keys, opens_media: bool, most_examples: int | None, open_file: FileOpener | None
+        self, judge: OracleJudge, keys: Keys, opens_media: bool, most_examples: int | None, open_file: FileOpener | None
     ) -> None:
         self._judge = judge
         self._keys = keys

@@ -11,7 +11,7 @@ from orarl.samples.host_layouts import EASYR1, why_unreadable
 from orarl.samples.media import WHOLE_VIDEO, Clip, measure_once
 from orarl.samples.record_fields import Question
 from orarl.samples.records import LeftOut, Record, Values, field_name
-from orarl.samples.sample import FORMAT, FORMAT_KEY, NUMBER_FIELDS, TEXT_FIELDS, Judge, as_json
+from orarl.samples.sample import FORMAT, FORMAT_KEY, NUMBER_FIELDS, TEXT_FIELDS, as_json
 from orarl.samples.stated_fields import list_fields
 from orarl.tasks import answer_formats, math, text
 from orarl.tasks.beside_question import choose_answer, remark_on
@@ -20,6 +20,7 @@ from orarl.tasks.geometry import Unit
 from orarl.tasks.numbers import read_optional
 from orarl.tasks.registry import FAMILY_FIELDS, RECORD, TASKS, find_family, read_response, read_truth, write_oracle
 from orarl.tasks.task import AGREEING_OVERLAP, FULL_SCORE, Extra, Task
+from orarl.toolkit.check.judge import OracleJudge
 from orarl.toolkit.prepare import annotations, own_reward, prompts
 from orarl.toolkit.prepare.source_reader import SourceReader, find_unread
 from orarl.toolkit.prepare.sources import Source
@@ -40,7 +41,7 @@ class Converted(NamedTuple):
 
 
 class Converter(SourceReader):
-    def __init__(self, source: Source, trainer: str, judge: Judge | None = None) -> None:
+    def __init__(self, source: Source, trainer: str, judge: OracleJudge | None = None) -> None:
         """`judge` has the user's reward function, which then scores each oracle, and needs no task."""
         super().__init__(source)
         self._trainer, self.judge = trainer, judge

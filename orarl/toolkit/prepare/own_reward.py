@@ -12,15 +12,16 @@ import pyarrow.parquet
 
 from orarl.errors import NeedsSetting, OraRLError
 from orarl.samples.records import LeftOut
-from orarl.samples.sample import FORMAT_KEY, SCHEMA, Judge
+from orarl.samples.sample import FORMAT_KEY, SCHEMA
 from orarl.tasks.registry import RECORD
 from orarl.tasks.task import Task
+from orarl.toolkit.check.judge import OracleJudge
 
 TASK = Task(lambda truth, extra_info: truth, score=lambda *_: 0.0, oracle=str, instruction=lambda truth: "")
 _OURS = SCHEMA.field("extra_info").type
 
 
-def check_oracle(judge: Judge, sample: dict[str, Any], has_task: bool, answer_format: str | None) -> str:
+def check_oracle(judge: OracleJudge, sample: dict[str, Any], has_task: bool, answer_format: str | None) -> str:
     """Write the oracle of a sample that has no task, and score it. Return why its solution is left out, if it is."""
     wrong = ""
     if not has_task:

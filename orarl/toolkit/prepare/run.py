@@ -12,7 +12,8 @@ import pyarrow as pa
 from orarl.errors import NeedsSetting, OraRLError
 from orarl.samples.host_layouts import EASYR1, rewrite
 from orarl.samples.media import file_digest
-from orarl.samples.sample import FORMAT, FORMAT_KEY, SCHEMA, Judge
+from orarl.samples.sample import FORMAT, FORMAT_KEY, SCHEMA
+from orarl.toolkit.check.judge import OracleJudge
 from orarl.toolkit.overlap import Prompts
 from orarl.toolkit.prepare.batch_conversion import BATCH_SCHEMA, MOST_RECORDS, convert_source
 from orarl.toolkit.prepare.benchmarks import add_benchmark, require_media
@@ -23,7 +24,7 @@ from orarl.toolkit.prepare.selection import Candidates, Repeats, select
 from orarl.toolkit.prepare.sources import Mixture
 
 
-def prepare(mixture: Mixture, outputs: Outputs, judge: Judge | None = None, enough: int | None = None) -> Any:
+def prepare(mixture: Mixture, outputs: Outputs, judge: OracleJudge | None = None, enough: int | None = None) -> Any:
     """Write the outputs, and return their manifest. With `enough`, a source ends once it has that many usable rows."""
     outputs.check(source.input for source in (*mixture.sources, *mixture.benchmarks))
     converters = [Converter(source, mixture.trainer, judge) for source in mixture.sources]

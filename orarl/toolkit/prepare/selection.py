@@ -10,9 +10,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from orarl.samples.sample import Judge, ground_truth, is_prepared
+from orarl.samples.sample import ground_truth, is_prepared
 from orarl.tasks.registry import TASKS, read_truth
 from orarl.tasks.task import AGREEING_OVERLAP, FULL_SCORE
+from orarl.toolkit.check.judge import OracleJudge
 from orarl.toolkit.prepare.own_reward import unpack
 from orarl.toolkit.prepare.sources import Mixture
 
@@ -162,7 +163,7 @@ def _apportion(total: int, weights: Sequence[int]) -> list[int]:
 class Repeats:
     """A sentence with two spans on two lines becomes one sample with two windows. With two labels it has a conflict."""
 
-    def __init__(self, batches: Iterable[pa.RecordBatch], samples: Candidates, judge: Judge | None) -> None:
+    def __init__(self, batches: Iterable[pa.RecordBatch], samples: Candidates, judge: OracleJudge | None) -> None:
         _, firsts, prompts = np.unique(np.frombuffer(samples.identities, "V16"), return_index=True, return_inverse=True)
         self.first = firsts[prompts]  # for each sample, the index of the first one with the same prompt
         self.conflicts: dict[int, tuple[Any, Any]] = {}  # two annotations that disagree, by that first sample
@@ -182,7 +183,7 @@ class Repeats:
                     self.conflicts.setdefault(first, (ground_truth(known), ground_truth(sample)))
             start += len(batch)
 
-    def _agree(self, index: int, known: Any, other: Any, may_join: bool, judge: Judge | None) -> bool:
+    def _agree(self, index: int, known: Any, other: Any, may_join: bool, judge: OracleJudge | None) -> bool:
         if judge is not None and not is_prepared(known):
             return judge.takes_oracle_of(known, other) or judge.takes_oracle_of(other, known)
         task, first = TASKS[known["data_source"]], int(self.first[index])
